@@ -1,0 +1,53 @@
+# Each target sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+STEPS ?= 1000
+SERVE ?= 1
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+SOURCES := pyproject.toml setup.py $(wildcard monitor/kernels/csrc/*)
+PEER := $(VENV)/peer
+
+.PHONY: demo test test-quick lint bench clean
+
+demo: $(VENV)/.package
+	$(BIN)/trainermon demo --steps $(STEPS) $(if $(filter 0,$(SERVE)),--no-serve)
+
+test: lint
+	$(BIN)/pytest
+
+test-quick: $(VENV)/.dev
+	$(BIN)/pytest -m "not slow"
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.peer
+	$(BIN)/python -m benchmarks --peer $(PEER) $(BENCH)
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info monitor/kernels/*.so
+
+$(VENV)/.torch:
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(PIP) install --quiet "$(TORCH)"
+	touch $@
+
+$(VENV)/.package: $(VENV)/.torch $(SOURCES)
+	$(PIP) install --quiet --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.torch $(SOURCES)
+	$(PIP) install --quiet --editable ".[dev]"
+	touch $@ $(VENV)/.package
+
+# msprobe, for comparison only. It lives in a folder of its own, which only the benchmarks put on the path.
+$(VENV)/.peer: $(VENV)/.package
+	$(PIP) install --quiet einops openpyxl pytz tqdm pandas matplotlib
+	$(PIP) install --quiet --no-deps --upgrade --target $(PEER) mindstudio-probe==26.2.0
+	touch $@

@@ -1,0 +1,18 @@
+# TensorBoard's Custom Scalars tab: category, then chart, then regexes over tags.
+# A per-layer chart is left out when the run does not write its statistic.
+Training:
+  Loss: ['^overview/(.*_)?loss$']
+  Gradient norm, before and after clipping: ['^overview/grad_norm(_applied)?$']
+  Learning rates: ['^overview/lr(/.*)?$']
+  Update size relative to the weights: ['^overview/update_ratio$']
+Time:
+  Seconds in a step: ['^overview/(step|data_wait|forward|backward|optimizer)_seconds$']
+  Monitor overhead: ['^overview/monitor_overhead$']
+Layers:
+  Gradient norms: ['^grad\.norm/']
+  Largest activations: ['^activation\.max/']
+  Activation gradient norms: ['^activation_grad\.norm/']
+  Update norms: ['^update\.norm/']
+System:
+  Memory in bytes: ['^system/(workers_)?rss_bytes$']
+  CPU in percent of a core: ['^system/(workers_)?cpu_percent$']

@@ -1,0 +1,60 @@
+"""A training monitor for PyTorch: `TrainerMon(config).monitor(model, optimizer)`.
+
+Names load on first use, so that reading a run, or TensorBoard starting up, never imports torch.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from monitor.config import Config, ConfigError
+    from monitor.probes import probe
+    from monitor.records import Frame, Key
+    from monitor.sinks import sink
+    from monitor.stats import Moments, statistic
+    from monitor.store import Run, RunError, open_run
+    from monitor.trainer import TrainerMon
+
+_HOMES = {
+    "Config": "config",
+    "ConfigError": "config",
+    "Frame": "records",
+    "Key": "records",
+    "Moments": "stats",
+    "Run": "store",
+    "RunError": "store",
+    "TrainerMon": "trainer",
+    "open_run": "store",
+    "probe": "probes",
+    "sink": "sinks",
+    "statistic": "stats",
+}
+
+__all__ = [
+    "Config",
+    "ConfigError",
+    "Frame",
+    "Key",
+    "Moments",
+    "Run",
+    "RunError",
+    "TrainerMon",
+    "open_run",
+    "probe",
+    "sink",
+    "statistic",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

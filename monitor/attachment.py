@@ -1,0 +1,152 @@
+"""One monitor on its models: builds the parts, joins them up, and takes them apart."""
+
+from __future__ import annotations
+
+import atexit
+import multiprocessing.util
+import os
+import weakref
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+
+from torch import nn
+from torch.optim import Optimizer
+
+from monitor.launch import find_rank, is_recorded
+from monitor.loop import StepTracker, Target
+from monitor.loop.interception import guarded
+from monitor.notes import Notes
+from monitor.probes import PROBES
+from monitor.probes.manual import ManualProbe
+from monitor.recording import Recorder, Writer
+from monitor.recording.frames import PendingStep
+from monitor.records import Attempt
+from monitor.sinks import SINKS
+
+#: Keeps each monitor alive after its caller has dropped it.
+_OPEN: list[Attachment] = []
+
+
+class Attachment:
+    def __init__(
+        self,
+        attempt: Attempt,
+        models: Mapping[str, nn.Module],
+        optimizers: Mapping[str, Optimizer],
+        notes: Notes,
+    ) -> None:
+        _close_abandoned()
+        self.is_open = True
+        self.is_abandoned = False
+        self._attempt = attempt
+        self._notes = notes
+        self._sinks = {name: SINKS[name] for name in SINKS}
+        self._writer: Writer | None = None
+        self._is_rank_settled = False
+        self.recorder = Recorder(attempt.config, notes, attempt.first_step, self._submit)
+        self._target = Target(models, optimizers, self.recorder)
+        self._steps = StepTracker(self._target, self.recorder)
+        self.manual = ManualProbe(self._target, self.recorder, self._steps)
+        with ExitStack() as stack:
+            self._attach(stack)
+            self._installed = stack.pop_all()
+
+    def flush(self) -> None:
+        if writer := self._started_writer():
+            writer.flush()
+
+    def close(self) -> None:
+        if not self.is_open:
+            return
+        self.is_open = False
+        with ExitStack() as last:
+            last.callback(self._close_writer)
+            last.callback(self._target.release)
+            last.callback(self._uninstall)
+            guarded(self._steps, self._steps.finish)
+
+    def forget(self) -> None:
+        """In a forked child, such as a loader worker: the parent does the recording."""
+        self.is_open = False
+        self._uninstall()
+
+    def _attach(self, stack: ExitStack) -> None:
+        _OPEN.append(self)
+        stack.callback(_OPEN.remove, self)
+        # A multiprocessing child leaves through os._exit, which runs these but not atexit's.
+        stack.callback(multiprocessing.util.Finalize(None, self.close, exitpriority=100).cancel)
+        atexit.register(self.close)
+        stack.callback(atexit.unregister, self.close)
+        for optimizer in self._target.optimizers.values():
+            finalizer = weakref.finalize(optimizer, self._after_optimizer_is_freed)
+            finalizer.atexit = False
+            stack.callback(finalizer.detach)
+        for name in PROBES:
+            try:
+                PROBES[name](self._attempt.config).attach(self._target, self.recorder, stack)
+            except Exception as error:
+                self._notes.failure(name, error)
+        self._steps.attach(stack)
+
+    def _uninstall(self) -> None:
+        try:
+            self._installed.close()
+        except Exception as error:
+            self._notes.failure("removing a probe", error)
+
+    def _after_optimizer_is_freed(self) -> None:
+        """The garbage collector may run this at any point, so it only lets go. Closing comes later."""
+        if not self._target.optimizers:
+            self.is_abandoned = True
+            self._target.release()
+
+    def _submit(self, pending: PendingStep) -> None:
+        if writer := self._started_writer():
+            writer.submit(pending)
+        else:
+            self.is_abandoned = True
+            self.recorder.stop()
+
+    def _started_writer(self) -> Writer | None:
+        """Started late, since the process group that tells the rank may be made after the monitor."""
+        if not self._is_rank_settled:
+            self._is_rank_settled = True
+            rank, world_size = find_rank() or (0, 1)
+            if is_recorded(self._attempt.config, rank, world_size, self._notes):
+                attempt = replace(self._attempt, rank=rank, world_size=world_size)
+                self._writer = Writer(attempt, self._sinks, self._notes, self._report_writer_cost)
+        return self._writer
+
+    def _report_writer_cost(self, seconds: float) -> None:
+        self.recorder.writer_seconds = seconds
+
+    def _close_writer(self) -> None:
+        if (writer := self._started_writer()) is None:
+            return
+        if not self._steps.has_stepped:
+            self._notes.say(
+                "the optimizer never stepped while it was monitored, so there is no finished step to record. "
+                "Pass monitor() the optimizer that training uses."
+            )
+        elif self.recorder.step <= self._attempt.config.start_step:
+            self._notes.say(
+                f"nothing was recorded, as training ended at step {self.recorder.step}, before start_step "
+                f"({self._attempt.config.start_step})."
+            )
+        writer.close()
+
+
+def _close_abandoned() -> None:
+    for attachment in list(_OPEN):
+        if attachment.is_abandoned:
+            attachment.close()
+
+
+def _forget_all() -> None:
+    for attachment in list(_OPEN):
+        attachment.forget()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_all)

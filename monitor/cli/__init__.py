@@ -1,0 +1,1 @@
+"""The `trainermon` command. Each subcommand is one file, imported only when it is used."""

@@ -1,0 +1,85 @@
+"""`trainermon export RUN -o FILE`"""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
+
+from monitor.cli.arguments import BadInput, add_json
+from monitor.config.values import parse_ranges
+from monitor.notes import printable, quoted
+from monitor.store import open_run
+from monitor.store.files import replacing
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="the run's folder")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="a .parquet or .csv file")
+    parser.add_argument("--table", choices=["stats", "scalars"], default="stats", help="default: %(default)s")
+    parser.add_argument("--kind", action="append", help="such as grad; may be repeated")
+    parser.add_argument("--name", action="append", help="a name, a tag or a glob; may be repeated")
+    parser.add_argument("--ranks", type=_ranges, help="such as 0,4-7")
+    parser.add_argument("--steps", type=_ranges, help="such as 0-99,500")
+    add_json(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    output: Path = arguments.output
+    if output.suffix.lower() not in (".parquet", ".csv"):
+        raise BadInput(f"the name of {quoted(output)} should end in .parquet or .csv, which chooses the format.")
+    run, filters = open_run(arguments.run), (arguments.name, arguments.ranks, arguments.steps)
+    if arguments.table == "scalars" and arguments.kind:
+        raise BadInput("scalars have no kind. Choose tags with --name, such as --name 'overview/*'.")
+    parts = (
+        run.stats_in_parts(arguments.kind, *filters) if arguments.table == "stats" else run.scalars_in_parts(*filters)
+    )
+    filled = (part for part in parts if len(part))
+    if (first := next(filled, None)) is None:
+        is_filtered = any([arguments.kind, *filters])
+        raise BadInput("no row matches these filters." if is_filtered else f"the run has no {arguments.table} yet.")
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(output) as temporary:
+            rows = _write(first.schema, chain([first], filled), temporary, output.suffix.lower() == ".csv")
+    except OSError as error:
+        raise BadInput(f"cannot write {quoted(output)}: {error.strerror or error}.") from None
+    result = {"output": str(output), "table": arguments.table, "rows": rows}
+    print(json.dumps(result) if arguments.json else printable(f"Wrote {rows:,} rows of {arguments.table} to {output}"))
+    return 0
+
+
+def _ranges(text: str) -> list[range]:
+    try:
+        return parse_ranges(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _write(schema: pa.Schema, parts: Iterator[pa.Table], path: Path, is_csv: bool) -> int:
+    """One segment at a time, so that a long run needs no more memory than a short one."""
+    rows = 0
+    with path.open("wb") as file:
+        writer = (
+            pa.csv.CSVWriter(file, schema) if is_csv else pa.parquet.ParquetWriter(file, schema, compression="zstd")
+        )
+        with writer:
+            for part in parts:
+                writer.write_table(_without_formulas(part) if is_csv else part)
+                rows += len(part)
+    return rows
+
+
+def _without_formulas(table: pa.Table) -> pa.Table:
+    """A spreadsheet runs a cell that starts with one of these, quoted or not. An apostrophe keeps it text."""
+    for index, field in enumerate(table.schema):
+        if pa.types.is_string(field.type):
+            table = table.set_column(index, field, pc.replace_substring_regex(table[index], r"^([=+\-@\t\r])", r"'\1"))
+    return table

@@ -1,0 +1,46 @@
+"""Chooses the subcommand. Exit status: 0 clean, 1 a fault or difference found, 2 bad input."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from monitor import __version__
+from monitor.cli.arguments import BadInput
+from monitor.notes import printable
+
+COMMANDS = {
+    "demo": "train a small GPT under the monitor, with live TensorBoard",
+    "serve": "show a run in TensorBoard",
+    "export": "write a run's statistics or scalars as Parquet or CSV",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="trainermon", description="A training monitor for PyTorch.")
+    parser.add_argument("--version", action="version", version=f"trainermon {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if words[:1] == [name]:
+            module = import_module(f"monitor.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(execute=module.execute)
+    arguments = parser.parse_args(words)
+
+    from monitor import ConfigError, RunError
+
+    try:
+        status: int = arguments.execute(arguments)
+    except (BadInput, ConfigError, RunError) as error:
+        print(
+            f"trainermon {arguments.command}: " + "\n".join(map(printable, str(error).split("\n"))),
+            file=sys.stderr,
+        )
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return status

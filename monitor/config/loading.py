@@ -1,0 +1,40 @@
+"""From whatever the user passed to a checked `Config`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from monitor.config.errors import ConfigError, explain
+from monitor.config.files import read_config_file
+from monitor.config.schema import Config, Preset, tidy_keys
+
+ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str] | None
+
+
+def load_config(source: ConfigSource = None, **overrides: Any) -> Config:
+    """Each override replaces one top-level key. Raises `ConfigError`, which lists every mistake."""
+    label = "config"
+    given: Mapping[str, Any]
+    if isinstance(source, Config):
+        given = source.given()
+    elif isinstance(source, str) and source in get_args(Preset) and not Path(source).is_file():
+        given = {"preset": source}
+    elif isinstance(source, str | os.PathLike):
+        label = os.fspath(source)
+        given = read_config_file(Path(source).expanduser())
+    elif isinstance(source, Mapping | None):
+        given = source or {}
+    else:
+        problem = f"should be a dict, a Config or the path of a YAML or JSON file, not a {type(source).__name__}."
+        raise ConfigError(label, [problem])
+    try:
+        return Config.model_validate(tidy_keys(given) | tidy_keys(overrides))
+    except ValidationError as error:
+        raise ConfigError(label, explain(error)) from None
+    except ValueError as error:
+        raise ConfigError(label, [str(error)]) from None

@@ -1,0 +1,207 @@
+"""Every config key, with its meaning. The presets in `yaml/` switch the probes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    TypeAdapter,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from monitor.config.values import (
+    Count,
+    Globs,
+    Ranks,
+    Regexes,
+    StatisticNames,
+    Step,
+    as_list,
+    as_word,
+    as_words,
+)
+from monitor.notes import quoted
+from monitor.resources import read_resource
+
+Preset = Literal["light", "default", "full"]
+HistogramKind = Literal[
+    "activation",
+    "activation_grad",
+    "input",
+    "input_grad",
+    "grad",
+    "weight",
+    "state",
+    "watched",
+    "watched_grad",
+]
+
+_SWITCH = TypeAdapter(bool)
+
+
+def tidy_keys(given: Mapping[Any, Any]) -> dict[str, Any]:
+    """Keys in lower case with underscores. Two spellings of one key are an error."""
+    tidy: dict[str, Any] = {}
+    for key, value in given.items():
+        name = str(key).strip().lower().replace("-", "_")
+        if name in tidy:
+            raise ValueError(f"{quoted(name)} is given twice. Keep one.")
+        tidy[name] = value
+    return tidy
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    @classmethod
+    def _without_blanks(cls, given: Mapping[Any, Any]) -> dict[str, Any]:
+        """A key with no value keeps its default. An unknown one stays, to be reported."""
+        return {k: v for k, v in tidy_keys(given).items() if v is not None or k not in cls.model_fields}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_mapping(cls, given: Any) -> Any:
+        if isinstance(given, Mapping):
+            return cls._without_blanks(given)
+        if isinstance(given, cls) or "enabled" not in cls.model_fields:
+            return given
+        try:
+            return {"enabled": _SWITCH.validate_python(given)}
+        except ValidationError:
+            options = ", ".join(name for name in cls.model_fields if name != "enabled")
+            raise ValueError(f"should be true, false, or a mapping of options ({options}).") from None
+
+
+class ProbeOptions(Section):
+    enabled: bool = True
+    every: Count | None = None
+    """In place of the top-level `every`."""
+
+
+class TargetedOptions(ProbeOptions):
+    targets: Globs | None = None
+    """In place of the top-level `targets`."""
+    exclude: Globs | None = None
+    """In place of the top-level `exclude`."""
+
+
+class TensorOptions(TargetedOptions):
+    gradients: bool = True
+    """Also measure the gradients that flow back into these tensors."""
+
+
+class GradientOptions(TargetedOptions):
+    applied: bool = False
+    """Also write `grad_applied`, the gradient after clipping, for each parameter."""
+
+
+class WeightOptions(TargetedOptions):
+    updates: bool = True
+    """Also measure how the step changed each parameter."""
+    sample: Count = 4096
+    """The most elements of one parameter that are compared for that."""
+
+
+class HistogramOptions(TargetedOptions):
+    every: Count | None = 50
+    kinds: Annotated[tuple[Annotated[HistogramKind, BeforeValidator(as_word)], ...], BeforeValidator(as_words)] = (
+        "activation",
+        "activation_grad",
+        "grad",
+        "weight",
+        "watched",
+    )
+
+
+class CollectiveOptions(ProbeOptions):
+    pre: bool = False
+    include: Regexes = ()
+    blacklist: Regexes = ()
+    skip: Regexes = ()
+    log_only: bool = False
+
+
+class TraceOptions(Section):
+    steps: Annotated[tuple[Step, ...], BeforeValidator(as_list)] = ()
+    level: Annotated[Literal["modules", "ops", "aten"], BeforeValidator(as_word)] = "ops"
+
+
+class Config(Section):
+    preset: Annotated[Preset, BeforeValidator(as_word)] = "default"
+    """Where the other keys take their defaults from."""
+    output_dir: Path | None = None
+    """The run's folder. By default `monitor_output/<start time>`."""
+    ranks: Ranks = None
+    """The ranks that record. By default all."""
+    targets: Globs = ()
+    """Globs over names. A module brings its children and parameters. By default all."""
+    exclude: Globs = ()
+    every: Count = 1
+    """Measure every Nth step, counted from `start_step`."""
+    write_every: Count = 10
+    """After the first 100 steps, write per-layer rows every Nth step."""
+    start_step: Step = 0
+    stop_step: Step | None = None
+    """The first step that is no longer recorded."""
+    stats: StatisticNames = ("norm", "max")
+    """The statistics that become TensorBoard tags. The store keeps all."""
+    eps: float = Field(default=1e-8, ge=0, allow_inf_nan=False)
+    """|x| < eps counts as zero. With 0, only exact zeros do."""
+    activations: TensorOptions = TensorOptions()
+    inputs: TensorOptions = TensorOptions(enabled=False)
+    gradients: GradientOptions = GradientOptions()
+    weights: WeightOptions = WeightOptions()
+    optimizer: TargetedOptions = TargetedOptions()
+    system: ProbeOptions = ProbeOptions()
+    histograms: HistogramOptions = HistogramOptions(enabled=False)
+    kernel: Annotated[Literal["auto", "torch"], BeforeValidator(as_word)] = "auto"
+    """`torch` uses torch operations even where the C kernel would serve."""
+    strict: bool = False
+    """Raise the monitor's own failures rather than report them."""
+
+    collectives: CollectiveOptions = CollectiveOptions()
+    alerts: dict[str, Any] = {}
+    trace: TraceOptions = TraceOptions()
+    reload: bool = False
+
+    _given: dict[str, Any] = PrivateAttr(default_factory=dict)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _over_preset(cls, given: Any, validate: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return validate(given)
+        given = cls._without_blanks(given)
+        name = as_word(given.get("preset", "default"))
+        preset = read_resource("yaml", f"{name}.yaml") if name in get_args(Preset) else {}
+        config = validate(preset | given)
+        config._given = given
+        return config
+
+    @field_validator("stop_step")
+    @classmethod
+    def _after_start(cls, stop: int | None, info: ValidationInfo) -> int | None:
+        start = info.data.get("start_step", 0)
+        if stop is not None and stop <= start:
+            raise ValueError(f"should be after start_step ({start}), or no step is recorded.")
+        return stop
+
+    def given(self) -> dict[str, Any]:
+        """The keys that were set, without those that came from the preset."""
+        return {name: getattr(self, name) for name in self._given}
+
+    def reserved_keys_set(self) -> list[str]:
+        """Keys of the contract that this version checks but does not act on."""
+        reserved = ("collectives", "alerts", "trace", "reload")
+        changed = [key for key in reserved if getattr(self, key) != Config.model_fields[key].default]
+        return [key for key in changed if getattr(getattr(self, key), "enabled", True)]

@@ -1,0 +1,89 @@
+"""Field types that accept a value in the ways people write it."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from monitor.notes import quoted
+from monitor.stats import STATISTICS
+
+MAX_RANK = 2**20
+_RANGE = re.compile(r"([0-9]{1,18})(?:\s*-\s*([0-9]{1,18}))?")
+
+
+def as_list(value: Any) -> Any:
+    """One value stands for a list of one."""
+    return [value] if isinstance(value, str | int) else value
+
+
+def as_words(value: Any) -> Any:
+    """`"norm, max"` stands for a list of two."""
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def as_word(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def parse_ranges(text: str) -> list[range]:
+    """`"0,4-7"`, with both ends included."""
+    ranges = []
+    for part in text.split(","):
+        match = _RANGE.fullmatch(part.strip())
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise ValueError(f'{quoted(part.strip())} is neither a number from 0 up nor a range such as "4-7".')
+        ranges.append(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return ranges
+
+
+def _as_ranks(value: Any) -> Any:
+    items = as_list(value)
+    if not isinstance(items, list | tuple | set | range):
+        return value
+    if not items or [as_word(item) for item in items] == ["all"]:
+        return None
+    ranges = [span for item in items for span in parse_ranges(str(item))]
+    if sum(map(len, ranges)) > MAX_RANK:
+        raise ValueError(f"at most {MAX_RANK} ranks can be listed. Leave the key out to record all.")
+    return sorted(set().union(*ranges))
+
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number, not true or false.")
+    return value
+
+
+def _as_glob(value: Any) -> Any:
+    # The children of a Sequential are named by numbers.
+    return str(value).strip() if type(value) in (int, str) else value
+
+
+def _known_statistic(name: str) -> str:
+    try:
+        STATISTICS[name]
+    except LookupError as error:
+        raise ValueError(str(error)) from None
+    return name
+
+
+def _valid_regex(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"{quoted(pattern)} is not a regular expression: {error}.") from None
+    return pattern
+
+
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_switch)]
+Step = Annotated[int, Field(ge=0), BeforeValidator(_not_a_switch)]
+Ranks = Annotated[tuple[int, ...] | None, BeforeValidator(_as_ranks)]
+Globs = Annotated[tuple[Annotated[str, BeforeValidator(_as_glob)], ...], BeforeValidator(as_list)]
+Regexes = Annotated[tuple[Annotated[str, AfterValidator(_valid_regex)], ...], BeforeValidator(as_list)]
+StatisticNames = Annotated[
+    tuple[Annotated[str, BeforeValidator(as_word), AfterValidator(_known_statistic)], ...],
+    BeforeValidator(as_words),
+]

@@ -1,0 +1,88 @@
+/* The one-pass CPU kernel: strided memory in, one mergeable row of moments out. */
+#ifndef TRAINERMON_MOMENTS_H
+#define TRAINERMON_MOMENTS_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+/* The order is that of DTYPE_CODES in native.py. */
+typedef enum {
+    FLOAT32, BFLOAT16, FLOAT16, FLOAT64, INT64, INT32, INT16, INT8, UINT8, DTYPE_COUNT
+} Dtype;
+
+enum {
+    MAX_DIMS = 64, /* torch's own limit for reductions */
+    BLOCK = 4096,  /* elements summed at a time: a second look at them stays in the L1 cache */
+};
+
+/* The order is that of COLUMNS in stats/moments.py. The last four cover finite values only. */
+typedef struct {
+    double count, nans, infs, zeros, min, max, mean, std;
+} Row;
+
+typedef struct {
+    int64_t size, stride; /* the stride is in elements */
+} Dim;
+
+/* A tensor's memory, innermost dimension first. Every element stands for `repeats` equal ones. */
+typedef struct {
+    const char *data;
+    Dtype dtype;
+    int ndim;
+    Dim *dims;
+    int64_t count;
+    double repeats;
+} Span;
+
+/* Sums are taken over x * scale - shift, which keeps squares in range and avoids cancellation. */
+typedef struct {
+    double scale, shift;
+} Pivot;
+
+typedef struct {
+    double min, max, sum, squares, zeros;
+} Sums;
+
+/* Sums `count` adjacent elements; `count` is a multiple of the instruction set's `granule`. */
+typedef Sums (*BlockSummer)(const char *data, size_t count, Pivot pivot, double zero_below);
+
+typedef struct {
+    const char *name;
+    int (*is_supported)(void);
+    size_t granule;
+    BlockSummer summers[FLOAT64 + 1];
+} InstructionSet;
+
+extern const InstructionSet PORTABLE;
+#if defined(__x86_64__)
+extern const InstructionSet AVX2, AVX512;
+#endif
+
+/* blocks.c */
+extern const Row EMPTY_ROW;
+extern const size_t ITEM_BYTES[DTYPE_COUNT];
+void merge_rows(Row *into, const Row *other);
+void widen(const char *data, Dtype dtype, int64_t stride, size_t count, double *out);
+Pivot first_pivot(const char *data, Dtype dtype);
+void add_block(Row *row, Pivot *pivot, const InstructionSet *isa, const char *data, Dtype dtype,
+               size_t count, double zero_below);
+
+/* spans.c */
+typedef struct {
+    const InstructionSet *isa;
+    double zero_below;
+    int threads;
+} Settings;
+
+void simplify_span(Span *span);
+int measure_spans(const Span *spans, size_t count, Settings settings, Row *rows);
+void copy_spans(const Span *spans, const int64_t *offsets, size_t count, int threads, double *out);
+void measure_changes(const Span *spans, const int64_t *offsets, size_t count, const double *before,
+                     Settings settings, Row *rows);
+
+/* threads.c */
+typedef void (*RangeWorker)(void *context, size_t first, size_t end);
+int find_thread_pool(void);
+void share_out(RangeWorker worker, void *context, const int64_t *offsets, size_t count, int threads);
+
+#endif

@@ -1,0 +1,70 @@
+/* The vector loop for one element type. Included by summers.inc, once per type.
+ *
+ * Takes NAME, REAL (the type to compute in), VECTOR and MASK (vectors of it and of integers of its
+ * width), LOWER and HIGHER, ITEM (bytes per element), and LOAD(pointer, a, b), which fills two
+ * vectors. Order does not matter to a moment, so LOAD may interleave them.
+ */
+#define LANES (WIDTH / sizeof(REAL))
+
+TARGET static inline __attribute__((always_inline)) Sums
+JOIN(NAME, _loop)(const char *data, size_t count, Pivot pivot, double zero_below, const int pivoted)
+{
+    /* Rounded up, the threshold compares in REAL exactly as it would in double. */
+    REAL threshold = (REAL)zero_below;
+    if (threshold < zero_below)
+        threshold = (REAL)nextafterf((float)threshold, INFINITY);
+
+    const VECTOR zero = {0};
+    const VECTOR scale = zero + (REAL)pivot.scale, shift = zero + (REAL)pivot.shift;
+    const MASK magnitude = ~(MASK)(-zero);
+    const VECTOR small = zero + threshold;
+    VECTOR low = zero + (REAL)INFINITY, high = -low, sum = zero, squares = zero;
+    MASK zeros = {0};
+
+    /* Short inner runs bound the rounding error, which grows with the length of a chain of sums. */
+    const char *const end = data + count * ITEM;
+    const size_t step = 2 * LANES * ITEM, run = 32 * step;
+    while (data < end) {
+        const char *const run_end = (size_t)(end - data) > run ? data + run : end;
+        VECTOR sum_a = zero, sum_b = zero, squares_a = zero, squares_b = zero;
+        for (; data < run_end; data += step) {
+            VECTOR a, b;
+            LOAD(data, a, b);
+            low = LOWER(low, LOWER(a, b));
+            high = HIGHER(high, HIGHER(a, b));
+            zeros -= BELOW((MASK)a & magnitude, small) + BELOW((MASK)b & magnitude, small);
+            if (pivoted) {
+                a = a * scale - shift;
+                b = b * scale - shift;
+            }
+            sum_a += a;
+            sum_b += b;
+            squares_a += a * a;
+            squares_b += b * b;
+        }
+        sum += sum_a + sum_b;
+        squares += squares_a + squares_b;
+    }
+
+    Sums sums = {INFINITY, -INFINITY, 0, 0, 0};
+    for (size_t lane = 0; lane < LANES; lane++) {
+        sums.min = low[lane] < sums.min ? low[lane] : sums.min;
+        sums.max = high[lane] > sums.max ? high[lane] : sums.max;
+        sums.sum += sum[lane];
+        sums.squares += squares[lane];
+        sums.zeros += (double)zeros[lane];
+    }
+    return sums;
+}
+
+TARGET static Sums NAME(const char *data, size_t count, Pivot pivot, double zero_below)
+{
+    if (pivot.scale == 1 && pivot.shift == 0)
+        return JOIN(NAME, _loop)(data, count, pivot, zero_below, 0);
+    return JOIN(NAME, _loop)(data, count, pivot, zero_below, 1);
+}
+
+#undef LANES
+#undef NAME
+#undef ITEM
+#undef LOAD

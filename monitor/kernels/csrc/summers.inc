@@ -1,0 +1,98 @@
+/* The vector loops for every floating type, in GNU C vectors. Included once per instruction set.
+ *
+ * Takes WIDTH (bytes per vector) and TARGET (a function attribute). An instruction set that has
+ * them also gives MIN_FLOATS, MAX_FLOATS, MIN_DOUBLES, MAX_DOUBLES and LOAD_HALVES.
+ */
+#include <math.h>
+#include <string.h>
+
+#include "moments.h"
+
+#define JOIN_(a, b) a##b
+#define JOIN(a, b) JOIN_(a, b)
+
+typedef float Floats __attribute__((vector_size(WIDTH)));
+typedef double Doubles __attribute__((vector_size(WIDTH)));
+typedef int32_t Ints __attribute__((vector_size(WIDTH)));
+typedef uint32_t Words __attribute__((vector_size(WIDTH)));
+typedef int64_t Longs __attribute__((vector_size(WIDTH)));
+
+#define LOAD_TWO(data, a, b) (memcpy(&a, data, WIDTH), memcpy(&b, data + WIDTH, WIDTH))
+#define LOAD_BFLOATS(data, a, b)              \
+    do {                                      \
+        Words pairs;                          \
+        memcpy(&pairs, data, WIDTH);          \
+        a = (Floats)(pairs << 16);            \
+        b = (Floats)(pairs & 0xffff0000u);    \
+    } while (0)
+
+#ifndef MIN_FLOATS
+#define SELECT(Mask, take_a, a, b) (((Mask)(take_a) & (Mask)(a)) | (~(Mask)(take_a) & (Mask)(b)))
+#define MIN_FLOATS(a, b) ((Floats)SELECT(Ints, (a) < (b), a, b))
+#define MAX_FLOATS(a, b) ((Floats)SELECT(Ints, (a) > (b), a, b))
+#define MIN_DOUBLES(a, b) ((Doubles)SELECT(Longs, (a) < (b), a, b))
+#define MAX_DOUBLES(a, b) ((Doubles)SELECT(Longs, (a) > (b), a, b))
+
+/* Widens the low half of each word, without ever making a subnormal float: those are slow, and
+ * read as zero after torch.set_flush_denormal(True). */
+TARGET static inline Floats widen_halves(Words halves)
+{
+    const Words exponent = halves & 0x7c00u;
+    const Words subnormal = (Words)(exponent == 0), special = (Words)(exponent == 0x7c00u);
+    const Words rebased = ((halves & 0x7fffu) << 13) + (112u << 23) + (special & (112u << 23));
+    const Floats tiny = (Floats)(rebased + (1u << 23)) - 0x1p-14f;
+    return (Floats)(SELECT(Words, subnormal, tiny, rebased) | (halves & 0x8000u) << 16);
+}
+
+#define LOAD_HALVES(data, a, b)        \
+    do {                               \
+        Words pairs;                   \
+        memcpy(&pairs, data, WIDTH);   \
+        a = widen_halves(pairs);       \
+        b = widen_halves(pairs >> 16); \
+    } while (0)
+#endif
+
+#define REAL float
+#define VECTOR Floats
+#define MASK Ints
+#define LOWER MIN_FLOATS
+#define HIGHER MAX_FLOATS
+/* Magnitudes order as their bits do, and integer compares leave the multiply units free. */
+#define BELOW(bits, limit) ((bits) < (Ints)(limit))
+
+#define NAME sum_float32
+#define ITEM 4
+#define LOAD LOAD_TWO
+#include "summer.inc"
+
+#define NAME sum_bfloat16
+#define ITEM 2
+#define LOAD LOAD_BFLOATS
+#include "summer.inc"
+
+#define NAME sum_float16
+#define ITEM 2
+#define LOAD LOAD_HALVES
+#include "summer.inc"
+
+#undef REAL
+#undef VECTOR
+#undef MASK
+#undef LOWER
+#undef HIGHER
+#undef BELOW
+#define REAL double
+#define VECTOR Doubles
+#define MASK Longs
+#define LOWER MIN_DOUBLES
+#define HIGHER MAX_DOUBLES
+#define BELOW(bits, limit) ((Longs)((Doubles)(bits) < (limit)))
+
+#define NAME sum_float64
+#define ITEM 8
+#define LOAD LOAD_TWO
+#include "summer.inc"
+
+#define INSTRUCTION_SET(name, is_supported) \
+    {name, is_supported, 2 * WIDTH / sizeof(float), {sum_float32, sum_bfloat16, sum_float16, sum_float64}}

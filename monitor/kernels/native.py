@@ -1,0 +1,51 @@
+"""Describes CPU tensors to the C kernel. Runs no torch operation, so no mode or profiler sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+try:
+    from monitor.kernels import _moments as kernel
+except ImportError:
+    IS_BUILT = False
+else:
+    IS_BUILT = True
+    kernel.join_thread_pool()
+
+__all__ = ["IS_BUILT", "Span", "kernel", "span_of"]
+
+#: Address, dtype code, sizes and strides. Valid only while its tensor lives.
+Span = tuple[int, int, Sequence[int], Sequence[int]]
+
+DTYPE_CODES = {
+    torch.float32: 0,
+    torch.bfloat16: 1,
+    torch.float16: 2,
+    torch.float64: 3,
+    torch.int64: 4,
+    torch.int32: 5,
+    torch.int16: 6,
+    torch.int8: 7,
+    torch.uint8: 8,
+    torch.bool: 8,
+}
+_PLAIN_TYPES = (Tensor, nn.Parameter)
+
+
+def span_of(tensor: Tensor) -> Span | None:
+    """None unless the tensor is plain numbers in this process's memory."""
+    if type(tensor) not in _PLAIN_TYPES or not tensor.is_cpu or tensor.is_neg():
+        return None
+    dtype = tensor.dtype
+    try:
+        address = tensor.data_ptr()
+        # A view of freed storage, which FSDP leaves behind, has its bare offset as its address.
+        if address <= tensor.storage_offset() * dtype.itemsize:
+            return None
+        return address, DTYPE_CODES[dtype], tensor.shape, tensor.stride()
+    except (KeyError, RuntimeError):
+        # Sparse, nested and batched tensors have no one address or shape. Asking first costs more.
+        return None

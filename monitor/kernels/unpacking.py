@@ -1,0 +1,50 @@
+"""Reduces any kind of tensor to plain strided ones that hold the same numbers."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from monitor import torch_private
+
+_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+
+
+class Unmeasurable(Exception):
+    """A tensor has no values that can be read. The message is a plural noun, such as "meta tensors"."""
+
+
+def plain_pieces(tensor: Tensor) -> list[Tensor]:
+    """Call under `torch_private.unobserved()`. Only sparse tensors are copied."""
+    if tensor.is_nested:
+        if tensor.layout == torch.strided:
+            return [piece for row in tensor.unbind() for piece in plain_pieces(row)]
+        if tensor.lengths() is not None:  # type: ignore[attr-defined]
+            raise Unmeasurable("jagged tensors with holes")
+        return plain_pieces(torch_private.jagged_values(tensor))
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise Unmeasurable(f"tensors of the class {type(tensor).__name__}")
+    if tensor.is_meta:
+        raise Unmeasurable("meta tensors")
+    if torch_private.is_transformed(tensor):
+        raise Unmeasurable("tensors inside torch.func transforms")
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise Unmeasurable("tensors inside CUDA graphs")
+    if tensor.is_quantized or tensor.is_mkldnn:
+        raise Unmeasurable("quantized and MKL-DNN tensors")
+    tensor = tensor.detach()
+    if tensor.layout != torch.strided:
+        # On a GPU this waits for the number of distinct indices.
+        values = (tensor.coalesce() if tensor.is_sparse else tensor).values()
+        implicit_zeros = values.new_zeros(()).expand(tensor.numel() - values.numel())
+        return plain_pieces(values) + plain_pieces(implicit_zeros)
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise Unmeasurable("tensors whose memory has been freed")
+    if tensor.is_complex():
+        # Both parts count as elements, which gives the same norm as torch does.
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    is_packed = "_x2" in str(tensor.dtype)
+    if is_packed or not (tensor.is_floating_point() or tensor.dtype in _INTEGERS + _WIDE_UNSIGNED):
+        raise Unmeasurable(f"tensors of {tensor.dtype}")
+    return [tensor]

@@ -1,0 +1,215 @@
+"""Follows calls of the monitored modules, and tells training passes from evaluation."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from monitor import torch_private
+from monitor.loop.events import Events, owner_name
+from monitor.loop.global_hooks import GLOBAL_HOOKS
+from monitor.loop.gradient_hooks import GradientHooks
+from monitor.loop.names import Named
+from monitor.loop.tensors import tensors_by_path
+from monitor.recording import Recorder, Rows, Schedule
+
+
+class WatchedModule:
+    """Probes add to `on_enter` and `on_exit` when the model changes. They hear of training calls only."""
+
+    __slots__ = ("last_step", "name", "on_enter", "on_exit", "root")
+
+    def __init__(self, name: str, root: nn.Module) -> None:
+        self.name = name
+        self.root = root
+        self.on_enter: list[Callable[[Call, tuple[Any, ...]], None]] = []
+        self.on_exit: list[Callable[[Call, Any], None]] = []
+        #: The last step in which it was seen in a training pass.
+        self.last_step = -1
+
+
+class Call:
+    """One running call of a module."""
+
+    __slots__ = ("first_node", "is_recomputed", "late_hook", "module", "rows", "watched")
+
+    def __init__(self, module: nn.Module, watched: WatchedModule | None, rows: Rows | None) -> None:
+        self.module = module
+        #: None for a call that probes do not hear of.
+        self.watched = watched
+        #: Where the pass's measurements go. None in evaluation.
+        self.rows = rows
+        #: Run again by activation checkpointing, so its values have been measured already.
+        self.is_recomputed = torch_private.graph_task_id() >= 0
+        self.first_node = torch_private.next_node_number()
+        self.late_hook: RemovableHandle | None = None
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+
+
+class ModuleCalls:
+    """A pass is decided at its outermost call, so a frozen or checkpointed part inside it still counts."""
+
+    def __init__(self, recorder: Recorder, events: Events, gradients: GradientHooks) -> None:
+        self.is_listening = False
+        self.has_forward = False
+        self._recorder = recorder
+        self._events = events
+        self._gradients = gradients
+        self._watched: dict[int, WatchedModule] = {}
+        self._schedules: list[Schedule] = []
+        self._running = _Running()
+        self._is_following = False
+        #: Called before each micro-batch's first call, and may change what is watched.
+        self.before_forward: Callable[[], None] = lambda: None
+
+    def attach(self, stack: ExitStack) -> None:
+        stack.enter_context(GLOBAL_HOOKS.joined(self))
+        stack.callback(self.listen, False)
+
+    def watch(self, modules: Iterable[Named[nn.Module]]) -> None:
+        watched = {}
+        for each in modules:
+            watched[id(each.item)] = entry = WatchedModule(each.name, each.root)
+            # These two hide the call of the module itself, and have the same inputs and outputs.
+            for wrapper in each.wrappers:
+                if isinstance(wrapper, nn.DataParallel) or hasattr(wrapper, torch_private.COMPILED_CHILD):
+                    watched[id(wrapper)] = entry
+        self._watched = watched
+
+    def __getitem__(self, module: nn.Module) -> WatchedModule:
+        return self._watched[id(module)]
+
+    def follow_when(self, schedule: Schedule) -> None:
+        """On other steps the hooks come off at the first call of each micro-batch."""
+        self._schedules.append(schedule)
+
+    def listen(self, is_listening: bool) -> None:
+        """Starts a micro-batch afresh, and forgets calls that a KeyboardInterrupt left open."""
+        self._unwind(self._running.calls, 0)
+        self.has_forward = False
+        self.is_listening = is_listening
+        self._is_following = any(schedule.due for schedule in self._schedules)
+        GLOBAL_HOOKS.update()
+
+    def enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if id(module) not in self._watched:
+            return
+        started, listener = perf_counter(), None
+        try:
+            calls = self._running.calls
+            call = self._start_call(module, calls[-1] if calls else None)
+            if not self.is_listening:
+                return
+            calls.append(call)
+            if call.watched is not None:
+                call.watched.last_step = self._recorder.step
+                if torch_private.has_forward_hooks(module):
+                    call.late_hook = module.register_forward_hook(partial(self._after_own_hooks, call))
+                for listener in call.watched.on_enter:
+                    listener(call, args)
+        except Exception as error:
+            self._recorder.notes.failure(owner_name(listener or self.enter), error)
+        self._recorder.hook_seconds += perf_counter() - started
+
+    def exit(self, module: nn.Module, output: Any) -> None:
+        calls = self._running.calls
+        if not calls or id(module) not in self._watched:
+            return
+        if calls[-1].module is not module:
+            depth = max((i for i, call in enumerate(calls) if call.module is module), default=None)
+            if depth is None:
+                return
+            self._unwind(calls, depth + 1)
+        # After an exception the output is None, and the module's own hooks do not run.
+        if calls[-1].late_hook is None or output is None:
+            self._end_call(calls, output)
+
+    def _start_call(self, module: nn.Module, outer: Call | None) -> Call:
+        watched = self._watched[id(module)]
+        if outer is not None:
+            is_wrapped = outer.module is not module and self._watched.get(id(outer.module)) is watched
+            is_heard = outer.rows is not None and not is_wrapped
+            return Call(module, watched if is_heard and not self._is_transformed() else None, outer.rows)
+        if torch_private.graph_task_id() >= 0:
+            return Call(module, watched, self._recorder.rows)
+        is_training = module.training or watched.root.training
+        builds_graph = torch.is_grad_enabled() or (is_training and torch_private.is_in_custom_function())
+        if not builds_graph or torch.jit.is_tracing() or self._is_transformed():
+            return Call(module, None, None)
+        if not is_training:
+            # Evaluation without no_grad, or training in eval mode: only a backward pass can tell.
+            return Call(module, watched if self._is_following else None, Rows(self._recorder))
+        self._start_training_pass()
+        return Call(module, self._watched.get(id(module)), self._recorder.rows)
+
+    def _start_training_pass(self) -> None:
+        self._recorder.rows.compact()
+        if not self.has_forward:
+            self.has_forward = True
+            self.before_forward()
+            self._events.forward_started.emit()
+        if not self._is_following:
+            self.is_listening = False
+            GLOBAL_HOOKS.update()
+
+    def _end_call(self, calls: list[Call], output: Any) -> None:
+        started, listener = perf_counter(), None
+        call = calls.pop()
+        try:
+            if call.late_hook is not None:
+                call.late_hook.remove()
+            if call.watched is not None:
+                for listener in call.watched.on_exit:
+                    listener(call, output)
+            if not calls and call.rows is None:
+                self._events.evaluated.emit()
+            elif not calls and call.rows and call.rows is not self._recorder.rows:
+                self._keep_if_trained_on(call.rows, output)
+        except Exception as error:
+            self._recorder.notes.failure(owner_name(listener or self.exit), error)
+        self._recorder.hook_seconds += perf_counter() - started
+
+    def _keep_if_trained_on(self, rows: Rows, output: Any) -> None:
+        """Only the graph holds these rows, so they go with it if no backward pass comes."""
+        waiting = [rows]
+
+        def keep() -> None:
+            if waiting:
+                self._recorder.rows.extend(waiting.pop())
+
+        for _, tensor in tensors_by_path("", output, self._recorder.notes):
+            if tensor.grad_fn is not None:
+                self._gradients.follow(tensor, keep, None)
+
+    @torch.compiler.disable
+    def _after_own_hooks(self, call: Call, module: nn.Module, args: Any, output: Any) -> None:
+        """A global hook runs before a module's own, which may replace the output. This one runs last."""
+        calls = self._running.calls
+        if calls and calls[-1] is call:
+            self._end_call(calls, output)
+
+    def _is_transformed(self) -> bool:
+        if is_transformed := torch_private.is_in_function_transform():
+            self._recorder.notes.say(
+                "modules called inside torch.func transforms, such as vmap, are not measured. "
+                "Pass the transform's result to watch() to see it."
+            )
+        return is_transformed
+
+    @staticmethod
+    def _unwind(calls: list[Call], depth: int) -> None:
+        while len(calls) > depth:
+            if (late_hook := calls.pop().late_hook) is not None:
+                late_hook.remove()

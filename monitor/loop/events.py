@@ -1,0 +1,78 @@
+"""The moments of a training step that a probe can subscribe to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, Generic, ParamSpec
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from monitor.kernels import Value
+from monitor.recording import Recorder
+
+Arguments = ParamSpec("Arguments")
+
+
+def owner_name(listener: Callable[..., Any]) -> str:
+    """What to call a listener when it fails: the class that it was written in."""
+    return str(getattr(listener, "__qualname__", type(listener).__name__)).split("<locals>.")[-1].partition(".")[0]
+
+
+class Event(Generic[Arguments]):
+    """Listeners run in the order they subscribed. One that fails stops no other."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._listeners: list[Callable[Arguments, None]] = []
+
+    def subscribe(self, listener: Callable[Arguments, None]) -> None:
+        self._listeners.append(listener)
+
+    def emit(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        for listener in self._listeners:
+            started = perf_counter()
+            try:
+                listener(*args, **kwargs)
+            except Exception as error:
+                self._recorder.notes.failure(owner_name(listener), error)
+            self._recorder.hook_seconds += perf_counter() - started
+
+
+@dataclass(frozen=True)
+class Backward:
+    """A backward pass that reached the monitored model."""
+
+    roots: list[Tensor]
+    #: What the roots and all gradients are multiplied by.
+    scale: Value
+    #: For each of `target.parameters`, whether this pass added to its gradient.
+    reached: list[bool]
+    started_at: float
+
+
+class Events:
+    """In the order of a usual step."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        #: Modules or parameters were added, replaced or removed. Also sent once at the start.
+        self.model_changed: Event[[]] = Event(recorder)
+        #: The step number has moved on, and schedules with it.
+        self.step_started: Event[[]] = Event(recorder)
+        #: An evaluation or `no_grad` pass has ended.
+        self.evaluated: Event[[]] = Event(recorder)
+        #: A micro-batch's first training call of the model.
+        self.forward_started: Event[[]] = Event(recorder)
+        self.backward_ended: Event[[Backward]] = Event(recorder)
+        #: `clip_grad_norm_` is about to scale some gradients.
+        self.clipping: Event[[]] = Event(recorder)
+        #: Before the optimizer, or its closure, runs.
+        self.optimizer_started: Event[[Optimizer]] = Event(recorder)
+        #: The optimizer's gradients are now as it will apply them.
+        self.gradients_final: Event[[Optimizer]] = Event(recorder)
+        #: With a value that is non-zero if the loss scaler skipped the update.
+        self.optimizer_ended: Event[[Optimizer, Value]] = Event(recorder)
+        #: The last chance to add to the step. With False if no optimizer ran, as after a crash.
+        self.step_ending: Event[[bool]] = Event(recorder)

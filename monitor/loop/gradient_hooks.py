@@ -1,0 +1,137 @@
+"""Measures the gradient that flows back into a tensor, without changing the graph.
+
+Hooks go on autograd nodes. A module's full backward hook would add nodes, which changes the order of
+sums and so the bits, and it raises on in-place operations. A hook on the tensor itself would make
+`torch.save` warn. A node's hooks hold no tensor, and go when the graph goes.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle, unserializable_hook
+
+from monitor import torch_private
+from monitor.loop.scaling import LossScaling
+from monitor.notes import quoted
+from monitor.recording import Recorder
+
+#: A key to measure the gradient under, or a function to call when it arrives.
+Receiver = int | Callable[[], None]
+
+
+class GradientHooks:
+    def __init__(self, recorder: Recorder, scaling: LossScaling) -> None:
+        #: Off during `torch.autograd.grad`, whose results are not the step's gradients, and after closing.
+        self.is_listening = True
+        #: Counts outermost backward passes.
+        self.passes = 0
+        self.recorder = recorder
+        self.scaling = scaling
+        self._on_leaves: dict[tuple[Receiver, int], tuple[weakref.ref[Tensor], RemovableHandle]] = {}
+
+    def follow(self, tensor: Tensor, receiver: Receiver, first_node: int | None, owns_base: bool = False) -> None:
+        """
+        Args:
+            first_node: The number of the first autograd node that the tensor's maker could have made.
+            owns_base: The tensor is all of its base, and nothing else can use that base.
+        """
+        node = tensor.grad_fn
+        if node is None:
+            self._follow_leaf(tensor, receiver)
+            return
+        base = torch_private.view_base(tensor)
+        base_node = None if base is None else base.grad_fn
+        if base is None or base_node is None:
+            node.register_prehook(_NodeHook(self, receiver, tensor.output_nr))
+        elif owns_base:
+            base_node.register_prehook(_NodeHook(self, receiver, base.output_nr))
+        else:
+            # Writing to a view, as an in-place ReLU does, cuts the view's node out of the graph. Only the
+            # base's node is then left, and it has the same gradient only if the two are the same values.
+            is_same = tensor.numel() == base.numel() and 0 not in tensor.stride()
+            is_new = first_node is None or torch_private.node_number(base_node) >= first_node
+            fallback = receiver if (is_same and is_new) or callable(receiver) else _Lost(self.recorder, receiver)
+            is_overwritten = _overwrite_detector(tensor)
+            node.register_prehook(_NodeHook(self, receiver, tensor.output_nr, lambda: not is_overwritten()))
+            base_node.register_prehook(_NodeHook(self, fallback, base.output_nr, is_overwritten))
+
+    def release_leaves(self) -> None:
+        """A leaf outlives the graph, and would collect one more hook at every step."""
+        for _, handle in self._on_leaves.values():
+            handle.remove()
+        self._on_leaves.clear()
+
+    def _follow_leaf(self, leaf: Tensor, receiver: Receiver) -> None:
+        known = self._on_leaves.get((receiver, id(leaf)))
+        if known is None or known[0]() is not leaf:
+            hook = _NodeHook(self, receiver, 0)
+            handle = leaf.register_hook(unserializable_hook(lambda grad: hook((grad,))))
+            self._on_leaves[receiver, id(leaf)] = weakref.ref(leaf), handle
+
+
+class _NodeHook:
+    __slots__ = ("_condition", "_hooks", "_index", "_made_in", "_receiver")
+
+    def __init__(
+        self,
+        hooks: GradientHooks,
+        receiver: Receiver,
+        index: int,
+        condition: Callable[[], bool] | None = None,
+    ) -> None:
+        self._hooks = hooks
+        self._receiver = receiver
+        self._index = index
+        self._condition = condition
+        task = torch_private.graph_task_id()
+        self._made_in = None if task < 0 else (hooks.passes, task)
+
+    @torch.compiler.disable
+    def __call__(self, gradients: Sequence[Any]) -> None:
+        hooks, gradient = self._hooks, gradients[self._index]
+        if gradient is None or not hooks.is_listening or (self._condition and not self._condition()):
+            return
+        # Made while recomputing a checkpoint. Only the reentrant kind, which runs a backward pass of its
+        # own, needs that; in the other kind the first forward pass has already hooked the same node.
+        if self._made_in and (self._made_in[0] != hooks.passes or torch_private.graph_task_id() <= self._made_in[1]):
+            return
+        started, recorder = perf_counter(), hooks.recorder
+        try:
+            if isinstance(self._receiver, int):
+                recorder.rows.measure(self._receiver, gradient, hooks.scaling.scale)
+            else:
+                self._receiver()
+        except Exception as error:
+            recorder.notes.failure("measuring a gradient", error)
+        recorder.hook_seconds += perf_counter() - started
+
+
+class _Lost:
+    def __init__(self, recorder: Recorder, key_id: int) -> None:
+        self._recorder = recorder
+        self._key_id = key_id
+
+    def __call__(self) -> None:
+        name = self._recorder.key_table.keys[self._key_id].name
+        self._recorder.notes.say(
+            f"{quoted(name)} is a view of another tensor and is then changed in place, so autograd keeps no "
+            "gradient for it. Views like it get no gradient row; an out-of-place operation would give them one.",
+            topic="overwritten view",
+        )
+
+
+def _overwrite_detector(tensor: Tensor) -> Callable[[], bool]:
+    """Shares the tensor's version counter, but not its memory."""
+    with torch_private.unobserved():
+        if type(tensor) is not Tensor or tensor.is_nested or tensor.layout != torch.strided:
+            return lambda: False
+        witness = tensor.detach()
+        witness.data = tensor.new_empty(0)
+    version = torch_private.version(witness)
+    return lambda: torch_private.version(witness) != version

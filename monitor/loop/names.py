@@ -1,0 +1,86 @@
+"""The names of a model's modules and parameters, as they would be without wrappers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, Generic, TypeVar
+
+from torch import nn
+
+from monitor import torch_private
+
+ROOT = "(root)"
+
+Item = TypeVar("Item")
+
+
+@dataclass(eq=False)
+class Named(Generic[Item]):
+    """A tied weight or a shared module has several names. It is recorded under the first."""
+
+    item: Item
+    root: nn.Module
+    names: list[str] = field(default_factory=list)
+    #: The wrappers around a module, outermost first.
+    wrappers: list[nn.Module] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+
+def _wrapped_child(module: nn.Module) -> nn.Module | None:
+    children = torch_private.own_children(module)
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return children["module"]
+    return next((children[name] for name in torch_private.WRAPPED_CHILDREN if name in children), None)
+
+
+def _unwrap(module: nn.Module) -> tuple[nn.Module, list[nn.Module]]:
+    wrappers = []
+    while (child := _wrapped_child(module)) is not None:
+        wrappers.append(module)
+        module = child
+    return module, wrappers
+
+
+class Census:
+    """Every module and parameter once, in the order of `named_modules`.
+
+    Args:
+        models: Each model by the prefix of its names, such as `""` or `"critic."`.
+    """
+
+    def __init__(self, models: Mapping[str, nn.Module]) -> None:
+        self.modules: dict[int, Named[nn.Module]] = {}
+        self.parameters: dict[int, Named[nn.Parameter]] = {}
+        self._slots: list[Any] = []
+        for prefix, model in models.items():
+            self._visit(model, prefix + ROOT, prefix, _unwrap(model)[0], ())
+        self._contents = list(self._current_contents())
+
+    def is_current(self) -> bool:
+        """Costs a few nanoseconds for each module and parameter."""
+        return self._contents == list(self._current_contents())
+
+    def _current_contents(self) -> Iterator[int]:
+        return map(id, chain.from_iterable(self._slots))
+
+    def _visit(self, module: nn.Module, name: str, prefix: str, root: nn.Module, above: tuple[int, ...]) -> None:
+        module, wrappers = _unwrap(module)
+        if id(module) in above:
+            return
+        children, parameters = torch_private.own_children(module), torch_private.own_parameters(module)
+        if id(module) not in self.modules:
+            self.modules[id(module)] = Named(module, root, wrappers=wrappers)
+            # Views of a plain dict stay live. A scripted module's are copies, and it cannot change.
+            self._slots += [children.values(), parameters.values()] if isinstance(children, dict) else []
+        self.modules[id(module)].names.append(name)
+        for key, parameter in parameters.items():
+            if parameter is not None:
+                self.parameters.setdefault(id(parameter), Named(parameter, root)).names.append(prefix + key)
+        for key, child in children.items():
+            if child is not None:
+                self._visit(child, prefix + key, f"{prefix}{key}.", root, (*above, id(module)))

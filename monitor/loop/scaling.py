@@ -1,0 +1,50 @@
+"""Knows what a GradScaler has multiplied the loss by, and which gradients still carry that factor."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from monitor.kernels import Kernels, Value
+
+
+def innermost(optimizer: Any) -> Any:
+    """The optimizer that really steps. The wrappers of Accelerate and Lightning take no hooks."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer) and inner is not optimizer:
+        optimizer = inner
+    return optimizer
+
+
+class LossScaling:
+    def __init__(self, kernels: Kernels) -> None:
+        #: The factor on the running backward pass, or on the last one.
+        self.scale: Value = 1.0
+        self._kernels = kernels
+        self._announced: Value | None = None
+        self._unscaled: set[int] = set()
+
+    def announce(self, scale: Tensor) -> None:
+        """A scaler has scaled some loss, which may turn out to be another model's."""
+        self._announced = self._kernels.value(scale)
+
+    def start_backward(self) -> Value:
+        """Returns the scale to go back to if the pass is not ours."""
+        previous = self.scale
+        if self._announced is not None:
+            self.scale, self._announced = self._announced, None
+        return previous
+
+    def mark_unscaled(self, optimizer: Optimizer) -> None:
+        self._unscaled.add(id(optimizer))
+
+    def mark_scaled(self) -> None:
+        self._unscaled.clear()
+
+    def on_gradients_of(self, optimizer: Optimizer | None) -> Value:
+        return 1.0 if id(optimizer) in self._unscaled else self.scale
+
+    def end_step(self) -> None:
+        self.scale = 1.0
+        self._unscaled.clear()

@@ -1,0 +1,64 @@
+"""Which names the config's globs choose."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Collection, Iterable, Sequence
+
+from monitor.config import Config, TargetedOptions
+from monitor.loop.names import ROOT
+from monitor.notes import Notes, did_you_mean, quoted, some_of
+
+
+def _pattern(globs: Iterable[str], root_brings_all: bool) -> re.Pattern[str]:
+    """Matches a glob's names and all below them."""
+    expanded = []
+    for glob in globs:
+        is_root = root_brings_all and glob.endswith(ROOT)
+        expanded += [glob.removesuffix(ROOT) + "*"] if is_root else [glob, f"{glob}.*"]
+    return re.compile("|".join(map(fnmatch.translate, expanded)) or "(?!)")
+
+
+class Selection:
+    def __init__(self, config: Config, options: TargetedOptions) -> None:
+        targets = config.targets if options.targets is None else options.targets
+        self._targets = _pattern(targets or ["*"], root_brings_all=True)
+        # Excluding the root means its own output: nobody excludes the whole model.
+        self._exclude = _pattern(config.exclude if options.exclude is None else options.exclude, False)
+
+    def includes(self, names: Sequence[str]) -> bool:
+        return any(self._targets.match(name) and not self._exclude.match(name) for name in names)
+
+
+def check_globs(config: Config, modules: Collection[str], parameters: Collection[str], notes: Notes) -> None:
+    """Says which globs match nothing."""
+    everything = [*modules, *parameters]
+    sections: list[tuple[str, Config | TargetedOptions, str, Collection[str]]] = [("", config, "module", everything)]
+    for key, options in config:
+        if isinstance(options, TargetedOptions) and options.enabled:
+            if key in ("gradients", "weights", "optimizer"):
+                sections.append((f"{key}.", options, "parameter", parameters))
+            else:
+                sections.append((f"{key}.", options, "module", everything if key == "histograms" else modules))
+
+    for prefix, section, what, names in sections:
+        for key in ("targets", "exclude"):
+            for glob in getattr(section, key) or ():
+                if not any(map(_pattern([glob], root_brings_all=True).match, names)):
+                    notes.say(f"{prefix}{key}: {quoted(glob)} matches no {what}.{_advice(glob, everything)}")
+        selection = Selection(config, section if isinstance(section, TargetedOptions) else TargetedOptions())
+        if section.exclude and not any(selection.includes([name]) for name in names):
+            notes.say(f"{prefix}targets and {prefix}exclude leave no {what} to record. Exclude less.")
+
+
+def _advice(glob: str, names: Sequence[str]) -> str:
+    candidates = set(names)
+    if "*" in glob:
+        parts = [name.split(".") for name in names]
+        candidates = {".".join(part[:end]) + ".*" for part in parts for end in range(1, len(part))}
+        candidates |= {"*." + ".".join(part[start:]) for part in parts for start in range(1, len(part))}
+        candidates |= {re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name) for name in names}
+    elif inner := [name for name in names if name.endswith(f".{glob}")]:
+        return f" Did you mean {quoted('*.' + glob)}, which matches {some_of(inner, 1)}?"
+    return did_you_mean(glob, sorted(candidates)) or f" The model has {some_of(names[1:] or names)}."

@@ -1,0 +1,251 @@
+"""Finds the steps of a training loop in its backward passes and optimizer calls."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from monitor import torch_private
+from monitor.kernels import Value
+from monitor.loop.events import Backward
+from monitor.loop.interception import INTERCEPTION, guarded
+from monitor.loop.scaling import innermost
+from monitor.loop.target import Target
+from monitor.recording import Recorder
+
+#: More backward passes than anyone accumulates over.
+SUSPICIOUS_PASSES = 2049
+
+
+@dataclass
+class _StartedBackward:
+    was_listening: bool
+    marks: list[tuple[int, int] | None] | None = None
+    previous_scale: Value = 1.0
+    started_at: float = 0.0
+
+
+@dataclass
+class _OptimizerCall:
+    #: Above 1 while a subclass is in `super().step()`, which runs the hooks again.
+    depth: int = 1
+    is_in_closure: bool = False
+    #: Further calls of the closure, as in LBFGS, only try out other weights.
+    has_gradients: bool = False
+
+
+class StepTracker:
+    """A step ends when every optimizer has stepped, or when one of them steps a second time."""
+
+    def __init__(self, target: Target, recorder: Recorder) -> None:
+        self.notes = recorder.notes
+        self.has_stepped = False
+        self._target = target
+        self._events = target.events
+        self._recorder = recorder
+        self._stepped: set[int] = set()
+        self._call: _OptimizerCall | None = None
+        self._backward_passes = 0
+        self._awaited_by_scaler: int | None = None
+
+    @property
+    def is_between_steps(self) -> bool:
+        return not (self._backward_passes or self._target.calls.has_forward or self._call)
+
+    @property
+    def is_trying_weights(self) -> bool:
+        return self._call is not None and self._call.has_gradients
+
+    def attach(self, stack: ExitStack) -> None:
+        stack.enter_context(INTERCEPTION.joined(self))
+        for optimizer in {id(each): each for each in self._target.optimizers.values()}.values():
+            stack.enter_context(optimizer.register_step_pre_hook(self._pre_hook))
+            stack.enter_context(optimizer.register_step_post_hook(self._post_hook))
+        self._target.calls.attach(stack)
+        self._target.calls.before_forward = self._before_forward
+        stack.callback(self._target.gradients.release_leaves)
+        stack.callback(setattr, self._target.gradients, "is_listening", False)
+        self._target.refresh()
+        self._start_step()
+
+    def finish(self) -> None:
+        """Ends what is open: a step in which only some optimizers ran, and then an unfinished one."""
+        is_unfinished = not self.is_between_steps
+        if self._stepped:
+            self._end_step()
+        if is_unfinished or self._recorder.rows:
+            self._recorder.end_step(functools.partial(self._events.step_ending.emit, False))
+
+    def before_backward(self, accumulates: bool) -> _StartedBackward:
+        target = self._target
+        started = _StartedBackward(target.gradients.is_listening)
+        self._abandon_failed_call()
+        if not accumulates or self.is_trying_weights or not self._recorder.is_recording:
+            target.gradients.is_listening = False
+            return started
+        if not target.calls.has_forward:
+            target.refresh()
+        target.gradients.passes += 1
+        started.previous_scale = target.scaling.start_backward()
+        started.marks = torch_private.gradient_marks(target.parameters or target.released_parameters())
+        started.started_at = perf_counter()
+        return started
+
+    def after_backward(self, started: _StartedBackward | None, roots: Sequence[Any], has_failed: bool) -> None:
+        if started is None:
+            return
+        target = self._target
+        target.gradients.is_listening = started.was_listening
+        if started.marks is None:
+            return
+        marks = torch_private.gradient_marks(target.parameters or target.released_parameters())
+        reached = [now is not None and now != before for before, now in zip(started.marks, marks, strict=False)]
+        # Other models train in this process too, and their losses are not ours.
+        if not any(reached) and not (has_failed and target.calls.has_forward):
+            target.scaling.scale = started.previous_scale
+            return
+        self._backward_passes += bool(target.parameters)
+        if not target.parameters or self._backward_passes == SUSPICIOUS_PASSES:
+            self.notes.say(
+                f"the model is still training, but the monitored optimizer has not made step {self._recorder.step}. "
+                "If it was replaced, call close(), then monitor(model, new_optimizer, step=mon.step)."
+            )
+        if not target.parameters:
+            return
+        target.scaling.mark_scaled()
+        tensors = [root for root in roots if isinstance(root, Tensor)]
+        self._events.backward_ended.emit(Backward(tensors, target.scaling.scale, reached, started.started_at))
+        self._recorder.rows.compact()
+        target.calls.listen(True)
+
+    def before_clipping(self) -> None:
+        if not self.is_trying_weights:
+            self._events.clipping.emit()
+
+    def after_scale(self, scale: Tensor) -> None:
+        self._target.scaling.announce(scale)
+
+    def after_unscale(self, optimizer: Any) -> None:
+        self._target.scaling.mark_unscaled(innermost(optimizer))
+
+    def before_scaler_step(self, optimizer: Any) -> None:
+        if innermost(optimizer) in self._target.optimizers.values():
+            self._awaited_by_scaler = id(innermost(optimizer))
+
+    def after_scaler_step(self, optimizer: Any) -> None:
+        """A scaler that finds Inf does not call an unfused optimizer at all, so no hook has run."""
+        optimizer = innermost(optimizer)
+        if self._awaited_by_scaler == id(optimizer):
+            self._start_call(optimizer)
+            self._finalise_gradients(optimizer)
+            self._end_call(optimizer, skipped=1.0)
+
+    @torch.compiler.disable
+    def _pre_hook(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return guarded(self, self._before_optimizer, optimizer, args, kwargs)
+
+    @torch.compiler.disable
+    def _post_hook(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        guarded(self, self._after_optimizer, optimizer)
+
+    def _before_optimizer(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._call is not None:
+            self._call.depth += 1
+            return None
+        self._start_call(optimizer)
+        # args[0] is the optimizer itself.
+        if callable(kwargs.get("closure")):
+            return args, {**kwargs, "closure": self._followed(kwargs["closure"], optimizer)}
+        if len(args) > 1 and callable(args[1]) and not isinstance(args[1], torch.nn.Module):
+            return (args[0], self._followed(args[1], optimizer), *args[2:]), kwargs
+        self._finalise_gradients(optimizer)
+        return None
+
+    def _after_optimizer(self, optimizer: Optimizer) -> None:
+        if self._call is not None:
+            self._call.depth -= 1
+            if not self._call.depth:
+                # A fused optimizer is always called, and is told here whether to do nothing.
+                found_inf = getattr(optimizer, "found_inf", None)
+                self._end_call(optimizer, found_inf if isinstance(found_inf, Tensor) else 0.0)
+
+    def _followed(self, closure: Callable[..., Any], optimizer: Optimizer) -> Callable[..., Any]:
+        """With a closure, as in Lightning, the step's forward and backward come after the pre-hook."""
+        call = self._call
+        assert call is not None
+
+        @torch.compiler.disable(recursive=False)
+        def followed_closure(*args: Any, **kwargs: Any) -> Any:
+            call.is_in_closure = True
+            try:
+                loss = closure(*args, **kwargs)
+            finally:
+                call.is_in_closure = False
+            after_closure()
+            return loss
+
+        @torch.compiler.disable
+        def after_closure() -> None:
+            if self._call is call and not call.has_gradients:
+                guarded(self, self._finalise_gradients, optimizer)
+
+        return functools.update_wrapper(followed_closure, closure, updated=())
+
+    def _start_call(self, optimizer: Optimizer) -> None:
+        self._awaited_by_scaler = None
+        if id(optimizer) in self._stepped:
+            self._end_step(has_next_begun=True)
+        self._recorder.rejoin()
+        self._call = _OptimizerCall()
+        self._events.optimizer_started.emit(optimizer)
+
+    def _finalise_gradients(self, optimizer: Optimizer) -> None:
+        assert self._call is not None
+        self._call.has_gradients = True
+        self._target.calls.listen(False)
+        self._events.gradients_final.emit(optimizer)
+
+    def _end_call(self, optimizer: Optimizer, skipped: Value) -> None:
+        self._call, self._backward_passes = None, 0
+        self.has_stepped = True
+        self._stepped.add(id(optimizer))
+        self._events.optimizer_ended.emit(optimizer, skipped)
+        if self._stepped >= set(map(id, self._target.optimizers.values())):
+            self._end_step()
+        else:
+            self._recorder.settle()
+            self._start_step()
+
+    def _before_forward(self) -> None:
+        self._abandon_failed_call()
+        self._target.refresh()
+
+    def _abandon_failed_call(self) -> None:
+        """An optimizer that raised ran no post-hook. The script has gone on, so that attempt is over."""
+        call = self._call
+        if call is not None and not call.is_in_closure and not torch_private.is_in_optimizer_step():
+            self._call, self._backward_passes = None, 0
+            self._recorder.rows.set("overview/skipped", 1.0)
+            self._end_step(has_next_begun=True)
+
+    def _end_step(self, has_next_begun: bool = False) -> None:
+        self._stepped.clear()
+        try:
+            self._recorder.end_step(functools.partial(self._events.step_ending.emit, True))
+        finally:
+            self._target.gradients.release_leaves()
+            if not has_next_begun:
+                self._target.scaling.end_step()
+            self._start_step()
+
+    def _start_step(self) -> None:
+        self._events.step_started.emit()
+        self._target.calls.listen(self._recorder.is_recording)

@@ -1,0 +1,136 @@
+"""The monitored models and optimizers, as probes see them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from monitor.config import TargetedOptions
+from monitor.loop.calls import ModuleCalls
+from monitor.loop.events import Events
+from monitor.loop.gradient_hooks import GradientHooks
+from monitor.loop.names import Census, Named
+from monitor.loop.scaling import LossScaling, innermost
+from monitor.loop.selection import Selection, check_globs
+from monitor.recording import Recorder
+
+Models = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
+Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
+
+
+def by_label(given: Any, kind: type, argument: str) -> dict[str, Any]:
+    """One object has no label. Several are labelled by key, or by position."""
+    if isinstance(given, Mapping) and not isinstance(given, kind):
+        labelled = {str(key): value for key, value in given.items()}
+    elif isinstance(given, list | tuple):
+        labelled = {str(index) if len(given) > 1 else "": value for index, value in enumerate(given)}
+    else:
+        labelled = {"": given}
+    if kind is Optimizer:
+        labelled = {label: innermost(value) for label, value in labelled.items()}
+    wrong = [type(value).__name__ for value in labelled.values() if not isinstance(value, kind)]
+    if wrong or not labelled:
+        found = wrong[0] if wrong else f"an empty {type(given).__name__}"
+        raise TypeError(
+            f"monitor(model, optimizer): {argument} should be a torch {kind.__name__}, or a list or dict of them, "
+            f"not {found}."
+        )
+    return labelled
+
+
+class Target:
+    """Holds optimizers weakly: once they are gone no step can follow, and the models are let go too."""
+
+    def __init__(
+        self, models: Mapping[str, nn.Module], optimizers: Mapping[str, Optimizer], recorder: Recorder
+    ) -> None:
+        self.events = Events(recorder)
+        self.scaling = LossScaling(recorder.kernels)
+        self.gradients = GradientHooks(recorder, self.scaling)
+        self.calls = ModuleCalls(recorder, self.events, self.gradients)
+        #: Every parameter of the models, once.
+        self.parameters: list[nn.Parameter] = []
+
+        self._recorder = recorder
+        self._models = {f"{label}." if label else "": model for label, model in models.items()}
+        self._optimizers = {label: weakref.ref(optimizer) for label, optimizer in optimizers.items()}
+        self._census = Census({})
+        self._is_counted = False
+        self._owned: dict[int, list[int]] = {}
+        self._group_sizes: list[int] = []
+        self._released: list[weakref.ref[nn.Parameter]] = []
+
+    @property
+    def optimizers(self) -> dict[str, Optimizer]:
+        """By label, which is empty if there is only one."""
+        return {label: found for label, ref in self._optimizers.items() if (found := ref()) is not None}
+
+    def modules(self, options: TargetedOptions | None = None) -> list[tuple[str, nn.Module]]:
+        """The name and module of each that the config, or `options` in its place, chooses."""
+        selection = self.selection(options)
+        return [(each.name, each.item) for each in self._census.modules.values() if selection.includes(each.names)]
+
+    def parameter_names(self, options: TargetedOptions | None = None) -> list[str | None]:
+        """The name of each of `parameters`, or None for one that is not chosen."""
+        selection = self.selection(options)
+        return [each.name if selection.includes(each.names) else None for each in self.named_parameters()]
+
+    def named_modules(self) -> list[Named[nn.Module]]:
+        return list(self._census.modules.values())
+
+    def named_parameters(self) -> list[Named[nn.Parameter]]:
+        return list(self._census.parameters.values())
+
+    def selection(self, options: TargetedOptions | None = None) -> Selection:
+        return Selection(self._recorder.config, options or TargetedOptions())
+
+    def positions_of(self, optimizer: Optimizer | None) -> list[int]:
+        """Where in `parameters` the optimizer's are. For None, those that no optimizer has."""
+        return self._owned.get(id(optimizer), [])
+
+    def refresh(self) -> None:
+        """Follows a replaced head, an added adapter or a new parameter group."""
+        sizes = [len(group["params"]) for each in self.optimizers.values() for group in each.param_groups]
+        if self._is_counted and sizes == self._group_sizes and self._census.is_current():
+            return
+        is_first, self._is_counted, self._group_sizes = not self._is_counted, True, sizes
+        self._census = Census(self._models)
+        self.parameters = [each.item for each in self.named_parameters()]
+        self._assign_owners()
+        self.calls.watch(self.named_modules())
+        if is_first:
+            modules = [name for each in self.named_modules() for name in each.names]
+            parameters = [name for each in self.named_parameters() for name in each.names]
+            check_globs(self._recorder.config, modules, parameters, self._recorder.notes)
+        self.events.model_changed.emit()
+
+    def release(self) -> None:
+        """Drops every strong reference to the user's objects, in the probes too."""
+        self._released = [weakref.ref(parameter) for parameter in self.parameters]
+        self._models, self._optimizers = {}, {}
+        self._census = Census({})
+        self._group_sizes = [-1]
+        self.refresh()
+
+    def released_parameters(self) -> list[nn.Parameter]:
+        """Those that have outlived their optimizers."""
+        return [parameter for ref in self._released if (parameter := ref()) is not None]
+
+    def _assign_owners(self) -> None:
+        unowned = {id(parameter): position for position, parameter in enumerate(self.parameters)}
+        self._owned = {}
+        for optimizer in self.optimizers.values():
+            own: list[Tensor] = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            positions = [unowned.pop(id(parameter)) for parameter in own if id(parameter) in unowned]
+            self._owned.setdefault(id(optimizer), sorted(positions))
+            if foreign := sum(id(parameter) not in self._census.parameters for parameter in own):
+                self._recorder.notes.say(
+                    f"{foreign} of the optimizer's parameters are not in the monitored model and are not recorded. "
+                    'If another module holds them, pass both: monitor({"model": model, "other": other}, optimizer).',
+                    topic="foreign parameters",
+                )
+        self._owned[id(None)] = list(unowned.values())

@@ -1,0 +1,54 @@
+"""Finds and names the tensors in what a module takes or returns."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+from torch import Tensor
+
+from monitor.notes import Notes, quoted
+
+MAX_TENSORS = 256
+MAX_DEPTH = 8
+
+
+def named_tensors(name: str, value: Any, notes: Notes) -> list[tuple[str, Tensor]]:
+    """One tensor takes `name`. Several take `name:index` or `name:key`, with dots between levels."""
+    found = tensors_by_path(name, value, notes)
+    if len(found) == 1:
+        return [(name, found[0][1])]
+    return [(f"{name}:{path}", tensor) for path, tensor in found]
+
+
+def tensors_by_path(name: str, value: Any, notes: Notes) -> list[tuple[str, Tensor]]:
+    found = list(islice(_walk(value, "", ()), MAX_TENSORS + 1))
+    if len(found) > MAX_TENSORS:
+        notes.say(
+            f"{quoted(name)} has more than {MAX_TENSORS} tensors in one value, and only the first are measured. "
+            "Leave it out with exclude, or pass the ones that matter to watch().",
+            topic="many tensors",
+        )
+    return found[:MAX_TENSORS]
+
+
+def _walk(value: Any, path: str, above: tuple[int, ...]) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield path, value
+    elif len(above) < MAX_DEPTH and id(value) not in above:
+        for key, item in _members(value):
+            if not isinstance(item, str | int | float | None):
+                yield from _walk(item, f"{path}.{key}" if above else str(key), (*above, id(value)))
+
+
+def _members(value: Any) -> Iterable[tuple[Any, Any]]:
+    """Nothing for other objects, such as a key-value cache: their attributes are their own business."""
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, list | tuple):
+        return zip(value._fields, value, strict=True) if hasattr(value, "_fields") else enumerate(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    return ()

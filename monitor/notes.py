@@ -1,0 +1,70 @@
+"""What the monitor has to tell its user, said once, and how its own failures are kept from training."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import logging
+from collections import deque
+from collections.abc import Hashable, Iterable
+
+# Not `warnings`: a filter can turn a warning into an exception inside the user's step.
+logger = logging.getLogger("trainermon")
+
+MAX_NOTES = 200
+
+
+def quoted(text: object) -> str:
+    """A user's text in quotes, with newlines and terminal escapes spelt out."""
+    return printable(json.dumps(str(text), ensure_ascii=False))
+
+
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def some_of(names: Iterable[str], shown: int = 3) -> str:
+    """`"a", "b", "c" and 4 more`."""
+    listed = list(names)
+    more = f" and {len(listed) - shown} more" if len(listed) > shown else ""
+    return ", ".join(map(quoted, listed[:shown])) + more
+
+
+def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.5) -> str:
+    """A sentence, with a space before it, that names the nearest choice. Empty if none is near."""
+    nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=cutoff)
+    return f" Did you mean {quoted(nearest[0])}?" if nearest else ""
+
+
+class Notes:
+    """Logs each topic once, and keeps the messages until the writer thread stores them."""
+
+    def __init__(self, strict: bool = False) -> None:
+        self.strict = strict
+        self._topics: set[Hashable] = set()
+        self._unstored: deque[str] = deque()
+
+    def say(self, message: str, topic: Hashable = None) -> None:
+        """`topic` tells repeats apart where the message holds changing details."""
+        topic = message if topic is None else topic
+        if topic in self._topics or len(self._topics) >= MAX_NOTES:
+            return
+        self._topics.add(topic)
+        if len(self._topics) == MAX_NOTES:
+            message = f"{MAX_NOTES} notes have been given. Further ones are left out."
+        message = printable(message)
+        self._unstored.append(message)
+        logger.warning("trainermon: %s", message)
+
+    def failure(self, part: str, error: Exception) -> None:
+        """Reports the first failure of a part of the monitor. Under `strict`, raises it."""
+        if self.strict:
+            raise error
+        self.say(
+            f"{part} failed ({type(error).__name__}: {error}). Training goes on, without what it could not "
+            "record. Set strict: true to see the traceback.",
+            topic=("failure", part),
+        )
+
+    def take_unstored(self) -> tuple[str, ...]:
+        return tuple(self._unstored.popleft() for _ in range(len(self._unstored)))

@@ -1,0 +1,51 @@
+"""Process-wide changes that several monitors share, and that the last one to close undoes."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Generic, TypeVar
+
+Member = TypeVar("Member")
+
+
+@contextmanager
+def wrapped(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Replaces a function of a module or class with `wrap(function)`."""
+    original = getattr(owner, name)
+    replacement = functools.wraps(original)(wrap(original))
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        # If someone has wrapped ours since, theirs must stay. Ours then only passes calls on.
+        if getattr(owner, name) is replacement:
+            setattr(owner, name, original)
+
+
+class SharedPatch(Generic[Member]):
+    """Runs `install` when the first member joins, and undoes it when the last one leaves."""
+
+    def __init__(self, install: Callable[[ExitStack], None]) -> None:
+        self.members: tuple[Member, ...] = ()
+        self._install = install
+        self._installed = ExitStack()
+        self._changing = threading.RLock()
+
+    @contextmanager
+    def joined(self, member: Member) -> Iterator[None]:
+        with self._changing:
+            if not self.members:
+                with ExitStack() as stack:
+                    self._install(stack)
+                    self._installed = stack.pop_all()
+            self.members += (member,)
+        try:
+            yield
+        finally:
+            with self._changing:
+                self.members = tuple(other for other in self.members if other is not member)
+                if not self.members:
+                    self._installed.close()

@@ -1,0 +1,48 @@
+"""Probes choose what to measure. Each is built from the config, and subscribes to the loop's events."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from monitor.config import Config
+from monitor.probes.activations import ActivationProbe
+from monitor.probes.coverage import CoverageProbe
+from monitor.probes.gradients import GradientProbe
+from monitor.probes.histograms import HistogramProbe
+from monitor.probes.inputs import InputProbe
+from monitor.probes.overview import OverviewProbe
+from monitor.probes.state import StateProbe
+from monitor.probes.system import SystemProbe
+from monitor.probes.timing import TimingProbe
+from monitor.probes.weights import WeightProbe
+from monitor.records import Probe
+from monitor.registry import Registry
+
+ProbeClass = TypeVar("ProbeClass", bound=Callable[[Config], Probe])
+
+PROBES: Registry[Callable[[Config], Probe]] = Registry(
+    "probe", ["config"], methods={"attach": ["target", "recorder", "stack"]}
+)
+
+
+def probe(cls: ProbeClass) -> ProbeClass:
+    """Adds a probe to every monitor that is attached from now on."""
+    PROBES.add(cls)
+    return cls
+
+
+# Listeners run in this order. Timing comes last, so that a step's time includes the monitor's own.
+for _builtin in (
+    HistogramProbe,
+    InputProbe,
+    ActivationProbe,
+    CoverageProbe,
+    GradientProbe,
+    WeightProbe,
+    StateProbe,
+    OverviewProbe,
+    SystemProbe,
+    TimingProbe,
+):
+    PROBES.add(_builtin)

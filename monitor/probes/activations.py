@@ -1,0 +1,74 @@
+"""Module outputs, and the gradients that flow back into them."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from monitor.config import Config
+from monitor.loop import Call, Target
+from monitor.loop.tensors import named_tensors
+from monitor.recording import Recorder, Schedule
+
+
+class ActivationProbe:
+    def __init__(self, config: Config) -> None:
+        self._options = config.activations
+
+    def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
+        if not self._options.enabled:
+            return
+        schedule = recorder.schedule(self._options, "activation", "activation_grad")
+        target.calls.follow_when(schedule)
+
+        def tap_modules() -> None:
+            for name, module in target.modules(self._options):
+                tap = Tap("activation", name, target, recorder, schedule, self._options.gradients)
+                # For more than two dimensions, Linear returns a view of a product that nothing else sees.
+                tap.owns_base = type(module).forward is nn.Linear.forward
+                target.calls[module].on_exit.append(tap)
+
+        target.events.model_changed.subscribe(tap_modules)
+
+
+class Tap:
+    """Measures the tensors of one side of a module."""
+
+    def __init__(
+        self,
+        kind: str,
+        name: str,
+        target: Target,
+        recorder: Recorder,
+        schedule: Schedule,
+        has_gradients: bool,
+    ) -> None:
+        self.owns_base = False
+        self._kind = kind
+        self._name = name
+        self._gradients = target.gradients if has_gradients else None
+        self._recorder = recorder
+        self._schedule = schedule
+        self._key_ids: dict[str, tuple[int, int]] = {}
+
+    def __call__(self, call: Call, value: Any) -> None:
+        if not self._schedule.due:
+            return
+        if isinstance(value, Tensor):
+            self._measure(call, self._name, value)
+        else:
+            for name, tensor in named_tensors(self._name, value, self._recorder.notes):
+                self._measure(call, name, tensor)
+
+    def _measure(self, call: Call, name: str, tensor: Tensor) -> None:
+        if (key_ids := self._key_ids.get(name)) is None:
+            key = self._recorder.key
+            key_ids = self._key_ids[name] = key(self._kind, name), key(f"{self._kind}_grad", name)
+        if call.rows is not None and not call.is_recomputed:
+            call.rows.measure(key_ids[0], tensor)
+        if self._gradients is not None and tensor.requires_grad and torch.is_grad_enabled():
+            # A hook of the user's may have put some other view in the output's place.
+            self._gradients.follow(tensor, key_ids[1], call.first_node, self.owns_base and not call.late_hook)

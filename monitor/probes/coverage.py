@@ -1,0 +1,72 @@
+"""Says which modules the activation probe cannot see, so that a run is never silently empty."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+
+import torch
+from torch import nn
+
+from monitor import torch_private
+from monitor.config import Config
+from monitor.loop import Target
+from monitor.loop.global_hooks import GLOBAL_HOOKS
+from monitor.loop.names import Named
+from monitor.notes import some_of
+from monitor.recording import Recorder
+
+_OTHERS_ARE = "Their weights, gradients and optimizer state are recorded."
+
+
+class CoverageProbe:
+    def __init__(self, config: Config) -> None:
+        self._options = config.activations if config.activations.enabled else config.inputs
+        self._checked_when_traced: bool | None = None
+
+    def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
+        self._target, self._recorder = target, recorder
+        self._schedule = recorder.schedule(self._options)
+        target.events.step_ending.subscribe(self._check)
+
+    def _check(self, is_finished: bool) -> None:
+        """Once, and again if compiling begins later."""
+        if not (is_finished and self._schedule.due) or self._checked_when_traced == GLOBAL_HOOKS.were_traced:
+            return
+        self._checked_when_traced = GLOBAL_HOOKS.were_traced
+        modules, selection = self._target.named_modules(), self._target.selection(self._options)
+        chosen = [each for each in modules if selection.includes(each.names) and _is_callable(each.item)]
+        unseen = [each for each in chosen if self._target.calls[each.item].last_step < self._recorder.step]
+        scripted = [each.name for each in unseen if isinstance(each.item, torch.jit.ScriptModule)]
+        eager = [each.name for each in unseen if not isinstance(each.item, torch.jit.ScriptModule)]
+        say = self._recorder.notes.say
+
+        if scripted:
+            say(f"activations of {some_of(scripted)} are not recorded, as TorchScript runs them. {_OTHERS_ARE}")
+        if any(isinstance(wrapper, nn.DataParallel) for each in modules for wrapper in each.wrappers):
+            say(
+                "activations inside nn.DataParallel are not recorded when it spreads over several GPUs, as it "
+                f"runs copies of the modules. {_OTHERS_ARE} DistributedDataParallel hides nothing."
+            )
+        elif eager and (GLOBAL_HOOKS.were_traced or any(map(_is_compiled, modules))):
+            say(
+                f"activations of {some_of(eager)} are not recorded, as they ran only inside torch.compile, if at "
+                f"all. {_OTHERS_ARE} Compile block by block to see each block's output.",
+                topic="compiled",
+            )
+        elif eager and len(unseen) == len(chosen):
+            say(
+                f"no activations were recorded in step {self._recorder.step}, as none of {some_of(eager)} was seen "
+                "to run. That happens inside a function that torch.compile compiled earlier, under no_grad, and "
+                f"when only `forward` is called. {_OTHERS_ARE}",
+                topic="compiled",
+            )
+
+
+def _is_callable(module: nn.Module) -> bool:
+    """A ModuleList, for one, only holds others."""
+    return isinstance(module, torch.jit.ScriptModule) or type(module).forward is not nn.Module.forward
+
+
+def _is_compiled(module: Named[nn.Module]) -> bool:
+    is_wrapped = any(hasattr(wrapper, torch_private.COMPILED_CHILD) for wrapper in module.wrappers)
+    return is_wrapped or torch_private.is_compiled_in_place(module.item)

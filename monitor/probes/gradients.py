@@ -1,0 +1,111 @@
+"""Parameter gradients, before and after clipping."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from torch import nn
+from torch.optim import Optimizer
+
+from monitor import torch_private
+from monitor.config import Config
+from monitor.kernels import Value
+from monitor.loop import Backward, Target
+from monitor.recording import Recorder, Rows
+from monitor.records import UNLISTED
+
+
+@dataclass
+class _Unclipped:
+    """One optimizer's gradients as last measured, waiting for it to step."""
+
+    rows: Rows
+    #: The parameters that a backward pass has reached. Another's gradient is a leftover.
+    reached: dict[int, nn.Parameter] = field(default_factory=dict)
+    #: None once clipping has begun.
+    marks: list[tuple[int, int] | None] | None = None
+
+
+class GradientProbe:
+    """Nothing says which backward pass is a step's last, so each is measured and the last one kept.
+
+    Parameters outside the targets get no row, but count towards `overview/grad_norm`.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self._options = config.gradients
+        self._unclipped: dict[int, _Unclipped] = {}
+
+    def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
+        if not self._options.enabled:
+            return
+        self._target, self._recorder = target, recorder
+        self._schedule = recorder.schedule(self._options, "grad", "grad_applied")
+        target.events.model_changed.subscribe(self._name_parameters)
+        target.events.backward_ended.subscribe(self._after_backward)
+        target.events.clipping.subscribe(self._before_clipping)
+        target.events.gradients_final.subscribe(self._before_update)
+        target.events.step_ending.subscribe(self._before_step_ends)
+
+    def _name_parameters(self) -> None:
+        key, names = self._recorder.key, self._target.parameter_names(self._options)
+        self._grad_ids = [key("grad", name or UNLISTED) for name in names]
+        self._applied_ids = [
+            key("grad_applied", name if name and self._options.applied else UNLISTED) for name in names
+        ]
+        # Positions may have moved. What was measured stays, for a step that never finishes.
+        now = {id(parameter): position for position, parameter in enumerate(self._target.parameters)}
+        for pending in self._unclipped.values():
+            pending.reached = {now[id(each)]: each for each in pending.reached.values() if id(each) in now}
+
+    def _owners(self) -> list[Optimizer | None]:
+        return [*self._target.optimizers.values(), None]
+
+    def _after_backward(self, backward: Backward) -> None:
+        if not self._schedule.due:
+            return
+        parameters = self._target.parameters
+        for owner in self._owners():
+            if reached := {i: parameters[i] for i in self._target.positions_of(owner) if backward.reached[i]}:
+                if earlier := self._unclipped.get(id(owner)):
+                    reached = dict(sorted((earlier.reached | reached).items()))
+                self._measure_unclipped(owner, reached, backward.scale)
+
+    def _before_clipping(self) -> None:
+        """Some loops divide or reduce gradients by hand between backward and clipping."""
+        for owner in self._owners():
+            if (pending := self._unclipped.get(id(owner))) and pending.marks is not None:
+                marks = torch_private.gradient_marks(list(pending.reached.values()))
+                if marks != pending.marks and None not in marks:
+                    self._measure_unclipped(owner, pending.reached, self._target.scaling.on_gradients_of(owner))
+                self._unclipped[id(owner)].marks = None
+
+    def _measure_unclipped(self, owner: Optimizer | None, reached: dict[int, nn.Parameter], scale: Value) -> None:
+        rows = Rows(self._recorder)
+        self._measure(rows, self._grad_ids, list(reached), scale)
+        self._unclipped[id(owner)] = _Unclipped(rows, reached, torch_private.gradient_marks(list(reached.values())))
+
+    def _before_update(self, optimizer: Optimizer) -> None:
+        pending = self._unclipped.pop(id(optimizer), None)
+        if not self._schedule.due:
+            return
+        rows, positions = self._recorder.rows, self._target.positions_of(optimizer)
+        scale = self._target.scaling.on_gradients_of(optimizer)
+        if pending is None:
+            # No backward pass was seen: the gradients were assigned, as after torch.autograd.grad.
+            self._measure(rows, self._grad_ids, positions, scale)
+        else:
+            rows.extend(pending.rows)
+        # Always read again: clipping through `.data` leaves no trace in a tensor's version.
+        self._measure(rows, self._applied_ids, positions, scale)
+
+    def _before_step_ends(self, is_finished: bool) -> None:
+        for owner in [id(None)] if is_finished else list(self._unclipped):
+            if pending := self._unclipped.pop(owner, None):
+                self._recorder.rows.extend(pending.rows)
+
+    def _measure(self, rows: Rows, key_ids: list[int], positions: list[int], scale: Value) -> None:
+        parameters = self._target.parameters
+        found = {i: grad for i in positions if (grad := parameters[i].grad) is not None}
+        rows.measure_many([key_ids[i] for i in found], list(found.values()), scale)

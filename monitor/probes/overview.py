@@ -1,0 +1,55 @@
+"""The loss, learning rates, loss scale and skipped steps. Cheap, so taken at every step whatever `every` is."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+
+from torch.optim import Optimizer
+
+from monitor.config import Config
+from monitor.kernels import Value
+from monitor.loop import Backward, Target
+from monitor.recording import Recorder
+
+
+class OverviewProbe:
+    def __init__(self, config: Config) -> None:
+        self._has_loss = False
+        self._steps_without_loss = 0
+
+    def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
+        self._target, self._recorder = target, recorder
+        target.events.backward_ended.subscribe(self._add_loss)
+        target.events.optimizer_started.subscribe(self._set_rates)
+        target.events.optimizer_ended.subscribe(self._set_outcome)
+
+    def _add_loss(self, backward: Backward) -> None:
+        for root in backward.roots:
+            if root.numel() == 1:
+                self._recorder.rows.add("overview/loss", root, backward.scale)
+                self._has_loss = True
+        self._recorder.rows.set("overview/loss_scale", backward.scale)
+
+    def _set_rates(self, optimizer: Optimizer) -> None:
+        """`overview/lr` is the first group's. With several groups, each also has a tag of its own."""
+        optimizers = self._target.optimizers
+        label = next(label for label, each in optimizers.items() if each is optimizer)
+        for index, group in enumerate(optimizer.param_groups):
+            if group.get("lr") is None:
+                continue
+            if index == 0 and label == next(iter(optimizers)):
+                self._recorder.rows.set("overview/lr", group["lr"])
+            parts = [label] * (len(optimizers) > 1) + [str(index)] * (len(optimizer.param_groups) > 1)
+            if parts:
+                self._recorder.rows.set("/".join(["overview/lr", *parts]), group["lr"])
+
+    def _set_outcome(self, optimizer: Optimizer, skipped: Value) -> None:
+        self._recorder.rows.add("overview/skipped", skipped)
+        if self._recorder.is_recording and not self._has_loss and not self._recorder.has_logged("overview/loss"):
+            self._steps_without_loss += 1
+            # Not at once: the script may log its loss after each step.
+            if self._steps_without_loss == 3:
+                self._recorder.notes.say(
+                    "no loss is recorded, as no backward pass from a scalar has reached the model. "
+                    "Call log(loss=...) to record one."
+                )

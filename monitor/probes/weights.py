@@ -1,0 +1,59 @@
+"""Parameters after the step, and how the step changed them."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+
+from torch.optim import Optimizer
+
+from monitor.config import Config
+from monitor.kernels import Sample, Value
+from monitor.loop import Target
+from monitor.recording import Recorder
+from monitor.records import UNLISTED
+
+
+class WeightProbe:
+    """The change is read off the weights, so it is right for any optimizer and shows rounding too.
+
+    Parameters outside the targets get no row, but count towards the overview.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self._options = config.weights
+        self._before: tuple[list[int], Sample] | None = None
+
+    def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
+        if not self._options.enabled:
+            return
+        self._target, self._recorder = target, recorder
+        self._schedule = recorder.schedule(self._options, "weight", "update")
+        target.events.model_changed.subscribe(self._name_parameters)
+        target.events.step_ending.subscribe(self._measure_weights)
+        if self._options.updates:
+            target.events.optimizer_started.subscribe(self._take_sample)
+            target.events.optimizer_ended.subscribe(self._measure_updates)
+
+    def _name_parameters(self) -> None:
+        names = [name or UNLISTED for name in self._target.parameter_names(self._options)]
+        self._weight_ids = [self._recorder.key("weight", name) for name in names]
+        self._update_ids = [self._recorder.key("update", name) for name in names]
+        if not names:
+            self._before = None
+
+    def _take_sample(self, optimizer: Optimizer) -> None:
+        self._before = None
+        if self._schedule.due:
+            parameters = self._target.parameters
+            positions = [i for i in self._target.positions_of(optimizer) if parameters[i].requires_grad]
+            sample = self._recorder.kernels.sample([parameters[i] for i in positions], self._options.sample)
+            self._before = [self._update_ids[i] for i in positions], sample
+
+    def _measure_updates(self, optimizer: Optimizer, skipped: Value) -> None:
+        before, self._before = self._before, None
+        if before is not None:
+            self._recorder.rows.measure_changes(*before)
+
+    def _measure_weights(self, is_finished: bool) -> None:
+        if is_finished and self._schedule.due:
+            self._recorder.rows.measure_many(self._weight_ids, self._target.parameters)

@@ -1,0 +1,68 @@
+"""Makes a `Frame` of an ended step, with its whole-model figures. Runs on the writer thread."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+
+import numpy as np
+
+from monitor.recording.measurements import InTransit, Measurements, combine
+from monitor.records import Frame, KeyTable
+from monitor.stats import Moments, compute
+
+_NORM_TAGS = {
+    "grad": "overview/grad_norm",
+    "grad_applied": "overview/grad_norm_applied",
+    "weight": "overview/weight_norm",
+}
+
+
+@dataclass(frozen=True)
+class PendingStep:
+    """What crosses the queue."""
+
+    step: int
+    wall_time: float
+    key_table: KeyTable
+    parts: list[Measurements | InTransit]
+    #: Measured while it was unclear which step they belonged to, and not wanted in this one.
+    kinds_not_due: Collection[str] = ()
+    samplers: Sequence[Callable[[], Mapping[str, float]]] = ()
+
+    @property
+    def size(self) -> int:
+        return sum(part.size if isinstance(part, InTransit) else len(part.key_ids) for part in self.parts)
+
+
+def build_frame(pending: PendingStep, sampled: Mapping[str, float]) -> Frame:
+    measured = combine(pending.parts)
+    kinds = pending.key_table.kinds(measured.key_ids)
+    is_kept = pending.key_table.is_listed(measured.key_ids)
+    for kind in pending.kinds_not_due:
+        is_kept &= kinds != kind
+
+    norms = {}
+    for kind in (*_NORM_TAGS, "update"):
+        if kind not in pending.kinds_not_due and len(rows := measured.moments[kinds == kind]):
+            norms[kind] = _whole_norm(rows)
+    totals = {tag: norms[kind] for kind, tag in _NORM_TAGS.items() if kind in norms}
+    if "update" in norms and norms.get("weight"):
+        totals["overview/update_ratio"] = norms["update"] / norms["weight"]
+    if "overview/skipped" in measured.sums:
+        # A sum over optimizers and devices.
+        totals["overview/skipped"] = float(measured.sums["overview/skipped"] > 0)
+
+    key_ids, moments = measured.key_ids[is_kept], measured.moments[is_kept]
+    key_ids.flags.writeable = moments.matrix.flags.writeable = False
+    scalars = MappingProxyType({**measured.sums, **totals, **sampled, **measured.values})
+    return Frame(pending.step, pending.wall_time, pending.key_table, key_ids, moments, scalars, measured.histograms)
+
+
+def _whole_norm(rows: Moments) -> float:
+    """Unlike a row's norm it is NaN or Inf if any element is, as the norm of `clip_grad_norm_` is."""
+    if rows.nans.any():
+        return math.nan
+    return math.inf if rows.infs.any() else float(np.hypot.reduce(compute("norm", rows)))

@@ -1,0 +1,88 @@
+"""Results on their way from the devices, and the same results on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+from torch import Tensor
+
+from monitor.kernels import Block, Transfer, Value
+from monitor.stats import COLUMNS, Column, Moments
+from monitor.stats.moments import Indices
+
+
+@dataclass(frozen=True, eq=False)
+class Measurements:
+    """One row for each key."""
+
+    key_ids: Indices
+    moments: Moments
+    #: Scalars that add up, such as the loss over micro-batches.
+    sums: dict[str, float]
+    #: Scalars whose last value stands, even over a sum of the same name.
+    values: dict[str, float]
+    histograms: dict[int, Column]
+
+    def wait(self) -> Measurements:
+        return self
+
+
+def combine(parts: Sequence[Measurements | InTransit]) -> Measurements:
+    arrived = [part.wait() for part in parts]
+    if len(arrived) == 1:
+        return arrived[0]
+    rows = Moments(np.concatenate([part.moments.matrix for part in arrived]))
+    key_ids, moments = rows.merged_by(np.concatenate([part.key_ids for part in arrived]))
+    combined = Measurements(key_ids, moments, {}, {}, {})
+    for part in arrived:
+        combined.values.update(part.values)
+        for tag, value in part.sums.items():
+            combined.sums[tag] = combined.sums.get(tag, 0.0) + value
+        for key_id, counts in part.histograms.items():
+            combined.histograms[key_id] = combined.histograms.get(key_id, 0) + counts
+    return combined
+
+
+class InTransit:
+    """Starts the one transfer of everything that is still on a device, and keeps none of it there."""
+
+    def __init__(
+        self,
+        blocks: list[tuple[Sequence[int], Block]],
+        scalars: list[tuple[str, Value, bool]],
+        histograms: list[tuple[int, Tensor]],
+    ) -> None:
+        self._key_ids = [key_ids for key_ids, _ in blocks]
+        self._blocks = [block if type(block) is bytes else None for _, block in blocks]
+        self._scalars = [(tag, value if type(value) is float else None, adds) for tag, value, adds in scalars]
+        self._histogram_ids = [key_id for key_id, _ in histograms]
+        on_devices = [value for _, value, _ in scalars if isinstance(value, Tensor)]
+        on_devices += [counts for _, counts in histograms]
+        if None in self._blocks:
+            on_devices += [block for _, block in blocks if isinstance(block, Tensor)]
+        self._transfer = Transfer(on_devices) if on_devices else None
+
+    @property
+    def size(self) -> int:
+        """About how many rows' worth of memory this holds."""
+        return sum(map(len, self._key_ids)) + len(self._scalars) + 512 * len(self._histogram_ids)
+
+    def wait(self) -> Measurements:
+        arrived = iter(self._transfer.wait() if self._transfer else ())
+        sums: dict[str, float] = {}
+        values: dict[str, float] = {}
+        for tag, known, adds in self._scalars:
+            value = float(next(arrived)[0]) if known is None else known
+            if adds:
+                sums[tag] = sums.get(tag, 0.0) + value
+            else:
+                values[tag] = value
+        histograms: dict[int, Column] = {}
+        for key_id in self._histogram_ids:
+            histograms[key_id] = histograms.get(key_id, 0) + next(arrived)
+        rows = b"".join([next(arrived).tobytes() if block is None else block for block in self._blocks])
+        key_ids = np.fromiter(chain.from_iterable(self._key_ids), np.int32, len(rows) // (8 * len(COLUMNS)))
+        return Measurements(*Moments.from_bytes(rows).merged_by(key_ids), sums, values, histograms)

@@ -1,0 +1,142 @@
+"""The open step: its number, its buffer, and which probes are due in it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from monitor.config import Config, ProbeOptions
+from monitor.kernels import Kernels, Value
+from monitor.notes import Notes
+from monitor.recording.frames import PendingStep
+from monitor.recording.rows import Rows
+from monitor.records import Key, KeyTable
+
+
+@dataclass
+class Schedule:
+    """Whether a probe should measure now. The recorder keeps `due` up to date."""
+
+    kinds: Sequence[str]
+    every: int | None  # None for a probe that is off
+    due: bool = False
+
+
+class Recorder:
+    """What a probe records through: `recorder.rows.measure(recorder.key(kind, name), tensor)`."""
+
+    def __init__(self, config: Config, notes: Notes, step: int, submit: Callable[[PendingStep], None]) -> None:
+        self.config = config
+        self.notes = notes
+        self.step = step
+        self.kernels = Kernels(config.eps, use_native=config.kernel == "auto")
+        self.key_table = KeyTable()
+        self.key = self.key_table.id_of
+        self.rows = Rows(self)
+        #: Set on steps that take histograms.
+        self.wants_histogram: Callable[[Key], bool] | None = None
+        #: The monitor's own time so far, on the training thread and on the writer thread.
+        self.hook_seconds = 0.0
+        self.writer_seconds = 0.0
+
+        self._submit = submit
+        self._first_step = step
+        self._stop_step = config.stop_step
+        self._schedules: list[Schedule] = []
+        self._samplers: list[tuple[Schedule, Callable[[], Mapping[str, float]]]] = []
+        self._settled: Rows | None = None
+        self._ever_logged: set[str] = set()
+        self._logged: set[str] = set()
+        self._logged_in_last_step: set[str] = set()
+
+    def schedule(self, options: ProbeOptions | None = None, *kinds: str) -> Schedule:
+        """When to measure the given kinds. Without options, the top-level `every` decides."""
+        options = options or ProbeOptions()
+        schedule = Schedule(kinds, (options.every or self.config.every) if options.enabled else None)
+        self._schedules.append(schedule)
+        self._update_schedules()
+        return schedule
+
+    def sample_on_writer(self, schedule: Schedule, sampler: Callable[[], Mapping[str, float]]) -> None:
+        """Adds scalars that are read off the training thread, as each step arrives there."""
+        self._samplers.append((schedule, sampler))
+
+    def log(self, values: Mapping[str, Value], between_steps: bool) -> None:
+        """Between steps a value belongs to the step that has just ended.
+
+        The exception is a tag that this step was given while it was open: then the script logs
+        ahead of each forward pass.
+        """
+        self._ever_logged.update(values)
+        late = Rows(self)
+        follows_a_step = self._settled is None and self.step > self._first_step
+        for tag, value in values.items():
+            if between_steps and self._settled is not None and tag not in self._logged:
+                self._settled.set(tag, value)
+            elif between_steps and follows_a_step and tag not in self._logged_in_last_step:
+                late.set(tag, value)
+            else:
+                self.rows.set(tag, value)
+                self._logged.add(tag)
+        if late and self._is_recorded(self.step - 1):
+            self._submit(PendingStep(self.step - 1, time.time(), self.key_table, late.send()))
+
+    def has_logged(self, tag: str) -> bool:
+        return tag in self._ever_logged
+
+    def settle(self) -> None:
+        """Some optimizers have stepped and others not. What follows may be this step's or the next's."""
+        self.rejoin()
+        self._settled, self.rows = self.rows, Rows(self)
+        self._update_schedules()
+
+    def rejoin(self) -> None:
+        """What followed `settle` belongs to this step after all."""
+        if self._settled is not None:
+            self._settled.extend(self.rows)
+            self.rows, self._settled = self._settled, None
+            self._update_schedules()
+
+    def end_step(self, finish: Callable[[], None]) -> None:
+        """`finish` adds the step's last rows. What followed `settle` opens the next step."""
+        following = Rows(self)
+        if self._settled is not None:
+            following, self.rows, self._settled = self.rows, self._settled, None
+            self._update_schedules()
+        try:
+            finish()
+            if self._is_recorded(self.step):
+                self._submit(self._pending_step())
+        finally:
+            self.step += 1
+            self.rows = following
+            self._logged_in_last_step, self._logged = self._logged, set()
+            self._update_schedules()
+
+    def stop(self) -> None:
+        self._stop_step = self.step
+
+    @property
+    def is_recording(self) -> bool:
+        """Whether the open step is from `start_step` up to `stop_step`."""
+        return any(map(self._is_recorded, self._possible_steps()))
+
+    def _pending_step(self) -> PendingStep:
+        due = {kind for schedule in self._schedules if schedule.due for kind in schedule.kinds}
+        not_due = {kind for schedule in self._schedules for kind in schedule.kinds} - due
+        samplers = [sampler for schedule, sampler in self._samplers if schedule.due]
+        return PendingStep(self.step, time.time(), self.key_table, self.rows.send(), not_due, samplers)
+
+    def _is_recorded(self, step: int) -> bool:
+        stop = self._stop_step
+        return self.config.start_step <= step and (stop is None or step < stop)
+
+    def _possible_steps(self) -> tuple[int, ...]:
+        return (self.step,) if self._settled is None else (self.step, self.step + 1)
+
+    def _update_schedules(self) -> None:
+        offsets = [step - self.config.start_step for step in self._possible_steps() if self._is_recorded(step)]
+        for schedule in self._schedules:
+            every = schedule.every
+            schedule.due = every is not None and any(offset % every == 0 for offset in offsets)

@@ -1,0 +1,111 @@
+"""The buffer that probes measure into."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from monitor.kernels import Block, Sample, Unmeasurable, Value
+from monitor.notes import quoted
+from monitor.recording.measurements import InTransit, Measurements, combine
+from monitor.stats import COLUMNS
+
+if TYPE_CHECKING:
+    from monitor.recording.recorder import Recorder
+
+_ROW_BYTES = 8 * len(COLUMNS)
+#: Entries after which a long step is merged, so that memory does not grow with its micro-batches.
+COMPACT_AFTER = 50_000
+
+
+class Rows:
+    """Measurements in order of execution. It holds results only, never the measured tensors.
+
+    Each change is one `append`, because backward calls in from one thread for each device.
+    """
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._kernels = recorder.kernels
+        self._earlier: list[Measurements | InTransit] = []
+        self._blocks: list[tuple[Sequence[int], Block]] = []
+        self._scalars: list[tuple[str, Value, bool]] = []
+        self._histograms: list[tuple[int, Tensor]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._blocks or self._scalars or self._earlier)
+
+    def measure(self, key_id: int, tensor: Tensor, scale: Value = 1.0) -> None:
+        """Measures `tensor / scale`. Rows of one key merge."""
+        try:
+            block = self._kernels.measure(tensor, scale)
+        except Unmeasurable as reason:
+            self._leave_out(reason, self._recorder.key_table.keys[key_id].name)
+            return
+        count = len(block) // _ROW_BYTES if type(block) is bytes else len(block)
+        self._blocks.append(((key_id,) * count, block))
+        if self._recorder.wants_histogram:
+            self._count_bins(key_id, tensor, scale)
+
+    def measure_many(self, key_ids: Sequence[int], tensors: Sequence[Tensor], scale: Value = 1.0) -> None:
+        block, others = self._kernels.measure_many(tensors, scale)
+        if others:
+            for key_id, tensor in zip(key_ids, tensors, strict=True):
+                self.measure(key_id, tensor, scale)
+            return
+        self._blocks.append((key_ids, block))
+        if self._recorder.wants_histogram:
+            for key_id, tensor in zip(key_ids, tensors, strict=True):
+                self._count_bins(key_id, tensor, scale)
+
+    def measure_changes(self, key_ids: Sequence[int], sample: Sample) -> None:
+        for positions, block in self._kernels.changes(sample):
+            self._blocks.append(([key_ids[position] for position in positions], block))
+
+    def set(self, tag: str, value: Value) -> None:
+        """Records a scalar. The last value stands."""
+        self._add_scalar(tag, value, 1.0, adds=False)
+
+    def add(self, tag: str, value: Value, scale: Value = 1.0) -> None:
+        """Adds `value / scale` to a scalar. Only a tensor takes a scale."""
+        self._add_scalar(tag, value, scale, adds=True)
+
+    def extend(self, later: Rows) -> None:
+        self._earlier += later._earlier
+        self._blocks += later._blocks
+        self._scalars += later._scalars
+        self._histograms += later._histograms
+
+    def compact(self) -> None:
+        if len(self._blocks) + len(self._scalars) + 16 * len(self._histograms) > COMPACT_AFTER:
+            # This waits only for the transfer before last, which ended long ago.
+            self._earlier = [combine(self._earlier)] if self._earlier else []
+            self._earlier = self.send()
+
+    def send(self) -> list[Measurements | InTransit]:
+        """Starts the transfer to the host, and empties the buffer."""
+        contents = self._blocks, self._scalars, self._histograms
+        earlier, self._earlier, self._blocks, self._scalars, self._histograms = self._earlier, [], [], [], []
+        return [*earlier, InTransit(*contents)]
+
+    def _add_scalar(self, tag: str, value: Value, scale: Value, adds: bool) -> None:
+        try:
+            copy = self._kernels.value(value, scale) if isinstance(value, Tensor) else float(value)
+        except Unmeasurable as reason:
+            self._leave_out(reason, tag)
+        else:
+            self._scalars.append((tag, copy, adds))
+
+    def _count_bins(self, key_id: int, tensor: Tensor, scale: Value) -> None:
+        wanted = self._recorder.wants_histogram
+        if wanted and wanted(self._recorder.key_table.keys[key_id]):
+            self._histograms += [(key_id, counts) for counts in self._kernels.histogram(tensor, scale)]
+
+    def _leave_out(self, reason: Unmeasurable, name: str) -> None:
+        example = f", such as {quoted(name)}," if name else ""
+        self._recorder.notes.say(
+            f"{reason}{example} cannot be measured and are left out. To see one, pass a plain copy to watch().",
+            topic=("unmeasurable", str(reason)),
+        )

@@ -1,0 +1,139 @@
+"""The writer thread, and the bounded queue before it. Nothing that training calls here waits."""
+
+from __future__ import annotations
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from monitor.notes import Notes
+from monitor.recording.frames import PendingStep, build_frame
+from monitor.recording.outlets import Outlets
+from monitor.records import Attempt, Frame, Sink
+
+#: The queue's bound, in rows of about 100 bytes. A step counts as at least STEP_ROWS.
+MAX_QUEUED_ROWS = 1_000_000
+STEP_ROWS = 100
+FLUSH_SECONDS = 1.0
+#: A job this quiet may be hung and about to be killed, so its last steps are written in full.
+QUIET_SECONDS, QUIET_STEPS = 30.0, 10
+#: How long `flush` and `close` wait for a writer that gets nowhere.
+PATIENCE_SECONDS = 20.0
+
+
+class Writer:
+    def __init__(
+        self,
+        attempt: Attempt,
+        sinks: Mapping[str, Callable[[Attempt], Sink]],
+        notes: Notes,
+        report_cost: Callable[[float], None],
+    ) -> None:
+        self._notes = notes
+        self._report_cost = report_cost
+        self._outlets = Outlets(attempt, sinks, notes)
+        self._queue: queue.SimpleQueue[tuple[PendingStep, int] | threading.Event | None] = queue.SimpleQueue()
+        # Each counter is written by one thread only, so there is no lock for training to wait on.
+        self._rows_submitted = self._rows_taken = 0
+        self._dropped_steps = 0
+        self._newest: Frame | None = None
+        self._flush_at = self._quiet_at = 0.0
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="trainermon-writer", daemon=True)
+        self._thread.start()
+
+    def submit(self, pending: PendingStep) -> None:
+        self._raise_if_strict()
+        if self._rows_submitted - self._rows_taken >= MAX_QUEUED_ROWS:
+            self._dropped_steps += 1
+            self._notes.say(
+                f"writing cannot keep up, so steps are dropped, from step {pending.step} on; system/dropped_steps "
+                "counts them. Use a faster disk, raise write_every or narrow targets.",
+                topic="dropped",
+            )
+            return
+        size = max(pending.size, STEP_ROWS)
+        self._rows_submitted += size
+        self._queue.put((pending, size))
+
+    def flush(self) -> None:
+        flushed = threading.Event()
+        self._queue.put(flushed)
+        self._wait_for(flushed)
+
+    def close(self) -> None:
+        self._queue.put(None)
+        if self._wait_for(self._stopped):
+            self._thread.join()
+
+    def _wait_for(self, event: threading.Event) -> bool:
+        taken = None
+        while taken != self._rows_taken and not event.is_set():
+            taken = self._rows_taken
+            event.wait(PATIENCE_SECONDS)
+        if not event.is_set():
+            self._notes.say(
+                f"nothing could be written for {PATIENCE_SECONDS:.0f} seconds, so the last steps may be missing. "
+                "Check the file system of output_dir."
+            )
+        self._raise_if_strict()
+        return event.is_set()
+
+    def _raise_if_strict(self) -> None:
+        if (error := self._outlets.error) is not None:
+            self._outlets.error = None
+            raise error
+
+    def _run(self) -> None:
+        self._outlets.open()
+        while True:
+            try:
+                item = self._queue.get(timeout=FLUSH_SECONDS)
+            except queue.Empty:
+                self._release_newest()
+                if time.monotonic() > self._quiet_at:
+                    self._outlets.write_held_rows()
+                self._flush_sinks()
+                continue
+            if isinstance(item, tuple):
+                with self._outlets.guarded("the writer thread"):
+                    self._take(item[0])
+                self._rows_taken += item[1]
+                if time.monotonic() > self._flush_at:
+                    self._flush_sinks()
+                self._report_cost(time.thread_time())
+                continue
+            self._release_newest()
+            if item is None:
+                break
+            self._flush_sinks()
+            item.set()
+        self._outlets.close()
+        self._stopped.set()
+
+    def _flush_sinks(self) -> None:
+        self._outlets.flush()
+        self._flush_at = time.monotonic() + FLUSH_SECONDS
+
+    def _take(self, pending: PendingStep) -> None:
+        """Holds the newest step back for a moment, so that what is logged just after it joins its event."""
+        sampled = {"system/dropped_steps": float(self._dropped_steps)} if self._dropped_steps else {}
+        for sampler in pending.samplers:
+            with self._outlets.guarded(sampler.__qualname__.partition(".")[0]):
+                sampled.update(sampler())
+        frame = build_frame(pending, sampled)
+        if self._newest is not None and self._newest.step == frame.step:
+            frame = replace(self._newest, scalars={**self._newest.scalars, **frame.scalars})
+        else:
+            self._release_newest()
+        self._newest = frame
+        step_seconds = frame.scalars.get("overview/step_seconds", 0.0)
+        self._quiet_at = time.monotonic() + max(QUIET_SECONDS, QUIET_STEPS * step_seconds)
+
+    def _release_newest(self) -> None:
+        frame, self._newest = self._newest, None
+        if frame is not None:
+            with self._outlets.guarded("the writer thread"):
+                self._outlets.write(frame)

@@ -1,0 +1,126 @@
+"""What flows from the training thread to the sinks."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from monitor.stats import Column, Moments
+from monitor.stats.moments import Indices
+
+if TYPE_CHECKING:
+    from contextlib import ExitStack
+
+    from monitor.config import Config
+    from monitor.loop import Target
+    from monitor.recording import Recorder
+
+#: The name of a row that counts towards a whole-model figure and is not written itself.
+UNLISTED = ""
+
+
+class Key(NamedTuple):
+    """What a row measures, such as `Key("grad", "blocks.0.up.weight")`."""
+
+    kind: str
+    name: str
+
+
+class KeyTable:
+    """Numbers each key once, so that a step's rows carry integers. It only grows."""
+
+    def __init__(self) -> None:
+        self.keys: list[Key] = []
+        self._ids: dict[tuple[str, str], int] = {}
+        self._adding = threading.Lock()
+        self._kinds = np.empty(0, str)
+        self._is_listed = np.empty(0, bool)
+
+    def id_of(self, kind: str, name: str) -> int:
+        try:
+            return self._ids[kind, name]
+        except KeyError:
+            # Backward runs one thread for each device.
+            with self._adding:
+                self.keys.append(Key(kind, name))
+                return self._ids.setdefault((kind, name), len(self.keys) - 1)
+
+    def kinds(self, ids: Indices) -> NDArray[np.str_]:
+        self._update_columns()
+        return self._kinds[ids]
+
+    def is_listed(self, ids: Indices) -> NDArray[np.bool_]:
+        self._update_columns()
+        return self._is_listed[ids]
+
+    def _update_columns(self) -> None:
+        if added := self.keys[len(self._kinds) :]:
+            self._is_listed = np.append(self._is_listed, [key.name != UNLISTED for key in added])
+            self._kinds = np.append(self._kinds, [key.kind for key in added])
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """One step of one rank: a row for each key, in order of execution, and the step's scalars.
+
+    A sink may get a step in several frames, such as when `log` is called long after the step.
+    """
+
+    step: int
+    wall_time: float
+    key_table: KeyTable
+    key_ids: Indices
+    moments: Moments
+    scalars: Mapping[str, float]
+    #: Counts in the bins of `monitor.stats.histograms`, by key id.
+    histograms: Mapping[int, Column] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+    @property
+    def keys(self) -> list[Key]:
+        return [self.key_table.keys[key_id] for key_id in self.key_ids.tolist()]
+
+    @property
+    def kinds(self) -> NDArray[np.str_]:
+        return self.key_table.kinds(self.key_ids)
+
+    def without_rows(self) -> Frame:
+        return replace(self, key_ids=self.key_ids[:0], moments=self.moments[:0], histograms={})
+
+    def only_rows(self) -> Frame:
+        return replace(self, scalars={}, notes=())
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One process's part in a run, from `monitor()` to `close()`. Sinks are built from it."""
+
+    config: Config
+    folder: Path
+    rank: int
+    world_size: int
+    first_step: int
+    #: The user's own SummaryWriter, if they gave one.
+    summary_writer: Any = None
+
+
+class Probe(Protocol):
+    """Chooses what to measure, on the training thread. Built from the `Config`."""
+
+    def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
+        """Subscribes to `target.events`. Anything else that it installs goes on `stack`."""
+
+
+class Sink(Protocol):
+    """Takes frames somewhere, on the writer thread. Built from an `Attempt`."""
+
+    def write(self, frame: Frame) -> None: ...
+
+    def flush(self) -> None:
+        """Called every second while frames arrive, and after the last one."""

@@ -1,0 +1,85 @@
+"""A SummaryWriter that writes on the caller's thread, and a faster checksum for any SummaryWriter."""
+
+from __future__ import annotations
+
+import io
+import socket
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import google_crc32c
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.tensorflow_stub import pywrap_tensorflow
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard.writer import FileWriter, SummaryWriter
+
+from monitor.patching import SharedPatch, wrapped
+from monitor.store.files import append_whole
+
+
+def _use_compiled_checksum(stack: ExitStack) -> None:
+    stack.enter_context(wrapped(pywrap_tensorflow, "crc32c", lambda _: lambda data: google_crc32c.value(bytes(data))))
+
+
+#: TensorBoard checksums each record byte by byte in Python, which would cost more than all the probes.
+FAST_CHECKSUM: SharedPatch[object] = SharedPatch(_use_compiled_checksum)
+
+
+class EventFile:
+    """In place of TensorBoard's EventFileWriter, whose thread dies with a traceback when the disk fills."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        self._folder = folder
+        self._first_step: int | None = first_step
+        self._path: Path | None = None
+        self._pending: list[bytes] = []
+
+    def get_logdir(self) -> str:
+        return str(self._folder)
+
+    def add_event(self, event: Event) -> None:
+        self._pending.append(event.SerializeToString())
+
+    def flush(self) -> None:
+        events, self._pending = self._pending, []
+        if not events:
+            return
+        is_new = self._path is None or not self._path.exists()
+        if self._path is None or is_new:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            # TensorBoard reads files in the order of their names.
+            self._path = self._folder / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
+            events = [event.SerializeToString() for event in self._opening_events()] + events
+        buffer = io.BytesIO()
+        for event in events:
+            RecordWriter(buffer).write(event)
+        append_whole(self._path, buffer.getvalue(), is_new)
+        self._first_step = None
+
+    close = flush
+
+    def _opening_events(self) -> list[Event]:
+        events = [Event(wall_time=time.time(), file_version="brain.Event:2")]
+        if self._first_step is not None:
+            # What `purge_step` writes. TensorBoard ignores a run's first one, so every attempt needs it.
+            start = SessionLog(status=SessionLog.START)
+            events.append(Event(wall_time=time.time(), step=self._first_step, session_log=start))
+        return events
+
+
+class _DirectFileWriter(FileWriter):
+    def __init__(self, file: EventFile) -> None:
+        self.event_writer = file
+
+
+class DirectSummaryWriter(SummaryWriter):
+    def __init__(self, folder: Path, first_step: int) -> None:
+        self._direct = _DirectFileWriter(EventFile(folder, first_step))
+        super().__init__(str(folder))
+
+    def _get_file_writer(self) -> FileWriter:
+        writers: Any = {self.log_dir: self._direct}
+        self.all_writers = writers
+        return self._direct

@@ -1,0 +1,78 @@
+"""Encodes a frame as one TensorBoard Summary, with no Python loop over its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
+
+from monitor.records import Frame, Key
+from monitor.stats import compute
+from monitor.stats.histograms import buckets
+
+
+def _tag(key: Key, statistic: str) -> str:
+    return _encodable(f"{key.kind}.{statistic}/{key.name}")
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+class SummaryEncoder:
+    """Encoded messages join by concatenation, and a value's last four bytes are its number.
+
+    So each key is encoded once, and a step only joins those bytes and writes its numbers into them.
+    """
+
+    def __init__(self, statistics: Sequence[str]) -> None:
+        self._statistics = list(dict.fromkeys(statistics))
+        self._templates = np.empty((0, len(self._statistics)), object)
+        self._lengths = np.empty((0, len(self._statistics)), np.int64)
+
+    @np.errstate(over="ignore")
+    def encode(self, frame: Frame) -> Summary:
+        summary = Summary.FromString(self._encode_rows(frame))
+        numbers = np.array(list(frame.scalars.values()), np.float32).tolist()
+        for tag, number in zip(frame.scalars, numbers, strict=True):
+            summary.value.add(tag=_encodable(tag), simple_value=number)
+        if frame.histograms:
+            self._add_histograms(frame, summary)
+        return summary
+
+    def _encode_rows(self, frame: Frame) -> bytes:
+        if not (len(frame.key_ids) and self._statistics):
+            return b""
+        self._add_templates(frame.key_table.keys[len(self._templates) :])
+        numbers = np.column_stack([compute(name, frame.moments) for name in self._statistics]).astype("<f4")
+        encoded = np.frombuffer(bytearray().join(self._templates[frame.key_ids].ravel().tolist()), np.uint8)
+        ends = self._lengths[frame.key_ids].cumsum()
+        encoded[ends[:, None] + np.arange(-4, 0)] = numbers.reshape(-1, 1).view(np.uint8)
+        return encoded.tobytes()
+
+    def _add_templates(self, keys: list[Key]) -> None:
+        if not keys:
+            return
+        values = [Summary.Value(tag=_tag(key, name), simple_value=0) for key in keys for name in self._statistics]
+        templates = [Summary(value=[value]).SerializeToString() for value in values]
+        self._templates = np.vstack([self._templates, np.array(templates, object).reshape(len(keys), -1)])
+        self._lengths = np.vstack([self._lengths, np.array(list(map(len, templates))).reshape(len(keys), -1)])
+
+    @staticmethod
+    def _add_histograms(frame: Frame, summary: Summary) -> None:
+        moments = frame.moments
+        finite, squares = moments.finite, moments.sum_of_squares
+        for row, key_id in enumerate(frame.key_ids.tolist()):
+            if key_id in frame.histograms and finite[row]:
+                limits, counts = buckets(frame.histograms[key_id], moments.min[row], moments.max[row])
+                histogram = HistogramProto(
+                    min=moments.min[row],
+                    max=moments.max[row],
+                    num=finite[row],
+                    sum=moments.mean[row] * finite[row],
+                    sum_squares=squares[row],
+                    bucket_limit=limits.tolist(),
+                    bucket=counts.tolist(),
+                )
+                summary.value.add(tag=_tag(frame.key_table.keys[key_id], "histogram"), histo=histogram)

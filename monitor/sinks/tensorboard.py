@@ -1,0 +1,69 @@
+"""Writes each step to TensorBoard as one event."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from contextlib import ExitStack
+
+from monitor import torch_private
+from monitor.records import Attempt, Frame
+from monitor.resources import read_resource
+from monitor.sinks.event_file import FAST_CHECKSUM, DirectSummaryWriter
+from monitor.sinks.summaries import SummaryEncoder
+from monitor.store.layout import rank_folder
+
+
+def custom_scalars_layout(statistics: Collection[str]) -> dict[str, dict[str, list[object]]]:
+    """The layout of `dashboards/custom_scalars.yaml`, in the form of `add_custom_scalars`."""
+
+    def is_written(regex: str) -> bool:
+        match = re.match(r"\^\w+\\\.(\w+)/", regex)
+        return match is None or match[1] in statistics
+
+    layout = {}
+    for category, charts in read_resource("dashboards", "custom_scalars.yaml").items():
+        if kept := {title: ["Multiline", tags] for title, tags in charts.items() if all(map(is_written, tags))}:
+            layout[category] = kept
+    return layout
+
+
+class TensorBoardSink:
+    def __init__(self, attempt: Attempt) -> None:
+        self._writer = attempt.summary_writer or DirectSummaryWriter(
+            rank_folder(attempt.folder, attempt.rank), attempt.first_step
+        )
+        self._statistics = attempt.config.stats
+        self._encoder = SummaryEncoder(self._statistics)
+        self._has_layout = False
+        self._has_news = False
+        self._last_step_with_rows = -1
+        self._stack = ExitStack()
+        self._stack.enter_context(FAST_CHECKSUM.joined(self))
+
+    def write(self, frame: Frame) -> None:
+        if len(frame.key_ids):
+            # Rows that were held back are late. TensorBoard would drop the steps after them, or draw a loop.
+            if frame.step <= self._last_step_with_rows:
+                return
+            self._last_step_with_rows = frame.step
+        self._has_news = True
+        if not self._has_layout:
+            self._has_layout = True
+            self._writer.add_custom_scalars(custom_scalars_layout(self._statistics))
+        if frame.scalars or len(frame.key_ids):
+            summary = self._encoder.encode(frame)
+            torch_private.file_writer_of(self._writer).add_summary(summary, frame.step, frame.wall_time)
+        if frame.notes:
+            # Indented, Markdown shows it as it is.
+            text = "\n".join(f"    {note}" for note in frame.notes)
+            self._writer.add_text("trainermon/notes", text, frame.step, frame.wall_time)
+
+    def flush(self) -> None:
+        if self._has_news:
+            self._has_news = False
+            self._writer.flush()
+
+    def close(self) -> None:
+        """The user's own writer stays open, and ours holds no file."""
+        self._stack.close()

@@ -1,0 +1,34 @@
+"""Writes that leave nothing half done, so that a full disk damages no file."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+
+def append_whole(path: Path, data: bytes, is_new: bool) -> None:
+    """Opens and closes the file each time, which is when a shared file system shows it to other hosts."""
+    with path.open("xb" if is_new else "r+b", buffering=0) as file:
+        size = file.seek(0, os.SEEK_END)
+        try:
+            remaining = memoryview(data)
+            while remaining:
+                remaining = remaining[file.write(remaining) :]
+        except OSError:
+            with suppress(OSError):
+                path.unlink() if is_new else file.truncate(size)
+            raise
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a temporary path that takes the place of `path` only if the block succeeds."""
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        yield temporary
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)

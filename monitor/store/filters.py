@@ -1,0 +1,58 @@
+"""Which steps, ranks and keys a query asks for."""
+
+from __future__ import annotations
+
+import fnmatch
+import operator
+import re
+import sys
+from collections.abc import Iterable
+from typing import SupportsIndex
+
+import numpy as np
+from numpy.typing import NDArray
+
+from monitor.stats.moments import Indices
+
+Numbers = int | range | slice | Iterable[int | range] | None
+Words = str | Iterable[str] | None
+
+
+class NumberFilter:
+    """Ranges are never expanded, so a huge one costs nothing."""
+
+    def __init__(self, wanted: Numbers, argument: str) -> None:
+        if wanted is None:
+            wanted = slice(None)
+        if isinstance(wanted, slice):
+            wanted = range(wanted.start or 0, sys.maxsize if wanted.stop is None else wanted.stop, wanted.step or 1)
+        try:
+            items = [wanted] if isinstance(wanted, range) or not isinstance(wanted, Iterable) else list(wanted)
+            self._ranges = [item if item.step > 0 else item[::-1] for item in items if isinstance(item, range)]
+            singles: list[SupportsIndex] = [item for item in items if not isinstance(item, range)]
+            self._singles = np.unique(np.array(list(map(operator.index, singles)), np.int64))
+        except TypeError:
+            raise TypeError(f"{argument} should be a whole number, a range or a list, not {wanted!r}.") from None
+
+    def overlaps(self, first: int, last: int) -> bool:
+        """Whether any wanted number is from `first` to `last`."""
+        for span in self._ranges:
+            skipped = max(0, -((span.start - first) // span.step))
+            if span.start + skipped * span.step <= min(last, span.stop - 1):
+                return True
+        return bool(len(self._singles) and np.diff(self._singles.searchsorted([first, last + 1]))[0])
+
+    def __contains__(self, number: int) -> bool:
+        return self.overlaps(number, number)
+
+    def mask(self, numbers: Indices) -> NDArray[np.bool_]:
+        mask = np.isin(numbers, self._singles)
+        for span in self._ranges:
+            mask |= (numbers >= span.start) & (numbers < span.stop) & ((numbers - span.start) % span.step == 0)
+        return mask
+
+
+def word_pattern(wanted: Words) -> re.Pattern[str]:
+    """Matches each word itself, and what it matches as a glob. Use `match`."""
+    words = ["*"] if wanted is None else [wanted] if isinstance(wanted, str) else list(wanted)
+    return re.compile("|".join(f"{re.escape(word)}\\Z|{fnmatch.translate(word)}" for word in words) or "(?!)")

@@ -1,0 +1,92 @@
+"""Appends to, and reads, the Arrow streams of one table."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from monitor.stats.moments import Indices
+from monitor.store.files import append_whole
+from monitor.store.layout import SCHEMAS, SEGMENT_STEPS, RunError, Segment
+
+
+class Texts:
+    """A dictionary that only grows, so that a stream holds each text once."""
+
+    def __init__(self) -> None:
+        self._ids: dict[str, int] = {}
+        self._array = pa.array([], pa.string())
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def extend(self, texts: list[str]) -> None:
+        if texts:
+            # File names that are not UTF-8 reach Python as lone surrogates.
+            added = pa.array([text.encode(errors="backslashreplace") for text in texts], pa.string())
+            self._array = pa.concat_arrays([self._array, added])
+
+    def column(self, ids: Indices) -> pa.Array:
+        return pa.DictionaryArray.from_arrays(ids.astype(np.int32), self._array, safe=False)
+
+    def encode(self, texts: list[str]) -> pa.Array:
+        added = [text for text in dict.fromkeys(texts) if text not in self._ids]
+        self._ids.update({text: len(self) + offset for offset, text in enumerate(added)})
+        self.extend(added)
+        return self.column(np.fromiter(map(self._ids.__getitem__, texts), np.int32))
+
+
+class StreamWriter:
+    """Holds batches until `flush`. All of a batch's steps must be in one segment."""
+
+    def __init__(self, table: str) -> None:
+        self.pending: list[pa.RecordBatch] = []
+        self._table = table
+        self._parts = 0
+        self._segment: Segment | None = None
+        self._buffer = io.BytesIO()
+        self._encoder: pa.ipc.RecordBatchStreamWriter = None
+
+    def flush(self, folder: Path) -> None:
+        pending, self.pending = self.pending, []
+        for _, group in groupby(pending, key=lambda batch: batch.column(0)[0].as_py() // SEGMENT_STEPS):
+            self._append(folder, list(group))
+
+    def _append(self, folder: Path, batches: list[pa.RecordBatch]) -> None:
+        step = batches[0].column(0)[0].as_py()
+        # Unset until the write has worked: later batches build on the dictionary in a lost one.
+        segment, self._segment = self._segment, None
+        is_new = segment is None or not segment.first_step <= step <= segment.last_step
+        if segment is None or is_new:
+            segment = Segment.around(self._table, step, self._parts)
+            self._parts += 1
+            self._buffer = io.BytesIO()
+            options = pa.ipc.IpcWriteOptions(emit_dictionary_deltas=True)
+            self._encoder = pa.ipc.new_stream(self._buffer, SCHEMAS[self._table], options=options)
+        for batch in batches:
+            self._encoder.write_batch(batch)
+        data = self._buffer.getvalue()
+        self._buffer.seek(0)
+        self._buffer.truncate()
+        append_whole(folder / segment.file_name, data, is_new)
+        self._segment = segment
+
+
+def read_batches(path: Path, table: str) -> Iterator[pa.RecordBatch]:
+    """Every whole batch. A stream may end anywhere: it is still being written, or its writer was killed."""
+    try:
+        source = pa.memory_map(str(path))
+    except OSError as error:
+        raise RunError(f"{path} cannot be read: {error}") from None
+    with source, suppress(OSError, pa.ArrowException):
+        reader = pa.ipc.open_stream(source)
+        if reader.schema.equals(SCHEMAS[table]):
+            for batch in reader:
+                batch.validate()
+                yield batch

@@ -1,0 +1,161 @@
+"""`TrainerMon`, the one object that a training script sees."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from pathlib import Path
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from monitor.attachment import Attachment
+from monitor.config import ConfigSource, load_config
+from monitor.kernels import Kernels, native
+from monitor.launch import find_rank, is_recorded, run_folder
+from monitor.loop.target import Models, Optimizers, by_label
+from monitor.notes import Notes
+from monitor.probes.manual import ManualProbe
+from monitor.records import Attempt
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard.writer import SummaryWriter
+
+
+class TrainerMon:
+    """Records a training run, without changing it.
+
+    >>> mon = TrainerMon({"output_dir": "runs/exp1"}).monitor(model, optimizer)
+
+    Args:
+        config: Nothing, a dict, a `Config`, a preset's name, or the path of a YAML or JSON file.
+        overrides: Config keys that replace those in `config`.
+
+    Raises:
+        ConfigError: With every mistake in the config.
+    """
+
+    def __init__(self, config: ConfigSource = None, **overrides: Any) -> None:
+        self.config = load_config(config, **overrides)
+        #: The run's folder, for `open_run` and TensorBoard.
+        self.output_dir: Path = run_folder(self.config)
+        self._notes = Notes(self.config.strict)
+        self._attachment: Attachment | None = None
+        self._was_attached = False
+
+    def monitor(
+        self, model: Models, optimizer: Optimizers, *, step: int = 0, writer: SummaryWriter | None = None
+    ) -> TrainerMon:
+        """Starts recording, and returns this monitor. It stays alive if the caller drops it.
+
+        Args:
+            model: A module, or a list or dict of them.
+            optimizer: An optimizer, or a list or dict of them.
+            step: The number of the next step, when resuming.
+            writer: The user's own SummaryWriter, to write TensorBoard events through.
+        """
+        models, optimizers = by_label(model, nn.Module, "model"), by_label(optimizer, Optimizer, "optimizer")
+        if (step := operator.index(step)) < 0:
+            raise ValueError(f"step is the number of the next step, from 0 up, not {step}.")
+        if writer is not None and not hasattr(writer, "add_custom_scalars"):
+            raise TypeError(f"writer should be a SummaryWriter, not {type(writer).__name__}.")
+        if self._attachment is not None and self._attachment.is_open:
+            raise RuntimeError("This monitor is already attached. Pass all models to one call, or close() it first.")
+        self._was_attached = True
+        place = find_rank()
+        if place is not None and not is_recorded(self.config, *place, self._notes):
+            return self
+        self._say_what_is_missing(step)
+        attempt = Attempt(self.config, self.output_dir, *(place or (0, 1)), step, writer)
+        self._attachment = Attachment(attempt, models, optimizers, self._notes)
+        return self
+
+    @property
+    def step(self) -> int:
+        """The number of the step that is open or about to begin."""
+        return 0 if self._attachment is None else self._attachment.recorder.step
+
+    @property
+    def kernel(self) -> str:
+        """What measures CPU tensors: `c-avx512`, `c-avx2`, `c-portable` or `torch`."""
+        return Kernels(self.config.eps, use_native=self.config.kernel == "auto").name
+
+    def log(self, /, **values: Any) -> None:
+        """Records numbers or one-element tensors as `overview/<name>`, without waiting for the device.
+
+        After `optimizer.step()` and before the next forward pass, they belong to the step that has just ended.
+        """
+        if torch.compiler.is_compiling():
+            _say_compiled()
+        else:
+            self._call_probe(ManualProbe.log, values)
+
+    def watch(self, name: str, tensor: Any) -> None:
+        """Records a tensor's statistics as `watched`, and its gradient's as `watched_grad`."""
+        if torch.compiler.is_compiling():
+            _say_compiled()
+        else:
+            self._call_probe(ManualProbe.watch, str(name), tensor)
+
+    def flush(self) -> None:
+        """Returns once every ended step is on disk."""
+        if self._attachment is not None and self._attachment.is_open:
+            self._attachment.flush()
+
+    def close(self) -> None:
+        """Writes what is left and removes every hook. Also happens on leaving `with`, and at exit."""
+        if self._attachment is not None:
+            self._attachment.close()
+
+    def __enter__(self) -> TrainerMon:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A model that holds its monitor can still be copied and saved. The copy records nothing."""
+        return _detached, (self.config, self.output_dir)
+
+    @torch.compiler.disable
+    def _call_probe(self, method: Callable[..., None], *args: Any) -> None:
+        if self._attachment is None or not self._attachment.is_open:
+            if not self._was_attached:
+                self._notes.say("log() and watch() record nothing before monitor(model, optimizer) is called.")
+            return
+        started = perf_counter()
+        try:
+            method(self._attachment.manual, *args)
+        except Exception as error:
+            self._notes.failure(f"{method.__name__}()", error)
+        self._attachment.recorder.hook_seconds += perf_counter() - started
+
+    def _say_what_is_missing(self, step: int) -> None:
+        config = self.config
+        if config.kernel == "auto" and not native.IS_BUILT:
+            self._notes.say(
+                "the C kernel is not built, so CPU tensors are measured with torch operations, which is much "
+                "slower. Install a C compiler (gcc or clang) and reinstall trainermon."
+            )
+        if reserved := config.reserved_keys_set():
+            self._notes.say(f"{', '.join(reserved)}: accepted, but this version does not act on it yet.")
+        if config.stop_step is not None and step >= config.stop_step:
+            self._notes.say(f"nothing is recorded, as step {step} is not before stop_step ({config.stop_step}).")
+
+
+def _detached(config: ConfigSource, output_dir: Path) -> TrainerMon:
+    monitor = TrainerMon(config, output_dir=output_dir)
+    monitor._was_attached = True
+    return monitor
+
+
+_compiled_notes = Notes()
+
+
+@torch.compiler.assume_constant_result
+def _say_compiled() -> None:
+    """Runs while torch.compile traces, and leaves nothing in the graph."""
+    _compiled_notes.say("log() and watch() record nothing inside torch.compile. Call them outside it.")

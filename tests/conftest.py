@@ -1,0 +1,60 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from monitor import TrainerMon
+from tests.harness import Recording
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("RANK", "WORLD_SIZE"):
+        monkeypatch.delenv(name, raising=False)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def record(tmp_path):
+    """`record(model, optimizer, **config)` attaches a strict monitor, which is closed with the test."""
+    recordings = []
+
+    def attach(model, optimizer, *, step=0, writer=None, **config):
+        config = {"strict": True, "output_dir": tmp_path / f"run{len(recordings)}"} | config
+        recordings.append(Recording(TrainerMon(config).monitor(model, optimizer, step=step, writer=writer)))
+        return recordings[-1]
+
+    yield attach
+    for recording in recordings:
+        recording.mon.close()
+
+
+@pytest.fixture
+def said(caplog):
+    """`said()` lists what the monitor has told the user."""
+    return lambda: [record.getMessage() for record in caplog.records if record.name == "trainermon"]
+
+
+@pytest.fixture
+def free_port():
+    import socket
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

@@ -1,0 +1,139 @@
+"""torch.compile makes the same graphs with the monitor as without."""
+
+import warnings
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn.utils import clip_grad_norm_
+
+from monitor.demo import gpt
+from tests.harness import TINY, Function, assert_same_weights, data, gpt_loss, mlp, sgd, train
+from tests.oracle import Oracle
+
+pytestmark = pytest.mark.slow
+
+
+def wrap(model, **options):
+    return torch.compile(model, fullgraph=True, **options)
+
+
+def in_place(model, **options):
+    model.compile(fullgraph=True, **options)
+    return model
+
+
+def as_function(model, **options):
+    return torch.compile(lambda ids: model(ids), fullgraph=True, **options)
+
+
+def block_by_block(model, **options):
+    for index, block in enumerate(model.blocks):
+        model.blocks[index] = torch.compile(block, fullgraph=True, **options)
+    return model
+
+
+def with_a_graph_break(model, **options):
+    act = model.blocks[1].act
+    act.forward = lambda x: (torch._dynamo.graph_break(), torch.nn.functional.gelu(x))[1]
+    return torch.compile(model, **options)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("style", [wrap, in_place, as_function, block_by_block, with_a_graph_break])
+def test_as_many_graphs_as_without_the_monitor_and_one_note(record, said, caplog, style):
+    def run(attach):
+        torch.compiler.reset()
+        caplog.clear()
+        counter = CompileCounterWithBackend("eager")
+        model, optimizer = gpt.build(TINY)
+        recording = record(model, optimizer, every=2) if attach == "first" else None
+        compiled = style(model, backend=counter)
+        if attach == "after_a_call":
+            gpt_loss(compiled, 0)
+        if attach in ("after_compile", "after_a_call"):
+            recording = record(compiled if isinstance(compiled, torch.nn.Module) else model, optimizer, every=2)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", UserWarning)
+            warnings.filterwarnings("ignore", "The .grad attribute")  # from inside torch.compile
+            train(compiled, optimizer, 5, gpt_loss)
+        return model, (counter.frame_count, counter.op_count), recording
+
+    twin, optimizer = gpt.build(TINY)
+    oracle = Oracle(twin, optimizer).train(5, gpt_loss)
+    oracle.values = {key: parts for key, parts in oracle.values.items() if key[0] % 2 == 0}
+    plain, graphs, _ = run(None)
+    for attach in ("first", "after_compile", "after_a_call"):
+        model, monitored_graphs, recording = run(attach)
+        assert monitored_graphs == graphs, attach
+        assert_same_weights(model, plain)
+        rows = recording.rows()
+        oracle.assert_matches(rows, kinds=["grad", "weight", "state"])
+        seen = {key: row for key, row in rows.items() if key[1].startswith("activation")}
+        for key, row in seen.items():
+            assert row["count"] == sum(part.size for part in oracle.values[key]), (attach, key)
+        if style is block_by_block:
+            assert (4, "activation_grad", "blocks.2") in seen, attach
+        assert len(said()) == 1, (attach, said())
+        assert "torch.compile" in said()[0]
+
+
+def test_inductor_under_bf16_autocast_is_bit_identical(record):
+    def run(is_monitored):
+        torch.compiler.reset()
+        optimizer = sgd(model := mlp())
+        recording = record(model, optimizer) if is_monitored else None
+        loss_of = torch.autocast("cpu", torch.bfloat16)(lambda model, step: model(data(step)).float().square().mean())
+        train(torch.compile(model, fullgraph=True), optimizer, 3, loss_of)
+        return model, recording
+
+    (plain, _), (monitored, recording) = run(False), run(True)
+    assert_same_weights(plain, monitored)
+    assert recording.steps("grad") == [0, 1, 2]
+
+
+def test_a_whole_compiled_training_step(record):
+    def run(is_monitored):
+        torch.compiler.reset()
+        model, counter = mlp(), CompileCounterWithBackend("aot_eager")
+        optimizer = torch.optim.AdamW(model.parameters())
+        recording = record(model, optimizer) if is_monitored else None
+
+        @torch.compile(backend=counter)
+        def step(x):
+            optimizer.zero_grad()
+            loss = model(x).square().mean()
+            loss.backward()
+            norm = clip_grad_norm_(model.parameters(), 0.01)
+            optimizer.step()
+            return loss, norm
+
+        results = [[value.item() for value in step(data(index))] for index in range(4)]
+        return model, (counter.frame_count, counter.op_count), results, recording
+
+    (plain, graphs, results, _), (model, monitored_graphs, _, recording) = run(False), run(True)
+    assert monitored_graphs == graphs
+    assert_same_weights(model, plain)
+    assert list(recording.scalar("overview/loss").values()) == [loss for loss, _ in results]
+    assert list(recording.scalar("overview/grad_norm").values()) == pytest.approx([norm for _, norm in results])
+
+
+def test_log_and_watch_inside_a_full_graph_break_nothing(record, said):
+    def forward(self, x):
+        y = self.fc(x)
+        mon.watch("y", y)
+        mon.log(mean=y.mean())
+        return y
+
+    model = Function(forward, fc=mlp())
+    recording = record(model, optimizer := sgd(model), preset="light")
+    mon = recording.mon
+    train(torch.compile(model, fullgraph=True, backend="eager"), optimizer)
+    assert recording.steps("grad") == [0, 1]
+    assert said() == ["trainermon: log() and watch() record nothing inside torch.compile. Call them outside it."]

@@ -1,0 +1,203 @@
+"""The C kernel against the torch-ops kernel, and both against float64 NumPy."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from monitor.kernels import Kernels, native, reference
+from monitor.stats import STATISTICS, Moments, compute
+from tests.oracle import assert_row, to_numpy
+
+FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
+INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
+C, TORCH = Kernels(1e-8), Kernels(1e-8, use_native=False)
+
+
+@pytest.fixture(params=native.kernel.instruction_sets(), autouse=True)
+def instruction_set(request):
+    best = native.kernel.instruction_set()
+    native.kernel.use_instruction_set(request.param)
+    yield
+    native.kernel.use_instruction_set(best)
+
+
+def row_of(block):
+    moments = Moments.from_bytes(block) if isinstance(block, bytes) else Moments(block.numpy())
+    merged = moments.merged_by(np.zeros(len(moments), int))[1]
+    return {name: compute(name, merged)[0] for name in STATISTICS}
+
+
+def check(tensor, scale=1.0):
+    block = C.measure(tensor, scale)
+    assert isinstance(block, bytes) or tensor.numel() == 0
+    ours, theirs = row_of(block), row_of(TORCH.measure(tensor, scale))
+    for name in ("count", "nans", "infs", "zeros", "min", "max"):
+        np.testing.assert_equal(ours[name], theirs[name], name)
+    np.testing.assert_allclose([ours["std"], ours["norm"]], [theirs["std"], theirs["norm"]], rtol=1e-5)
+    assert_row(ours, to_numpy(tensor) / scale)
+    assert_row(theirs, to_numpy(tensor) / scale)
+
+
+@st.composite
+def filled(draw, count, dtype):
+    generator = np.random.default_rng(draw(st.integers(0, 2**32)))
+    if not dtype.is_floating_point:
+        return torch.from_numpy(generator.integers(-(2**40), 2**40, count) * generator.integers(0, 2, count)).to(dtype)
+    reach = {torch.float16: 4, torch.float64: 290}.get(dtype, 37)
+    magnitude = 10.0 ** draw(st.sampled_from([0, 0, -8, -reach, reach]) | st.integers(-reach, reach))
+    values = generator.standard_normal(count)
+    shape = draw(st.sampled_from(["normal", "offset", "constant", "relu", "two values", "drifting", "outlier"]))
+    values = {
+        "normal": values,
+        "offset": 1 + values * 10.0 ** -draw(st.integers(1, 7)),
+        "constant": np.full(count, 0.7),
+        "relu": np.maximum(values, 0),
+        "two values": np.where(values > 0, 0.1, -0.3),
+        "drifting": values * np.logspace(0, -30, count),
+        "outlier": np.where(np.arange(count) == count // 3, 1, values * 1e-12),
+    }[shape] * magnitude
+    for special in draw(st.lists(st.sampled_from([math.nan, math.inf, -math.inf, -0.0]), max_size=3)):
+        values[generator.random(count) < draw(st.sampled_from([1e-4, 0.01, 0.5, 1]))] = special
+    return torch.from_numpy(values).to(dtype)
+
+
+EDGES = [edge + offset for edge in (8, 16, 32, 4096, 32768, 65536) for offset in (-1, 0, 1)]
+
+
+@pytest.mark.parametrize("dtype", FLOATS + INTEGERS, ids=str)
+@settings(max_examples=60)
+@given(data=st.data())
+def test_any_length_at_any_alignment(dtype, data):
+    count = data.draw(st.sampled_from(EDGES) | st.integers(1, 300) | st.integers(1, 150_000))
+    values, offset = data.draw(filled(count, dtype)), data.draw(st.integers(0, 64))
+    # NumPy's buffer ends where the tensor ends, so that AddressSanitizer sees a read past it.
+    memory = np.empty(offset + values.nbytes, np.uint8)
+    memory[offset:] = values.view(torch.uint8).numpy()
+    block = C.measure(torch.frombuffer(memory, dtype=dtype, offset=offset))
+    assert block == C.measure(values)
+    check(values)
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.int64, torch.bool], ids=str)
+@settings(max_examples=60)
+@given(data=st.data())
+def test_any_strides(dtype, data):
+    sizes = data.draw(st.lists(st.integers(0, 7), max_size=3)) + data.draw(st.lists(st.integers(1, 600), max_size=1))
+    sizes = data.draw(st.permutations(sizes))
+    strides = [data.draw(st.sampled_from([0, 1, 1, 2, 3, *sizes, 601])) for _ in sizes]
+    offset = data.draw(st.integers(0, 9))
+    extent = offset + 1 + sum(max(size - 1, 0) * stride for size, stride in zip(sizes, strides, strict=True))
+    check(data.draw(filled(extent, dtype)).as_strided(sizes, strides, offset))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_every_16_bit_value_is_widened_exactly(dtype):
+    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    for repeats in (64, 1):  # the vector loop, then the scalar one
+        rows = Moments.from_bytes(C.measure_many(every[:, None].repeat(1, repeats).unbind())[0])
+        expected = to_numpy(every)
+        np.testing.assert_array_equal(rows.nans > 0, np.isnan(expected))
+        np.testing.assert_array_equal(rows.infs > 0, np.isinf(expected))
+        np.testing.assert_array_equal(rows.max[np.isfinite(expected)], expected[np.isfinite(expected)])
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_the_ends_of_the_range(dtype):
+    info = torch.finfo(dtype)
+    for value in (info.max, info.tiny, info.tiny * info.eps * (2**20 if dtype is torch.float64 else 1)):
+        check(torch.tensor([value, -value, 0, value] * 40, dtype=dtype))
+
+
+@pytest.mark.parametrize("scale", [65536.0, 3.0, 2.0**-10])
+def test_a_loss_scale_is_divided_out_before_zeros_are_counted(scale):
+    check(torch.randn(5000) * 1e-8 * scale, scale)
+
+
+def test_the_zero_threshold_is_exact_where_float32_cannot_hold_it():
+    near = torch.tensor(1e-8)
+    check(torch.stack([near, near.nextafter(near * 2), near.nextafter(near * 0)]).repeat(64))
+
+
+def test_eps_of_zero_counts_exact_zeros():
+    tensor = torch.tensor([0.0, -0.0, 1e-45, 1.0]).repeat(32)
+    for use_native in (True, False):
+        assert row_of(Kernels(0, use_native).measure(tensor))["zeros"] == 0.5
+
+
+def test_many_tensors_in_one_call_give_the_rows_of_single_calls():
+    tensors = [torch.randn(count).to(dtype) for count in (1, 77, 40_000, 200_000) for dtype in FLOATS]
+    assert C.measure_many(tensors) == (b"".join(map(C.measure, tensors)), [])
+
+
+def test_threads_change_no_bit():
+    tensor = torch.randn(1_000_003)
+    assert native.kernel.join_thread_pool()
+    blocks = {native.kernel.measure([native.span_of(tensor)], 1e-8, 1.0, threads) for threads in (1, 2, 3, 7)}
+    assert len(blocks) == 1
+    check(tensor)
+
+
+def test_counts_go_past_32_bits():
+    tensor = torch.tensor([0.0, 3.0]).expand(2**32, 2)
+    for kernels in (C, TORCH):
+        row = row_of(kernels.measure(tensor))
+        assert (row["count"], row["zeros"], row["mean"], row["std"]) == (2**33, 0.5, 1.5, 1.5)
+
+
+def test_the_reference_reads_large_tensors_in_bounded_chunks(monkeypatch):
+    monkeypatch.setattr(reference, "CHUNK", 100)
+    tensor = torch.randn(7, 11, 13, 5).permute(2, 0, 3, 1)[1:]
+    assert TORCH.measure(tensor)[:, 0].max() <= 100
+    check(tensor)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("layout", ["plain", "channels_last", "gaps"])
+def test_a_sampled_change_is_the_same_in_both_kernels(dtype, layout):
+    def changes(kernels):
+        torch.manual_seed(0)
+        tensors = [torch.randn(8, 6, size, 4).to(dtype) for size in (2, 500)]
+        if layout != "plain":
+            tensors = [t.to(memory_format=torch.channels_last) if layout != "gaps" else t[:, :4] for t in tensors]
+        sample, before = kernels.sample(tensors, 4096), [to_numpy(tensor) for tensor in tensors]
+        for tensor in tensors:
+            tensor += torch.randn(tensor.shape) * 0.1
+        blocks = [
+            Moments.from_bytes(b) if isinstance(b, bytes) else Moments(b.numpy()) for _, b in kernels.changes(sample)
+        ]
+        rows = [row_of(row.tobytes()) for block in blocks for row in block.matrix]
+        return rows, [to_numpy(tensor) - old for tensor, old in zip(tensors, before, strict=True)]
+
+    (small, large), (small_change, large_change) = changes(C)
+    assert_row(small, small_change)
+    assert large["count"] == large_change.size
+    assert large["norm"] == pytest.approx(np.linalg.norm(large_change), rel=0.05)
+    assert changes(TORCH)[0][1] == pytest.approx(large, rel=1e-9)
+
+
+def test_a_sample_covers_every_column_and_the_last_rows():
+    weight = torch.zeros(512, 64)
+    for region in (weight[:, 0], weight[:, 1], weight[:, 63], weight[-8:]):
+        sample = C.sample([weight], 4096)
+        region += 1
+        assert row_of(C.changes(sample)[0][1])["norm"] == pytest.approx(math.sqrt(region.numel()), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "span",
+    [(0, 0, (4,), (1,)), (8, 99, (4,), (1,)), (8, 0, (4,), ()), (8, 0, (-1,), (1,)), (8, 0), (8, 0, [4], [1]), None],
+)
+def test_a_bad_span_is_refused(span):
+    with pytest.raises(ValueError, match="span"):
+        native.kernel.measure([span], 1e-8, 1.0, 1)
+
+
+def test_a_view_of_freed_storage_is_never_read():
+    base = torch.randn(1000)
+    view = base[500:]
+    base.untyped_storage().resize_(0)
+    assert native.span_of(view) is None

@@ -1,0 +1,8 @@
+# Every layer at every step. Copy this file to start a config of your own.
+activations: true
+inputs: false
+gradients: true
+weights: true
+optimizer: true
+system: true
+histograms: false

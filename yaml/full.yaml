@@ -1,0 +1,8 @@
+# The default, and also each module's inputs, and histograms.
+activations: true
+inputs: true
+gradients: true
+weights: true
+optimizer: true
+system: true
+histograms: true

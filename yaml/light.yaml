@@ -1,0 +1,8 @@
+# Gradients, the overview and system figures only.
+activations: false
+inputs: false
+gradients: true
+weights: false
+optimizer: false
+system: true
+histograms: false
