@@ -16,7 +16,6 @@ from torch.optim import Optimizer
 from monitor.launch import find_rank, is_recorded
 from monitor.loop import StepTracker, Target
 from monitor.loop.interception import guarded
-from monitor.notes import Notes
 from monitor.probes import PROBES
 from monitor.probes.manual import ManualProbe
 from monitor.recording import Recorder, Writer
@@ -34,17 +33,16 @@ class Attachment:
         attempt: Attempt,
         models: Mapping[str, nn.Module],
         optimizers: Mapping[str, Optimizer],
-        notes: Notes,
     ) -> None:
         _close_abandoned()
         self.is_open = True
         self.is_abandoned = False
         self._attempt = attempt
-        self._notes = notes
+        self._notes = attempt.notes
         self._sinks = {name: SINKS[name] for name in SINKS}
         self._writer: Writer | None = None
         self._is_rank_settled = False
-        self.recorder = Recorder(attempt.config, notes, attempt.first_step, self._submit)
+        self.recorder = Recorder(attempt.config, attempt.notes, attempt.first_step, self._submit)
         self._target = Target(models, optimizers, self.recorder)
         self._steps = StepTracker(self._target, self.recorder)
         self.manual = ManualProbe(self._target, self.recorder, self._steps)
@@ -115,7 +113,7 @@ class Attachment:
             rank, world_size = find_rank() or (0, 1)
             if is_recorded(self._attempt.config, rank, world_size, self._notes):
                 attempt = replace(self._attempt, rank=rank, world_size=world_size)
-                self._writer = Writer(attempt, self._sinks, self._notes, self._report_writer_cost)
+                self._writer = Writer(attempt, self._sinks, self._report_writer_cost)
         return self._writer
 
     def _report_writer_cost(self, seconds: float) -> None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from monitor.notes import Notes
 from monitor.stats import Column, Moments
 from monitor.stats.moments import Indices
 
@@ -106,6 +107,8 @@ class Attempt:
     rank: int
     world_size: int
     first_step: int
+    #: Where a sink can tell the user something.
+    notes: Notes
     #: The user's own SummaryWriter, if they gave one.
     summary_writer: Any = None
 

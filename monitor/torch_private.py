@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ Wrap = Callable[[Any], Any]
 #: The attributes under which torch's wrappers keep the module that they wrap.
 COMPILED_CHILD = "_orig_mod"
 WRAPPED_CHILDREN = (COMPILED_CHILD, "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+_STEP_WRAPPER_CODE = torch.optim.Optimizer.profile_hook_step(print).__code__
 
 #: The running backward pass. -1 outside one; nested passes have larger numbers.
 graph_task_id: Callable[[], int] = torch._C._current_graph_task_id
@@ -84,11 +87,21 @@ def keywords_of_current_call() -> dict[str, Any]:
 
     torch gives them only to hooks on the module itself, and those would be saved and copied with it.
     """
-    frame: Any = sys._getframe(1)
-    while frame.f_globals is not vars(module_internals):
-        frame = frame.f_back
+    frame = next(frame for frame in _frames() if frame.f_globals is vars(module_internals))
     keywords: dict[str, Any] = frame.f_locals["kwargs"]
     return keywords
+
+
+def is_called_recursively(module: nn.Module) -> bool:
+    calls = (frame for frame in _frames() if frame.f_code is nn.Module._call_impl.__code__)
+    return sum(frame.f_locals["self"] is module for frame in calls) > 1
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 def wrap_backward_engine(wrap: Wrap) -> AbstractContextManager[None]:
@@ -135,10 +148,4 @@ def current_loss_scale(scaler: torch.amp.GradScaler) -> Tensor | None:
 
 def is_in_optimizer_step() -> bool:
     """Whether the wrapper that runs an optimizer's hooks is on this thread's stack."""
-    frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_code is not _STEP_WRAPPER_CODE:
-        frame = frame.f_back
-    return frame is not None
-
-
-_STEP_WRAPPER_CODE = torch.optim.Optimizer.profile_hook_step(print).__code__
+    return any(frame.f_code is _STEP_WRAPPER_CODE for frame in _frames())

@@ -69,8 +69,8 @@ class TrainerMon:
         if place is not None and not is_recorded(self.config, *place, self._notes):
             return self
         self._say_what_is_missing(step)
-        attempt = Attempt(self.config, self.output_dir, *(place or (0, 1)), step, writer)
-        self._attachment = Attachment(attempt, models, optimizers, self._notes)
+        attempt = Attempt(self.config, self.output_dir, *(place or (0, 1)), step, self._notes, writer)
+        self._attachment = Attachment(attempt, models, optimizers)
         return self
 
     @property

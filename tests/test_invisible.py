@@ -129,6 +129,8 @@ def test_an_activation_can_be_saved_without_a_warning(record):
 )
 def test_a_monitored_model_can_be_converted(record, convert):
     recording = record(model := mlp(), optimizer := sgd(model))
-    assert torch.equal(convert(model)(data(1)), mlp()(data(1)))
+    converted = convert(model)
+    with torch.no_grad():
+        assert torch.equal(converted(data(1)), mlp()(data(1)))
     train(model, optimizer, 1)
     assert recording.rows()[0, "activation", "0"]["count"] == 5 * 16

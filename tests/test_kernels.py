@@ -36,7 +36,7 @@ def check(tensor, scale=1.0):
     assert isinstance(block, bytes) or tensor.numel() == 0
     ours, theirs = row_of(block), row_of(TORCH.measure(tensor, scale))
     for name in ("count", "nans", "infs", "zeros", "min", "max"):
-        np.testing.assert_equal(ours[name], theirs[name], name)
+        np.testing.assert_array_equal(ours[name], theirs[name], name)
     np.testing.assert_allclose([ours["std"], ours["norm"]], [theirs["std"], theirs["norm"]], rtol=1e-5)
     assert_row(ours, to_numpy(tensor) / scale)
     assert_row(theirs, to_numpy(tensor) / scale)

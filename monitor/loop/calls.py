@@ -73,6 +73,8 @@ class ModuleCalls:
         self._is_following = False
         #: Called before each micro-batch's first call, and may change what is watched.
         self.before_forward: Callable[[], None] = lambda: None
+        #: Whether passes are now the optimizer's own business, as in a line search.
+        self.is_paused: Callable[[], bool] = lambda: False
 
     def attach(self, stack: ExitStack) -> None:
         stack.enter_context(GLOBAL_HOOKS.joined(self))
@@ -109,6 +111,8 @@ class ModuleCalls:
         started, listener = perf_counter(), None
         try:
             calls = self._running.calls
+            if calls and calls[0].module is module and not torch_private.is_called_recursively(module):
+                self._unwind(calls, 0)  # a KeyboardInterrupt runs no hook on its way out
             call = self._start_call(module, calls[-1] if calls else None)
             if not self.is_listening:
                 return
@@ -146,7 +150,7 @@ class ModuleCalls:
             return Call(module, watched, self._recorder.rows)
         is_training = module.training or watched.root.training
         builds_graph = torch.is_grad_enabled() or (is_training and torch_private.is_in_custom_function())
-        if not builds_graph or torch.jit.is_tracing() or self._is_transformed():
+        if not builds_graph or self.is_paused() or torch.jit.is_tracing() or self._is_transformed():
             return Call(module, None, None)
         if not is_training:
             # Evaluation without no_grad, or training in eval mode: only a backward pass can tell.

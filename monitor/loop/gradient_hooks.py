@@ -33,10 +33,13 @@ class GradientHooks:
         self.passes = 0
         self.recorder = recorder
         self.scaling = scaling
+        #: The nodes of views that their maker has vouched for, as other modules may pass them on.
+        self._whole_views: set[int] = set()
         self._on_leaves: dict[tuple[Receiver, int], tuple[weakref.ref[Tensor], RemovableHandle]] = {}
 
     def follow(self, tensor: Tensor, receiver: Receiver, first_node: int | None, owns_base: bool = False) -> None:
-        """
+        """Tells `receiver` of each gradient that reaches `tensor`.
+
         Args:
             first_node: The number of the first autograd node that the tensor's maker could have made.
             owns_base: The tensor is all of its base, and nothing else can use that base.
@@ -50,16 +53,24 @@ class GradientHooks:
         if base is None or base_node is None:
             node.register_prehook(_NodeHook(self, receiver, tensor.output_nr))
         elif owns_base:
+            self._whole_views.add(torch_private.node_number(node))
             base_node.register_prehook(_NodeHook(self, receiver, base.output_nr))
         else:
             # Writing to a view, as an in-place ReLU does, cuts the view's node out of the graph. Only the
             # base's node is then left, and it has the same gradient only if the two are the same values.
             is_same = tensor.numel() == base.numel() and 0 not in tensor.stride()
             is_new = first_node is None or torch_private.node_number(base_node) >= first_node
-            fallback = receiver if (is_same and is_new) or callable(receiver) else _Lost(self.recorder, receiver)
+            if is_same and is_new and first_node is not None:
+                self._whole_views.add(torch_private.node_number(node))
+            is_known = (is_same and is_new) or torch_private.node_number(node) in self._whole_views
+            fallback = receiver if is_known or callable(receiver) else _Lost(self.recorder, receiver)
             is_overwritten = _overwrite_detector(tensor)
             node.register_prehook(_NodeHook(self, receiver, tensor.output_nr, lambda: not is_overwritten()))
             base_node.register_prehook(_NodeHook(self, fallback, base.output_nr, is_overwritten))
+
+    def start_pass(self) -> None:
+        self.passes += 1
+        self._whole_views.clear()
 
     def release_leaves(self) -> None:
         """A leaf outlives the graph, and would collect one more hook at every step."""

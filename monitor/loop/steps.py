@@ -70,7 +70,8 @@ class StepTracker:
             stack.enter_context(optimizer.register_step_pre_hook(self._pre_hook))
             stack.enter_context(optimizer.register_step_post_hook(self._post_hook))
         self._target.calls.attach(stack)
-        self._target.calls.before_forward = self._before_forward
+        self._target.calls.before_forward = self._target.refresh
+        self._target.calls.is_paused = self._is_paused
         stack.callback(self._target.gradients.release_leaves)
         stack.callback(setattr, self._target.gradients, "is_listening", False)
         self._target.refresh()
@@ -87,13 +88,12 @@ class StepTracker:
     def before_backward(self, accumulates: bool) -> _StartedBackward:
         target = self._target
         started = _StartedBackward(target.gradients.is_listening)
-        self._abandon_failed_call()
-        if not accumulates or self.is_trying_weights or not self._recorder.is_recording:
+        if self._is_paused() or not accumulates or not self._recorder.is_recording:
             target.gradients.is_listening = False
             return started
         if not target.calls.has_forward:
             target.refresh()
-        target.gradients.passes += 1
+        target.gradients.start_pass()
         started.previous_scale = target.scaling.start_backward()
         started.marks = torch_private.gradient_marks(target.parameters or target.released_parameters())
         started.started_at = perf_counter()
@@ -210,7 +210,6 @@ class StepTracker:
     def _finalise_gradients(self, optimizer: Optimizer) -> None:
         assert self._call is not None
         self._call.has_gradients = True
-        self._target.calls.listen(False)
         self._events.gradients_final.emit(optimizer)
 
     def _end_call(self, optimizer: Optimizer, skipped: Value) -> None:
@@ -224,9 +223,9 @@ class StepTracker:
             self._recorder.settle()
             self._start_step()
 
-    def _before_forward(self) -> None:
+    def _is_paused(self) -> bool:
         self._abandon_failed_call()
-        self._target.refresh()
+        return self.is_trying_weights
 
     def _abandon_failed_call(self) -> None:
         """An optimizer that raised ran no post-hook. The script has gone on, so that attempt is over."""

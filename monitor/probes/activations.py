@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
+from inspect import getattr_static
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ class ActivationProbe:
             for name, module in target.modules(self._options):
                 tap = Tap("activation", name, target, recorder, schedule, self._options.gradients)
                 # For more than two dimensions, Linear returns a view of a product that nothing else sees.
-                tap.owns_base = type(module).forward is nn.Linear.forward
+                tap.owns_base = getattr_static(module, "forward") is nn.Linear.forward
                 target.calls[module].on_exit.append(tap)
 
         target.events.model_changed.subscribe(tap_modules)

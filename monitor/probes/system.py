@@ -61,7 +61,13 @@ class SystemProbe:
         memory = psutil.virtual_memory()
         return {
             "threads": self._process.num_threads(),
-            "open_files": self._process.num_handles() if sys.platform == "win32" else self._process.num_fds(),
+            "open_files": _count_open_files(self._process),
             "host_memory_percent": memory.percent,
             "host_available_bytes": memory.available,
         }
+
+
+def _count_open_files(process: psutil.Process) -> int:
+    if sys.platform == "win32":
+        return process.num_handles()
+    return process.num_fds()

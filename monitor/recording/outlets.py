@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
-from monitor.notes import Notes, quoted
+from monitor.notes import quoted
 from monitor.recording.thinning import Thinning
 from monitor.records import Attempt, Frame, Sink
 
@@ -14,10 +14,10 @@ from monitor.records import Attempt, Frame, Sink
 class Outlets:
     """Lives on the writer thread."""
 
-    def __init__(self, attempt: Attempt, builders: Mapping[str, Callable[[Attempt], Sink]], notes: Notes) -> None:
+    def __init__(self, attempt: Attempt, builders: Mapping[str, Callable[[Attempt], Sink]]) -> None:
         self._attempt = attempt
         self._builders = builders
-        self._notes = notes
+        self._notes = attempt.notes
         self._sinks: dict[str, Sink] = {}
         self._thinning = Thinning(attempt.config.write_every, max(attempt.first_step, attempt.config.start_step))
         self._last: Frame | None = None

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from monitor.notes import Notes
 from monitor.recording.frames import PendingStep, build_frame
 from monitor.recording.outlets import Outlets
 from monitor.records import Attempt, Frame, Sink
@@ -28,12 +27,11 @@ class Writer:
         self,
         attempt: Attempt,
         sinks: Mapping[str, Callable[[Attempt], Sink]],
-        notes: Notes,
         report_cost: Callable[[float], None],
     ) -> None:
-        self._notes = notes
+        self._notes = attempt.notes
         self._report_cost = report_cost
-        self._outlets = Outlets(attempt, sinks, notes)
+        self._outlets = Outlets(attempt, sinks)
         self._queue: queue.SimpleQueue[tuple[PendingStep, int] | threading.Event | None] = queue.SimpleQueue()
         # Each counter is written by one thread only, so there is no lock for training to wait on.
         self._rows_submitted = self._rows_taken = 0

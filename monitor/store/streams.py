@@ -7,13 +7,21 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from monitor.stats.moments import Indices
 from monitor.store.files import append_whole
 from monitor.store.layout import SCHEMAS, SEGMENT_STEPS, RunError, Segment
+
+
+def as_arrow(numbers: NDArray[Any]) -> pa.Array:
+    """`pa.array` would import pandas where that is installed, which adds 45 MB to each rank."""
+    buffer = pa.py_buffer(np.ascontiguousarray(numbers))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), numbers.size, [None, buffer])
 
 
 class Texts:
@@ -21,19 +29,22 @@ class Texts:
 
     def __init__(self) -> None:
         self._ids: dict[str, int] = {}
-        self._array = pa.array([], pa.string())
+        self._encoded: list[bytes] = []
+        self._array: pa.Array = None
 
     def __len__(self) -> int:
-        return len(self._array)
+        return len(self._encoded)
 
     def extend(self, texts: list[str]) -> None:
         if texts:
             # File names that are not UTF-8 reach Python as lone surrogates.
-            added = pa.array([text.encode(errors="backslashreplace") for text in texts], pa.string())
-            self._array = pa.concat_arrays([self._array, added])
+            self._encoded += [text.encode(errors="backslashreplace") for text in texts]
+            offsets = np.cumsum([0, *map(len, self._encoded)], dtype=np.int32)
+            content = pa.py_buffer(b"".join(self._encoded))
+            self._array = pa.StringArray.from_buffers(len(self), pa.py_buffer(offsets), content)
 
     def column(self, ids: Indices) -> pa.Array:
-        return pa.DictionaryArray.from_arrays(ids.astype(np.int32), self._array, safe=False)
+        return pa.DictionaryArray.from_arrays(as_arrow(ids.astype(np.int32)), self._array, safe=False)
 
     def encode(self, texts: list[str]) -> pa.Array:
         added = [text for text in dict.fromkeys(texts) if text not in self._ids]

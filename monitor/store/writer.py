@@ -13,11 +13,13 @@ import numpy as np
 import pyarrow as pa
 
 from monitor import __version__
+from monitor.notes import quoted
 from monitor.records import Attempt, Frame
 from monitor.stats import COLUMNS
+from monitor.stats.moments import Indices
 from monitor.store import layout
 from monitor.store.files import replacing
-from monitor.store.streams import StreamWriter, Texts
+from monitor.store.streams import StreamWriter, Texts, as_arrow
 
 
 class StoreWriter:
@@ -35,7 +37,7 @@ class StoreWriter:
     def write(self, frame: Frame) -> None:
         if rows := len(frame.key_ids):
             self._keys.extend([f"{kind}/{name}" for kind, name in frame.key_table.keys[len(self._keys) :]])
-            moments = pa.FixedSizeListArray.from_arrays(frame.moments.matrix.ravel(), len(COLUMNS))
+            moments = pa.FixedSizeListArray.from_arrays(as_arrow(frame.moments.matrix), len(COLUMNS))
             self._add("stats", np.full(rows, frame.step), self._keys.column(frame.key_ids), moments)
         if frame.notes:
             self._add("notes", np.full(len(frame.notes), frame.step), self._messages.encode(list(frame.notes)))
@@ -54,6 +56,7 @@ class StoreWriter:
                 tags,
                 np.array([value for frame in frames for value in frame.scalars.values()]),
             )
+        notes = list(self._streams["notes"].pending)
         try:
             if not self._has_manifest:
                 self._write_manifest()
@@ -62,12 +65,15 @@ class StoreWriter:
                     stream.flush(self._claimed_folder())
         except Exception:
             self._has_manifest = False
-            for stream in self._streams.values():
-                stream.pending.clear()
+            # Notes are few, and tell a reader why steps are missing.
+            self._streams["stats"].pending.clear()
+            self._streams["scalars"].pending.clear()
+            self._streams["notes"].pending = notes
             raise
 
-    def _add(self, table: str, *columns: Any) -> None:
-        self._streams[table].pending.append(pa.record_batch(list(columns), schema=layout.SCHEMAS[table]))
+    def _add(self, table: str, steps: Indices, *columns: pa.Array) -> None:
+        batch = pa.RecordBatch.from_arrays([as_arrow(steps.astype(np.int64)), *columns], schema=layout.SCHEMAS[table])
+        self._streams[table].pending.append(batch)
 
     def _write_manifest(self) -> None:
         run = self._attempt.folder
@@ -91,6 +97,11 @@ class StoreWriter:
                 except FileExistsError:
                     continue
                 break
+            if number and self._attempt.first_step == 0:
+                self._attempt.notes.say(
+                    f"{quoted(run)} already holds a run. This one starts at step 0 and hides it, though nothing is "
+                    "deleted. To resume, pass monitor(..., step=N); to compare, choose another output_dir."
+                )
             self._folder = layout.attempt_folder(run, rank, number)
             self._describe(self._folder)
         return self._folder

@@ -1,0 +1,119 @@
+"""One way of training one workload, in a process of its own, that takes turns with the others."""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+PEER_CONFIG = {
+    "xy_distribution": True,
+    "wg_distribution": True,
+    "param_distribution": True,
+    "mv_distribution": True,
+    "ops": ["min", "max", "mean", "norm", "zeros", "nans"],
+}
+
+
+class Trainer:
+    """The child's side. Its methods are what the parent can ask for.
+
+    Args:
+        kind: `plain`; `imported`, which is plain with the monitor's libraries loaded; `msprobe`; or a preset.
+    """
+
+    def __init__(self, workload: str, kind: str, folder: Path) -> None:
+        from monitor.demo import gpt
+
+        self._gpt, self._kind, self._folder = gpt, kind, folder
+        self._model, self._optimizer = gpt.build(gpt.SHAPES[workload])
+        self._batches = gpt.batches(gpt.SHAPES[workload])
+        self._mon: Any = None
+        self._attempts = 0
+
+    def attach(self) -> None:
+        if self._kind == "msprobe":
+            os.environ["MONITOR_OUTPUT_DIR"] = str(self._folder)
+            from msprobe.pytorch import TrainerMon as Peer
+
+            (config := self._folder / "config.json").write_text(json.dumps(PEER_CONFIG))
+            Peer(str(config), params_have_main_grad=False).set_monitor(self._model, self._optimizer)
+        elif self._kind != "plain":
+            from monitor import TrainerMon
+
+            if self._mon is not None:
+                self._mon.close()
+            if self._kind != "imported":
+                self._attempts += 1
+                self._mon = TrainerMon(self._kind, output_dir=self._folder / str(self._attempts), strict=True)
+                self._mon.monitor(self._model, self._optimizer)
+
+    def train(self, steps: int) -> float:
+        """Seconds until the steps are on disk, so that the writer thread cannot hide in another arm's turn."""
+        started = time.perf_counter()
+        for _ in range(steps):
+            self._gpt.train_step(self._model, self._optimizer, next(self._batches))
+        if self._mon is not None:
+            self._mon.flush()
+        return time.perf_counter() - started
+
+    def check(self) -> None:
+        """A monitor that records nothing is fast too."""
+        if self._kind == "msprobe":
+            kinds = {path.name.rpartition("_")[0] for path in self._folder.rglob("*.csv")}
+            assert {"actv", "actv_grad", "grad_reduced", "param_updated", "exp_avg"} <= kinds, kinds
+        elif self._mon is not None:
+            from monitor import open_run
+
+            run = open_run(self._mon.output_dir)
+            assert len(run.scalars("overview/grad_norm")) == self._mon.step
+            assert len(run.stats(steps=0)) > 0 == len(run.notes())
+
+    def peak_bytes(self) -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def resident_bytes(self) -> int:
+        import psutil
+
+        return psutil.Process().memory_info().rss
+
+
+class Arm:
+    """The parent's side."""
+
+    def __init__(self, process: subprocess.Popen[str], log: Path) -> None:
+        self._process, self._log = process, log
+
+    def ask(self, method: str, *args: object) -> Any:
+        assert self._process.stdin and self._process.stdout
+        print(json.dumps([method, *args]), file=self._process.stdin, flush=True)
+        if not (answer := self._process.stdout.readline()):
+            raise RuntimeError(f"an arm of the benchmark failed:\n{self._log.read_text()[-3000:]}")
+        return json.loads(answer)
+
+
+@contextmanager
+def start(workload: str, kind: str, environment: Mapping[str, str]) -> Iterator[Arm]:
+    with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as errors:
+        command = [sys.executable, "-m", "benchmarks.arm", workload, kind, folder]
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
+        with subprocess.Popen(command, env={**os.environ, **environment}, text=True, **pipes) as process:
+            yield Arm(process, log)
+
+
+def serve(workload: str, kind: str, folder: str) -> None:
+    answers, sys.stdout = sys.stdout, sys.stderr  # msprobe prints
+    trainer = Trainer(workload, kind, Path(folder))
+    for line in sys.stdin:
+        method, *args = json.loads(line)
+        print(json.dumps(getattr(trainer, method)(*args)), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])

@@ -1,0 +1,89 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from monitor import TrainerMon
+from tests.harness import data, events_in, mlp, sgd, train
+from tests.oracle import assert_row
+
+
+@pytest.mark.parametrize("config", [{}, {"preset": "light", "every": 2}])
+@pytest.mark.parametrize("place", ["before_forward", "before_backward", "before_step", "after_step"])
+def test_a_logged_value_lands_on_the_step_of_its_loop_iteration(record, place, config):
+    recording = record(model := mlp(), optimizer := sgd(model), **config)
+
+    def log(here, step):
+        if here == place:
+            recording.mon.log(x=step)
+
+    for step in range(4):
+        log("before_forward", step)
+        loss = model(data(step)).sum()
+        log("before_backward", step)
+        loss.backward()
+        log("before_step", step)
+        optimizer.step()
+        log("after_step", step)
+    assert recording.scalar("overview/x") == {step: step for step in range(4)}
+    events = [event for event in events_in(recording.mon.output_dir / "rank0") if len(event.summary.value) > 1]
+    assert [event.step for event in events] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("kernel", ["auto", "torch"])
+def test_numbers_of_any_type_are_taken_as_they_were_when_logged(record, said, kernel):
+    recording = record(model := mlp(), optimizer := sgd(model), kernel=kernel)
+    train(model, optimizer, 1)
+    running = torch.tensor(2.0, requires_grad=True) * 1
+    given = {"a": 1, "b": True, "c": np.float32(0.5), "d": running, "e": torch.tensor([7]), "val/f": -math.inf}
+    recording.mon.log(**given, self=torch.tensor(0.25, dtype=torch.bfloat16), absent=None)
+    running += 1
+    values = [recording.scalar(f"overview/{name}") for name in [*given, "self", "absent"]]
+    assert values == [{0: 1}, {0: 1}, {0: 0.5}, {0: 2}, {0: 7}, {0: -math.inf}, {0: 0.25}, {}]
+    assert said() == []
+
+
+@pytest.mark.parametrize("when", ["before_step", "after_step", "after_flush"])
+def test_a_logged_loss_overrides_the_inferred_one(record, when):
+    recording = record(model := mlp(), optimizer := sgd(model))
+    model(data(0)).sum().backward()
+    if when == "before_step":
+        recording.mon.log(loss=42)
+    optimizer.step()
+    if when == "after_flush":
+        recording.mon.flush()
+    if when != "before_step":
+        recording.mon.log(loss=42)
+    assert recording.run.scalars("overview/loss")["value"].to_pylist() == [42]
+
+
+def test_what_cannot_be_logged_is_said_once_and_the_rest_is_kept(record, said):
+    recording = record(model := mlp(), optimizer := sgd(model))
+    for _ in range(2):
+        train(model, optimizer, 1)
+        recording.mon.log(text="high", many=torch.ones(3), fine=1)
+        recording.mon.watch("number", 3)
+    assert recording.scalar("overview/fine") == {0: 1, 1: 1}
+    assert [message.split('"')[1] for message in said()] == ["text", "many", "number"]
+
+
+def test_logging_before_monitor_is_said(said):
+    TrainerMon().log(x=1)
+    assert "before monitor(" in said()[0]
+
+
+def test_watch_records_a_tensor_and_its_unscaled_gradient_over_micro_batches(record):
+    recording, scaler = record(model := mlp(), optimizer := sgd(model), preset="light"), torch.amp.GradScaler("cpu")
+    seen = []
+    for micro_batch in range(2):
+        logits = model(data(micro_batch, 2, 5, 6))
+        seen.append(logits.detach().clone())
+        recording.mon.watch("logits", logits)
+        recording.mon.watch("batch", {"x": data(0), "y": data(1)})
+        scaler.scale(logits.mul_(3).square().sum()).backward()
+    scaler.step(optimizer)
+    rows = recording.rows()
+    assert_row(rows[0, "watched", "logits"], torch.cat(seen))
+    assert_row(rows[0, "watched_grad", "logits"], 18 * torch.cat(seen))
+    assert recording.names("watched") == ["logits", "batch:x", "batch:y"]

@@ -1,0 +1,91 @@
+import os
+
+import psutil
+import pytest
+import torch
+
+from monitor.loop import steps
+from monitor.probes import timing
+from tests.harness import Function, data, mlp, sgd, train
+
+
+@pytest.mark.parametrize("closure", [False, True])
+@pytest.mark.parametrize("preset", ["default", "light"])
+def test_step_time_is_split_into_its_phases(record, monkeypatch, preset, closure):
+    clock = [0.0]
+    for module in (timing, steps):
+        monkeypatch.setattr(module, "perf_counter", lambda: clock[0])
+
+    def spend(seconds):
+        clock[0] += seconds
+
+    def forward(self, x):
+        spend(20)
+        y = self.fc(x)
+        if y.requires_grad:
+            y.register_hook(lambda grad: spend(300))
+        return y
+
+    class Slow(torch.optim.SGD):
+        def step(self, closure):
+            closure and closure()
+            spend(4000)
+
+    def two_micro_batches():
+        for _ in range(2):
+            spend(1)
+            model(data(0)).sum().backward()
+
+    model = Function(forward, fc=mlp())
+    recording = record(model, optimizer := Slow(model.parameters()), preset=preset)
+    for _ in range(2):
+        with torch.no_grad():
+            spend(50_000)
+            model(data(0))
+        optimizer.step(two_micro_batches) if closure else (two_micro_batches(), optimizer.step(None))
+    expected = {"data_wait": 2, "forward": 40, "backward": 600, "optimizer": 4000, "step": 54_662}
+    for phase, seconds in expected.items():
+        assert recording.scalar(f"overview/{phase}_seconds") == {0: seconds, 1: seconds}, phase
+
+
+def test_every_step_has_the_overview_and_system_tags(record):
+    recording = record(model := mlp(), optimizer := sgd(model))
+    train(model, optimizer, 3)
+    names = "loss lr grad_norm grad_norm_applied weight_norm update_ratio loss_scale skipped step_seconds"
+    for tag in [*(f"overview/{name}" for name in names.split()), "system/rss_bytes", "system/cpu_percent"]:
+        assert list(recording.scalar(tag)) == [0, 1, 2], tag
+    assert all(share > 0 for share in recording.scalar("overview/monitor_overhead").values())
+    assert recording.scalar("system/rss_bytes")[2] == pytest.approx(psutil.Process().memory_info().rss, rel=0.2)
+
+
+class CallsTheModel(torch.utils.data.Dataset):
+    def __init__(self, model, mon):
+        self.model, self.mon = model, mon
+
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        self.model(data(index, 100, 6))
+        self.mon.log(worker=os.getpid())
+        self.mon.flush()
+        return data(index, 6)
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
+def test_forked_loader_workers_record_nothing_and_count_in_the_system_figures(record, said):
+    recording = record(model := mlp(), optimizer := sgd(model))
+    others = psutil.Process().children(recursive=True)
+    loader = torch.utils.data.DataLoader(
+        CallsTheModel(model, recording.mon), batch_size=5, num_workers=2, multiprocessing_context="fork"
+    )
+    for _ in range(2):  # the second pair of workers is forked while the writer thread runs
+        for batch in loader:
+            train(model, optimizer, 1, lambda model, step, batch=batch: model(batch).sum())
+            recording.mon.flush()
+    assert [row["count"] for row in recording.rows("activation", name="0").values()] == [80] * 8
+    assert recording.scalar("overview/worker") == {}
+    assert recording.scalar("system/workers")[0] == len(others) + 2
+    assert recording.scalar("system/workers_rss_bytes")[0] > 2 * 20e6
+    assert len(list(recording.mon.output_dir.glob("rank0/*"))) == 2
+    assert said() == []
