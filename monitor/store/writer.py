@@ -50,12 +50,8 @@ class StoreWriter:
             frames = list(group)
             steps = np.repeat([frame.step for frame in frames], [len(frame.scalars) for frame in frames])
             tags = self._tags.encode([tag for frame in frames for tag in frame.scalars])
-            self._add(
-                "scalars",
-                steps,
-                tags,
-                np.array([value for frame in frames for value in frame.scalars.values()]),
-            )
+            values = np.array([value for frame in frames for value in frame.scalars.values()], np.float64)
+            self._add("scalars", steps, tags, as_arrow(values))
         notes = list(self._streams["notes"].pending)
         try:
             if not self._has_manifest:
