@@ -22,9 +22,6 @@ if TYPE_CHECKING:
     from monitor.loop import Target
     from monitor.recording import Recorder
 
-#: The name of a row that counts towards a whole-model figure and is not written itself.
-UNLISTED = ""
-
 
 class Key(NamedTuple):
     """What a row measures, such as `Key("grad", "blocks.0.up.weight")`."""
@@ -38,32 +35,44 @@ class KeyTable:
 
     def __init__(self) -> None:
         self.keys: list[Key] = []
-        self._ids: dict[tuple[str, str], int] = {}
+        self._ids: dict[tuple[str, str, bool], int] = {}
+        self._kind_codes: dict[str, int] = {}
         self._adding = threading.Lock()
-        self._kinds = np.empty(0, str)
-        self._is_listed = np.empty(0, bool)
+        self._traits: list[tuple[int, bool]] = []
+        self._columns = np.empty((2, 0), np.int16)
 
-    def id_of(self, kind: str, name: str) -> int:
+    def id_of(self, kind: str, name: str, is_listed: bool = True) -> int:
+        """A row that is not listed counts towards whole-model figures, and is not written itself."""
         try:
-            return self._ids[kind, name]
+            return self._ids[kind, name, is_listed]
         except KeyError:
             # Backward runs one thread for each device.
             with self._adding:
+                self._traits.append((self._kind_codes.setdefault(kind, len(self._kind_codes)), is_listed))
                 self.keys.append(Key(kind, name))
-                return self._ids.setdefault((kind, name), len(self.keys) - 1)
+                return self._ids.setdefault((kind, name, is_listed), len(self.keys) - 1)
+
+    def code_of(self, kind: str) -> int:
+        """What stands for the kind in `kind_codes`. -1 if no key has it."""
+        return self._kind_codes.get(kind, -1)
+
+    def kind_codes(self, ids: Indices) -> NDArray[np.int16]:
+        return self._trait(0, ids)
 
     def kinds(self, ids: Indices) -> NDArray[np.str_]:
-        self._update_columns()
-        return self._kinds[ids]
+        return np.array(list(self._kind_codes), str)[self.kind_codes(ids)]
 
     def is_listed(self, ids: Indices) -> NDArray[np.bool_]:
-        self._update_columns()
-        return self._is_listed[ids]
+        return self._trait(1, ids).astype(bool)
 
-    def _update_columns(self) -> None:
-        if added := self.keys[len(self._kinds) :]:
-            self._is_listed = np.append(self._is_listed, [key.name != UNLISTED for key in added])
-            self._kinds = np.append(self._kinds, [key.kind for key in added])
+    def is_key_listed(self, key_id: int) -> bool:
+        return self._traits[key_id][1]
+
+    def _trait(self, index: int, ids: Indices) -> NDArray[np.int16]:
+        if added := self._traits[self._columns.shape[1] :]:
+            self._columns = np.hstack([self._columns, np.array(added, np.int16).T])
+        values: NDArray[np.int16] = self._columns[index].take(ids)
+        return values
 
 
 @dataclass(frozen=True, eq=False)

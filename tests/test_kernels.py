@@ -136,7 +136,7 @@ def test_many_tensors_in_one_call_give_the_rows_of_single_calls():
 def test_threads_change_no_bit():
     tensor = torch.randn(1_000_003)
     assert native.kernel.join_thread_pool()
-    blocks = {native.kernel.measure([native.span_of(tensor)], 1e-8, 1.0, threads) for threads in (1, 2, 3, 7)}
+    blocks = {native.kernel.measure([tensor], 1e-8, 1.0, threads)[0] for threads in (1, 2, 3, 7)}
     assert len(blocks) == 1
     check(tensor)
 
@@ -189,15 +189,41 @@ def test_a_sample_covers_every_column_and_the_last_rows():
 
 @pytest.mark.parametrize(
     "span",
-    [(0, 0, (4,), (1,)), (8, 99, (4,), (1,)), (8, 0, (4,), ()), (8, 0, (-1,), (1,)), (8, 0), (8, 0, [4], [1]), None],
+    [(0, 0, (4,), (1,)), (8, 99, (4,), (1,)), (8, 0, (4,), ()), (8, 0, (-1,), (1,)), (8, 0), (8, 0, [4], [1])],
 )
 def test_a_bad_span_is_refused(span):
     with pytest.raises(ValueError, match="span"):
         native.kernel.measure([span], 1e-8, 1.0, 1)
 
 
-def test_a_view_of_freed_storage_is_never_read():
+@pytest.fixture(params=[True, False], ids=["dlpack", "span_of"])
+def description(request):
+    assert native.connect(request.param) == (request.param and hasattr(torch.Tensor, "__dlpack_c_exchange_api__"))
+    yield
+    native.connect()
+
+
+@pytest.mark.parametrize("dtype", FLOATS + INTEGERS, ids=str)
+def test_both_ways_of_describing_a_tensor_find_its_values(description, dtype):
+    tensor = (torch.randn(6, 50, 7) * 20).to(dtype)
+    for view in (tensor, tensor[1:, ::3].mT, tensor[2, 3, 4], tensor[:, :1].expand(6, 9, 7)):
+        check(view)
+
+
+def test_what_is_not_plain_memory_is_never_read(description):
     base = torch.randn(1000)
-    view = base[500:]
+    freed = base[500:]
     base.untyped_storage().resize_(0)
-    assert native.span_of(view) is None
+    others = [
+        freed,
+        torch.randn(4, dtype=torch.complex64).conj().imag,
+        torch.ones(4).to_sparse(),
+        torch.ones(4).to_mkldnn(),
+        torch.ones(4, device="meta"),
+        torch.ones(4).to(torch.float8_e4m3fn),
+        torch.quantize_per_tensor(torch.ones(4), 0.1, 0, torch.qint8),
+        torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]),
+        torch.ones(4).as_subclass(type("Subclass", (torch.Tensor,), {})),
+    ]
+    rows, left_out = C.measure_many([*others, torch.ones(3)])
+    assert (left_out, row_of(rows)["count"]) == (list(range(len(others))), 3)

@@ -13,9 +13,8 @@ except ImportError:
     IS_BUILT = False
 else:
     IS_BUILT = True
-    kernel.join_thread_pool()
 
-__all__ = ["IS_BUILT", "Span", "kernel", "span_of"]
+__all__ = ["IS_BUILT", "kernel"]
 
 #: Address, dtype code, sizes and strides. Valid only while its tensor lives.
 Span = tuple[int, int, Sequence[int], Sequence[int]]
@@ -49,3 +48,14 @@ def span_of(tensor: Tensor) -> Span | None:
     except (KeyError, RuntimeError):
         # Sparse, nested and batched tensors have no one address or shape. Asking first costs more.
         return None
+
+
+def connect(use_dlpack: bool = True) -> bool:
+    """Returns whether the kernel reads tensors through DLPack, which is ten times as fast as `span_of`."""
+    exchange = getattr(Tensor, "__dlpack_c_exchange_api__", None) if use_dlpack else None
+    return kernel.describe_with(span_of, *_PLAIN_TYPES, exchange)
+
+
+if IS_BUILT:
+    kernel.join_thread_pool()
+    connect()

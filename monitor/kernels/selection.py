@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from monitor import torch_private
 from monitor.kernels import native, reference
-from monitor.kernels.sampling import sample_grid, sample_of
+from monitor.kernels.sampling import sample_of
 from monitor.kernels.unpacking import Unmeasurable, plain_pieces
-from monitor.stats import Moments
 from monitor.stats.moments import COUNTS
 
 #: Rows of moments: float64 bytes from the C kernel, or a matrix that is still on its device.
@@ -41,7 +39,6 @@ class Kernels:
     def __init__(self, eps: float, use_native: bool = True) -> None:
         self.is_native = use_native and native.IS_BUILT
         self._eps = max(eps, math.ulp(0))
-        self._span_of: Callable[[Tensor], native.Span | None] = native.span_of if self.is_native else _no_span
 
     @property
     def name(self) -> str:
@@ -49,9 +46,10 @@ class Kernels:
 
     def measure(self, tensor: Tensor, scale: Value = 1.0) -> Block:
         """The rows of `tensor / scale`. Raises `Unmeasurable`."""
-        span = self._span_of(tensor)
-        if span is not None and isinstance(scale, float):
-            return native.kernel.measure([span], self._eps, scale, torch.get_num_threads())
+        if self.is_native and isinstance(scale, float):
+            row, others = native.kernel.measure([tensor], self._eps, scale, torch.get_num_threads())
+            if not others:
+                return row
         with torch_private.unobserved():
             pieces = plain_pieces(tensor)
             block, others = self.measure_many(pieces, scale)
@@ -63,10 +61,7 @@ class Kernels:
         """A row for each tensor that one call of the C kernel can take, and the positions of the others."""
         if not self.is_native or not isinstance(scale, float):
             return b"", list(range(len(tensors)))
-        found = list(map(self._span_of, tensors))
-        spans = [span for span in found if span is not None]
-        others = [i for i, span in enumerate(found) if span is None] if len(spans) < len(found) else []
-        return native.kernel.measure(spans, self._eps, scale, torch.get_num_threads()), others
+        return native.kernel.measure(list(tensors), self._eps, scale, torch.get_num_threads())
 
     def histogram(self, tensor: Tensor, scale: Value = 1.0) -> list[Tensor]:
         with torch_private.unobserved():
@@ -74,9 +69,8 @@ class Kernels:
 
     def value(self, tensor: Tensor, scale: Value = 1.0) -> Value:
         """A copy of a one-element tensor, divided by `scale`. Raises `Unmeasurable`."""
-        span = self._span_of(tensor)
-        if span is not None and isinstance(scale, float) and scale:
-            number: float = struct.unpack("d", native.kernel.copy([span], 1))[0]
+        if self.is_native and isinstance(scale, float) and scale and (copy := native.kernel.copy([tensor], 1, 1)[0]):
+            number: float = struct.unpack("d", copy)[0]
             return number / scale
         with torch_private.unobserved():
             piece = _only_piece(tensor)
@@ -84,14 +78,11 @@ class Kernels:
 
     def sample(self, tensors: Sequence[Tensor], limit: int) -> Sample:
         """Copies at most `limit` elements of each tensor. Leaves out those that cannot be read."""
-        positions, spans, other_copies = [], [], {}
-        for position, tensor in enumerate(tensors):
-            if span := self._sample_span(tensor, limit):
-                positions.append(position)
-                spans.append(span)
-            elif (copy := _copy_sample(tensor, limit)) is not None:
-                other_copies[position] = copy
-        native_copy = native.kernel.copy(spans, torch.get_num_threads()) if spans else b""
+        native_copy, others = b"", list(range(len(tensors)))
+        if self.is_native:
+            native_copy, others = native.kernel.copy(list(tensors), limit, torch.get_num_threads())
+        other_copies = {i: copy for i in others if (copy := _copy_sample(tensors[i], limit)) is not None}
+        positions = sorted(set(range(len(tensors))).difference(others))
         return Sample(tensors, limit, positions, native_copy, other_copies)
 
     def changes(self, sample: Sample) -> list[tuple[list[int], Block]]:
@@ -99,13 +90,9 @@ class Kernels:
         blocks: list[tuple[list[int], Block]] = []
         if sample.native_positions:
             tensors = [sample.tensors[position] for position in sample.native_positions]
-            spans = [span for tensor in tensors if (span := self._sample_span(tensor, sample.limit))]
             threads = torch.get_num_threads()
-            rows = Moments.from_bytes(native.kernel.measure_change(spans, sample.native_copy, self._eps, threads))
-            matrix = rows.matrix.copy()
-            factors = np.fromiter(map(Tensor.numel, tensors), np.float64) / rows.count
-            matrix[:, COUNTS] = np.rint(matrix[:, COUNTS] * factors[:, None])
-            blocks.append((sample.native_positions, matrix.tobytes()))
+            rows, _ = native.kernel.measure_change(tensors, sample.limit, sample.native_copy, self._eps, threads)
+            blocks.append((sample.native_positions, rows))
         with torch_private.unobserved():
             for position, before in sample.other_copies.items():
                 piece = _only_piece(sample.tensors[position])
@@ -114,27 +101,6 @@ class Kernels:
                 block[:, COUNTS] = (block[:, COUNTS] * (piece.numel() / max(len(before), 1))).round()
                 blocks.append(([position] * len(block), block))
         return blocks
-
-    def _sample_span(self, tensor: Tensor, limit: int) -> native.Span | None:
-        span = self._span_of(tensor)
-        if span is None or not (tensor.is_contiguous() or _is_dense(span)):
-            return None
-        count, spacing = sample_grid(tensor.numel(), limit)
-        return (span[0], span[1], (count,), (spacing,)) if count else None
-
-
-def _no_span(tensor: Tensor) -> None:
-    return None
-
-
-def _is_dense(span: native.Span) -> bool:
-    """Whether the elements fill their memory in some order, as a channels-last weight's do."""
-    filled = 1
-    for stride, size in sorted(zip(span[3], span[2], strict=True)):
-        if size > 1 and stride != filled:
-            return False
-        filled *= size
-    return True
 
 
 def _only_piece(tensor: Tensor) -> Tensor:

@@ -79,6 +79,11 @@ class Target:
         selection = self.selection(options)
         return [each.name if selection.includes(each.names) else None for each in self.named_parameters()]
 
+    def parameter_keys(self, kind: str, options: TargetedOptions, is_listed: bool = True) -> list[int]:
+        """A key for each of `parameters`. One that is not chosen still counts towards whole-model figures."""
+        selection, key = self.selection(options), self._recorder.key
+        return [key(kind, each.name, is_listed and selection.includes(each.names)) for each in self.named_parameters()]
+
     def named_modules(self) -> list[Named[nn.Module]]:
         return list(self._census.modules.values())
 

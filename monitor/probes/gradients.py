@@ -13,7 +13,6 @@ from monitor.config import Config
 from monitor.kernels import Value
 from monitor.loop import Backward, Target
 from monitor.recording import Recorder, Rows
-from monitor.records import UNLISTED
 
 
 @dataclass
@@ -49,11 +48,8 @@ class GradientProbe:
         target.events.step_ending.subscribe(self._before_step_ends)
 
     def _name_parameters(self) -> None:
-        key, names = self._recorder.key, self._target.parameter_names(self._options)
-        self._grad_ids = [key("grad", name or UNLISTED) for name in names]
-        self._applied_ids = [
-            key("grad_applied", name if name and self._options.applied else UNLISTED) for name in names
-        ]
+        self._grad_ids = self._target.parameter_keys("grad", self._options)
+        self._applied_ids = self._target.parameter_keys("grad_applied", self._options, self._options.applied)
         # Positions may have moved. What was measured stays, for a step that never finishes.
         now = {id(parameter): position for position, parameter in enumerate(self._target.parameters)}
         for pending in self._unclipped.values():

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from monitor.config import Config
 from monitor.loop import Target
 from monitor.recording import Recorder
-from monitor.records import UNLISTED, Key
+from monitor.records import Key
 
 
 class HistogramProbe:
@@ -24,8 +24,7 @@ class HistogramProbe:
         selection = target.selection(options.model_copy(update=own_globs))
 
         def is_wanted(key: Key) -> bool:
-            is_chosen = key.name != UNLISTED and selection.includes([key.name.partition(":")[0]])
-            return key.kind in options.kinds and is_chosen
+            return key.kind in options.kinds and selection.includes([key.name.partition(":")[0]])
 
         def switch() -> None:
             recorder.wants_histogram = is_wanted if schedule.due else None

@@ -44,7 +44,7 @@ class StateProbe:
             # ZeroRedundancyOptimizer keeps its state in an inner optimizer.
             for parameter, state in getattr(optimizer, "optim", optimizer).state.items():
                 key_ids = self._key_ids.get(id(parameter))
-                if key_ids is None or not isinstance(state, Mapping):
+                if key_ids is None or not (type(state) is dict or isinstance(state, Mapping)):
                     continue
                 for key, value in state.items():
                     if not isinstance(value, Tensor):

@@ -10,7 +10,6 @@ from monitor.config import Config
 from monitor.kernels import Sample, Value
 from monitor.loop import Target
 from monitor.recording import Recorder
-from monitor.records import UNLISTED
 
 
 class WeightProbe:
@@ -35,10 +34,9 @@ class WeightProbe:
             target.events.optimizer_ended.subscribe(self._measure_updates)
 
     def _name_parameters(self) -> None:
-        names = [name or UNLISTED for name in self._target.parameter_names(self._options)]
-        self._weight_ids = [self._recorder.key("weight", name) for name in names]
-        self._update_ids = [self._recorder.key("update", name) for name in names]
-        if not names:
+        self._weight_ids = self._target.parameter_keys("weight", self._options)
+        self._update_ids = self._target.parameter_keys("update", self._options)
+        if not self._weight_ids:
             self._before = None
 
     def _take_sample(self, optimizer: Optimizer) -> None:

@@ -39,14 +39,14 @@ class PendingStep:
 
 def build_frame(pending: PendingStep, sampled: Mapping[str, float]) -> Frame:
     measured = combine(pending.parts)
-    kinds = pending.key_table.kinds(measured.key_ids)
+    code_of, kinds = pending.key_table.code_of, pending.key_table.kind_codes(measured.key_ids)
     is_kept = pending.key_table.is_listed(measured.key_ids)
     for kind in pending.kinds_not_due:
-        is_kept &= kinds != kind
+        is_kept &= kinds != code_of(kind)
 
     norms = {}
     for kind in (*_NORM_TAGS, "update"):
-        if kind not in pending.kinds_not_due and len(rows := measured.moments[kinds == kind]):
+        if kind not in pending.kinds_not_due and len(rows := measured.moments[kinds == code_of(kind)]):
             norms[kind] = _whole_norm(rows)
     totals = {tag: norms[kind] for kind, tag in _NORM_TAGS.items() if kind in norms}
     if "update" in norms and norms.get("weight"):

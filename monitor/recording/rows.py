@@ -99,8 +99,8 @@ class Rows:
             self._scalars.append((tag, copy, adds))
 
     def _count_bins(self, key_id: int, tensor: Tensor, scale: Value) -> None:
-        wanted = self._recorder.wants_histogram
-        if wanted and wanted(self._recorder.key_table.keys[key_id]):
+        wanted, table = self._recorder.wants_histogram, self._recorder.key_table
+        if wanted and table.is_key_listed(key_id) and wanted(table.keys[key_id]):
             self._histograms += [(key_id, counts) for counts in self._kernels.histogram(tensor, scale)]
 
     def _leave_out(self, reason: Unmeasurable, name: str) -> None:

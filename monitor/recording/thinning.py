@@ -17,7 +17,7 @@ class Thinning:
         self._write_every = write_every
         self._dense_until = first_step + FIRST_STEPS
         self._window = -1
-        self._written_in_window = np.empty(0, str)
+        self._written_in_window: set[int] = set()
         self._recent: deque[Frame | None] = deque(maxlen=LAST_STEPS)
 
     def thin(self, frame: Frame) -> Frame:
@@ -29,13 +29,10 @@ class Thinning:
             return frame
         window = frame.step // self._write_every
         if window != self._window:
-            self._window, self._written_in_window = window, np.empty(0, str)
-        kinds = frame.kinds
-        is_new = np.ones(len(kinds), bool)
-        for kind in self._written_in_window:
-            is_new &= kinds != kind
-        if is_new.any() or frame.step < self._dense_until or frame.histograms:
-            self._written_in_window = np.union1d(self._written_in_window, kinds[is_new])
+            self._window, self._written_in_window = window, set()
+        kinds = set(np.flatnonzero(np.bincount(frame.key_table.kind_codes(frame.key_ids))).tolist())
+        if kinds - self._written_in_window or frame.step < self._dense_until or frame.histograms:
+            self._written_in_window |= kinds
             self._recent.append(None)
             return frame
         self._recent.append(frame.only_rows())

@@ -56,7 +56,10 @@ class Moments:
         return len(self.matrix)
 
     def __getitem__(self, rows: Indices | NDArray[np.bool_] | slice) -> Moments:
-        return Moments(self.matrix[rows])
+        if isinstance(rows, slice):
+            return Moments(self.matrix[rows])
+        # Several times as fast as indexing.
+        return Moments(self.matrix.take(np.flatnonzero(rows) if rows.dtype == bool else rows, axis=0))
 
     def merged_by(self, keys: Indices) -> tuple[Indices, Moments]:
         """One row for each key, as if its tensors had been one, in order of first appearance."""

@@ -1,13 +1,7 @@
-/* The Python face of the kernel. It sees addresses and sizes only, never a torch type.
- *
- * A span is the tuple (address, dtype code, sizes, strides). The caller keeps the memory alive.
- */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-#include <stdlib.h>
-#include <string.h>
+/* The Python face of the kernel. Each function gives its result, and the positions of the tensors that it left out. */
+#include "batch.h"
 
-#include "moments.h"
+#include <string.h>
 
 /* Handing over the GIL can cost a whole switch interval, so small jobs keep it. */
 enum { GIL_FREE_ELEMENTS = 1 << 18 };
@@ -22,74 +16,6 @@ enum { INSTRUCTION_SET_COUNT = sizeof INSTRUCTION_SETS / sizeof *INSTRUCTION_SET
 
 static const InstructionSet *chosen = &PORTABLE;
 
-typedef struct {
-    size_t count;
-    Span *spans;
-    int64_t *offsets; /* of each span among all elements; the last is their total */
-} Batch;
-
-static int read_span(PyObject *item, Span *span)
-{
-    const long dtype = PyLong_AsLong(PyTuple_GetItem(item, 1));
-    PyObject *sizes = PyTuple_GetItem(item, 2), *strides = PyTuple_GetItem(item, 3);
-    span->data = PyLong_AsVoidPtr(PyTuple_GetItem(item, 0));
-    span->dtype = (Dtype)dtype;
-    span->ndim = (int)PyTuple_Size(sizes);
-    int is_valid = dtype >= 0 && dtype < DTYPE_COUNT && PyTuple_Size(strides) == span->ndim;
-    for (int i = 0; is_valid && i < span->ndim; i++) {
-        span->dims[i].size = PyLong_AsLongLong(PyTuple_GetItem(sizes, i));
-        span->dims[i].stride = PyLong_AsLongLong(PyTuple_GetItem(strides, i));
-        is_valid = span->dims[i].size >= 0 && span->dims[i].stride >= 0;
-    }
-    if (PyErr_Occurred())
-        return -1;
-    if (is_valid)
-        simplify_span(span);
-    if (!is_valid || (span->count && !span->data)) {
-        PyErr_SetString(PyExc_ValueError, "a span has a bad address, dtype, size or stride");
-        return -1;
-    }
-    return 0;
-}
-
-/* On success the caller frees batch->spans. */
-static int read_batch(PyObject *list, Batch *batch)
-{
-    const Py_ssize_t count = PyList_Size(list);
-    if (count < 0)
-        return -1;
-    size_t dim_count = 0;
-    for (Py_ssize_t i = 0; i < count; i++) {
-        PyObject *item = PyList_GetItem(list, i);
-        const Py_ssize_t ndim = PyTuple_Size(item) == 4 ? PyTuple_Size(PyTuple_GetItem(item, 2)) : -1;
-        if (ndim < 0 || ndim > MAX_DIMS) {
-            PyErr_SetString(PyExc_ValueError, "a span is (address, dtype, sizes, strides), in at most 64 dimensions");
-            return -1;
-        }
-        dim_count += (size_t)ndim + 1;
-    }
-    batch->count = (size_t)count;
-    batch->spans = malloc(batch->count * sizeof(Span) + (batch->count + 1) * sizeof(int64_t) + dim_count * sizeof(Dim));
-    if (!batch->spans) {
-        PyErr_NoMemory();
-        return -1;
-    }
-    batch->offsets = (int64_t *)(batch->spans + count);
-    batch->offsets[0] = 0;
-    Dim *dims = (Dim *)(batch->offsets + count + 1);
-    for (Py_ssize_t i = 0; i < count; i++) {
-        Span *span = &batch->spans[i];
-        span->dims = dims;
-        if (read_span(PyList_GetItem(list, i), span) < 0) {
-            free(batch->spans);
-            return -1;
-        }
-        dims += span->ndim;
-        batch->offsets[i + 1] = batch->offsets[i] + span->count;
-    }
-    return 0;
-}
-
 static PyThreadState *begin_work(const Batch *batch)
 {
     return batch->offsets[batch->count] >= GIL_FREE_ELEMENTS ? PyEval_SaveThread() : NULL;
@@ -101,13 +27,21 @@ static void end_work(PyThreadState *state)
         PyEval_RestoreThread(state);
 }
 
+static PyObject *finish(Batch *batch, PyObject *result)
+{
+    PyObject *pair = result ? PyTuple_Pack(2, result, batch->others) : NULL;
+    Py_XDECREF(result);
+    free_batch(batch);
+    return pair;
+}
+
 static PyObject *measure(PyObject *self, PyObject *args)
 {
     PyObject *list;
     double eps, divisor;
     int threads;
     Batch batch;
-    if (!PyArg_ParseTuple(args, "Oddi", &list, &eps, &divisor, &threads) || read_batch(list, &batch) < 0)
+    if (!PyArg_ParseTuple(args, "Oddi", &list, &eps, &divisor, &threads) || read_batch(list, 0, &batch) < 0)
         return NULL;
     PyObject *result = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(batch.count * sizeof(Row)));
     if (result) {
@@ -126,16 +60,16 @@ static PyObject *measure(PyObject *self, PyObject *args)
             result = PyErr_NoMemory();
         }
     }
-    free(batch.spans);
-    return result;
+    return finish(&batch, result);
 }
 
 static PyObject *copy(PyObject *self, PyObject *args)
 {
     PyObject *list;
+    long long limit;
     int threads;
     Batch batch;
-    if (!PyArg_ParseTuple(args, "Oi", &list, &threads) || read_batch(list, &batch) < 0)
+    if (!PyArg_ParseTuple(args, "OLi", &list, &limit, &threads) || read_batch(list, limit, &batch) < 0)
         return NULL;
     PyObject *result = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(batch.offsets[batch.count] * sizeof(double)));
     if (result) {
@@ -144,20 +78,20 @@ static PyObject *copy(PyObject *self, PyObject *args)
         copy_spans(batch.spans, batch.offsets, batch.count, threads, out);
         end_work(state);
     }
-    free(batch.spans);
-    return result;
+    return finish(&batch, result);
 }
 
 static PyObject *measure_change(PyObject *self, PyObject *args)
 {
     PyObject *list, *before, *result = NULL;
     double eps;
+    long long limit;
     int threads;
     Batch batch;
-    if (!PyArg_ParseTuple(args, "OSdi", &list, &before, &eps, &threads) || read_batch(list, &batch) < 0)
+    if (!PyArg_ParseTuple(args, "OLSdi", &list, &limit, &before, &eps, &threads) || read_batch(list, limit, &batch) < 0)
         return NULL;
     if ((size_t)PyBytes_Size(before) != batch.offsets[batch.count] * sizeof(double))
-        PyErr_SetString(PyExc_ValueError, "the copy was taken from spans of other sizes");
+        PyErr_SetString(PyExc_ValueError, "the copy was taken from tensors of other sizes");
     else
         result = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(batch.count * sizeof(Row)));
     if (result) {
@@ -167,8 +101,7 @@ static PyObject *measure_change(PyObject *self, PyObject *args)
         measure_changes(batch.spans, batch.offsets, batch.count, copies, (Settings){chosen, eps, threads}, rows);
         end_work(state);
     }
-    free(batch.spans);
-    return result;
+    return finish(&batch, result);
 }
 
 static PyObject *instruction_sets(PyObject *self, PyObject *unused)
@@ -210,10 +143,12 @@ static PyObject *join_thread_pool(PyObject *self, PyObject *unused)
 }
 
 static PyMethodDef METHODS[] = {
-    {"measure", measure, METH_VARARGS, "measure(spans, eps, divisor, threads): a row for each span / divisor."},
-    {"copy", copy, METH_VARARGS, "copy(spans, threads): the spans' elements as doubles."},
+    {"measure", measure, METH_VARARGS, "measure(tensors, eps, divisor, threads): a row for each tensor / divisor."},
+    {"copy", copy, METH_VARARGS, "copy(tensors, limit, threads): at most `limit` elements of each, as doubles."},
     {"measure_change", measure_change, METH_VARARGS,
-     "measure_change(spans, copy, eps, threads): a row for each span's change since the copy."},
+     "measure_change(tensors, limit, copy, eps, threads): a row for each one's change since the copy."},
+    {"describe_with", describe_with, METH_VARARGS,
+     "describe_with(span_of, Tensor, Parameter, exchange): how to read tensors; true if through DLPack."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "Those that this processor has, best first."},
     {"instruction_set", instruction_set, METH_NOARGS, "The one in use."},
     {"use_instruction_set", use_instruction_set, METH_VARARGS, "Switch to another, for tests and benchmarks."},

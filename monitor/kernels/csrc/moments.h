@@ -29,7 +29,7 @@ typedef struct {
     const char *data;
     Dtype dtype;
     int ndim;
-    Dim *dims;
+    Dim *dims, only_dim; /* most spans need no more room than only_dim */
     int64_t count;
     double repeats;
 } Span;
@@ -75,6 +75,7 @@ typedef struct {
 } Settings;
 
 void simplify_span(Span *span);
+int narrow_to_sample(Span *span, int64_t limit);
 int measure_spans(const Span *spans, size_t count, Settings settings, Row *rows);
 void copy_spans(const Span *spans, const int64_t *offsets, size_t count, int threads, double *out);
 void measure_changes(const Span *spans, const int64_t *offsets, size_t count, const double *before,

@@ -1,4 +1,5 @@
 /* Walks strided tensors block by block, in chunks that threads can share. */
+#include <math.h>
 #include <stdlib.h>
 
 #include "moments.h"
@@ -45,6 +46,32 @@ void simplify_span(Span *span)
         else
             dims[span->ndim++] = dims[i];
     }
+}
+
+static int64_t common_factor(int64_t a, int64_t b) { return b ? common_factor(b, a % b) : a; }
+
+/* The grid of sample_grid in sampling.py. Returns 0 unless the elements fill their memory. */
+int narrow_to_sample(Span *span, int64_t limit)
+{
+    const int64_t count = span->count;
+    if (count == 0 || span->ndim > 1 || span->dims[0].stride != 1 || span->repeats != 1)
+        return 0;
+    int64_t spacing = (count - 1) / limit + 1;
+    while (common_factor(count, spacing) != 1)
+        spacing++;
+    span->count = (count - 1) / spacing + 1;
+    span->dims[0] = (Dim){span->count, spacing};
+    span->repeats = (double)count / (double)span->count;
+    return 1;
+}
+
+static Row repeated(Row row, double repeats)
+{
+    row.count = rint(row.count * repeats);
+    row.nans = rint(row.nans * repeats);
+    row.infs = rint(row.infs * repeats);
+    row.zeros = rint(row.zeros * repeats);
+    return row;
 }
 
 /* Where element `index` lies, and how many follow it, itself included, in the innermost dimension. */
@@ -150,11 +177,7 @@ int measure_spans(const Span *spans, size_t count, Settings settings, Row *rows)
         Row row = EMPTY_ROW;
         for (; next < total && chunks[next].span == &spans[i]; next++)
             merge_rows(&row, &chunks[next].row);
-        row.count *= spans[i].repeats;
-        row.nans *= spans[i].repeats;
-        row.infs *= spans[i].repeats;
-        row.zeros *= spans[i].repeats;
-        rows[i] = row;
+        rows[i] = repeated(row, spans[i].repeats);
     }
     free(chunks);
     return 0;
@@ -186,7 +209,8 @@ static void compare_range(void *context, size_t first, size_t end)
     const SampleJob *job = context;
     for (size_t i = first; i < end; i++) {
         const Span *span = &job->spans[i];
-        job->rows[i] = measure_range(span, 0, span->count, job->copies + job->offsets[i], &job->settings);
+        const Row row = measure_range(span, 0, span->count, job->copies + job->offsets[i], &job->settings);
+        job->rows[i] = repeated(row, span->repeats);
     }
 }
 

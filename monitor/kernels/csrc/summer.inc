@@ -29,6 +29,8 @@ JOIN(NAME, _loop)(const char *data, size_t count, Pivot pivot, double zero_below
         VECTOR sum_a = zero, sum_b = zero, squares_a = zero, squares_b = zero;
         for (; data < run_end; data += step) {
             VECTOR a, b;
+            for (size_t line = 0; line < step; line += CACHE_LINE)
+                __builtin_prefetch((const void *)((uintptr_t)data + PREFETCH_AHEAD + line));
             LOAD(data, a, b);
             low = LOWER(low, LOWER(a, b));
             high = HIGHER(high, HIGHER(a, b));

@@ -8,6 +8,10 @@
 
 #include "moments.h"
 
+/* The processor's own prefetching stops while a block's sums are folded. A prefetch never faults. */
+#define CACHE_LINE 64
+#define PREFETCH_AHEAD 4096
+
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)
 

@@ -1,0 +1,23 @@
+/* A Python list of tensors as spans. The caller keeps the tensors alive. */
+#ifndef TRAINERMON_BATCH_H
+#define TRAINERMON_BATCH_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "moments.h"
+
+typedef struct {
+    size_t count;
+    Span *spans;
+    int64_t *offsets; /* of each span among all elements; the last is their total */
+    PyObject *others; /* the positions of the items that have no span */
+} Batch;
+
+PyObject *describe_with(PyObject *self, PyObject *args);
+
+/* With a `sample_limit` above 0, each span is that of the tensor's sample. On success, free the batch. */
+int read_batch(PyObject *list, int64_t sample_limit, Batch *batch);
+void free_batch(Batch *batch);
+
+#endif
