@@ -4,6 +4,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 STEPS ?= 1000
 SERVE ?= 1
+RANKS ?= 1
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
@@ -13,7 +14,7 @@ PEER := $(VENV)/peer
 .PHONY: demo test test-quick lint bench clean
 
 demo: $(VENV)/.package
-	$(BIN)/trainermon demo --steps $(STEPS) $(if $(filter 0,$(SERVE)),--no-serve)
+	$(BIN)/trainermon demo --steps $(STEPS) --ranks $(RANKS) $(if $(filter 0,$(SERVE)),--no-serve)
 
 test: lint
 	$(BIN)/pytest

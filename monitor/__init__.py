@@ -11,19 +11,24 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from monitor.comm_debug import CommDebugMode
     from monitor.config import Config, ConfigError
     from monitor.probes import probe
     from monitor.records import Frame, Key
     from monitor.sinks import sink
     from monitor.stats import Moments, statistic
-    from monitor.store import Run, RunError, open_run
+    from monitor.store import IncompleteWarning, Run, RunError, open_run
+    from monitor.tracker import ModuleTracker
     from monitor.trainer import TrainerMon
 
 _HOMES = {
+    "CommDebugMode": "comm_debug",
     "Config": "config",
     "ConfigError": "config",
     "Frame": "records",
+    "IncompleteWarning": "store",
     "Key": "records",
+    "ModuleTracker": "tracker",
     "Moments": "stats",
     "Run": "store",
     "RunError": "store",
@@ -35,10 +40,13 @@ _HOMES = {
 }
 
 __all__ = [
+    "CommDebugMode",
     "Config",
     "ConfigError",
     "Frame",
+    "IncompleteWarning",
     "Key",
+    "ModuleTracker",
     "Moments",
     "Run",
     "RunError",

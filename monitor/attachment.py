@@ -8,14 +8,17 @@ import os
 import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import replace
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
-from monitor.launch import find_rank, is_recorded
+from monitor.config import Config
+from monitor.launch import RunFolder, can_agree, is_recorded, job_number
 from monitor.loop import StepTracker, Target
 from monitor.loop.interception import guarded
+from monitor.loop.ranks import find_rank
+from monitor.notes import Notes
 from monitor.probes import PROBES
 from monitor.probes.manual import ManualProbe
 from monitor.recording import Recorder, Writer
@@ -30,19 +33,25 @@ _OPEN: list[Attachment] = []
 class Attachment:
     def __init__(
         self,
-        attempt: Attempt,
+        config: Config,
+        notes: Notes,
+        folder: RunFolder,
+        first_step: int,
+        summary_writer: Any,
         models: Mapping[str, nn.Module],
         optimizers: Mapping[str, Optimizer],
     ) -> None:
         _close_abandoned()
         self.is_open = True
         self.is_abandoned = False
-        self._attempt = attempt
-        self._notes = attempt.notes
+        self._config, self._notes, self._folder = config, notes, folder
+        self._first_step, self._summary_writer = first_step, summary_writer
+        # Now if possible: by the time the monitor closes, the process group and its store may be gone.
+        self._attempt = self._find_place() if can_agree() else None
         self._sinks = {name: SINKS[name] for name in SINKS}
         self._writer: Writer | None = None
         self._is_rank_settled = False
-        self.recorder = Recorder(attempt.config, attempt.notes, attempt.first_step, self._submit)
+        self.recorder = Recorder(config, notes, first_step, self._submit)
         self._target = Target(models, optimizers, self.recorder)
         self._steps = StepTracker(self._target, self.recorder)
         self.manual = ManualProbe(self._target, self.recorder, self._steps)
@@ -82,7 +91,7 @@ class Attachment:
             stack.callback(finalizer.detach)
         for name in PROBES:
             try:
-                PROBES[name](self._attempt.config).attach(self._target, self.recorder, stack)
+                PROBES[name](self._config).attach(self._target, self.recorder, stack)
             except Exception as error:
                 self._notes.failure(name, error)
         self._steps.attach(stack)
@@ -110,11 +119,15 @@ class Attachment:
         """Started late, since the process group that tells the rank may be made after the monitor."""
         if not self._is_rank_settled:
             self._is_rank_settled = True
-            rank, world_size = find_rank() or (0, 1)
-            if is_recorded(self._attempt.config, rank, world_size, self._notes):
-                attempt = replace(self._attempt, rank=rank, world_size=world_size)
+            attempt = self._attempt or self._find_place()
+            if is_recorded(self._config, attempt.rank, attempt.world_size, self._notes):
                 self._writer = Writer(attempt, self._sinks, self._report_writer_cost)
         return self._writer
+
+    def _find_place(self) -> Attempt:
+        folder, (rank, world_size), step = self._folder.settle(), find_rank() or (0, 1), self._first_step
+        job = job_number(folder, step)
+        return Attempt(self._config, folder, rank, world_size, step, self._notes, self._summary_writer, job)
 
     def _report_writer_cost(self, seconds: float) -> None:
         self.recorder.writer_seconds = seconds
@@ -127,10 +140,10 @@ class Attachment:
                 "the optimizer never stepped while it was monitored, so there is no finished step to record. "
                 "Pass monitor() the optimizer that training uses."
             )
-        elif self.recorder.step <= self._attempt.config.start_step:
+        elif self.recorder.step <= self._config.start_step:
             self._notes.say(
                 f"nothing was recorded, as training ended at step {self.recorder.step}, before start_step "
-                f"({self._attempt.config.start_step})."
+                f"({self._config.start_step})."
             )
         writer.close()
 

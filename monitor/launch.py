@@ -1,30 +1,26 @@
-"""Which rank this process is, and where its run goes."""
+"""Which ranks record, and how they agree on a folder and on a name for the job without a collective."""
 
 from __future__ import annotations
 
 import os
 import time
+from collections import Counter
+from datetime import timedelta
 from itertools import count
 from pathlib import Path
 
 import torch.distributed as dist
 
+from monitor import torch_private
 from monitor.config import Config
-from monitor.notes import Notes
+from monitor.loop.ranks import find_rank, has_process_group
+from monitor.notes import Notes, quoted
 
 DEFAULT_PARENT = "monitor_output"
+STORE_TIMEOUT = timedelta(seconds=10)
 
 _folders_in_use: set[Path] = set()
-
-
-def find_rank() -> tuple[int, int] | None:
-    """The rank and the world size, from the process group or else from the launcher's variables."""
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
-    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    if rank.isdecimal():
-        return int(rank), int(world_size) if world_size.isdecimal() else int(rank) + 1
-    return None
+_times_agreed: Counter[str] = Counter()
 
 
 def is_recorded(config: Config, rank: int, world_size: int, notes: Notes) -> bool:
@@ -38,10 +34,69 @@ def is_recorded(config: Config, rank: int, world_size: int, notes: Notes) -> boo
     return rank in config.ranks
 
 
-def run_folder(config: Config) -> Path:
+class RunFolder:
     """Absolute, so that the script may change its directory. A default folder is never one in use."""
-    if config.output_dir is not None:
-        return config.output_dir.expanduser().absolute()
+
+    def __init__(self, config: Config, notes: Notes) -> None:
+        self._notes = notes
+        self._is_settled = config.output_dir is not None
+        self._path = _unused_folder() if config.output_dir is None else config.output_dir.expanduser().absolute()
+        if can_agree():
+            self.settle()
+
+    def settle(self) -> Path:
+        """Late where need be, as the process group may be made after the monitor."""
+        if not self._is_settled and _world_size() > 1:
+            if (name := _agree("folder", self._path.name)) is not None:
+                self._path = self._path.with_name(name)
+                _folders_in_use.add(self._path)
+            else:
+                self._notes.say(
+                    f"the ranks have no store through which to agree on a folder, so this one writes to "
+                    f"{quoted(self._path)} and others may not. Set output_dir."
+                )
+        self._is_settled = True
+        return self._path
+
+
+def job_number(folder: Path, first_step: int) -> int:
+    """When the job's first rank got here, in microseconds. 0 if the ranks have no way to agree."""
+    now = time.time_ns() // 1000
+    if _world_size() == 1:
+        return now
+    # torchrun keeps its store when it restarts the workers.
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return int(_agree(ascii(f"job/{restarts}/{first_step}/{folder.name}"), str(now)) or 0)
+
+
+def can_agree() -> bool:
+    return has_process_group() or _has_agent_store()
+
+
+def _agree(topic: str, proposal: str) -> str | None:
+    """The first rank's proposal stands. No rank waits for another, so it is safe with a monitor on only some."""
+    _times_agreed[topic] += 1
+    try:
+        if _has_agent_store():
+            address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+            store = dist.TCPStore(*address, timeout=STORE_TIMEOUT)
+        else:
+            store = torch_private.default_store()
+        return str(store.compare_set(f"trainermon/{topic}/{_times_agreed[topic]}", "", proposal).decode())
+    except (AttributeError, KeyError, RuntimeError, ValueError):
+        return None  # there is no store, or its host has gone
+
+
+def _has_agent_store() -> bool:
+    """torchrun's own, which is there before the process group is."""
+    return dist.is_available() and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def _world_size() -> int:
+    return (find_rank() or (0, 1))[1]
+
+
+def _unused_folder() -> Path:
     first = Path(DEFAULT_PARENT, time.strftime("%Y-%m-%d_%H-%M-%S")).absolute()
     candidates = (first.with_name(f"{first.name}_{number}") if number > 1 else first for number in count(1))
     folder = next(each for each in candidates if each not in _folders_in_use and not os.path.exists(each))  # noqa: PTH110

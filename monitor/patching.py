@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,7 +15,8 @@ Member = TypeVar("Member")
 @contextmanager
 def wrapped(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
     """Replaces a function of a module or class with `wrap(function)`."""
-    original = getattr(owner, name)
+    # A plain getattr would unwrap a method of a C++ class, which would then be put back unbound.
+    original = inspect.getattr_static(owner, name)
     replacement = functools.wraps(original)(wrap(original))
     setattr(owner, name, replacement)
     try:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from monitor.notes import Notes
+from monitor.shares import ShareTable
 from monitor.stats import Column, Moments
 from monitor.stats.moments import Indices
 
@@ -21,6 +22,10 @@ if TYPE_CHECKING:
     from monitor.config import Config
     from monitor.loop import Target
     from monitor.recording import Recorder
+
+
+#: The name of the top module.
+ROOT = "(root)"
 
 
 class Key(NamedTuple):
@@ -35,6 +40,7 @@ class KeyTable:
 
     def __init__(self) -> None:
         self.keys: list[Key] = []
+        self.shares = ShareTable(self.keys)
         self._ids: dict[tuple[str, str, bool], int] = {}
         self._kind_codes: dict[str, int] = {}
         self._adding = threading.Lock()
@@ -75,6 +81,27 @@ class KeyTable:
         return values
 
 
+@dataclass(slots=True)
+class Collective:
+    """One call of a collective on one rank. docs/distributed.md explains each field."""
+
+    seq: int
+    op: str
+    group: str
+    site: str
+    module: str
+    bytes: int
+    phase: str
+    members: str
+    peer: int
+    #: Counts all of the rank's calls. A call that is waited for after its step is sent again, with the same number.
+    order: int
+    seconds: float = 0.0
+    observed: bool = False
+    #: None until its step has ended.
+    step: int | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Frame:
     """One step of one rank: a row for each key, in order of execution, and the step's scalars.
@@ -91,6 +118,9 @@ class Frame:
     #: Counts in the bins of `monitor.stats.histograms`, by key id.
     histograms: Mapping[int, Column] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    collectives: tuple[Collective, ...] = ()
+    #: In a job of several ranks, the norm of each of `ShareTable.portions`, by label.
+    portions: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def keys(self) -> list[Key]:
@@ -104,7 +134,7 @@ class Frame:
         return replace(self, key_ids=self.key_ids[:0], moments=self.moments[:0], histograms={})
 
     def only_rows(self) -> Frame:
-        return replace(self, scalars={}, notes=())
+        return replace(self, scalars={}, notes=(), collectives=(), portions={})
 
 
 @dataclass(frozen=True)
@@ -120,6 +150,8 @@ class Attempt:
     notes: Notes
     #: The user's own SummaryWriter, if they gave one.
     summary_writer: Any = None
+    #: The same on all ranks that started together, and larger for a later start. 0 if the ranks could not agree.
+    job: int = 0
 
 
 class Probe(Protocol):

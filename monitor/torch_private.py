@@ -5,11 +5,14 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from itertools import accumulate
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.modules import module as module_internals
 from torch.utils.tensorboard.writer import FileWriter, SummaryWriter
 
@@ -20,13 +23,19 @@ Wrap = Callable[[Any], Any]
 #: The attributes under which torch's wrappers keep the module that they wrap.
 COMPILED_CHILD = "_orig_mod"
 WRAPPED_CHILDREN = (COMPILED_CHILD, "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+#: The name under which FSDP1 puts its flat parameter on the wrapped module.
+FLAT_PARAMETER = "_flat_param"
 
 _STEP_WRAPPER_CODE = torch.optim.Optimizer.profile_hook_step(print).__code__
+_MODULE_CALL_CODE = nn.Module._call_impl.__code__
+_ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
 
 #: The running backward pass. -1 outside one; nested passes have larger numbers.
 graph_task_id: Callable[[], int] = torch._C._current_graph_task_id
 #: The number that this thread's next autograd node will get.
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+#: The autograd node that this thread is running, or whose hooks it is running.
+current_node: Callable[[], Any] = torch._C._current_autograd_node
 is_in_function_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 is_transformed: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 
@@ -44,9 +53,18 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
-def gradient_marks(parameters: list[nn.Parameter]) -> list[tuple[int, int] | None]:
-    """For each parameter, a value that changes when its gradient is replaced or written to."""
-    return [None if (grad := p.grad) is None else (id(grad), grad._version) for p in parameters]
+def write_mark(tensor: Tensor | None) -> tuple[int, int] | None:
+    """Changes when the tensor is replaced or written to."""
+    return None if tensor is None else (id(tensor), tensor._version)
+
+
+def after_backward_nodes(callback: Callable[[], None]) -> None:
+    """Runs once the running backward pass has no node left, after the callbacks that were queued earlier."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_backward_engine(frame: FrameType) -> bool:
+    return frame.f_code is _ENGINE_CODE
 
 
 def is_in_custom_function() -> bool:
@@ -93,8 +111,19 @@ def keywords_of_current_call() -> dict[str, Any]:
 
 
 def is_called_recursively(module: nn.Module) -> bool:
-    calls = (frame for frame in _frames() if frame.f_code is nn.Module._call_impl.__code__)
+    calls = (frame for frame in _frames() if frame.f_code is _MODULE_CALL_CODE)
     return sum(frame.f_locals["self"] is module for frame in calls) > 1
+
+
+def is_in_module_call() -> bool:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not _MODULE_CALL_CODE:
+        frame = frame.f_back
+    return frame is not None
+
+
+def top_frame_of(thread_id: int) -> FrameType | None:
+    return sys._current_frames().get(thread_id)
 
 
 def _frames() -> Iterator[FrameType]:
@@ -149,3 +178,141 @@ def current_loss_scale(scaler: torch.amp.GradScaler) -> Tensor | None:
 def is_in_optimizer_step() -> bool:
     """Whether the wrapper that runs an optimizer's hooks is on this thread's stack."""
     return any(frame.f_code is _STEP_WRAPPER_CODE for frame in _frames())
+
+
+def is_symbolic(tensor: Tensor) -> bool:
+    """It has no values, as while torch.compile traces."""
+    return tensor.is_meta or isinstance(tensor, FakeTensor)
+
+
+def sparse_bytes(tensor: Tensor) -> int:
+    return tensor._values().nbytes + tensor._indices().nbytes
+
+
+def as_distributed(tensor: Tensor) -> tuple[Tensor, Any, tuple[Any, ...]] | None:
+    """A DTensor's local tensor, mesh and placements. `to_local()` would add to the graph."""
+    spec: Any = getattr(tensor, "_spec", None)
+    local = None if spec is None else getattr(tensor, "_local_tensor", None)
+    return None if local is None else (local, spec.mesh, spec.placements)
+
+
+def local_values(tensor: Tensor) -> Tensor:
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def as_awaited(tensor: Any) -> tuple[Tensor, bool] | None:
+    """The memory of a functional collective's result, and whether it has been waited for."""
+    return (tensor.elem, tensor.completed) if hasattr(type(tensor), "_get_acs_underlying_tensor") else None
+
+
+@contextmanager
+def intercepted(operator: str, make_kernel: Callable[[Any, Callable[..., Any]], Any]) -> Iterator[None]:
+    """Puts `make_kernel(schema, run_operator)` in the way of each call, unless this torch lacks the operator.
+
+    BackendSelect is the one dispatch key that every call passes, from C++ and in inference mode too. The kernel
+    and `run_operator` take the dispatch keys, and then the operator's arguments.
+    """
+    namespace, name = operator.split("::")
+    if (packet := getattr(getattr(torch.ops, namespace), name, None)) is None:
+        yield
+        return
+    # Unlike `get_kernel(...).call_boxed`, this lets go of the GIL while the operator blocks.
+    redispatch, key = packet.default.redispatch, torch._C.DispatchKey.BackendSelect
+    kernel = make_kernel(packet.default._schema, lambda keys, *args: redispatch(keys.remove(key), *args))
+    library = torch.library.Library(namespace, "IMPL")
+    try:
+        library.impl(name, kernel, "BackendSelect", with_keyset=True)
+        yield
+    finally:
+        library._destroy()
+
+
+def intercept_wait_tensor(make_kernel: Callable[[Any, Callable[..., Any]], Any]) -> AbstractContextManager[None]:
+    """The operator through which functional collectives are waited for."""
+    return intercepted("_c10d_functional::wait_tensor", make_kernel)
+
+
+@contextmanager
+def wrap_coalescing(wrap_start: Wrap, wrap_end: Wrap) -> Iterator[None]:
+    """Between these two, NCCL only queues each call, and the second returns one handle for them all."""
+    group = torch.distributed.ProcessGroup
+    with wrapped(group, "_start_coalescing", wrap_start), wrapped(group, "_end_coalescing", wrap_end):
+        yield
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def pipeline_stage_class() -> Any:
+    """None unless the script has imported it, which takes a while."""
+    return getattr(sys.modules.get("torch.distributed.pipelining.stage"), "_PipelineStageBase", None)
+
+
+@dataclass(frozen=True)
+class FlatPart:
+    """One parameter within a flat parameter of FSDP1."""
+
+    flat: nn.Parameter
+    #: None without `use_orig_params`.
+    original: nn.Parameter | None
+    places: list[tuple[nn.Module, str]]
+    in_whole: slice
+    #: None if none of it is in this rank's shard.
+    in_shard: slice | None
+    shard_size: int
+    shard_index: int
+
+
+def flat_parameter(module: nn.Module) -> Any:
+    """None unless the module is an FSDP1 wrapper with parameters of its own."""
+    return getattr(vars(module).get("_handle"), "flat_param", None)
+
+
+def is_flat_unit(module: nn.Module) -> bool:
+    return flat_parameter(module) is not None
+
+
+def flat_parts(module: nn.Module) -> Iterator[FlatPart]:
+    if (flat := flat_parameter(module)) is None:
+        return
+    sizes, size = flat._numels_with_padding, flat._sharded_size.numel()
+    windows = [slice(end - count, end) for count, end in zip(sizes, accumulate(sizes), strict=True)]
+    windows = [window for window, is_padding in zip(windows, flat._is_padding_mask, strict=True) if not is_padding]
+    places = {(info.module, info.param_name): [(info.module, info.param_name)] for info in flat._param_infos}
+    for tied in flat._shared_param_infos:
+        places[tied.prim_module, tied.prim_param_name].append((tied.module, tied.param_name))
+    originals = flat._params or [None] * len(windows)
+    for original, owners, window, held in zip(
+        originals, places.values(), windows, flat._shard_param_infos, strict=True
+    ):
+        in_shard = slice(held.offset_in_shard, held.offset_in_shard + held.numel_in_shard) if held.in_shard else None
+        index = (window.start + (held.intra_param_start_idx or 0)) // size
+        yield FlatPart(flat, original, owners, window, in_shard, size, index)
+
+
+class FullyShardedPart:
+    """One parameter under FSDP2."""
+
+    def __init__(self, inner: Any) -> None:
+        self._inner, info = inner, inner._module_info
+        self.sharded: nn.Parameter = inner.sharded_param
+        self.places = [(info.module, info.param_name), *zip(info.shared_modules, info.shared_param_names, strict=True)]
+        self.data_parallel_dimensions: int = inner.mesh_info.mesh.ndim
+
+    @property
+    def gathered(self) -> nn.Parameter | None:
+        """None before the first forward pass, and then always the same object."""
+        return getattr(self._inner, "_unsharded_param", None)
+
+    def unreduced_gradients(self) -> tuple[Tensor | None, Tensor | None]:
+        """The gathered parameter's, and the sum of earlier ones where FSDP keeps that apart."""
+        return getattr(self.gathered, "grad", None), self._inner.unsharded_accumulated_grad
+
+
+def fully_sharded_parts(module: Any) -> list[FullyShardedPart]:
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return []
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [FullyShardedPart(inner) for group in groups if group for inner in group.fsdp_params]

@@ -15,11 +15,11 @@ from torch.optim import Optimizer
 from monitor.attachment import Attachment
 from monitor.config import ConfigSource, load_config
 from monitor.kernels import Kernels, native
-from monitor.launch import find_rank, is_recorded, run_folder
+from monitor.launch import RunFolder, is_recorded
+from monitor.loop.ranks import find_rank
 from monitor.loop.target import Models, Optimizers, by_label
 from monitor.notes import Notes
 from monitor.probes.manual import ManualProbe
-from monitor.records import Attempt
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard.writer import SummaryWriter
@@ -40,9 +40,8 @@ class TrainerMon:
 
     def __init__(self, config: ConfigSource = None, **overrides: Any) -> None:
         self.config = load_config(config, **overrides)
-        #: The run's folder, for `open_run` and TensorBoard.
-        self.output_dir: Path = run_folder(self.config)
         self._notes = Notes(self.config.strict)
+        self._folder = RunFolder(self.config, self._notes)
         self._attachment: Attachment | None = None
         self._was_attached = False
 
@@ -69,9 +68,13 @@ class TrainerMon:
         if place is not None and not is_recorded(self.config, *place, self._notes):
             return self
         self._say_what_is_missing(step)
-        attempt = Attempt(self.config, self.output_dir, *(place or (0, 1)), step, self._notes, writer)
-        self._attachment = Attachment(attempt, models, optimizers)
+        self._attachment = Attachment(self.config, self._notes, self._folder, step, writer, models, optimizers)
         return self
+
+    @property
+    def output_dir(self) -> Path:
+        """The run's folder, for `open_run` and TensorBoard."""
+        return self._folder.settle()
 
     @property
     def step(self) -> int:

@@ -149,8 +149,8 @@ def test_terminal_escapes_in_a_key_stay_text():
     ("preset", "on"),
     [
         ("light", {"gradients", "system"}),
-        ("default", {"activations", "gradients", "weights", "optimizer", "system"}),
-        ("full", {"activations", "inputs", "gradients", "weights", "optimizer", "system", "histograms"}),
+        ("default", {"activations", "gradients", "weights", "optimizer", "system", "collectives"}),
+        ("full", {"activations", "inputs", "gradients", "weights", "optimizer", "system", "collectives", "histograms"}),
     ],
 )
 def test_presets(preset, on):
@@ -173,7 +173,7 @@ def test_the_manual_lists_every_key():
     manual = (REPOSITORY / "docs/config.md").read_text()
     options = {name for _, value in Config() if hasattr(value, "enabled") for name in type(value).model_fields}
     undocumented = {key for key in {*Config.model_fields, *options} if f"`{key}`" not in manual}
-    assert undocumented <= {"pre", "include", "blacklist", "skip", "log_only"}
+    assert undocumented == set()
 
 
 def test_default_folders_are_named_by_time_and_never_shared(tmp_path):

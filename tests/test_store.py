@@ -2,14 +2,16 @@
 
 import json
 import shutil
+from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from monitor import RunError, open_run
-from monitor.store import layout, reader, streams
+from monitor.store import index, layout, streams, windows
 from monitor.store.filters import NumberFilter
 from tests.harness import data, mlp, run_python, sgd, train
 
@@ -81,13 +83,16 @@ def test_a_number_filter_agrees_with_a_set(wanted, first, length):
     numbers = {number for item in wanted for number in (item if isinstance(item, range) else [item])}
     chosen = NumberFilter(wanted, "steps")
     assert chosen.overlaps(first, first + length) == bool(numbers & set(range(first, first + length + 1)))
+    assert chosen.mask_of_spans(np.array([first]), np.array([first + length]))[0] >= chosen.overlaps(
+        first, first + length
+    )
     assert set(chosen.mask(pa.array(range(31)).to_numpy()).nonzero()[0]) == numbers
 
 
 def test_only_the_segments_asked_for_are_opened(record, short_segments, monkeypatch):
     attempt(record, 0, 12)
     opened = []
-    monkeypatch.setattr(reader, "read_batches", lambda path, table: opened.append(path.name) or [])
+    monkeypatch.setattr(index.Stream, "refresh", lambda stream, size: opened.append(Path(stream.path).name))
     open_run("run").stats(steps=[5, 6])
     assert opened == ["stats.000000004-000000007.1.arrows"]
 
@@ -141,6 +146,26 @@ def test_a_stream_cut_anywhere_gives_its_whole_steps(record, tmp_path):
     assert counts == {0, len(whole) // 3, 2 * len(whole) // 3}
 
 
+@pytest.mark.parametrize("table", ["stats", "scalars"])
+def test_a_stream_with_a_damaged_byte_never_crashes_the_reader(record, tmp_path, table):
+    attempt(record, 0, 2, targets=["0.bias"])
+    (path,) = tmp_path.glob(f"run/rank0/attempt0/{table}.*")
+    content, lengths = path.read_bytes(), set()
+    for position in range(0, len(content), 3):
+        path.write_bytes(content[:position] + bytes([content[position] ^ 0x85]) + content[position + 1 :])
+        lengths.add(len(getattr(open_run("run"), table)()))
+    assert len(lengths) > 2
+
+
+def test_windows_of_any_size_give_the_same_rows(record, monkeypatch):
+    attempt(record, 0, 9)
+    run = open_run("run")
+    whole = run.stats(), run.scalars(), run.stats(name="0.bias")
+    monkeypatch.setattr(windows, "WINDOW_ROWS", 50)
+    assert len(list(run.stats_in_parts())) > 3
+    assert (run.stats(), run.scalars(), run.stats(name="0.bias")) == whole
+
+
 def test_what_is_not_a_run_is_refused_with_the_cause(record, tmp_path):
     attempt(record, 0, 1)
     for path, cause in [("missing", "does not exist"), (".", 'Did you mean ".*/run"'), ("run/rank0", 'mean ".*/run"')]:
@@ -171,7 +196,13 @@ def test_the_files_are_plain_arrow_streams(record, tmp_path):
     first = pa.ipc.open_stream(path).read_all().to_pylist()[0]
     batch = data(0).double()
     moments = [30, 0, 0, 0, batch.min(), batch.max(), batch.mean(), batch.std(correction=0)]
-    assert first == {"step": 0, "key": "input/(root)", "moments": pytest.approx([float(each) for each in moments])}
+    assert first == {
+        "step": 0,
+        "key": "input/(root)",
+        "shard": -1,
+        "shards": 0,
+        "moments": pytest.approx([float(each) for each in moments]),
+    }
 
 
 def test_reading_and_exporting_need_no_torch(record):

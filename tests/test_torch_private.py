@@ -2,6 +2,8 @@
 
 import ast
 import re
+import sys
+import threading
 
 import torch
 from torch import nn
@@ -11,6 +13,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from monitor import torch_private as private
 from tests.harness import REPOSITORY, Function, data, mlp, sgd
+from tests.ranks import on_ranks
 
 
 def test_no_other_module_uses_a_private_name():
@@ -50,10 +53,10 @@ def test_node_numbers_views_and_versions():
     assert private.view_base(view) is base
     view.relu_()
     assert private.version(base) == 1
-    marks = [private.gradient_marks([leaf])[0]]
+    marks = [private.write_mark(leaf.grad)]
     for _ in range(2):
         leaf.sum().backward()
-        marks += private.gradient_marks([leaf])
+        marks.append(private.write_mark(leaf.grad))
     assert marks[0] is None
     assert len(set(marks)) == 3
 
@@ -132,3 +135,60 @@ def test_optimizer_scaler_nested_and_writer_internals():
     assert torch.equal(private.jagged_values(jagged), jagged.values())
     with SummaryWriter("events") as writer:
         assert private.file_writer_of(writer) is writer.file_writer
+
+
+def test_the_running_node_its_callbacks_and_its_frames():
+    seen, model = [], Function(lambda self, x: seen.append(private.is_in_module_call()) or x * 2)
+    output = model(data(0).requires_grad_())
+
+    def hook(grad):
+        seen.extend([private.current_node() is output.grad_fn, private.is_backward_engine(sys._getframe(1))])
+        private.after_backward_nodes(lambda: seen.append(private.current_node()))
+
+    output.register_hook(hook)
+    output.sum().backward()
+    assert seen == [True, True, True, None]
+    assert not private.is_in_module_call()
+    assert private.top_frame_of(threading.get_ident()).f_back is sys._getframe()
+
+
+def test_an_intercepted_operator_still_runs_and_a_missing_one_is_passed_over():
+    library, calls = torch.library.Library("trainermon_test", "DEF"), []
+    library.define("double(Tensor x) -> Tensor")
+    library.impl("double", lambda x: 2 * x, "CPU")
+
+    def make_kernel(schema, run):
+        return lambda keys, x: calls.append(schema.arguments[0].name) or run(keys, x)
+
+    with private.intercepted("trainermon_test::double", make_kernel), private.intercepted("c10d::nothing", make_kernel):
+        assert torch.ops.trainermon_test.double(torch.ones(())) == 2
+    torch.ops.trainermon_test.double(torch.ones(()))
+    assert calls == ["x"]
+
+
+def pin_distributed_internals(rank):
+    from torch.distributed._functional_collectives import all_reduce
+
+    from tests import strategies
+
+    assert private.default_store().compare_set("key", "", str(rank)) in (b"0", b"1")
+    assert hasattr(private.pipeline_stage_class(), "perform_reduce_grad")
+    result = all_reduce(torch.ones(2), "sum", torch.distributed.group.WORLD)
+    assert private.as_awaited(result)[1] is False
+    assert (result + 0).tolist() == private.as_awaited(result)[0].tolist() == [2, 2]
+    assert private.as_awaited(result)[1] is True
+
+    model = strategies.fsdp2(dp=2).model
+    part = private.fully_sharded_parts(model)[0]
+    assert (part.sharded is model.stem.weight, part.places, part.gathered) == (True, [(model.stem, "weight")], None)
+    local, mesh, placements = private.as_distributed(part.sharded)
+    assert (local.shape, mesh.ndim, placements[0].is_shard(0), part.data_parallel_dimensions) == ((3, 5), 1, True, 1)
+
+    # The root holds the stem's 30 and 6 values and the head's 6 and 1, padded to 2 shards of 22.
+    parts = list(private.flat_parts(strategies.fsdp1().model))
+    assert [(each.in_whole.start, each.shard_size) for each in parts] == [(0, 22), (30, 22), (36, 22), (42, 22)]
+    assert [each.in_shard for each in parts[:2]] == [[slice(0, 22), None], [slice(0, 8), slice(8, 14)]][rank]
+
+
+def test_distributed_internals():
+    on_ranks(2, pin_distributed_internals)

@@ -5,4 +5,5 @@ gradients: true
 weights: true
 optimizer: true
 system: true
+collectives: true
 histograms: false

@@ -5,4 +5,5 @@ gradients: true
 weights: false
 optimizer: false
 system: true
+collectives: false
 histograms: false

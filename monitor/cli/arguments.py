@@ -19,6 +19,24 @@ def whole_number(low: int, high: int | None = None) -> Callable[[str], int]:
     return parse
 
 
+def add_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="the run's folder")
+
+
+def add_ranks_and_steps(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--ranks", type=_ranges, help="such as 0,4-7")
+    parser.add_argument("--steps", type=_ranges, help="such as 0-99,500")
+
+
+def _ranges(text: str) -> list[range]:
+    from monitor.config.values import parse_ranges
+
+    try:
+        return parse_ranges(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 

@@ -5,15 +5,19 @@ from __future__ import annotations
 import argparse
 import json
 import shlex
+from contextlib import ExitStack
 from pathlib import Path
 
 from monitor.cli.arguments import BadInput, add_address, add_json, whole_number
 from monitor.cli.serve import serve_until_stopped, start_tensorboard
 from monitor.notes import quoted
 
+MAX_RANKS = 16
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--steps", type=whole_number(1), default=1000, help="default: %(default)s")
+    parser.add_argument("--ranks", type=whole_number(1, MAX_RANKS), default=1, help="train under FSDP2 on this many")
     parser.add_argument("--no-serve", dest="serve", action="store_false", help="train and exit, without TensorBoard")
     parser.add_argument("-c", "--config", help="a YAML or JSON file, or a preset's name")
     parser.add_argument("-o", "--output-dir", type=Path, help="default: monitor_output/<start time>")
@@ -22,10 +26,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    with ExitStack() as stack:
+        _run(arguments, stack)
+    return 0
+
+
+def _run(arguments: argparse.Namespace, stack: ExitStack) -> None:
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-    from monitor import TrainerMon
+    from monitor import TrainerMon, open_run
+    from monitor.analysis.comm import CommSummary
+    from monitor.analysis.following import joining_ranks
+    from monitor.demo.ranks import train_on_ranks
     from monitor.demo.training import train
 
     console = Console(stderr=arguments.json, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -39,15 +52,24 @@ def execute(arguments: argparse.Namespace) -> int:
     if url:
         console.print(f"TensorBoard: {url}")
 
+    if arguments.ranks > 1:
+        stack.enter_context(joining_ranks(mon.output_dir))
+        training = train_on_ranks(mon.config, mon.output_dir, arguments.steps, arguments.ranks)
+    else:
+        training = train(mon, arguments.steps)
     columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     losses = []
     with mon, Progress(*columns, console=console) as progress:
         task = progress.add_task("training", total=arguments.steps)
-        for loss in train(mon, arguments.steps):
+        for loss in training:
             losses.append(loss)
             progress.update(task, advance=1, description=f"loss {loss:.3f}")
 
     console.print(f"The loss went from {losses[0]:.2f} to {losses[-1]:.2f}. Kernel: {mon.kernel}.")
+    if arguments.ranks > 1:
+        summary = CommSummary()
+        summary.add_table(open_run(mon.output_dir).collectives(ranks=0))
+        console.print(f"\nRank 0's collectives, as `trainermon comm` shows them:\n\n{summary.table()}\n")
     if arguments.json:
         result = {
             "output_dir": str(mon.output_dir),
@@ -61,4 +83,3 @@ def execute(arguments: argparse.Namespace) -> int:
         serve_until_stopped()
     else:
         console.print(f"To see the curves: trainermon serve {shlex.quote(str(mon.output_dir))}")
-    return 0

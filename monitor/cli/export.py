@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -13,21 +14,23 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from monitor.cli.arguments import BadInput, add_json
-from monitor.config.values import parse_ranges
+from monitor.cli.arguments import BadInput, add_json, add_ranks_and_steps, add_run
 from monitor.notes import printable, quoted
 from monitor.store import open_run
 from monitor.store.files import replacing
+from monitor.store.joining import Gaps
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="the run's folder")
+    add_run(parser)
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="a .parquet or .csv file")
-    parser.add_argument("--table", choices=["stats", "scalars"], default="stats", help="default: %(default)s")
+    parser.add_argument(
+        "--table", choices=["stats", "scalars", "collectives"], default="stats", help="default: %(default)s"
+    )
     parser.add_argument("--kind", action="append", help="such as grad; may be repeated")
-    parser.add_argument("--name", action="append", help="a name, a tag or a glob; may be repeated")
-    parser.add_argument("--ranks", type=_ranges, help="such as 0,4-7")
-    parser.add_argument("--steps", type=_ranges, help="such as 0-99,500")
+    parser.add_argument("--name", action="append", help="a name, a tag, an op or a glob; may be repeated")
+    add_ranks_and_steps(parser)
+    parser.add_argument("--merged", action="store_true", help="join the ranks: one row for the whole job")
     add_json(parser)
 
 
@@ -38,11 +41,21 @@ def execute(arguments: argparse.Namespace) -> int:
     run, filters = open_run(arguments.run), (arguments.name, arguments.ranks, arguments.steps)
     if arguments.table == "scalars" and arguments.kind:
         raise BadInput("scalars have no kind. Choose tags with --name, such as --name 'overview/*'.")
-    parts = (
-        run.stats_in_parts(arguments.kind, *filters) if arguments.table == "stats" else run.scalars_in_parts(*filters)
-    )
+    gaps = Gaps()
+    if arguments.table == "stats":
+        parts = run.stats_in_parts(arguments.kind, *filters, arguments.merged, gaps)
+    elif arguments.table == "scalars":
+        parts = run.scalars_in_parts(*filters, arguments.merged, gaps)
+    elif arguments.kind or arguments.merged:
+        raise BadInput(
+            "collectives have no kind, and cannot be merged. Choose ops with --name, such as --name 'all_*'."
+        )
+    else:
+        parts = run.collectives_in_parts(*filters)
     filled = (part for part in parts if len(part))
     if (first := next(filled, None)) is None:
+        if gaps.messages():
+            raise BadInput(" ".join(gaps.messages().values()))
         is_filtered = any([arguments.kind, *filters])
         raise BadInput("no row matches these filters." if is_filtered else f"the run has no {arguments.table} yet.")
     try:
@@ -52,19 +65,14 @@ def execute(arguments: argparse.Namespace) -> int:
     except OSError as error:
         raise BadInput(f"cannot write {quoted(output)}: {error.strerror or error}.") from None
     result = {"output": str(output), "table": arguments.table, "rows": rows}
+    for message in gaps.messages().values():
+        print(printable(f"trainermon export: {message}"), file=sys.stderr)
     print(json.dumps(result) if arguments.json else printable(f"Wrote {rows:,} rows of {arguments.table} to {output}"))
     return 0
 
 
-def _ranges(text: str) -> list[range]:
-    try:
-        return parse_ranges(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-
-
 def _write(schema: pa.Schema, parts: Iterator[pa.Table], path: Path, is_csv: bool) -> int:
-    """One segment at a time, so that a long run needs no more memory than a short one."""
+    """A part at a time, so that a long run needs no more memory than a short one."""
     rows = 0
     with path.open("wb") as file:
         writer = (

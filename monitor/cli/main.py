@@ -14,7 +14,9 @@ from monitor.notes import printable
 COMMANDS = {
     "demo": "train a small GPT under the monitor, with live TensorBoard",
     "serve": "show a run in TensorBoard",
-    "export": "write a run's statistics or scalars as Parquet or CSV",
+    "watch": "follow a live job, and join its ranks into the TensorBoard run `merged`",
+    "comm": "list a run's collectives by module and call site",
+    "export": "write a run's statistics, scalars or collectives as Parquet or CSV",
 }
 
 

@@ -12,6 +12,7 @@ from contextlib import redirect_stderr, suppress
 from io import StringIO
 from pathlib import Path
 
+from monitor.analysis.following import joining_ranks
 from monitor.cli.arguments import BadInput, add_address, add_json
 from monitor.notes import quoted
 
@@ -27,7 +28,8 @@ def execute(arguments: argparse.Namespace) -> int:
         raise BadInput(f"{quoted(arguments.run)} is not a folder.")
     url = start_tensorboard(arguments.run, arguments.host, arguments.port)
     print(json.dumps({"url": url}) if arguments.json else f"TensorBoard: {url}  (Ctrl-C stops it)", flush=True)
-    serve_until_stopped()
+    with joining_ranks(arguments.run):
+        serve_until_stopped()
     return 0
 
 

@@ -103,6 +103,8 @@ class TensorOptions(TargetedOptions):
 class GradientOptions(TargetedOptions):
     applied: bool = False
     """Also write `grad_applied`, the gradient after clipping, for each parameter."""
+    local: bool = True
+    """In a job of several ranks, also write `grad_local`, this rank's gradient before reduction."""
 
 
 class WeightOptions(TargetedOptions):
@@ -125,10 +127,15 @@ class HistogramOptions(TargetedOptions):
 
 class CollectiveOptions(ProbeOptions):
     pre: bool = False
+    """Also measure the tensors going in."""
     include: Regexes = ()
+    """Record only calls with such a frame on their stack. A frame reads `path[line] function`."""
     blacklist: Regexes = ()
+    """Frames to ignore, besides those of `yaml/stack_blacklist.yaml`."""
     skip: Regexes = ()
+    """Record no call with such a frame on its stack."""
     log_only: bool = False
+    """List the calls and their sites, and measure no tensor."""
 
 
 class TraceOptions(Section):
@@ -163,13 +170,13 @@ class Config(Section):
     weights: WeightOptions = WeightOptions()
     optimizer: TargetedOptions = TargetedOptions()
     system: ProbeOptions = ProbeOptions()
+    collectives: CollectiveOptions = CollectiveOptions()
     histograms: HistogramOptions = HistogramOptions(enabled=False)
     kernel: Annotated[Literal["auto", "torch"], BeforeValidator(as_word)] = "auto"
     """`torch` uses torch operations even where the C kernel would serve."""
     strict: bool = False
     """Raise the monitor's own failures rather than report them."""
 
-    collectives: CollectiveOptions = CollectiveOptions()
     alerts: dict[str, Any] = {}
     trace: TraceOptions = TraceOptions()
     reload: bool = False
@@ -202,6 +209,5 @@ class Config(Section):
 
     def reserved_keys_set(self) -> list[str]:
         """Keys of the contract that this version checks but does not act on."""
-        reserved = ("collectives", "alerts", "trace", "reload")
-        changed = [key for key in reserved if getattr(self, key) != Config.model_fields[key].default]
-        return [key for key in changed if getattr(getattr(self, key), "enabled", True)]
+        reserved = ("alerts", "trace", "reload")
+        return [key for key in reserved if getattr(self, key) != Config.model_fields[key].default]

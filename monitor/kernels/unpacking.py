@@ -17,6 +17,15 @@ class Unmeasurable(Exception):
 
 def plain_pieces(tensor: Tensor) -> list[Tensor]:
     """Call under `torch_private.unobserved()`. Only sparse tensors are copied."""
+    if distributed := torch_private.as_distributed(tensor):
+        # Rows unwrap a DTensor themselves and keep its share. This is a number, which has nowhere to keep one.
+        if any(each.is_partial() and each.reduce_op != "avg" for each in distributed[2]):
+            raise Unmeasurable("DTensors that are not yet reduced")
+        return plain_pieces(distributed[0])
+    if awaited := torch_private.as_awaited(tensor):
+        if not awaited[1]:
+            raise Unmeasurable("results of collectives that have not been waited for")
+        return plain_pieces(awaited[0])
     if tensor.is_nested:
         if tensor.layout == torch.strided:
             return [piece for row in tensor.unbind() for piece in plain_pieces(row)]

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from functools import partial
 from time import perf_counter
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from monitor import torch_private
+from monitor.loop.call_stack import CallStack, OpenCall
 from monitor.loop.events import Events, owner_name
 from monitor.loop.global_hooks import GLOBAL_HOOKS
 from monitor.loop.gradient_hooks import GradientHooks
@@ -36,10 +34,10 @@ class WatchedModule:
         self.last_step = -1
 
 
-class Call:
+class Call(OpenCall):
     """One running call of a module."""
 
-    __slots__ = ("first_node", "is_recomputed", "late_hook", "module", "rows", "watched")
+    __slots__ = ("first_node", "is_recomputed", "rows", "watched")
 
     def __init__(self, module: nn.Module, watched: WatchedModule | None, rows: Rows | None) -> None:
         self.module = module
@@ -50,26 +48,20 @@ class Call:
         #: Run again by activation checkpointing, so its values have been measured already.
         self.is_recomputed = torch_private.graph_task_id() >= 0
         self.first_node = torch_private.next_node_number()
-        self.late_hook: RemovableHandle | None = None
+        self.late_hook = None
 
 
-class _Running(threading.local):
-    def __init__(self) -> None:
-        self.calls: list[Call] = []
-
-
-class ModuleCalls:
+class ModuleCalls(CallStack[Call]):
     """A pass is decided at its outermost call, so a frozen or checkpointed part inside it still counts."""
 
     def __init__(self, recorder: Recorder, events: Events, gradients: GradientHooks) -> None:
-        self.is_listening = False
+        super().__init__()
         self.has_forward = False
         self._recorder = recorder
         self._events = events
         self._gradients = gradients
         self._watched: dict[int, WatchedModule] = {}
         self._schedules: list[Schedule] = []
-        self._running = _Running()
         self._is_following = False
         #: Called before each micro-batch's first call, and may change what is watched.
         self.before_forward: Callable[[], None] = lambda: None
@@ -111,8 +103,8 @@ class ModuleCalls:
         started, listener = perf_counter(), None
         try:
             calls = self._running.calls
-            if calls and calls[0].module is module and not torch_private.is_called_recursively(module):
-                self._unwind(calls, 0)  # a KeyboardInterrupt runs no hook on its way out
+            if calls and calls[0].module is module:
+                self._unwind_if_interrupted(calls)
             call = self._start_call(module, calls[-1] if calls else None)
             if not self.is_listening:
                 return
@@ -120,25 +112,12 @@ class ModuleCalls:
             if call.watched is not None:
                 call.watched.last_step = self._recorder.step
                 if torch_private.has_forward_hooks(module):
-                    call.late_hook = module.register_forward_hook(partial(self._after_own_hooks, call))
+                    self._end_after_own_hooks(call)
                 for listener in call.watched.on_enter:
                     listener(call, args)
         except Exception as error:
             self._recorder.notes.failure(owner_name(listener or self.enter), error)
         self._recorder.hook_seconds += perf_counter() - started
-
-    def exit(self, module: nn.Module, output: Any) -> None:
-        calls = self._running.calls
-        if not calls or id(module) not in self._watched:
-            return
-        if calls[-1].module is not module:
-            depth = max((i for i, call in enumerate(calls) if call.module is module), default=None)
-            if depth is None:
-                return
-            self._unwind(calls, depth + 1)
-        # After an exception the output is None, and the module's own hooks do not run.
-        if calls[-1].late_hook is None or output is None:
-            self._end_call(calls, output)
 
     def _start_call(self, module: nn.Module, outer: Call | None) -> Call:
         watched = self._watched[id(module)]
@@ -197,13 +176,6 @@ class ModuleCalls:
             if tensor.grad_fn is not None:
                 self._gradients.follow(tensor, keep, None)
 
-    @torch.compiler.disable
-    def _after_own_hooks(self, call: Call, module: nn.Module, args: Any, output: Any) -> None:
-        """A global hook runs before a module's own, which may replace the output. This one runs last."""
-        calls = self._running.calls
-        if calls and calls[-1] is call:
-            self._end_call(calls, output)
-
     def _is_transformed(self) -> bool:
         if is_transformed := torch_private.is_in_function_transform():
             self._recorder.notes.say(
@@ -211,9 +183,3 @@ class ModuleCalls:
                 "Pass the transform's result to watch() to see it."
             )
         return is_transformed
-
-    @staticmethod
-    def _unwind(calls: list[Call], depth: int) -> None:
-        while len(calls) > depth:
-            if (late_hook := calls.pop().late_hook) is not None:
-                late_hook.remove()

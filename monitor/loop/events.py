@@ -48,7 +48,7 @@ class Backward:
     roots: list[Tensor]
     #: What the roots and all gradients are multiplied by.
     scale: Value
-    #: For each of `target.parameters`, whether this pass added to its gradient.
+    #: For each of `target.holdings`, whether this pass added to its gradient.
     reached: list[bool]
     started_at: float
 
@@ -65,7 +65,11 @@ class Events:
         self.evaluated: Event[[]] = Event(recorder)
         #: A micro-batch's first training call of the model.
         self.forward_started: Event[[]] = Event(recorder)
+        #: A backward pass that adds to gradients is about to run. It may be another model's.
+        self.backward_started: Event[[]] = Event(recorder)
         self.backward_ended: Event[[Backward]] = Event(recorder)
+        #: Gradients were reduced after backward. With True if they are now ready to be clipped.
+        self.gradients_reduced: Event[[bool]] = Event(recorder)
         #: `clip_grad_norm_` is about to scale some gradients.
         self.clipping: Event[[]] = Event(recorder)
         #: Before the optimizer, or its closure, runs.

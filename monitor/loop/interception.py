@@ -1,4 +1,4 @@
-"""Wraps the calls of a training step that torch has no hook for: backward, clipping and GradScaler.
+"""Wraps the calls of a training step that torch has no hook for: backward, clipping, GradScaler and pipelines.
 
 Each wrapper passes its arguments, result and exceptions through untouched.
 """
@@ -18,15 +18,24 @@ from monitor.notes import Notes
 from monitor.patching import SharedPatch, wrapped
 
 
-class LoopListener(Protocol):
-    notes: Notes
+class Reporting(Protocol):
+    @property
+    def notes(self) -> Notes: ...
+
+
+class BackwardListener(Reporting, Protocol):
+    """Hears of outermost backward passes, on the thread that starts them."""
 
     def before_backward(self, accumulates: bool) -> Any:
         """What this returns is passed to `after_backward`."""
 
     def after_backward(self, started: Any, roots: Sequence[Any], has_failed: bool) -> None: ...
 
+
+class LoopListener(Reporting, Protocol):
     def before_clipping(self) -> None: ...
+
+    def after_stage_reduction(self) -> None: ...
 
     def after_scale(self, scale: Tensor) -> None: ...
 
@@ -37,7 +46,7 @@ class LoopListener(Protocol):
     def after_scaler_step(self, optimizer: Any) -> None: ...
 
 
-def guarded(listener: LoopListener, method: Callable[..., Any], *args: Any) -> Any:
+def guarded(listener: Reporting, method: Callable[..., Any], *args: Any) -> Any:
     try:
         return method(*args)
     except Exception as error:
@@ -45,18 +54,23 @@ def guarded(listener: LoopListener, method: Callable[..., Any], *args: Any) -> A
 
 
 @torch.compiler.disable
-def _tell_all(method: str, *args: Any) -> list[tuple[LoopListener, Any]]:
-    return [(each, guarded(each, getattr(each, method), *args)) for each in INTERCEPTION.members]
+def _tell_all(method: str, *args: Any) -> None:
+    for listener in INTERCEPTION.members:
+        guarded(listener, getattr(listener, method), *args)
 
 
 @torch.compiler.disable
-def _start_backward(accumulates: bool) -> list[tuple[LoopListener, Any]]:
+def _start_backward(accumulates: bool) -> list[tuple[BackwardListener, Any]]:
     # A reentrant checkpoint runs a backward pass inside the real one.
-    return _tell_all("before_backward", accumulates) if torch_private.graph_task_id() < 0 else []
+    if torch_private.graph_task_id() >= 0:
+        return []
+    if _waiting_for_pipelines and (stage := torch_private.pipeline_stage_class()) is not None:
+        _wrap_stage(stage, _waiting_for_pipelines.pop())
+    return [(each, guarded(each, each.before_backward, accumulates)) for each in BACKWARD_PASSES.members]
 
 
 @torch.compiler.disable
-def _end_backward(started: list[tuple[LoopListener, Any]], roots: Sequence[Any], has_failed: bool) -> None:
+def _end_backward(started: list[tuple[BackwardListener, Any]], roots: Sequence[Any], has_failed: bool) -> None:
     for listener, state in started:
         guarded(listener, listener.after_backward, state, roots, has_failed)
 
@@ -83,6 +97,22 @@ def _wrap_clipping(clip: Callable[..., Any]) -> Callable[..., Any]:
         return clip(*args, **kwargs)
 
     return clip_monitored
+
+
+def _wrap_stage(stage: type, stack: ExitStack) -> None:
+    """A pipeline reduces its gradients, and divides them by the micro-batches, after its last backward pass."""
+
+    def wrap(finish: Callable[..., Any]) -> Any:
+        @torch.compiler.disable(recursive=False)
+        def finish_monitored(*args: Any, **kwargs: Any) -> Any:
+            result = finish(*args, **kwargs)
+            _tell_all("after_stage_reduction")
+            return result
+
+        return finish_monitored
+
+    if name := next((name for name in ("perform_reduce_grad", "scale_grads") if hasattr(stage, name)), None):
+        stack.enter_context(wrapped(stage, name, wrap))
 
 
 def _wrap_scale(scale: Callable[..., Any]) -> Callable[..., Any]:
@@ -124,7 +154,10 @@ def _with_subclasses(cls: type[GradScaler]) -> Iterator[type[GradScaler]]:
 
 
 def _install(stack: ExitStack) -> None:
-    stack.enter_context(torch_private.wrap_backward_engine(_wrap_backward))
+    # The script may import torch's pipelining after it has made the monitor.
+    _waiting_for_pipelines.append(stack.enter_context(ExitStack()))
+    stack.callback(_waiting_for_pipelines.clear)
+    stack.enter_context(wrapped(torch.nn.utils, "clip_grads_with_norm_", _wrap_clipping))
     stack.enter_context(torch_private.wrap_gradient_clipping(_wrap_clipping))
     for scaler in set(_with_subclasses(GradScaler)):
         for name, wrap in (("scale", _wrap_scale), ("unscale_", _wrap_unscale), ("step", _wrap_scaler_step)):
@@ -132,4 +165,8 @@ def _install(stack: ExitStack) -> None:
                 stack.enter_context(wrapped(scaler, name, wrap))
 
 
+_waiting_for_pipelines: list[ExitStack] = []
 INTERCEPTION: SharedPatch[LoopListener] = SharedPatch(_install)
+BACKWARD_PASSES: SharedPatch[BackwardListener] = SharedPatch(
+    lambda stack: stack.enter_context(torch_private.wrap_backward_engine(_wrap_backward))
+)

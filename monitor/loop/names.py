@@ -10,8 +10,8 @@ from typing import Any, Generic, TypeVar
 from torch import nn
 
 from monitor import torch_private
-
-ROOT = "(root)"
+from monitor.loop.holdings import Holding, managed_by
+from monitor.records import ROOT
 
 Item = TypeVar("Item")
 
@@ -55,7 +55,9 @@ class Census:
 
     def __init__(self, models: Mapping[str, nn.Module]) -> None:
         self.modules: dict[int, Named[nn.Module]] = {}
-        self.parameters: dict[int, Named[nn.Parameter]] = {}
+        self.parameters: dict[int, Named[Holding]] = {}
+        #: FSDP swaps and removes these in their modules as it runs, so they are taken from FSDP itself.
+        self._sharded: dict[int, dict[str, Holding]] = {}
         self._slots: list[Any] = []
         for prefix, model in models.items():
             self._visit(model, prefix + ROOT, prefix, _unwrap(model)[0], ())
@@ -75,12 +77,19 @@ class Census:
         children, parameters = torch_private.own_children(module), torch_private.own_parameters(module)
         if id(module) not in self.modules:
             self.modules[id(module)] = Named(module, root, wrappers=wrappers)
+            for holding, places in chain.from_iterable(map(managed_by, [*wrappers, module])):
+                for owner, key in places:
+                    self._sharded.setdefault(id(owner), {}).setdefault(key, holding)
             # Views of a plain dict stay live. A scripted module's are copies, and it cannot change.
-            self._slots += [children.values(), parameters.values()] if isinstance(children, dict) else []
+            if isinstance(children, dict):
+                is_swapped = id(module) in self._sharded or any(map(torch_private.is_flat_unit, wrappers))
+                self._slots += [children.values()] if is_swapped else [children.values(), parameters.values()]
         self.modules[id(module)].names.append(name)
-        for key, parameter in parameters.items():
-            if parameter is not None:
-                self.parameters.setdefault(id(parameter), Named(parameter, root)).names.append(prefix + key)
+        sharded = self._sharded.get(id(module), {})
+        for key, held in {**dict(parameters.items()), **sharded}.items():
+            if held is not None and key != torch_private.FLAT_PARAMETER:
+                holding = held if isinstance(held, Holding) else Holding(held)
+                self.parameters.setdefault(id(held), Named(holding, root)).names.append(prefix + key)
         for key, child in children.items():
             if child is not None:
                 self._visit(child, prefix + key, f"{prefix}{key}.", root, (*above, id(module)))

@@ -7,8 +7,8 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 
 from monitor.config import Config, TargetedOptions
-from monitor.loop.names import ROOT
 from monitor.notes import Notes, did_you_mean, quoted, some_of
+from monitor.records import ROOT
 
 
 def _pattern(globs: Iterable[str], root_brings_all: bool) -> re.Pattern[str]:

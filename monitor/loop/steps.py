@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from time import perf_counter
@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from monitor import torch_private
 from monitor.kernels import Value
 from monitor.loop.events import Backward
-from monitor.loop.interception import INTERCEPTION, guarded
+from monitor.loop.interception import BACKWARD_PASSES, INTERCEPTION, guarded
 from monitor.loop.scaling import innermost
 from monitor.loop.target import Target
 from monitor.recording import Recorder
@@ -28,7 +28,7 @@ SUSPICIOUS_PASSES = 2049
 @dataclass
 class _StartedBackward:
     was_listening: bool
-    marks: list[tuple[int, int] | None] | None = None
+    marks: list[Hashable] | None = None
     previous_scale: Value = 1.0
     started_at: float = 0.0
 
@@ -65,6 +65,7 @@ class StepTracker:
         return self._call is not None and self._call.has_gradients
 
     def attach(self, stack: ExitStack) -> None:
+        stack.enter_context(BACKWARD_PASSES.joined(self))
         stack.enter_context(INTERCEPTION.joined(self))
         for optimizer in {id(each): each for each in self._target.optimizers.values()}.values():
             stack.enter_context(optimizer.register_step_pre_hook(self._pre_hook))
@@ -83,7 +84,7 @@ class StepTracker:
         if self._stepped:
             self._end_step()
         if is_unfinished or self._recorder.rows:
-            self._recorder.end_step(functools.partial(self._events.step_ending.emit, False))
+            self._recorder.end_step(functools.partial(self._events.step_ending.emit, False), is_unfinished)
 
     def before_backward(self, accumulates: bool) -> _StartedBackward:
         target = self._target
@@ -95,7 +96,8 @@ class StepTracker:
             target.refresh()
         target.gradients.start_pass()
         started.previous_scale = target.scaling.start_backward()
-        started.marks = torch_private.gradient_marks(target.parameters or target.released_parameters())
+        self._events.backward_started.emit()
+        started.marks = target.gradient_marks()
         started.started_at = perf_counter()
         return started
 
@@ -106,19 +108,19 @@ class StepTracker:
         target.gradients.is_listening = started.was_listening
         if started.marks is None:
             return
-        marks = torch_private.gradient_marks(target.parameters or target.released_parameters())
+        marks = target.gradient_marks()
         reached = [now is not None and now != before for before, now in zip(started.marks, marks, strict=False)]
         # Other models train in this process too, and their losses are not ours.
         if not any(reached) and not (has_failed and target.calls.has_forward):
             target.scaling.scale = started.previous_scale
             return
-        self._backward_passes += bool(target.parameters)
-        if not target.parameters or self._backward_passes == SUSPICIOUS_PASSES:
+        self._backward_passes += bool(target.holdings)
+        if not target.holdings or self._backward_passes == SUSPICIOUS_PASSES:
             self.notes.say(
                 f"the model is still training, but the monitored optimizer has not made step {self._recorder.step}. "
                 "If it was replaced, call close(), then monitor(model, new_optimizer, step=mon.step)."
             )
-        if not target.parameters:
+        if not target.holdings:
             return
         target.scaling.mark_scaled()
         tensors = [root for root in roots if isinstance(root, Tensor)]
@@ -129,6 +131,9 @@ class StepTracker:
     def before_clipping(self) -> None:
         if not self.is_trying_weights:
             self._events.clipping.emit()
+
+    def after_stage_reduction(self) -> None:
+        self._events.gradients_reduced.emit(True)
 
     def after_scale(self, scale: Tensor) -> None:
         self._target.scaling.announce(scale)

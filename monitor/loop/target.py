@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from monitor import torch_private
 from monitor.config import TargetedOptions
 from monitor.loop.calls import ModuleCalls
 from monitor.loop.events import Events
 from monitor.loop.gradient_hooks import GradientHooks
+from monitor.loop.holdings import Holding
 from monitor.loop.names import Census, Named
 from monitor.loop.scaling import LossScaling, innermost
 from monitor.loop.selection import Selection, check_globs
 from monitor.recording import Recorder
+from monitor.recording.pieces import lowest_rank_along
+from monitor.shares import OWN, PARAMETER_KINDS, Share
 
 Models = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
 Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
 
 
-def by_label(given: Any, kind: type, argument: str) -> dict[str, Any]:
+def by_label(given: Any, kind: type, argument: str, call: str = "monitor(model, optimizer)") -> dict[str, Any]:
     """One object has no label. Several are labelled by key, or by position."""
     if isinstance(given, Mapping) and not isinstance(given, kind):
         labelled = {str(key): value for key, value in given.items()}
@@ -36,10 +41,13 @@ def by_label(given: Any, kind: type, argument: str) -> dict[str, Any]:
     if wrong or not labelled:
         found = wrong[0] if wrong else f"an empty {type(given).__name__}"
         raise TypeError(
-            f"monitor(model, optimizer): {argument} should be a torch {kind.__name__}, or a list or dict of them, "
-            f"not {found}."
+            f"{call}: {argument} should be a torch {kind.__name__}, or a list or dict of them, not {found}."
         )
     return labelled
+
+
+def by_prefix(models: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
+    return {f"{label}." if label else "": model for label, model in models.items()}
 
 
 class Target:
@@ -52,11 +60,11 @@ class Target:
         self.scaling = LossScaling(recorder.kernels)
         self.gradients = GradientHooks(recorder, self.scaling)
         self.calls = ModuleCalls(recorder, self.events, self.gradients)
-        #: Every parameter of the models, once.
-        self.parameters: list[nn.Parameter] = []
+        #: Every parameter of the models, once, as this rank holds it.
+        self.holdings: list[Holding] = []
 
         self._recorder = recorder
-        self._models = {f"{label}." if label else "": model for label, model in models.items()}
+        self._models = by_prefix(models)
         self._optimizers = {label: weakref.ref(optimizer) for label, optimizer in optimizers.items()}
         self._census = Census({})
         self._is_counted = False
@@ -75,26 +83,36 @@ class Target:
         return [(each.name, each.item) for each in self._census.modules.values() if selection.includes(each.names)]
 
     def parameter_names(self, options: TargetedOptions | None = None) -> list[str | None]:
-        """The name of each of `parameters`, or None for one that is not chosen."""
+        """The name of each of `holdings`, or None for one that is not chosen."""
         selection = self.selection(options)
         return [each.name if selection.includes(each.names) else None for each in self.named_parameters()]
 
     def parameter_keys(self, kind: str, options: TargetedOptions, is_listed: bool = True) -> list[int]:
-        """A key for each of `parameters`. One that is not chosen still counts towards whole-model figures."""
-        selection, key = self.selection(options), self._recorder.key
-        return [key(kind, each.name, is_listed and selection.includes(each.names)) for each in self.named_parameters()]
+        """A key for each of `holdings`. One that is not chosen still counts towards whole-model figures."""
+        selection = self.selection(options)
+        return [
+            self.key_for(each.item, kind, each.name, is_listed and selection.includes(each.names))
+            for each in self.named_parameters()
+        ]
+
+    def key_for(self, holding: Holding, kind: str, name: str, is_listed: bool = True) -> int:
+        """A key for a tensor that is cut as the parameter is."""
+        key_id = self._recorder.key(kind, name, is_listed)
+        if holding.share is not None and kind in PARAMETER_KINDS:
+            self._recorder.key_table.shares[key_id] = holding.share
+        return key_id
 
     def named_modules(self) -> list[Named[nn.Module]]:
         return list(self._census.modules.values())
 
-    def named_parameters(self) -> list[Named[nn.Parameter]]:
+    def named_parameters(self) -> list[Named[Holding]]:
         return list(self._census.parameters.values())
 
     def selection(self, options: TargetedOptions | None = None) -> Selection:
         return Selection(self._recorder.config, options or TargetedOptions())
 
     def positions_of(self, optimizer: Optimizer | None) -> list[int]:
-        """Where in `parameters` the optimizer's are. For None, those that no optimizer has."""
+        """Where in `holdings` the optimizer's are. For None, those that no optimizer has."""
         return self._owned.get(id(optimizer), [])
 
     def refresh(self) -> None:
@@ -104,8 +122,9 @@ class Target:
             return
         is_first, self._is_counted, self._group_sizes = not self._is_counted, True, sizes
         self._census = Census(self._models)
-        self.parameters = [each.item for each in self.named_parameters()]
+        self.holdings = [each.item for each in self.named_parameters()]
         self._assign_owners()
+        self._find_ranks_with_the_same_data()
         self.calls.watch(self.named_modules())
         if is_first:
             modules = [name for each in self.named_modules() for name in each.names]
@@ -115,27 +134,43 @@ class Target:
 
     def release(self) -> None:
         """Drops every strong reference to the user's objects, in the probes too."""
-        self._released = [weakref.ref(parameter) for parameter in self.parameters]
+        self._released = [weakref.ref(holding.parameter) for holding in self.holdings]
         self._models, self._optimizers = {}, {}
         self._census = Census({})
         self._group_sizes = [-1]
         self.refresh()
+        self._recorder.pieces.forget()
 
-    def released_parameters(self) -> list[nn.Parameter]:
-        """Those that have outlived their optimizers."""
-        return [parameter for ref in self._released if (parameter := ref()) is not None]
+    def gradient_marks(self) -> list[Hashable]:
+        """Of `holdings` or, after `release`, of the parameters that have outlived their optimizers."""
+        if self.holdings:
+            return [holding.mark() for holding in self.holdings]
+        return [torch_private.write_mark(parameter.grad) for ref in self._released if (parameter := ref()) is not None]
+
+    def _find_ranks_with_the_same_data(self) -> None:
+        """Under tensor parallelism, an output that is a plain tensor may still be a replica."""
+        for holding in self.holdings:
+            if dimensions := holding.tensor_parallel_dimensions():
+                mesh = getattr(holding.parameter, "device_mesh", None)
+                if mesh is not None and mesh.get_coordinate() is not None:
+                    self._recorder.key_table.shares[None] = Share(lowest_rank_along(mesh, dimensions), OWN.shards)
+                    return
 
     def _assign_owners(self) -> None:
-        unowned = {id(parameter): position for position, parameter in enumerate(self.parameters)}
+        # A flat parameter of FSDP1 has several positions.
+        known: dict[int, list[int]] = defaultdict(list)
+        for position, holding in enumerate(self.holdings):
+            known[id(holding.parameter)].append(position)
+        unowned = dict(known)
         self._owned = {}
         for optimizer in self.optimizers.values():
             own: list[Tensor] = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-            positions = [unowned.pop(id(parameter)) for parameter in own if id(parameter) in unowned]
+            positions = [position for parameter in own for position in unowned.pop(id(parameter), ())]
             self._owned.setdefault(id(optimizer), sorted(positions))
-            if foreign := sum(id(parameter) not in self._census.parameters for parameter in own):
+            if foreign := sum(id(parameter) not in known for parameter in own):
                 self._recorder.notes.say(
                     f"{foreign} of the optimizer's parameters are not in the monitored model and are not recorded. "
                     'If another module holds them, pass both: monitor({"model": model, "other": other}, optimizer).',
                     topic="foreign parameters",
                 )
-        self._owned[id(None)] = list(unowned.values())
+        self._owned[id(None)] = [position for positions in unowned.values() for position in positions]

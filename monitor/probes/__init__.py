@@ -7,10 +7,13 @@ from typing import TypeVar
 
 from monitor.config import Config
 from monitor.probes.activations import ActivationProbe
+from monitor.probes.awaited import AwaitedProbe
+from monitor.probes.collectives import CollectiveProbe
 from monitor.probes.coverage import CoverageProbe
 from monitor.probes.gradients import GradientProbe
 from monitor.probes.histograms import HistogramProbe
 from monitor.probes.inputs import InputProbe
+from monitor.probes.local_gradients import LocalGradientProbe
 from monitor.probes.overview import OverviewProbe
 from monitor.probes.state import StateProbe
 from monitor.probes.system import SystemProbe
@@ -38,9 +41,12 @@ for _builtin in (
     InputProbe,
     ActivationProbe,
     CoverageProbe,
+    CollectiveProbe,
+    LocalGradientProbe,
     GradientProbe,
     WeightProbe,
     StateProbe,
+    AwaitedProbe,
     OverviewProbe,
     SystemProbe,
     TimingProbe,

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from torch import nn
 from torch.optim import Optimizer
 
-from monitor import torch_private
 from monitor.config import Config
 from monitor.kernels import Value
 from monitor.loop import Backward, Target
+from monitor.loop.holdings import Holding
 from monitor.recording import Recorder, Rows
 
 
@@ -21,9 +21,11 @@ class _Unclipped:
 
     rows: Rows
     #: The parameters that a backward pass has reached. Another's gradient is a leftover.
-    reached: dict[int, nn.Parameter] = field(default_factory=dict)
+    reached: dict[int, Holding] = field(default_factory=dict)
     #: None once clipping has begun.
-    marks: list[tuple[int, int] | None] | None = None
+    marks: list[Hashable] | None = None
+    #: The script has since reduced them by hand.
+    is_outdated: bool = False
 
 
 class GradientProbe:
@@ -43,6 +45,7 @@ class GradientProbe:
         self._schedule = recorder.schedule(self._options, "grad", "grad_applied")
         target.events.model_changed.subscribe(self._name_parameters)
         target.events.backward_ended.subscribe(self._after_backward)
+        target.events.gradients_reduced.subscribe(self._after_reduction)
         target.events.clipping.subscribe(self._before_clipping)
         target.events.gradients_final.subscribe(self._before_update)
         target.events.step_ending.subscribe(self._before_step_ends)
@@ -51,9 +54,9 @@ class GradientProbe:
         self._grad_ids = self._target.parameter_keys("grad", self._options)
         self._applied_ids = self._target.parameter_keys("grad_applied", self._options, self._options.applied)
         # Positions may have moved. What was measured stays, for a step that never finishes.
-        now = {id(parameter): position for position, parameter in enumerate(self._target.parameters)}
+        now = {holding.identity: (position, holding) for position, holding in enumerate(self._target.holdings)}
         for pending in self._unclipped.values():
-            pending.reached = {now[id(each)]: each for each in pending.reached.values() if id(each) in now}
+            pending.reached = dict(now[each.identity] for each in pending.reached.values() if each.identity in now)
 
     def _owners(self) -> list[Optimizer | None]:
         return [*self._target.optimizers.values(), None]
@@ -61,26 +64,40 @@ class GradientProbe:
     def _after_backward(self, backward: Backward) -> None:
         if not self._schedule.due:
             return
-        parameters = self._target.parameters
+        holdings = self._target.holdings
         for owner in self._owners():
-            if reached := {i: parameters[i] for i in self._target.positions_of(owner) if backward.reached[i]}:
+            if reached := {i: holdings[i] for i in self._target.positions_of(owner) if backward.reached[i]}:
                 if earlier := self._unclipped.get(id(owner)):
                     reached = dict(sorted((earlier.reached | reached).items()))
                 self._measure_unclipped(owner, reached, backward.scale)
+
+    def _after_reduction(self, is_ready: bool) -> None:
+        """A script that reduces by hand may go on to divide, so its gradients are read when they are next used."""
+        if not self._schedule.due:
+            return
+        for owner in self._owners():
+            pending = self._unclipped.get(id(owner))
+            if pending and (pending.marks is None or not is_ready):
+                pending.is_outdated = pending.marks is not None
+            elif is_ready:
+                # A zero-bubble schedule assigns gradients, with no backward pass that adds to them.
+                everything = {i: self._target.holdings[i] for i in self._target.positions_of(owner)}
+                scale = self._target.scaling.on_gradients_of(owner)
+                self._measure_unclipped(owner, pending.reached if pending else everything, scale)
 
     def _before_clipping(self) -> None:
         """Some loops divide or reduce gradients by hand between backward and clipping."""
         for owner in self._owners():
             if (pending := self._unclipped.get(id(owner))) and pending.marks is not None:
-                marks = torch_private.gradient_marks(list(pending.reached.values()))
-                if marks != pending.marks and None not in marks:
+                marks = [holding.mark() for holding in pending.reached.values()]
+                if pending.is_outdated or (marks != pending.marks and None not in marks):
                     self._measure_unclipped(owner, pending.reached, self._target.scaling.on_gradients_of(owner))
                 self._unclipped[id(owner)].marks = None
 
-    def _measure_unclipped(self, owner: Optimizer | None, reached: dict[int, nn.Parameter], scale: Value) -> None:
+    def _measure_unclipped(self, owner: Optimizer | None, reached: dict[int, Holding], scale: Value) -> None:
         rows = Rows(self._recorder)
         self._measure(rows, self._grad_ids, list(reached), scale)
-        self._unclipped[id(owner)] = _Unclipped(rows, reached, torch_private.gradient_marks(list(reached.values())))
+        self._unclipped[id(owner)] = _Unclipped(rows, reached, [holding.mark() for holding in reached.values()])
 
     def _before_update(self, optimizer: Optimizer) -> None:
         pending = self._unclipped.pop(id(optimizer), None)
@@ -91,6 +108,8 @@ class GradientProbe:
         if pending is None:
             # No backward pass was seen: the gradients were assigned, as after torch.autograd.grad.
             self._measure(rows, self._grad_ids, positions, scale)
+        elif pending.is_outdated:
+            self._measure(rows, self._grad_ids, list(pending.reached), scale)
         else:
             rows.extend(pending.rows)
         # Always read again: clipping through `.data` leaves no trace in a tensor's version.
@@ -102,6 +121,6 @@ class GradientProbe:
                 self._recorder.rows.extend(pending.rows)
 
     def _measure(self, rows: Rows, key_ids: list[int], positions: list[int], scale: Value) -> None:
-        parameters = self._target.parameters
-        found = {i: grad for i in positions if (grad := parameters[i].grad) is not None}
+        holdings = self._target.holdings
+        found = {i: grad for i in positions if (grad := holdings[i].gradient()) is not None}
         rows.measure_many([key_ids[i] for i in found], list(found.values()), scale)

@@ -9,12 +9,13 @@ from torch.optim import Optimizer
 from monitor.config import Config
 from monitor.kernels import Value
 from monitor.loop import Backward, Target
+from monitor.loop.ranks import has_other_ranks
 from monitor.recording import Recorder
 
 
 class OverviewProbe:
     def __init__(self, config: Config) -> None:
-        self._has_loss = False
+        self._needs_advice = True
         self._steps_without_loss = 0
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
@@ -27,7 +28,9 @@ class OverviewProbe:
         for root in backward.roots:
             if root.numel() == 1:
                 self._recorder.rows.add("overview/loss", root, backward.scale)
-                self._has_loss = True
+                self._needs_advice = False
+            elif has_other_ranks():
+                self._needs_advice = False  # a pipeline stage, of which only the last has the loss
         self._recorder.rows.set("overview/loss_scale", backward.scale)
 
     def _set_rates(self, optimizer: Optimizer) -> None:
@@ -45,7 +48,7 @@ class OverviewProbe:
 
     def _set_outcome(self, optimizer: Optimizer, skipped: Value) -> None:
         self._recorder.rows.add("overview/skipped", skipped)
-        if self._recorder.is_recording and not self._has_loss and not self._recorder.has_logged("overview/loss"):
+        if self._recorder.is_recording and self._needs_advice and not self._recorder.has_logged("overview/loss"):
             self._steps_without_loss += 1
             # Not at once: the script may log its loss after each step.
             if self._steps_without_loss == 3:

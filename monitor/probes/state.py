@@ -10,6 +10,7 @@ from torch import Tensor
 
 from monitor.config import Config
 from monitor.loop import Target
+from monitor.loop.holdings import Holding
 from monitor.loop.tensors import tensors_by_path
 from monitor.recording import Recorder
 
@@ -29,12 +30,11 @@ class StateProbe:
         target.events.step_ending.subscribe(self._measure)
 
     def _name_parameters(self) -> None:
-        names = self._target.parameter_names(self._options)
-        self._key_ids = {
-            id(parameter): _KeyIds(name, self._recorder)
-            for parameter, name in zip(self._target.parameters, names, strict=True)
-            if name is not None
-        }
+        # A flat parameter of FSDP1 has one state for several names.
+        self._key_ids: dict[int, list[_KeyIds]] = {}
+        for holding, name in zip(self._target.holdings, self._target.parameter_names(self._options), strict=True):
+            if name is not None:
+                self._key_ids.setdefault(id(holding.parameter), []).append(_KeyIds(name, holding, self._target))
 
     def _measure(self, is_finished: bool) -> None:
         if not (is_finished and self._schedule.due):
@@ -43,24 +43,27 @@ class StateProbe:
         for optimizer in self._target.optimizers.values():
             # ZeroRedundancyOptimizer keeps its state in an inner optimizer.
             for parameter, state in getattr(optimizer, "optim", optimizer).state.items():
-                key_ids = self._key_ids.get(id(parameter))
-                if key_ids is None or not (type(state) is dict or isinstance(state, Mapping)):
-                    continue
-                for key, value in state.items():
-                    if not isinstance(value, Tensor):
-                        inner = tensors_by_path(key_ids.name, {key: value}, self._recorder.notes)
-                        found.update((key_ids[path], tensor) for path, tensor in inner)
-                    elif key != "step":  # a counter, and the same for every parameter
-                        found[key_ids[key]] = value
+                if type(state) is dict or isinstance(state, Mapping):
+                    for key_ids in self._key_ids.get(id(parameter), ()):
+                        self._collect(state, key_ids, found)
         self._recorder.rows.measure_many(list(found), list(found.values()))
+
+    def _collect(self, state: Mapping[Any, Any], key_ids: _KeyIds, found: dict[int, Tensor]) -> None:
+        for key, value in state.items():
+            if not isinstance(value, Tensor):
+                self._collect(dict(tensors_by_path(key_ids.name, {key: value}, self._recorder.notes)), key_ids, found)
+            # `step` is a counter, and the same for every parameter.
+            elif key != "step" and (part := key_ids.holding.state(value)) is not None:
+                found[key_ids[key]] = part
 
 
 class _KeyIds(dict[Any, int]):
     """One parameter's key ids, by state key."""
 
-    def __init__(self, name: str, recorder: Recorder) -> None:
+    def __init__(self, name: str, holding: Holding, target: Target) -> None:
         self.name = name
-        self._recorder = recorder
+        self.holding = holding
+        self._target = target
 
     def __missing__(self, key: Any) -> int:
-        return self.setdefault(key, self._recorder.key("state", f"{self.name}:{key}"))
+        return self.setdefault(key, self._target.key_for(self.holding, "state", f"{self.name}:{key}"))

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import ExitStack
 
+from torch import Tensor
 from torch.optim import Optimizer
 
+from monitor import torch_private
 from monitor.config import Config
 from monitor.kernels import Sample, Value
 from monitor.loop import Target
@@ -36,16 +39,19 @@ class WeightProbe:
     def _name_parameters(self) -> None:
         self._weight_ids = self._target.parameter_keys("weight", self._options)
         self._update_ids = self._target.parameter_keys("update", self._options)
+        self._is_distributed = any(torch_private.as_distributed(each.parameter) for each in self._target.holdings)
         if not self._weight_ids:
             self._before = None
 
     def _take_sample(self, optimizer: Optimizer) -> None:
         self._before = None
         if self._schedule.due:
-            parameters = self._target.parameters
-            positions = [i for i in self._target.positions_of(optimizer) if parameters[i].requires_grad]
-            sample = self._recorder.kernels.sample([parameters[i] for i in positions], self._options.sample)
-            self._before = [self._update_ids[i] for i in positions], sample
+            holdings = self._target.holdings
+            positions = [i for i in self._target.positions_of(optimizer) if holdings[i].parameter.requires_grad]
+            key_ids, weights = self._weights(self._update_ids, positions)
+            if self._is_distributed:
+                key_ids, weights = self._recorder.rows.local_pieces(key_ids, weights)
+            self._before = key_ids, self._recorder.kernels.sample(weights, self._options.sample)
 
     def _measure_updates(self, optimizer: Optimizer, skipped: Value) -> None:
         before, self._before = self._before, None
@@ -54,4 +60,9 @@ class WeightProbe:
 
     def _measure_weights(self, is_finished: bool) -> None:
         if is_finished and self._schedule.due:
-            self._recorder.rows.measure_many(self._weight_ids, self._target.parameters)
+            self._recorder.rows.measure_many(*self._weights(self._weight_ids, range(len(self._weight_ids))))
+
+    def _weights(self, key_ids: list[int], positions: Iterable[int]) -> tuple[list[int], list[Tensor]]:
+        holdings = self._target.holdings
+        found = {key_ids[i]: weight for i in positions if (weight := holdings[i].weight()) is not None}
+        return list(found), list(found.values())

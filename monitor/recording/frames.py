@@ -10,14 +10,9 @@ from types import MappingProxyType
 import numpy as np
 
 from monitor.recording.measurements import InTransit, Measurements, combine
-from monitor.records import Frame, KeyTable
+from monitor.records import Collective, Frame, KeyTable
+from monitor.shares import NORM_TAGS, overview_of
 from monitor.stats import Moments, compute
-
-_NORM_TAGS = {
-    "grad": "overview/grad_norm",
-    "grad_applied": "overview/grad_norm_applied",
-    "weight": "overview/weight_norm",
-}
 
 
 @dataclass(frozen=True)
@@ -31,26 +26,30 @@ class PendingStep:
     #: Measured while it was unclear which step they belonged to, and not wanted in this one.
     kinds_not_due: Collection[str] = ()
     samplers: Sequence[Callable[[], Mapping[str, float]]] = ()
+    collectives: tuple[Collective, ...] = ()
 
     @property
     def size(self) -> int:
-        return sum(part.size if isinstance(part, InTransit) else len(part.key_ids) for part in self.parts)
+        rows = sum(part.size if isinstance(part, InTransit) else len(part.key_ids) for part in self.parts)
+        return rows + 2 * len(self.collectives)
 
 
-def build_frame(pending: PendingStep, sampled: Mapping[str, float]) -> Frame:
+def build_frame(pending: PendingStep, sampled: Mapping[str, float], has_other_ranks: bool = False) -> Frame:
     measured = combine(pending.parts)
     code_of, kinds = pending.key_table.code_of, pending.key_table.kind_codes(measured.key_ids)
     is_kept = pending.key_table.is_listed(measured.key_ids)
     for kind in pending.kinds_not_due:
         is_kept &= kinds != code_of(kind)
 
-    norms = {}
-    for kind in (*_NORM_TAGS, "update"):
-        if kind not in pending.kinds_not_due and len(rows := measured.moments[kinds == code_of(kind)]):
+    norms: dict[str, float] = {}
+    portions: dict[str, float] = {}
+    for kind in (*NORM_TAGS, "update"):
+        if kind not in pending.kinds_not_due and len(rows := measured.moments[is_of_kind := kinds == code_of(kind)]):
             norms[kind] = _whole_norm(rows)
-    totals = {tag: norms[kind] for kind, tag in _NORM_TAGS.items() if kind in norms}
-    if "update" in norms and norms.get("weight"):
-        totals["overview/update_ratio"] = norms["update"] / norms["weight"]
+            if has_other_ranks:
+                indices, labels = pending.key_table.shares.portions(measured.key_ids[is_of_kind])
+                portions |= {labels[index]: _whole_norm(rows[indices == index]) for index in set(indices.tolist())}
+    totals = overview_of(norms)
     if "overview/skipped" in measured.sums:
         # A sum over optimizers and devices.
         totals["overview/skipped"] = float(measured.sums["overview/skipped"] > 0)
@@ -58,7 +57,17 @@ def build_frame(pending: PendingStep, sampled: Mapping[str, float]) -> Frame:
     key_ids, moments = measured.key_ids[is_kept], measured.moments[is_kept]
     key_ids.flags.writeable = moments.matrix.flags.writeable = False
     scalars = MappingProxyType({**measured.sums, **totals, **sampled, **measured.values})
-    return Frame(pending.step, pending.wall_time, pending.key_table, key_ids, moments, scalars, measured.histograms)
+    return Frame(
+        pending.step,
+        pending.wall_time,
+        pending.key_table,
+        key_ids,
+        moments,
+        scalars,
+        measured.histograms,
+        collectives=pending.collectives,
+        portions=portions,
+    )
 
 
 def _whole_norm(rows: Moments) -> float:

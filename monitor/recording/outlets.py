@@ -47,7 +47,7 @@ class Outlets:
                 self._sinks[name] = build(self._attempt)
 
     def write(self, frame: Frame) -> None:
-        self._last = frame.without_rows()
+        self._last = frame.without_rows().only_rows()
         self._pass_on(replace(self._thinning.thin(frame), notes=self._notes.take_unstored()))
 
     def write_held_rows(self) -> None:
@@ -56,7 +56,7 @@ class Outlets:
 
     def flush(self) -> None:
         if self._last is not None and (notes := self._notes.take_unstored()):
-            self._pass_on(replace(self._last, scalars={}, notes=notes))
+            self._pass_on(replace(self._last, notes=notes))
         for name, sink in self._sinks.items():
             with self.guarded(name):
                 sink.flush()

@@ -6,10 +6,13 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from monitor.config import Config, ProbeOptions
 from monitor.kernels import Kernels, Value
 from monitor.notes import Notes
 from monitor.recording.frames import PendingStep
+from monitor.recording.pieces import LocalPieces
 from monitor.recording.rows import Rows
 from monitor.records import Key, KeyTable
 
@@ -33,7 +36,10 @@ class Recorder:
         self.kernels = Kernels(config.eps, use_native=config.kernel == "auto")
         self.key_table = KeyTable()
         self.key = self.key_table.id_of
+        self.pieces = LocalPieces(self.key_table)
         self.rows = Rows(self)
+        #: Calls back once training has waited for the collective that fills a tensor.
+        self.when_filled: Callable[[Tensor, Callable[[], None]], None] = lambda tensor, callback: None
         #: Set on steps that take histograms.
         self.wants_histogram: Callable[[Key], bool] | None = None
         #: The monitor's own time so far, on the training thread and on the writer thread.
@@ -98,7 +104,7 @@ class Recorder:
             self.rows, self._settled = self._settled, None
             self._update_schedules()
 
-    def end_step(self, finish: Callable[[], None]) -> None:
+    def end_step(self, finish: Callable[[], None], has_begun: bool = True) -> None:
         """`finish` adds the step's last rows. What followed `settle` opens the next step."""
         following = Rows(self)
         if self._settled is not None:
@@ -107,7 +113,7 @@ class Recorder:
         try:
             finish()
             if self._is_recorded(self.step):
-                self._submit(self._pending_step())
+                self._submit(self._pending_step(has_begun))
         finally:
             self.step += 1
             self.rows = following
@@ -122,11 +128,12 @@ class Recorder:
         """Whether the open step is from `start_step` up to `stop_step`."""
         return any(map(self._is_recorded, self._possible_steps()))
 
-    def _pending_step(self) -> PendingStep:
+    def _pending_step(self, has_begun: bool) -> PendingStep:
         due = {kind for schedule in self._schedules if schedule.due for kind in schedule.kinds}
         not_due = {kind for schedule in self._schedules for kind in schedule.kinds} - due
-        samplers = [sampler for schedule, sampler in self._samplers if schedule.due]
-        return PendingStep(self.step, time.time(), self.key_table, self.rows.send(), not_due, samplers)
+        samplers = [sampler for schedule, sampler in self._samplers if schedule.due and has_begun]
+        collectives = self.rows.take_collectives(self.step)
+        return PendingStep(self.step, time.time(), self.key_table, self.rows.send(), not_due, samplers, collectives)
 
     def _is_recorded(self, step: int) -> bool:
         stop = self._stop_step

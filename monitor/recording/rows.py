@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from monitor import torch_private
 from monitor.kernels import Block, Sample, Unmeasurable, Value
 from monitor.notes import quoted
 from monitor.recording.measurements import InTransit, Measurements, combine
+from monitor.records import Collective
 from monitor.stats import COLUMNS
 
 if TYPE_CHECKING:
@@ -27,18 +31,27 @@ class Rows:
     """
 
     def __init__(self, recorder: Recorder) -> None:
+        self.collectives: list[Collective] = []
         self._recorder = recorder
         self._kernels = recorder.kernels
         self._earlier: list[Measurements | InTransit] = []
         self._blocks: list[tuple[Sequence[int], Block]] = []
         self._scalars: list[tuple[str, Value, bool]] = []
         self._histograms: list[tuple[int, Tensor]] = []
+        self._moved_to: Rows | None = None
 
     def __bool__(self) -> bool:
-        return bool(self._blocks or self._scalars or self._earlier)
+        return bool(self._blocks or self._scalars or self._earlier or self.collectives)
 
     def measure(self, key_id: int, tensor: Tensor, scale: Value = 1.0) -> None:
         """Measures `tensor / scale`. Rows of one key merge."""
+        if type(tensor) is not Tensor:
+            if (local := self._recorder.pieces.of(key_id, tensor)) is None:
+                return
+            tensor, is_filled = torch_private.as_awaited(local) or (local, True)
+            if not is_filled:
+                self._recorder.when_filled(tensor, partial(self._measure_late, key_id, tensor, scale))
+                return
         try:
             block = self._kernels.measure(tensor, scale)
         except Unmeasurable as reason:
@@ -50,6 +63,8 @@ class Rows:
             self._count_bins(key_id, tensor, scale)
 
     def measure_many(self, key_ids: Sequence[int], tensors: Sequence[Tensor], scale: Value = 1.0) -> None:
+        if tensors and torch_private.as_distributed(tensors[0]):
+            key_ids, tensors = self.local_pieces(key_ids, tensors)
         block, others = self._kernels.measure_many(tensors, scale)
         if others:
             for key_id, tensor in zip(key_ids, tensors, strict=True):
@@ -59,6 +74,12 @@ class Rows:
         if self._recorder.wants_histogram:
             for key_id, tensor in zip(key_ids, tensors, strict=True):
                 self._count_bins(key_id, tensor, scale)
+
+    def local_pieces(self, key_ids: Sequence[int], tensors: Sequence[Tensor]) -> tuple[list[int], list[Tensor]]:
+        """The keys and tensors, with this rank's piece in place of each DTensor."""
+        pieces = zip(key_ids, map(self._recorder.pieces.of, key_ids, tensors), strict=True)
+        held = [(key_id, piece) for key_id, piece in pieces if piece is not None]
+        return [key_id for key_id, _ in held], [piece for _, piece in held]
 
     def measure_changes(self, key_ids: Sequence[int], sample: Sample) -> None:
         for positions, block in self._kernels.changes(sample):
@@ -77,6 +98,12 @@ class Rows:
         self._blocks += later._blocks
         self._scalars += later._scalars
         self._histograms += later._histograms
+        self.collectives += later.collectives
+        later._moved_to = self
+
+    def keep_latest(self) -> None:
+        """Of the tensors that `measure` got under one key, drops all but the last."""
+        self._blocks = list({key_ids[0]: (key_ids, block) for key_ids, block in self._blocks if key_ids}.values())
 
     def compact(self) -> None:
         if len(self._blocks) + len(self._scalars) + 16 * len(self._histograms) > COMPACT_AFTER:
@@ -89,6 +116,19 @@ class Rows:
         contents = self._blocks, self._scalars, self._histograms
         earlier, self._earlier, self._blocks, self._scalars, self._histograms = self._earlier, [], [], [], []
         return [*earlier, InTransit(*contents)]
+
+    def take_collectives(self, step: int) -> tuple[Collective, ...]:
+        taken, self.collectives = self.collectives, []
+        for call in taken:
+            call.step = step if call.step is None else call.step
+        # One that is still in flight may change yet.
+        return tuple(call if call.observed else replace(call) for call in taken)
+
+    def _measure_late(self, key_id: int, tensor: Tensor, scale: Value) -> None:
+        rows = self
+        while rows._moved_to is not None:
+            rows = rows._moved_to
+        rows.measure(key_id, tensor, scale)
 
     def _add_scalar(self, tag: str, value: Value, scale: Value, adds: bool) -> None:
         try:

@@ -31,6 +31,7 @@ class Writer:
     ) -> None:
         self._notes = attempt.notes
         self._report_cost = report_cost
+        self._has_other_ranks = attempt.world_size > 1
         self._outlets = Outlets(attempt, sinks)
         self._queue: queue.SimpleQueue[tuple[PendingStep, int] | threading.Event | None] = queue.SimpleQueue()
         # Each counter is written by one thread only, so there is no lock for training to wait on.
@@ -121,7 +122,7 @@ class Writer:
         for sampler in pending.samplers:
             with self._outlets.guarded(sampler.__qualname__.partition(".")[0]):
                 sampled.update(sampler())
-        frame = build_frame(pending, sampled)
+        frame = build_frame(pending, sampled, self._has_other_ranks)
         if self._newest is not None and self._newest.step == frame.step:
             frame = replace(self._newest, scalars={**self._newest.scalars, **frame.scalars})
         else:

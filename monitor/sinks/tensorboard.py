@@ -5,13 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from torch.utils.tensorboard.writer import FileWriter, SummaryWriter
 
 from monitor import torch_private
 from monitor.records import Attempt, Frame
 from monitor.resources import read_resource
-from monitor.sinks.event_file import FAST_CHECKSUM, DirectSummaryWriter
-from monitor.sinks.summaries import SummaryEncoder
 from monitor.store.layout import rank_folder
+from monitor.summaries import FAST_CHECKSUM, EventFile, SummaryEncoder
 
 
 def custom_scalars_layout(statistics: Collection[str]) -> dict[str, dict[str, list[object]]]:
@@ -26,6 +29,22 @@ def custom_scalars_layout(statistics: Collection[str]) -> dict[str, dict[str, li
         if kept := {title: ["Multiline", tags] for title, tags in charts.items() if all(map(is_written, tags))}:
             layout[category] = kept
     return layout
+
+
+class _DirectFileWriter(FileWriter):
+    def __init__(self, file: EventFile) -> None:
+        self.event_writer = file
+
+
+class DirectSummaryWriter(SummaryWriter):
+    def __init__(self, folder: Path, first_step: int) -> None:
+        self._direct = _DirectFileWriter(EventFile(folder, first_step))
+        super().__init__(str(folder))
+
+    def _get_file_writer(self) -> FileWriter:
+        writers: Any = {self.log_dir: self._direct}
+        self.all_writers = writers
+        return self._direct
 
 
 class TensorBoardSink:

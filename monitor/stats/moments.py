@@ -69,10 +69,10 @@ class Moments:
         starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
         firsts = order[starts]
         by_appearance = np.argsort(firsts)
-        return keys[firsts[by_appearance]], self[order]._merged_runs(starts)[by_appearance]
+        return keys[firsts[by_appearance]], self[order].merged_runs(starts)[by_appearance]
 
     @np.errstate(all="ignore")
-    def _merged_runs(self, starts: Indices) -> Moments:
+    def merged_runs(self, starts: Indices) -> Moments:
         """Merges each run of adjacent rows, by the law of total variance."""
         run = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(self)))
         low, high = np.minimum.reduceat(self.min, starts), np.maximum.reduceat(self.max, starts)

@@ -46,9 +46,16 @@ class NumberFilter:
         return self.overlaps(number, number)
 
     def mask(self, numbers: Indices) -> NDArray[np.bool_]:
-        mask = np.isin(numbers, self._singles)
+        mask = np.isin(numbers, self._singles) if len(self._singles) else np.zeros(len(numbers), bool)
         for span in self._ranges:
             mask |= (numbers >= span.start) & (numbers < span.stop) & ((numbers - span.start) % span.step == 0)
+        return mask
+
+    def mask_of_spans(self, firsts: Indices, lasts: Indices) -> NDArray[np.bool_]:
+        """True for each span, with both ends included, that may have a wanted number."""
+        mask: NDArray[np.bool_] = self._singles.searchsorted(firsts) < self._singles.searchsorted(lasts, "right")
+        for span in self._ranges:
+            mask |= (lasts >= span.start) & (firsts < span.stop)
         return mask
 
 

@@ -1,40 +1,40 @@
-"""Turns the stored keys of many files into the `kind` and `name` columns of one query."""
+"""Gives the texts of many files one numbering, for one query."""
 
 from __future__ import annotations
 
-import re
+from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from monitor.store.streams import as_arrow
 
-class KeyLabels:
-    """Numbers each wanted key. A text is matched once, however many files hold it."""
 
-    def __init__(self, kind: re.Pattern[str], name: re.Pattern[str]) -> None:
-        self._kind, self._name = kind, name
+class Labels:
+    """Numbers each wanted text. A text is matched once, however many files hold it."""
+
+    def __init__(self, is_wanted: Callable[[str], object] = lambda text: True) -> None:
+        self.texts: list[str] = []
+        self._is_wanted = is_wanted
         self._ids: dict[str, int] = {}
-        self._kinds: list[str] = []
-        self._names: list[str] = []
+        self._by_dictionary: dict[int, tuple[pa.Array, NDArray[np.int32]]] = {}
 
-    def ids_of(self, keys: pa.Array) -> NDArray[np.int64]:
-        """-1 for a key that is not wanted."""
-        texts = keys.to_pylist()
-        for text in texts:
-            if text not in self._ids:
-                self._ids[text] = self._number(*text.partition("/")[::2])
-        return np.fromiter(map(self._ids.__getitem__, texts), np.int64, len(texts))
+    def ids_of(self, dictionary: pa.Array) -> NDArray[np.int32]:
+        """-1 for a text that is not wanted, and in one more entry at the end."""
+        if id(dictionary) not in self._by_dictionary:
+            ids = [self._ids[text] if text in self._ids else self.add(text) for text in dictionary.to_pylist()]
+            self._by_dictionary[id(dictionary)] = dictionary, np.array([*ids, -1], np.int32)
+        return self._by_dictionary[id(dictionary)][1]
 
-    def columns(self, ids: NDArray[np.int64]) -> dict[str, pa.ChunkedArray]:
-        # In chunks, because one string array holds at most 2 GiB.
-        chunks = np.array_split(ids, len(ids) // 1_000_000 + 1)
-        texts = {"kind": pa.array(self._kinds, pa.string()), "name": pa.array(self._names, pa.string())}
-        return {column: pa.chunked_array([each.take(chunk) for chunk in chunks]) for column, each in texts.items()}
+    def add(self, text: str) -> int:
+        if text not in self._ids:
+            self._ids[text] = len(self.texts) if self._is_wanted(text) else -1
+            self.texts += [text] * (self._ids[text] >= 0)
+        return self._ids[text]
 
-    def _number(self, kind: str, name: str) -> int:
-        if not (self._kind.match(kind) and self._name.match(name)):
-            return -1
-        self._kinds.append(kind)
-        self._names.append(name)
-        return len(self._names) - 1
+
+def text_column(texts: list[str], ids: NDArray[np.int32]) -> pa.ChunkedArray:
+    # In chunks, because one string array holds at most 2 GiB. The last text stands for a damaged index.
+    strings, ids = pa.array([*texts, ""], pa.string()), np.where(ids < 0, len(texts), ids)
+    return pa.chunked_array([strings.take(as_arrow(chunk)) for chunk in np.array_split(ids, len(ids) // 10**6 + 1)])

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import json
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,15 +17,45 @@ from monitor.stats import COLUMNS
 FORMAT_VERSION = 1
 MANIFEST = "trainermon.json"
 ATTEMPT_FILE = "attempt.json"
+#: An empty file, there once the attempt has been closed.
+ENDED_FILE = "ended"
+#: The TensorBoard run of all ranks together.
+MERGED_FOLDER = "merged"
 SEGMENT_STEPS = 5000
+#: The one name in `portions` that is not a portion's: when the step ended, in seconds since 1970.
+WALL_TIME = "wall_time"
 
 _TEXT = pa.dictionary(pa.int32(), pa.string())
+_NAMED_VALUES = pa.schema({"step": pa.int64(), "name": _TEXT, "value": pa.float64()})
 SCHEMAS = {
     # A batch is one step. A key is "kind/name". Uncompressed, with a row's moments side by side, so that
     # a reader maps the file and touches one page for one name.
-    "stats": pa.schema([("step", pa.int64()), ("key", _TEXT), ("moments", pa.list_(pa.float64(), len(COLUMNS)))]),
-    "scalars": pa.schema([("step", pa.int64()), ("name", _TEXT), ("value", pa.float64())]),
-    "notes": pa.schema([("step", pa.int64()), ("message", _TEXT)]),
+    "stats": pa.schema(
+        {
+            "step": pa.int64(),
+            "key": _TEXT,
+            "shard": pa.int32(),
+            "shards": pa.int32(),
+            "moments": pa.list_(pa.float64(), len(COLUMNS)),
+        }
+    ),
+    "collectives": pa.schema(
+        {
+            "step": pa.int64(),
+            "seq": pa.int64(),
+            **dict.fromkeys(["op", "group", "site", "module"], _TEXT),
+            "bytes": pa.int64(),
+            "seconds": pa.float64(),
+            **dict.fromkeys(["phase", "members"], _TEXT),
+            "peer": pa.int32(),
+            "observed": pa.int8(),
+            "order": pa.int64(),
+        }
+    ),
+    "portions": _NAMED_VALUES,
+    "notes": pa.schema({"step": pa.int64(), "message": _TEXT}),
+    # Written last, so a step that has its scalars has everything else.
+    "scalars": _NAMED_VALUES,
 }
 
 _SEGMENT = re.compile(r"([a-z]+)\.(\d+)-(\d+)\.(\d+)\.arrows")
@@ -47,10 +79,11 @@ class Segment:
         first = step - step % SEGMENT_STEPS
         return cls(table, first, first + SEGMENT_STEPS - 1, part)
 
-    @classmethod
-    def parse(cls, file_name: str) -> Segment | None:
+    @staticmethod
+    @functools.lru_cache(maxsize=4096)
+    def parse(file_name: str) -> Segment | None:
         match = _SEGMENT.fullmatch(file_name)
-        return cls(match[1], *map(int, match.groups()[1:])) if match else None
+        return Segment(match[1], *map(int, match.groups()[1:])) if match else None
 
     @property
     def file_name(self) -> str:
@@ -66,10 +99,11 @@ def attempt_folder(run: Path, rank: int, number: int) -> Path:
     return rank_folder(run, rank) / f"attempt{number}"
 
 
-def numbered_folders(parent: Path, prefix: str) -> dict[int, Path]:
+def numbered_folders(parent: str | Path, prefix: str) -> dict[int, str]:
     """`rank0`, `rank1` and so on, in order."""
-    matches = [re.fullmatch(rf"{prefix}(0|[1-9][0-9]*)", path.name) for path in parent.glob(f"{prefix}*/")]
-    return dict(sorted((int(match[1]), parent / match[0]) for match in matches if match))
+    pattern = re.compile(rf"{prefix}(0|[1-9][0-9]{{0,8}})")
+    found = ((pattern.fullmatch(entry.name), entry) for entry in os.scandir(parent))
+    return dict(sorted((int(match[1]), entry.path) for match, entry in found if match and entry.is_dir()))
 
 
 def check_manifest(run: Path) -> None:

@@ -1,32 +1,26 @@
-"""`open_run`: a run's statistics and scalars as Arrow tables."""
+"""`open_run`: a run's statistics, scalars and collectives as Arrow tables."""
 
 from __future__ import annotations
 
-import json
 import os
-import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from monitor.notes import quoted
-from monitor.stats import COLUMNS, STATISTICS, Moments, compute
-from monitor.store import layout
+from monitor.stats import STATISTICS, Moments, compute
+from monitor.store import layout, queries
 from monitor.store.filters import NumberFilter, Numbers, Words, word_pattern
-from monitor.store.labels import KeyLabels
-from monitor.store.layout import RunError, Segment
-from monitor.store.streams import read_batches
+from monitor.store.joining import Gaps, join_stats
+from monitor.store.labels import Labels, text_column
+from monitor.store.layout import RunError
+from monitor.store.streams import as_arrow
+from monitor.store.survey import StoredAttempt, Surveyor
+from monitor.store.windows import Window, read_windows
 
-
-@dataclass(frozen=True)
-class _File:
-    path: Path
-    rank: int
-    #: Its steps from here on were run again by a later attempt.
-    superseded_from: int
+_SCALARS = pa.schema([("step", pa.int64()), ("rank", pa.int64()), ("name", pa.string()), ("value", pa.float64())])
 
 
 def open_run(path: str | os.PathLike[str]) -> Run:
@@ -45,6 +39,7 @@ class Run:
             layout.check_manifest(path)
         except OSError as error:
             raise RunError(f"{quoted(path)} cannot be read: {error.strerror}.") from None
+        self._surveyor = Surveyor(path)
 
     def __repr__(self) -> str:
         return f"open_run({str(self.path)!r})"
@@ -67,9 +62,13 @@ class Run:
             name: A name, a glob, or a list of them.
             ranks: A number, a range, or a list of them.
             steps: A number, a range, or a list of them.
-            merged: One row for the whole job, with no rank. So far only for runs of one process.
+            merged: One row for the whole job, with no rank: shards are joined, and replicas count once. A row that
+                lacks a part is left out, with an `IncompleteWarning`.
         """
-        return pa.concat_tables(self.stats_in_parts(kind, name, ranks, steps, merged))
+        gaps = Gaps()
+        table = pa.concat_tables(self.stats_in_parts(kind, name, ranks, steps, merged, gaps))
+        gaps.warn(stacklevel=2)
+        return table
 
     def stats_in_parts(
         self,
@@ -78,110 +77,100 @@ class Run:
         ranks: Numbers = None,
         steps: Numbers = None,
         merged: bool = False,
+        gaps: Gaps | None = None,
     ) -> Iterator[pa.Table]:
-        """The rows of `stats`, in at least one table, and one for each segment of steps."""
-        if merged and self._world_size() > 1:
-            raise RunError("This version cannot join the ranks of a job. Leave out `merged` to read each rank.")
-        wanted_steps, labels = NumberFilter(steps, "steps"), KeyLabels(word_pattern(kind), word_pattern(name))
-        for files in self._files("stats", NumberFilter(ranks, "ranks"), wanted_steps) or [[]]:
-            found = [each for file in files for each in _read_stats(file, wanted_steps, labels)]
-            found.sort(key=lambda each: each[:2])
-            sizes = [len(each[2]) for each in found]
-            label_ids = np.concatenate([np.empty(0, np.int64), *(each[2] for each in found)])
-            moments = Moments(np.concatenate([np.empty((0, len(COLUMNS))), *(each[3] for each in found)]))
-            row_ranks = np.repeat(np.array([each[1] for each in found], np.int64), sizes)
+        """The rows of `stats`, in at least one table. With `gaps`, what is left out goes there, and nothing warns."""
+        labels, found = queries.key_labels(kind, name), gaps or Gaps()
+        for window in read_windows(self._attempts(ranks), "stats", NumberFilter(steps, "steps"), {"key": labels}):
+            if merged:
+                row_steps, keys, moments = join_stats(window, labels.texts, found)
+            else:
+                row_steps, keys, moments = (
+                    window.columns["step"],
+                    window.columns["key"],
+                    Moments(window.columns["moments"]),
+                )
+            parts = [text.partition("/") for text in labels.texts]
             columns = {
-                "step": np.repeat(np.array([each[0] for each in found], np.int64), sizes),
-                "rank": pa.nulls(len(moments), pa.int64()) if merged else row_ranks,
-                **labels.columns(label_ids),
+                "step": as_arrow(row_steps),
+                "rank": pa.nulls(len(keys), pa.int64()) if merged else as_arrow(window.columns["rank"]),
+                "kind": text_column([part[0] for part in parts], keys),
+                "name": text_column([part[2] for part in parts], keys),
             }
             yield pa.table(columns | {each: np.ascontiguousarray(compute(each, moments)) for each in STATISTICS})
+        if gaps is None:
+            found.warn(stacklevel=2)
 
-    def scalars(self, name: Words = None, ranks: Numbers = None, steps: Numbers = None) -> pa.Table:
-        """`step, rank, name, value`, where `name` is the tag, such as `overview/loss`."""
-        return pa.concat_tables(self.scalars_in_parts(name, ranks, steps))
+    def scalars(
+        self, name: Words = None, ranks: Numbers = None, steps: Numbers = None, merged: bool = False
+    ) -> pa.Table:
+        """`step, rank, name, value`, where `name` is the tag, such as `overview/loss`.
 
-    def scalars_in_parts(self, name: Words = None, ranks: Numbers = None, steps: Numbers = None) -> Iterator[pa.Table]:
-        for table in self._small_table("scalars", name, ranks, steps):
-            # A value logged long after its step is stored a second time, and the later one stands.
-            numbered = table.append_column("row", pa.array(np.arange(len(table))))
-            last = numbered.group_by(["step", "rank", "name"], use_threads=False).aggregate([("row", "max")])
-            yield table.take(np.sort(last["row_max"].to_numpy()))
+        With `merged`, one value for the job and no rank: norms over the whole model, the largest of times and system
+        figures, and the mean of the rest.
+        """
+        gaps = Gaps()
+        table = pa.concat_tables(self.scalars_in_parts(name, ranks, steps, merged, gaps))
+        gaps.warn(stacklevel=2)
+        return table
+
+    def scalars_in_parts(
+        self,
+        name: Words = None,
+        ranks: Numbers = None,
+        steps: Numbers = None,
+        merged: bool = False,
+        gaps: Gaps | None = None,
+    ) -> Iterator[pa.Table]:
+        attempts, wanted_steps = self._attempts(ranks), NumberFilter(steps, "steps")
+        tags, found = Labels(word_pattern(name).match), gaps or Gaps()
+        if not merged:
+            for window in queries.scalar_windows(attempts, wanted_steps, tags):
+                yield _as_table(window, {"name": tags})
+            return
+        for joined in queries.joined_scalars(attempts, wanted_steps, tags, found):
+            rows = [(step, tag, value) for step, each in joined.items() for tag, value in each.values.items()]
+            yield pa.Table.from_pylist(
+                [dict(zip(("step", "name", "value"), row, strict=True)) for row in rows], _SCALARS
+            )
+        if gaps is None:
+            found.warn(stacklevel=2)
+
+    def collectives(self, op: Words = None, ranks: Numbers = None, steps: Numbers = None) -> pa.Table:
+        """One row for each call: `step, rank, seq, op, group, site, module, bytes, seconds` and more, in order."""
+        return pa.concat_tables(self.collectives_in_parts(op, ranks, steps))
+
+    def collectives_in_parts(
+        self, op: Words = None, ranks: Numbers = None, steps: Numbers = None
+    ) -> Iterator[pa.Table]:
+        texts = [field.name for field in layout.SCHEMAS["collectives"] if pa.types.is_dictionary(field.type)]
+        labels = {"op": Labels(word_pattern(op).match)} | {name: Labels() for name in texts if name != "op"}
+        for window in read_windows(self._attempts(ranks), "collectives", NumberFilter(steps, "steps"), labels):
+            window = queries.keep_last(window, "order")
+            table = _as_table(window, labels).drop_columns(["order", "peer", "observed"])
+            peer = window.columns["peer"].astype(np.int64)
+            table = table.append_column("peer", pa.array(peer, mask=peer < 0))
+            yield table.append_column("observed", pa.array(window.columns["observed"] != 0))
 
     def notes(self) -> pa.Table:
         """`step, rank, message`: what the monitor said during the run."""
-        return pa.concat_tables(self._small_table("notes", None, None, None))
+        labels = {"message": Labels()}
+        windows = read_windows(self._attempts(None), "notes", NumberFilter(None, "steps"), labels)
+        return pa.concat_tables(_as_table(window, labels) for window in windows)
 
-    def _small_table(self, table: str, text: Words, ranks: Numbers, steps: Numbers) -> Iterator[pa.Table]:
-        wanted_steps, pattern = NumberFilter(steps, "steps"), word_pattern(text)
-        stored = layout.SCHEMAS[table]
-        schema = stored.set(1, stored.field(1).with_type(pa.string())).insert(1, pa.field("rank", pa.int64()))
-        for files in self._files(table, NumberFilter(ranks, "ranks"), wanted_steps) or [[]]:
-            parts = [schema.empty_table()]
-            for file in files:
-                if batches := list(read_batches(file.path, table)):
-                    # A stream's dictionary only grows, so the last one serves every batch.
-                    texts = batches[-1].column(1).dictionary
-                    ids = np.concatenate([batch.column(1).indices.to_numpy() for batch in batches])
-                    whole = pa.Table.from_batches(batches)
-                    row_steps = whole["step"].to_numpy()
-                    is_wanted = np.array([bool(pattern.match(each)) for each in texts.to_pylist()], bool)[ids]
-                    rows = np.flatnonzero(is_wanted & wanted_steps.mask(row_steps) & (row_steps < file.superseded_from))
-                    values = [column.take(rows) for column in whole.columns[2:]]
-                    columns = [row_steps[rows], np.full(len(rows), file.rank), texts.take(ids[rows]), *values]
-                    parts.append(pa.table(columns, schema=schema))
-            yield pa.concat_tables(parts).sort_by([("step", "ascending"), ("rank", "ascending")])
-
-    def _files(self, table: str, ranks: NumberFilter, steps: NumberFilter) -> list[list[_File]]:
-        """The files that may hold wanted rows, grouped by segment, in the order they were written."""
-        by_segment: dict[int, list[_File]] = {}
-        for rank, folder in layout.numbered_folders(self.path, "rank").items():
-            if rank not in ranks:
-                continue
-            attempts = _attempts(folder)
-            for index, (attempt, _) in enumerate(attempts):
-                end = min((later["first_step"] for _, later in attempts[index + 1 :]), default=sys.maxsize)
-                for segment in sorted(filter(None, (Segment.parse(path.name) for path in attempt.iterdir()))):
-                    if segment.table == table and steps.overlaps(segment.first_step, min(segment.last_step, end - 1)):
-                        by_segment.setdefault(segment.first_step, []).append(
-                            _File(attempt / segment.file_name, rank, end)
-                        )
-        return [files for _, files in sorted(by_segment.items())]
-
-    def _world_size(self) -> int:
-        folders = layout.numbered_folders(self.path, "rank").values()
-        return max((each["world_size"] for folder in folders for _, each in _attempts(folder)), default=1)
+    def _attempts(self, ranks: Numbers) -> list[StoredAttempt]:
+        wanted = NumberFilter(ranks, "ranks")
+        return [attempt for attempt in self._surveyor.survey() if attempt.rank in wanted]
 
 
-def _read_stats(
-    file: _File, steps: NumberFilter, labels: KeyLabels
-) -> Iterator[tuple[int, int, np.typing.NDArray[np.int64], np.typing.NDArray[np.float64]]]:
-    """The step, rank, label ids and moments of the wanted rows of each batch."""
-    label_ids = np.empty(0, np.int64)
-    for batch in read_batches(file.path, "stats"):
-        step = batch.column(0)[0].as_py()
-        if step >= file.superseded_from or step not in steps:
-            continue
-        keys = batch.column(1)
-        if len(dictionary := keys.dictionary) > len(label_ids):
-            label_ids = np.append(label_ids, labels.ids_of(dictionary[len(label_ids) :]))
-        ids = label_ids[keys.indices.to_numpy()]
-        rows = np.flatnonzero(ids >= 0)
-        yield step, file.rank, ids[rows], batch.column(2).values.to_numpy().reshape(-1, len(COLUMNS))[rows]
-
-
-def _attempts(rank_folder: Path) -> list[tuple[Path, dict[str, int]]]:
-    attempts = []
-    for folder in layout.numbered_folders(rank_folder, "attempt").values():
-        path = folder / layout.ATTEMPT_FILE
-        try:
-            description = json.loads(path.read_bytes())
-            attempts.append((folder, {key: int(description[key]) for key in ("first_step", "world_size")}))
-        except (FileNotFoundError, NotADirectoryError):
-            continue  # it is being made, or was killed just then, and holds no data
-        except (OSError, ValueError, KeyError, TypeError):
-            raise RunError(f"{quoted(path)} is damaged. Move its folder away to read the other attempts.") from None
-    return attempts
+def _as_table(window: Window, labels: Mapping[str, Labels]) -> pa.Table:
+    columns = {name: window.columns[name] for name in ("step", "rank", *window.columns)}
+    return pa.table(
+        {
+            name: text_column(labels[name].texts, each) if name in labels else as_arrow(each)
+            for name, each in columns.items()
+        }
+    )
 
 
 def _why_not_a_run(path: Path) -> str:

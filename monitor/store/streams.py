@@ -1,10 +1,8 @@
-"""Appends to, and reads, the Arrow streams of one table."""
+"""Appends to the Arrow streams of one table."""
 
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator
-from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -15,7 +13,7 @@ from numpy.typing import NDArray
 
 from monitor.stats.moments import Indices
 from monitor.store.files import append_whole
-from monitor.store.layout import SCHEMAS, SEGMENT_STEPS, RunError, Segment
+from monitor.store.layout import SCHEMAS, SEGMENT_STEPS, Segment
 
 
 def as_arrow(numbers: NDArray[Any]) -> pa.Array:
@@ -87,17 +85,3 @@ class StreamWriter:
         self._buffer.truncate()
         append_whole(folder / segment.file_name, data, is_new)
         self._segment = segment
-
-
-def read_batches(path: Path, table: str) -> Iterator[pa.RecordBatch]:
-    """Every whole batch. A stream may end anywhere: it is still being written, or its writer was killed."""
-    try:
-        source = pa.memory_map(str(path))
-    except OSError as error:
-        raise RunError(f"{path} cannot be read: {error}") from None
-    with source, suppress(OSError, pa.ArrowException):
-        reader = pa.ipc.open_stream(source)
-        if reader.schema.equals(SCHEMAS[table]):
-            for batch in reader:
-                batch.validate()
-                yield batch

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import json
 import socket
+from collections import defaultdict
+from collections.abc import Mapping
 from datetime import datetime, timezone
 from itertools import count, groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +17,7 @@ import pyarrow as pa
 
 from monitor import __version__
 from monitor.notes import quoted
-from monitor.records import Attempt, Frame
+from monitor.records import Attempt, Collective, Frame
 from monitor.stats import COLUMNS
 from monitor.stats.moments import Indices
 from monitor.store import layout
@@ -31,27 +34,30 @@ class StoreWriter:
         self._folder: Path | None = None
         self._has_manifest = False
         self._streams = {table: StreamWriter(table) for table in layout.SCHEMAS}
-        self._keys, self._tags, self._messages = Texts(), Texts(), Texts()
-        self._scalars: list[Frame] = []
+        self._texts: dict[tuple[str, str], Texts] = defaultdict(Texts)
+        #: The small tables' rows wait here, to go into one batch at each flush.
+        self._values: dict[str, list[tuple[int, Mapping[str, float]]]] = {"scalars": [], "portions": []}
+        self._collectives: list[Collective] = []
 
     def write(self, frame: Frame) -> None:
         if rows := len(frame.key_ids):
-            self._keys.extend([f"{kind}/{name}" for kind, name in frame.key_table.keys[len(self._keys) :]])
+            keys, table = self._texts["stats", "key"], frame.key_table
+            keys.extend([f"{kind}/{name}" for kind, name in table.keys[len(keys) :]])
+            shares = map(as_arrow, table.shares.columns(frame.key_ids))
             moments = pa.FixedSizeListArray.from_arrays(as_arrow(frame.moments.matrix), len(COLUMNS))
-            self._add("stats", np.full(rows, frame.step), self._keys.column(frame.key_ids), moments)
+            self._add("stats", np.full(rows, frame.step), keys.column(frame.key_ids), *shares, moments)
         if frame.notes:
-            self._add("notes", np.full(len(frame.notes), frame.step), self._messages.encode(list(frame.notes)))
+            messages = self._texts["notes", "message"].encode(list(frame.notes))
+            self._add("notes", np.full(len(frame.notes), frame.step), messages)
         if frame.scalars:
-            self._scalars.append(frame)
+            self._values["scalars"].append((frame.step, frame.scalars))
+        if self._attempt.world_size > 1 and (frame.portions or "overview/step_seconds" in frame.scalars):
+            self._values["portions"].append((frame.step, {layout.WALL_TIME: frame.wall_time, **frame.portions}))
+        self._collectives += frame.collectives
 
     def flush(self) -> None:
-        scalars, self._scalars = self._scalars, []
-        for _, group in groupby(scalars, key=lambda frame: frame.step // layout.SEGMENT_STEPS):
-            frames = list(group)
-            steps = np.repeat([frame.step for frame in frames], [len(frame.scalars) for frame in frames])
-            tags = self._tags.encode([tag for frame in frames for tag in frame.scalars])
-            values = np.array([value for frame in frames for value in frame.scalars.values()], np.float64)
-            self._add("scalars", steps, tags, as_arrow(values))
+        self._batch_values()
+        self._batch_collectives()
         notes = list(self._streams["notes"].pending)
         try:
             if not self._has_manifest:
@@ -62,10 +68,35 @@ class StoreWriter:
         except Exception:
             self._has_manifest = False
             # Notes are few, and tell a reader why steps are missing.
-            self._streams["stats"].pending.clear()
-            self._streams["scalars"].pending.clear()
+            for stream in self._streams.values():
+                stream.pending.clear()
             self._streams["notes"].pending = notes
             raise
+
+    def close(self) -> None:
+        if self._folder is not None:
+            (self._folder / layout.ENDED_FILE).touch()
+
+    def _batch_values(self) -> None:
+        waiting, self._values = self._values, {table: [] for table in self._values}
+        for table, entries in waiting.items():
+            for _, group in groupby(entries, key=lambda entry: entry[0] // layout.SEGMENT_STEPS):
+                steps, mappings = zip(*group, strict=True)
+                names = self._texts[table, "name"].encode([name for each in mappings for name in each])
+                values = np.array([value for each in mappings for value in each.values()], np.float64)
+                self._add(table, np.repeat(steps, list(map(len, mappings))), names, as_arrow(values))
+
+    def _batch_collectives(self) -> None:
+        waiting, self._collectives = self._collectives, []
+        for _, group in groupby(waiting, key=lambda call: (call.step or 0) // layout.SEGMENT_STEPS):
+            calls, columns = list(group), []
+            for field in list(layout.SCHEMAS["collectives"])[1:]:
+                values = list(map(attrgetter(field.name), calls))
+                if pa.types.is_dictionary(field.type):
+                    columns.append(self._texts["collectives", field.name].encode(values))
+                else:
+                    columns.append(as_arrow(np.array(values, str(field.type))))
+            self._add("collectives", np.array([call.step for call in calls]), *columns)
 
     def _add(self, table: str, steps: Indices, *columns: pa.Array) -> None:
         batch = pa.RecordBatch.from_arrays([as_arrow(steps.astype(np.int64)), *columns], schema=layout.SCHEMAS[table])
@@ -107,6 +138,7 @@ class StoreWriter:
         description = {
             "first_step": attempt.first_step,
             "world_size": attempt.world_size,
+            "job": attempt.job,
             "started": self._started,
             "host": socket.gethostname(),
             "trainermon": __version__,

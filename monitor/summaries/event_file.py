@@ -1,4 +1,4 @@
-"""A SummaryWriter that writes on the caller's thread, and a faster checksum for any SummaryWriter."""
+"""An event file that is written on the caller's thread, and a faster checksum for any writer of events."""
 
 from __future__ import annotations
 
@@ -7,13 +7,11 @@ import socket
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import google_crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.tensorflow_stub import pywrap_tensorflow
 from tensorboard.summary.writer.record_writer import RecordWriter
-from torch.utils.tensorboard.writer import FileWriter, SummaryWriter
 
 from monitor.patching import SharedPatch, wrapped
 from monitor.store.files import append_whole
@@ -67,19 +65,3 @@ class EventFile:
             start = SessionLog(status=SessionLog.START)
             events.append(Event(wall_time=time.time(), step=self._first_step, session_log=start))
         return events
-
-
-class _DirectFileWriter(FileWriter):
-    def __init__(self, file: EventFile) -> None:
-        self.event_writer = file
-
-
-class DirectSummaryWriter(SummaryWriter):
-    def __init__(self, folder: Path, first_step: int) -> None:
-        self._direct = _DirectFileWriter(EventFile(folder, first_step))
-        super().__init__(str(folder))
-
-    def _get_file_writer(self) -> FileWriter:
-        writers: Any = {self.log_dir: self._direct}
-        self.all_writers = writers
-        return self._direct

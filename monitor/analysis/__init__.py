@@ -1,0 +1,1 @@
+"""What is worked out from a stored run. Needs no torch."""

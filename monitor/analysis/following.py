@@ -1,0 +1,71 @@
+"""Keeps the `merged` run of every job under a folder up to date, from a thread."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from monitor.analysis.merged_run import MergedRun, Status
+from monitor.notes import Notes, quoted
+from monitor.store import RunError, layout, open_run
+
+POLL_SECONDS = 1.0
+#: For how long a run that has ended is left alone, unless it resumes. Also how often new runs are looked for.
+REST_SECONDS = 10.0
+
+
+def update_or_say(merged: MergedRun, run: Path, notes: Notes) -> Status | None:
+    """A full disk, or a folder that is being deleted, may well be over by the next try."""
+    try:
+        return merged.update()
+    except (OSError, RunError) as error:
+        cause = f"{error.strerror or error}." if isinstance(error, OSError) else error
+        notes.say(f"the ranks of {quoted(run)} cannot be joined for now: {cause}", topic=("join", run))
+        return None
+
+
+@contextmanager
+def joining_ranks(folder: Path) -> Iterator[None]:
+    """Joins once more on leaving, so that a job which ended inside the block is joined to its end."""
+    stopping = threading.Event()
+    thread = threading.Thread(target=_follow, args=(folder, stopping), name="trainermon-joiner", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stopping.set()
+        thread.join()
+
+
+def _follow(folder: Path, stopping: threading.Event) -> None:
+    notes = Notes()
+    runs: dict[Path, MergedRun] = {}
+    due_at: dict[Path, float] = {}
+    search_at, is_last = 0.0, False
+    while not is_last:
+        is_last = stopping.is_set()
+        if is_last or not runs or time.monotonic() >= search_at:
+            search_at = time.monotonic() + REST_SECONDS
+            runs |= {path: MergedRun(path, notes) for path in _runs_under(folder) if path not in runs}
+        for path, merged in runs.items():
+            if time.monotonic() >= due_at.get(path, 0):
+                status = update_or_say(merged, path, notes)
+                is_resting = status is None or status.has_ended or status.world_size == 1
+                due_at[path] = time.monotonic() + REST_SECONDS * is_resting
+        stopping.wait(POLL_SECONDS)
+    for merged in runs.values():
+        merged.close()
+
+
+def _runs_under(folder: Path) -> Iterator[Path]:
+    for parent, children, files in os.walk(folder):
+        if layout.MANIFEST in files:
+            children.clear()
+            try:
+                yield open_run(parent).path
+            except RunError:
+                continue  # TensorBoard still shows its ranks

@@ -1,0 +1,213 @@
+"""Follows a job's ranks, and writes what they add up to as the TensorBoard run `merged`."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import filelock
+import numpy as np
+from tensorboard.compat.proto.event_pb2 import Event
+
+from monitor.notes import Notes
+from monitor.records import Frame, KeyTable
+from monitor.stats import STATISTICS, Moments
+from monitor.store import layout, queries
+from monitor.store.files import replacing
+from monitor.store.filters import NumberFilter
+from monitor.store.joining import Gaps, JoinedScalars, join_stats
+from monitor.store.labels import Labels
+from monitor.store.survey import StoredAttempt, Surveyor
+from monitor.store.windows import read_windows
+from monitor.summaries import FAST_CHECKSUM, EventFile, SummaryEncoder
+
+#: How long a step waits for ranks that have not written it. They may be dead, or not monitored at all.
+PATIENCE_SECONDS = 30.0
+PROGRESS_FILE, LOCK_FILE = "joined.json", "joining.lock"
+
+
+@dataclass
+class Progress:
+    """The first steps that are not yet written in full, as of a job."""
+
+    job: int = -1
+    #: Tells jobs apart whose ranks could not agree on a number.
+    first_step: int = -1
+    scalars: int = 0
+    rows: int = 0
+
+
+@dataclass(frozen=True)
+class Status:
+    world_size: int = 0
+    #: Those that have written something in the latest job.
+    ranks: int = 0
+    #: The last joined step. -1 before the first.
+    step: int = -1
+    has_ended: bool = False
+    #: Another process is writing `merged`.
+    is_taken: bool = False
+
+
+class MergedRun:
+    """Call `update` again and again. A restart neither loses nor repeats a point."""
+
+    def __init__(self, run: Path, notes: Notes) -> None:
+        self._folder = run / layout.MERGED_FOLDER
+        self._notes = notes
+        self._surveyor = Surveyor(run)
+        self._stack = ExitStack()
+        self._progress: Progress | None = None
+        self._file: EventFile | None = None
+        self._key_table = KeyTable()
+        self._encoder = SummaryEncoder([])
+        #: The tags already written for step `progress.scalars`, to which some rank may still add.
+        self._written_tags: set[str] = set()
+        self._sightings: deque[tuple[float, int]] = deque()
+        self._overdue_step = -1
+        self._joined_state: object = None
+
+    def update(self, is_impatient: bool = False) -> Status:
+        """With `is_impatient`, no step waits for a rank that has not written it."""
+        patience = 0.0 if is_impatient else PATIENCE_SECONDS
+        attempts = self._surveyor.survey()
+        if not attempts:
+            return Status()
+        newest = max(reversed(attempts), key=lambda attempt: attempt.job)
+        # Where ranks could not agree on a job, each one's last attempt stands for it.
+        current = {each.rank: each for each in attempts if each.job in (newest.job, 0)}
+        expected = {rank for rank in newest.config.get("ranks") or range(newest.world_size) if rank < newest.world_size}
+        last_steps = {rank: max(each.last_step(), each.first_step - 1) for rank, each in current.items()}
+        end_times = [each.ended_at for each in current.values() if each.ended_at is not None]
+        is_complete = expected <= current.keys()
+        has_ended = len(end_times) == len(current) and (is_complete or time.time() > max(end_times) + patience)
+        if max(each.world_size for each in attempts) == 1:
+            return Status(1, 1, max(last_steps.values()), has_ended)
+        if not self._open(attempts, newest):
+            return Status(newest.world_size, len(current), -1, has_ended, is_taken=True)
+
+        running = [step for rank, step in last_steps.items() if current[rank].ended_at is None]
+        ready = min(running if is_complete else [newest.first_step - 1], default=max(last_steps.values()))
+        ready = max(last_steps.values()) if has_ended else max(ready, self._overdue(max(last_steps.values()), patience))
+        written = sum(each.newest_file_bytes("stats") + each.newest_file_bytes("scalars") for each in current.values())
+        if (state := (ready, self._overdue_step, has_ended, newest.job, written)) != self._joined_state:
+            self._join(attempts, len(expected), ready, has_ended)
+            self._joined_state = state
+        return Status(newest.world_size, len(current), ready, has_ended)
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _open(self, attempts: list[StoredAttempt], newest: StoredAttempt) -> bool:
+        if self._progress is None:
+            self._folder.mkdir(exist_ok=True)
+            try:
+                self._stack.enter_context(filelock.FileLock(self._folder / LOCK_FILE, thread_local=False).acquire(0))
+            except filelock.Timeout:
+                return False
+            self._stack.enter_context(FAST_CHECKSUM.joined(self))
+            self._progress = Progress()
+            with suppress(OSError, KeyError, ValueError, TypeError):
+                saved = json.loads((self._folder / PROGRESS_FILE).read_bytes())
+                self._progress = Progress(*(int(saved[name]) for name in asdict(self._progress)))
+        progress = self._progress
+        is_new_job = (progress.job, progress.first_step) != (newest.job, newest.first_step)
+        if self._file is None or is_new_job:
+            # The new file starts by telling TensorBoard to drop these steps, which a resumed job has run again.
+            later = [each for each in attempts if each.job > progress.job or (each is newest and is_new_job)]
+            start = min([progress.scalars, *(each.first_step for each in later)])
+            self._progress = Progress(newest.job, newest.first_step, start, min(progress.rows, start))
+            self._file = EventFile(self._folder, start)
+            self._encoder = SummaryEncoder([name for name in newest.config.get("stats", ()) if name in STATISTICS])
+            self._written_tags, self._overdue_step = set(), -1
+            self._sightings.clear()
+        return True
+
+    def _overdue(self, newest_step: int, patience: float) -> int:
+        """The last step that some rank had written a while ago."""
+        now = time.monotonic()
+        self._sightings.append((now, newest_step))
+        while self._sightings and self._sightings[0][0] <= now - patience:
+            self._overdue_step = self._sightings.popleft()[1]
+        return self._overdue_step
+
+    def _join(self, attempts: list[StoredAttempt], ranks: int, ready: int, has_ended: bool) -> None:
+        assert self._progress is not None
+        progress, gaps, times = self._progress, Gaps(), {}
+        stop = sys.maxsize if has_ended else ready + 1
+        try:
+            for joined in queries.joined_scalars(attempts, _span(progress.scalars, stop), Labels(), gaps):
+                for step, scalars in joined.items():
+                    times[step] = scalars.wall_time
+                    self._write_scalars(step, scalars, is_final=step < ready or has_ended)
+                self._flush()
+            for step, key_ids, moments in self._joined_rows(attempts, ranks, stop, has_ended, gaps):
+                self._write(Frame(step, times.get(step) or time.time(), self._key_table, key_ids, moments, {}))
+                progress.rows = step + 1
+                self._flush()
+        except OSError:
+            # What was not written is joined again, from the saved progress.
+            self._progress = self._file = None
+            self._stack.close()
+            raise
+        for topic, message in gaps.messages().items():
+            self._notes.say(message, topic)
+
+    def _write_scalars(self, step: int, scalars: JoinedScalars, is_final: bool) -> None:
+        assert self._progress is not None
+        written = self._written_tags if step == self._progress.scalars else set()
+        due = {
+            tag: value
+            for tag, value in scalars.values.items()
+            if tag not in written and (is_final or tag not in scalars.sparse_tags)
+        }
+        if due:
+            no_rows = np.empty(0, np.int32), Moments.from_bytes(b"")
+            self._write(Frame(step, scalars.wall_time or time.time(), self._key_table, *no_rows, due))
+        self._progress.scalars, self._written_tags = (step + 1, set()) if is_final else (step, written | due.keys())
+
+    def _joined_rows(
+        self, attempts: list[StoredAttempt], ranks: int, stop: int, has_ended: bool, gaps: Gaps
+    ) -> Iterator[tuple[int, np.typing.NDArray[np.int32], Moments]]:
+        assert self._progress is not None
+        steps = _span(self._progress.rows, stop)
+        if not has_ended:
+            steps = _span(self._progress.rows, self._last_due_step(attempts, steps, ranks) + 1)
+        labels = Labels()
+        for window in read_windows(attempts, "stats", steps, {"key": labels}):
+            row_steps, keys, moments = join_stats(window, labels.texts, gaps)
+            key_ids = np.array([self._key_table.id_of(*text.partition("/")[::2]) for text in labels.texts], np.int32)
+            for step in sorted(window.ranks):
+                rows = slice(*row_steps.searchsorted([step, step + 1]))
+                yield step, key_ids[keys[rows]], moments[rows]
+
+    def _last_due_step(self, attempts: list[StoredAttempt], steps: NumberFilter, ranks: int) -> int:
+        """Ranks write the rows of their last steps late, each as it closes, so scalars alone do not tell."""
+        standing = [np.empty(0, np.int64)]
+        for attempt in attempts:
+            for _, stream in attempt.streams_of("stats", steps):
+                written = np.array(stream.first_steps, np.int64)
+                standing.append(written[(written < attempt.superseded_from) & steps.mask(written)])
+        found, counts = np.unique(np.concatenate(standing), return_counts=True)
+        is_due = (counts >= ranks) | (found <= self._overdue_step)
+        return int(found[is_due].max(initial=-1))
+
+    def _write(self, frame: Frame) -> None:
+        assert self._file is not None
+        self._file.add_event(Event(wall_time=frame.wall_time, step=frame.step, summary=self._encoder.encode(frame)))
+
+    def _flush(self) -> None:
+        assert self._file is not None and self._progress is not None
+        self._file.flush()
+        with replacing(self._folder / PROGRESS_FILE) as temporary:
+            temporary.write_text(json.dumps(asdict(self._progress)), encoding="utf-8")
+
+
+def _span(start: int, stop: int) -> NumberFilter:
+    return NumberFilter(range(start, stop), "steps")

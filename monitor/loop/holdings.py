@@ -1,0 +1,131 @@
+"""How this rank holds each parameter: whole, or as FSDP has cut it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+
+from torch import Tensor, nn
+
+from monitor import torch_private
+from monitor.shares import Share
+from monitor.torch_private import FlatPart, FullyShardedPart, write_mark
+
+
+class Holding:
+    """A plain parameter, or a DTensor, which says itself how it is cut."""
+
+    #: None where the tensors say it, or are whole.
+    share: Share | None = None
+
+    def __init__(self, parameter: nn.Parameter) -> None:
+        #: What the optimizer has.
+        self.parameter = parameter
+        #: The same for this parameter after the model has been counted again.
+        self.identity: Hashable = id(parameter)
+
+    def weight(self) -> Tensor | None:
+        """None if this rank holds none of it."""
+        return self.parameter
+
+    def gradient(self) -> Tensor | None:
+        return self.parameter.grad
+
+    def state(self, tensor: Tensor) -> Tensor | None:
+        """This parameter's part of a tensor that the optimizer keeps for `parameter`."""
+        return tensor
+
+    def accumulator(self) -> Tensor | None:
+        """The leaf that backward adds this rank's own gradient to."""
+        return self.parameter
+
+    def local_gradient(self) -> Tensor | None:
+        """Valid just after backward has added to `accumulator`."""
+        return self.parameter.grad
+
+    def mark(self) -> Hashable:
+        """Changes when a gradient is replaced or written to. None without one."""
+        return write_mark(self.parameter.grad)
+
+    def tensor_parallel_dimensions(self) -> list[int]:
+        """The dimensions of the parameter's mesh along which ranks may share their data."""
+        distributed = torch_private.as_distributed(self.parameter)
+        return [] if distributed is None else list(range(distributed[1].ndim))
+
+
+class FullyShardedHolding(Holding):
+    """FSDP2 swaps a gathered parameter into the module, which collects the gradient until it is reduced."""
+
+    def __init__(self, part: FullyShardedPart) -> None:
+        super().__init__(part.sharded)
+        self._part = part
+
+    def accumulator(self) -> Tensor | None:
+        return self._part.gathered
+
+    def local_gradient(self) -> Tensor | None:
+        latest, earlier = self._part.unreduced_gradients()
+        if latest is None or earlier is None:
+            return latest
+        # With a wider type for the reduction, FSDP adds the two only after this hook.
+        return earlier + latest.detach()
+
+    def mark(self) -> Hashable:
+        gradients = self.parameter.grad, *self._part.unreduced_gradients()
+        marks = [write_mark(torch_private.local_values(each)) for each in gradients if each is not None]
+        return (write_mark(self.parameter.grad), *marks) if marks else None
+
+    def tensor_parallel_dimensions(self) -> list[int]:
+        return super().tensor_parallel_dimensions()[self._part.data_parallel_dimensions :]
+
+
+class FlatHolding(Holding):
+    """FSDP1 lays parameters end to end, and cuts that into equal shards wherever the cuts fall."""
+
+    def __init__(self, part: FlatPart) -> None:
+        super().__init__(part.flat if part.original is None else part.original)
+        self.identity = id(part.flat), part.in_whole.start
+        self._part = part
+        if part.in_shard is not None:
+            first, last = part.in_whole.start // part.shard_size, (part.in_whole.stop - 1) // part.shard_size
+            self.share = Share(part.shard_index - first, last - first + 1, "flat")
+
+    def weight(self) -> Tensor | None:
+        return self.state(self.parameter)
+
+    def gradient(self) -> Tensor | None:
+        # Under `no_sync` it is still whole and unreduced, and not what `grad` means.
+        gradient, part = self.parameter.grad, self._part
+        if gradient is None or part.in_shard is None:
+            return None
+        size = part.shard_size if part.original is None else part.in_shard.stop - part.in_shard.start
+        return self.state(gradient) if gradient.numel() == size else None
+
+    def state(self, tensor: Tensor) -> Tensor | None:
+        part = self._part
+        if part.in_shard is None:
+            return None
+        return _window(tensor, part.in_shard) if part.original is None and tensor.dim() == 1 else tensor
+
+    def accumulator(self) -> Tensor | None:
+        return self._part.flat
+
+    def local_gradient(self) -> Tensor | None:
+        gradient = self._part.flat.grad
+        return None if gradient is None else _window(gradient, self._part.in_whole)
+
+    def mark(self) -> Hashable:
+        gradient = self._part.flat.grad
+        return None if gradient is None else (write_mark(gradient), write_mark(self.parameter.grad))
+
+
+def _window(flat: Tensor, window: slice) -> Tensor:
+    with torch_private.unobserved():
+        return flat.detach()[window]
+
+
+def managed_by(module: nn.Module) -> Iterator[tuple[Holding, list[tuple[nn.Module, str]]]]:
+    """What the module shards, if it is an FSDP unit, with the modules and attributes that each stands for."""
+    for flat_part in torch_private.flat_parts(module):
+        yield FlatHolding(flat_part), flat_part.places
+    for part in torch_private.fully_sharded_parts(module):
+        yield FullyShardedHolding(part), part.places

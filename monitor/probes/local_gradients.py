@@ -1,0 +1,95 @@
+"""Each rank's own gradient, before it is reduced: where a fault that starts on one rank still shows."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from contextlib import ExitStack
+from functools import partial
+from time import perf_counter
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from monitor.config import Config
+from monitor.loop import Backward, Target
+from monitor.loop.ranks import has_other_ranks
+from monitor.recording import Recorder, Rows
+
+
+class LocalGradientProbe:
+    """Hooks run after backward adds to a gradient, and before DDP or FSDP takes it.
+
+    A gradient is a running sum, so of a step's micro-batches only the last reading is kept.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self._options = config.gradients
+        self._names: list[str | None] = []
+        self._handles: list[RemovableHandle] = []
+        #: Positions in `target.holdings`. None while no hook is on.
+        self._unhooked: list[int] | None = None
+
+    def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
+        if not (self._options.enabled and self._options.local):
+            return
+        self._target, self._recorder = target, recorder
+        self._schedule = recorder.schedule(self._options, "grad_local")
+        self._rows = Rows(recorder)
+        stack.callback(self._unhook)
+        target.events.model_changed.subscribe(self._name_parameters)
+        target.events.backward_started.subscribe(self._hook)
+        target.events.backward_ended.subscribe(self._after_backward)
+        target.events.gradients_final.subscribe(self._hand_over)
+        target.events.step_ending.subscribe(self._before_step_ends)
+
+    def _name_parameters(self) -> None:
+        self._unhook()
+        self._names = self._target.parameter_names(self._options)
+
+    def _unhook(self) -> None:
+        self._unhooked = None
+        while self._handles:
+            self._handles.pop().remove()
+
+    def _hook(self) -> None:
+        """Late, as FSDP2 makes its leaves in the first forward pass, and a parameter may be unfrozen at any time."""
+        if not (self._schedule.due and has_other_ranks()):
+            self._unhook()
+            return
+        if self._unhooked is None:
+            self._unhooked = [position for position, name in enumerate(self._names) if name is not None]
+        waiting, self._unhooked = self._unhooked, []
+        leaves: dict[Tensor, list[tuple[int, int]]] = defaultdict(list)
+        for position in waiting:
+            leaf = self._target.holdings[position].accumulator()
+            if leaf is None or not leaf.requires_grad:
+                self._unhooked.append(position)
+            else:
+                leaves[leaf].append((position, self._recorder.key("grad_local", str(self._names[position]))))
+        for leaf, parts in leaves.items():
+            self._handles.append(leaf.register_post_accumulate_grad_hook(partial(self._measure, parts)))
+
+    @torch.compiler.disable
+    def _measure(self, parts: list[tuple[int, int]], leaf: Tensor) -> None:
+        started, target = perf_counter(), self._target
+        try:
+            for position, key_id in parts if target.gradients.is_listening else ():
+                if (gradient := target.holdings[position].local_gradient()) is not None:
+                    self._rows.measure(key_id, gradient, target.scaling.scale)
+        except Exception as error:
+            self._recorder.notes.failure(type(self).__name__, error)
+        self._recorder.hook_seconds += perf_counter() - started
+
+    def _after_backward(self, backward: Backward) -> None:
+        self._rows.keep_latest()
+
+    def _hand_over(self, optimizer: Optimizer | None = None) -> None:
+        if self._rows:
+            self._recorder.rows.extend(self._rows)
+            self._rows = Rows(self._recorder)
+
+    def _before_step_ends(self, is_finished: bool) -> None:
+        if not is_finished:
+            self._hand_over()

@@ -1,0 +1,214 @@
+"""Reads the Arrow streams of a run in place, a column of many batches at a time.
+
+pyarrow's own reader makes objects for every batch, and starts from the top each time. A job of a thousand ranks has
+millions of batches, so this finds each one once, and lets pyarrow decode only the first of each shape.
+"""
+
+from __future__ import annotations
+
+import functools
+import mmap
+import struct
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from monitor.notes import quoted
+from monitor.store.layout import SCHEMAS, RunError
+
+#: Each message starts with this marker and the length of its header.
+_PREFIX, _MARKER = struct.Struct("<ii"), -1
+_STEP = struct.Struct("<q")
+MAX_SHAPES = 10_000
+
+
+@dataclass(frozen=True, eq=False)
+class _Shape:
+    """What a message's header says. Batches with as many rows have the same header."""
+
+    kind: str
+    body_bytes: int
+    rows: int = 0
+    #: Where each column's values start in the body.
+    offsets: Sequence[int] = ()
+
+
+class _Table:
+    """A schema, with the indices in place of each dictionary."""
+
+    def __init__(self, schema: pa.Schema) -> None:
+        self.schema = schema
+        self.plain = pa.schema(field.with_type(getattr(field.type, "index_type", field.type)) for field in schema)
+        #: The position, NumPy type and width of each column.
+        self.columns = {
+            field.name: (
+                position,
+                np.dtype(str(getattr(field.type, "value_type", field.type))),
+                getattr(field.type, "list_size", 1),
+            )
+            for position, field in enumerate(self.plain)
+        }
+        self.shapes: dict[bytes, _Shape] = {}
+
+    def shape_of(self, header: bytes, data: mmap.mmap, start: int) -> _Shape | None:
+        """None for a message that is cut short or damaged."""
+        try:
+            with pa.BufferReader(pa.py_buffer(data).slice(start)) as source:
+                shape = self._decode(pa.ipc.read_message(source))
+        except (EOFError, OSError, pa.ArrowException):
+            return None
+        if len(self.shapes) >= MAX_SHAPES:
+            self.shapes.clear()
+        if shape is not None:
+            self.shapes[header] = shape
+        return shape
+
+    def _decode(self, message: pa.ipc.Message) -> _Shape | None:
+        if message.type == "schema":
+            return _Shape("schema", 0) if pa.ipc.read_schema(message).equals(self.schema) else None
+        if message.type != "record batch":
+            return _Shape(message.type, message.body.size)
+        batch = pa.ipc.read_record_batch(message, self.plain)
+        batch.validate()
+        offsets = [column.buffers()[-1].address - message.body.address for column in batch.columns]
+        is_in_place = len(batch) and all(0 <= offset < message.body.size for offset in offsets)
+        return _Shape("batch", message.body.size, len(batch), offsets) if is_in_place else None
+
+
+_TABLES = {name: _Table(schema) for name, schema in SCHEMAS.items()}
+
+
+class Stream:
+    """Where each whole batch of one file lies. The file may end anywhere: its writer is at work, or was killed."""
+
+    def __init__(self, path: str, table: str) -> None:
+        self.path = path
+        self._table = _TABLES[table]
+        self._has_one_step_a_batch = table == "stats"
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self.first_steps, self.last_steps, self.sizes = array("q"), array("q"), array("q")
+        #: The texts of each dictionary column. Ranks that have the same texts share one object.
+        self.texts: dict[str, pa.Array] = {}
+        self._bodies = array("q")
+        self._shapes: list[_Shape] = []
+        self._end = self._file_bytes = 0
+        #: The schema and the dictionaries: with any batch after them, they make a stream.
+        self._opening: list[tuple[int, int]] = []
+        self._decoded_messages = 0
+
+    @staticmethod
+    def no_rows(table: str) -> dict[str, NDArray[Any]]:
+        columns = _TABLES[table].columns.items()
+        return {name: np.empty((0, width) if width > 1 else 0, dtype) for name, (_, dtype, width) in columns}
+
+    def refresh(self, file_bytes: int) -> None:
+        """Reads only what was added."""
+        if file_bytes < self._end:
+            self._start_afresh()
+        if file_bytes != self._file_bytes and file_bytes:
+            self._scan(self._mapped())
+            self._file_bytes = file_bytes
+
+    def read(self, batches: Sequence[int]) -> Batches:
+        data = self._mapped()
+        if len(data) < self._end:
+            raise RunError(f"{quoted(self.path)} was cut short while it was being read. Try again.")
+        return Batches(data, self._table, [(self._bodies[each], self._shapes[each]) for each in batches])
+
+    def _mapped(self) -> mmap.mmap:
+        """Closed with its last reference. Closing it by hand would raise while any view of it lives."""
+        try:
+            with open(self.path, "rb", buffering=0) as file:  # noqa: PTH123
+                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except (OSError, ValueError) as error:
+            raise RunError(f"{quoted(self.path)} cannot be read: {error}") from None
+
+    def _scan(self, data: mmap.mmap) -> None:
+        start, size, shapes = self._end, len(data), self._table.shapes
+        while start + _PREFIX.size <= size:
+            marker, header_bytes = _PREFIX.unpack_from(data, start)
+            body = start + _PREFIX.size + header_bytes
+            if marker != _MARKER or header_bytes <= 0 or body > size:
+                break
+            header = data[start:body]
+            shape = shapes.get(header) or self._table.shape_of(header, data, start)
+            if shape is None or body + shape.body_bytes > size or (shape.kind == "schema") != (start == 0):
+                break
+            end = body + shape.body_bytes
+            if shape.kind != "batch":
+                self._opening.append((start, end))
+            else:
+                self._add(data, body, shape)
+            start = self._end = end
+        if self._decoded_messages != len(self._opening):
+            self._decode_texts(data)
+
+    def _add(self, data: mmap.mmap, body: int, shape: _Shape) -> None:
+        if self._has_one_step_a_batch:
+            first = last = _STEP.unpack_from(data, body + shape.offsets[0])[0]
+        else:
+            steps = memoryview(data)[body + shape.offsets[0] :][: _STEP.size * shape.rows].cast("q")
+            first, last = min(steps), max(steps)
+        self.first_steps.append(first)
+        self.last_steps.append(last)
+        self.sizes.append(shape.rows)
+        self._bodies.append(body)
+        self._shapes.append(shape)
+
+    def _decode_texts(self, data: mmap.mmap) -> None:
+        """A dictionary only grows, so the last one serves every batch."""
+        self._decoded_messages = len(self._opening)
+        opening = b"".join([data[start:end] for start, end in self._opening])
+        self.texts = _texts_in(opening, self._table) or self.texts
+
+
+@functools.lru_cache(maxsize=64)
+def _texts_in(opening: bytes, table: _Table) -> dict[str, pa.Array]:
+    """pyarrow hands out dictionaries only with a batch, so it is given an empty one."""
+    empty = pa.RecordBatch.from_pylist([], table.plain).serialize().to_pybytes()
+    try:
+        batch = pa.ipc.open_stream(opening + empty).read_next_batch()
+        batch.validate(full=True)
+    except (OSError, pa.ArrowException):
+        return {}
+    return {name: batch[name].dictionary for name in batch.column_names if pa.types.is_dictionary(batch[name].type)}
+
+
+class Batches:
+    """Some batches of one stream, as if they were one. What it returns are copies."""
+
+    def __init__(self, data: mmap.mmap, table: _Table, batches: list[tuple[int, _Shape]]) -> None:
+        self._data, self._table, self._batches = data, table, batches
+
+    def column(self, name: str) -> NDArray[Any]:
+        position, dtype, width = self._table.columns[name]
+        parts = [
+            np.frombuffer(self._data, dtype, shape.rows * width, body + shape.offsets[position])
+            for body, shape in self._batches
+        ]
+        return np.concatenate(parts).reshape((-1, width) if width > 1 else -1)
+
+    def take(self, names: Sequence[str], is_wanted: NDArray[np.bool_]) -> dict[str, NDArray[Any]]:
+        """Touches only the pages of the wanted rows."""
+        rows = np.flatnonzero(is_wanted)
+        if len(rows) == len(is_wanted):
+            return {name: self.column(name) for name in names}
+        if 8 * len(rows) > len(is_wanted):
+            return {name: self.column(name).take(rows, axis=0) for name in names}
+        firsts = np.cumsum([0, *(shape.rows for _, shape in self._batches)])
+        batch = firsts.searchsorted(rows, "right") - 1
+        taken = {}
+        for name in names:
+            position, dtype, width = self._table.columns[name]
+            starts = np.array([body + shape.offsets[position] for body, shape in self._batches]) // dtype.itemsize
+            at = starts[batch] + (rows - firsts[batch]) * width
+            values = np.frombuffer(self._data, dtype, len(self._data) // dtype.itemsize)
+            taken[name] = values.take(at[:, None] + np.arange(width) if width > 1 else at)
+        return taken

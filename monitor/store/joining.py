@@ -1,0 +1,182 @@
+"""Joins the ranks of a job: shards are merged, replicas count once, and a part is never given as the whole."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from monitor.notes import some_of
+from monitor.shares import NORM_TAGS, OWN, PARTIAL, overview_of
+from monitor.stats import Moments, compute
+from monitor.store.layout import WALL_TIME
+from monitor.store.windows import Window
+
+#: Replicas that a nondeterministic kernel has made differ by far less.
+REPLICA_TOLERANCE = 1e-3
+
+_NORMS = {*NORM_TAGS.values(), "overview/update_ratio"}
+
+
+class IncompleteWarning(UserWarning):
+    """A merged result leaves something out. The message says what, and why."""
+
+
+@dataclass
+class Gaps:
+    """What a join could not give."""
+
+    missing_ranks: set[int] = field(default_factory=set)
+    steps: set[int] = field(default_factory=set)
+    lacking: dict[str, None] = field(default_factory=dict)
+    unreduced: dict[str, None] = field(default_factory=dict)
+    disagreeing: dict[str, None] = field(default_factory=dict)
+
+    def note_missing_ranks(self, window: Window) -> list[int]:
+        """Returns the steps that lack some."""
+        steps = [step for step in window.ranks if len(window.ranks[step]) < window.world_sizes[step]]
+        self.steps.update(steps)
+        for step in steps:
+            self.missing_ranks |= window.missing_ranks(step)
+        return steps
+
+    def messages(self) -> dict[str, str]:
+        """By topic."""
+        said = {}
+        left_out = f" Left out as incomplete: {some_of(self.lacking)}." if self.lacking else ""
+        if self.missing_ranks:
+            said["missing"] = (
+                f"{_numbers('rank', self.missing_ranks)} missing from {_numbers('step', self.steps, verb=False)}, so "
+                f"whatever only they hold is not in the merged result.{left_out}"
+            )
+        elif left_out:
+            said["lacking"] = f"not every shard was recorded.{left_out}"
+        if self.unreduced:
+            said["unreduced"] = (
+                f"left out of the merged result, as each rank holds only a term of a sum (a Partial DTensor): "
+                f"{some_of(self.unreduced)}. Read them by rank."
+            )
+        if self.disagreeing:
+            said["disagreeing"] = (
+                f"ranks that should hold replicas differ in {some_of(self.disagreeing)}, and the lowest rank's values "
+                "are given. If these are different pipeline stages or shards, name them apart: "
+                'monitor({f"stage{n}": model}, optimizer).'
+            )
+        return said
+
+    def warn(self, stacklevel: int) -> None:
+        for message in self.messages().values():
+            warnings.warn(message, IncompleteWarning, stacklevel=stacklevel + 1)
+
+
+def _numbers(noun: str, numbers: set[int], verb: bool = True) -> str:
+    listed = sorted(numbers)
+    more = f" and {len(listed) - 8:,} more" if len(listed) > 8 else ""
+    text = f"{noun}{'s' * (len(listed) > 1)} {', '.join(map(str, listed[:8]))}{more}"
+    return f"{text} {'are' if len(listed) > 1 else 'is'}" if verb else text
+
+
+@np.errstate(all="ignore")
+def join_stats(window: Window, keys: list[str], gaps: Gaps) -> tuple[NDArray[np.int64], NDArray[np.int32], Moments]:
+    """The step, key and moments of each joined row, in the order of execution of the lowest rank that has it."""
+    columns, incomplete_steps = window.columns, gaps.note_missing_ranks(window)
+    moments = Moments(columns["moments"])
+    if not len(window):
+        return columns["step"], columns["key"], moments
+    shard = np.where(columns["shard"] == OWN.shard, columns["rank"], columns["shard"])
+    group = (columns["step"] - columns["step"][0]) * len(keys) + columns["key"]
+    piece = group * (int(shard.max()) + 1) + shard
+    order = np.argsort(piece, kind="stable")
+    group, shards = group[order], columns["shards"][order]
+
+    # A piece's first row stands for it. A later one is a replica, unless it is a rank's own data and differs.
+    is_first = np.diff(piece[order], prepend=-1) != 0
+    later = np.flatnonzero(~is_first)
+    rows, firsts = order[later], order[np.flatnonzero(is_first)[np.cumsum(is_first)[later] - 1]]
+    is_kept, is_data = is_first, shards[later] == OWN.shards
+    is_kept[later[is_data]] = (moments[rows[is_data]].matrix != moments[firsts[is_data]].matrix).any(axis=1)
+    is_replica = shards[later] > 0
+    norms, counts = compute("norm", moments), moments.count
+    rows, firsts = rows[is_replica], firsts[is_replica]
+    differs = (abs(norms[rows] - norms[firsts]) > REPLICA_TOLERANCE * norms[firsts]) | (counts[rows] != counts[firsts])
+    gaps.disagreeing |= _names(keys, columns["key"][rows[differs]])
+
+    all_starts = np.flatnonzero(np.diff(group, prepend=-1))
+    appearance = np.minimum.reduceat(order, all_starts)
+    least, most = np.minimum.reduceat(shards, all_starts), np.maximum.reduceat(shards, all_starts)
+    found = np.add.reduceat(is_kept.astype(np.int64), all_starts)
+    steps, key_ids = columns["step"][appearance], columns["key"][appearance]
+    is_unreduced = least == PARTIAL.shards
+    is_whole = (least == most) & np.where(most > 0, found == most, ~np.isin(steps, incomplete_steps))
+    gaps.unreduced |= _names(keys, key_ids[is_unreduced])
+    gaps.lacking |= _names(keys, key_ids[~is_whole & ~is_unreduced])
+
+    merged = moments[order[is_kept]].merged_runs(np.cumsum(found) - found)
+    given = np.flatnonzero(is_whole & ~is_unreduced)
+    given = given[np.argsort(appearance[given])]
+    return steps[given], key_ids[given], merged[given]
+
+
+def _names(keys: list[str], key_ids: NDArray[np.int32]) -> dict[str, None]:
+    return dict.fromkeys(keys[key_id] for key_id in np.unique(key_ids).tolist())
+
+
+@dataclass(frozen=True)
+class JoinedScalars:
+    """One step's."""
+
+    values: dict[str, float]
+    #: The tags that only some of the ranks have. The others may yet log them.
+    sparse_tags: set[str]
+    wall_time: float | None
+
+
+def join_scalars(
+    window: Window, tags: list[str], portions: dict[int, dict[str, float]], whole_steps: set[int], gaps: Gaps
+) -> dict[int, JoinedScalars]:
+    """The mean over ranks, but the largest for times, skips and system figures. Norms are those of the whole model.
+
+    Args:
+        portions: By step, the norm of each portion of the model that any rank holds.
+        whole_steps: The steps for which every rank has given its portions.
+    """
+    columns = window.columns
+    gaps.note_missing_ranks(window)
+    groups, position = np.unique(columns["step"] * len(tags) + columns["name"], return_inverse=True)
+    ranks, largest = np.bincount(position), np.full(len(groups), -np.inf)
+    with np.errstate(all="ignore"):
+        means = np.bincount(position, columns["value"]) / ranks
+        np.maximum.at(largest, position, columns["value"])
+    joined = {step: JoinedScalars({}, set(), portions.get(step, {}).get(WALL_TIME)) for step in sorted(window.ranks)}
+    for group, count, mean, top in zip(*(each.tolist() for each in (groups, ranks, means, largest)), strict=True):
+        step, tag = group // len(tags), tags[group % len(tags)]
+        is_worst_case = tag.startswith("system/") or tag.endswith(("_seconds", "/skipped", "/monitor_overhead"))
+        value = top if is_worst_case else mean
+        if tag in _NORMS and window.world_sizes[step] > 1:
+            norms = _whole_norms(portions.get(step, {}).items(), gaps) if step in whole_steps else {}
+            if tag not in (overview := overview_of(norms)):
+                gaps.lacking |= {} if step in whole_steps else {tag: None}
+                continue
+            value = overview[tag]
+        joined[step].values[tag] = value
+        if count < len(window.ranks[step]):
+            joined[step].sparse_tags.add(tag)
+    return joined
+
+
+def _whole_norms(portions: Iterable[tuple[str, float]], gaps: Gaps) -> dict[str, float]:
+    by_kind: dict[str, dict[str, float]] = defaultdict(dict)
+    for label, norm in portions:
+        kind, _, name = label.partition("/")
+        by_kind[kind][name] = norm
+    gaps.unreduced |= {NORM_TAGS.get(kind, kind): None for kind, norms in by_kind.items() if PARTIAL.cut in norms}
+    return {
+        kind: math.nan if any(map(math.isnan, norms.values())) else math.hypot(*norms.values())
+        for kind, norms in by_kind.items()
+        if PARTIAL.cut not in norms
+    }

@@ -1,0 +1,50 @@
+"""Questions to one survey of a run. The answers are NumPy columns, a window of steps at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from monitor.store.filters import NumberFilter, Words, word_pattern
+from monitor.store.joining import Gaps, JoinedScalars, join_scalars
+from monitor.store.labels import Labels
+from monitor.store.survey import StoredAttempt
+from monitor.store.windows import Window, read_windows
+
+
+def key_labels(kind: Words, name: Words) -> Labels:
+    kinds, names = word_pattern(kind), word_pattern(name)
+    return Labels(lambda key: kinds.match(key.partition("/")[0]) and names.match(key.partition("/")[2]))
+
+
+def keep_last(window: Window, column: str) -> Window:
+    """Of a rank's rows with one step and one value of `column`, the last stands, in the place of the first."""
+    columns = window.columns
+    order = np.lexsort([columns[name] for name in (column, "rank", "step")])
+    is_new = np.any([np.diff(columns[name][order], prepend=-1) != 0 for name in (column, "rank", "step")], axis=0)
+    if is_new.all():
+        return window
+    rows = order[np.roll(is_new, -1)][np.argsort(order[is_new])]
+    return replace(window, columns={name: values[rows] for name, values in columns.items()})
+
+
+def scalar_windows(attempts: Sequence[StoredAttempt], steps: NumberFilter, tags: Labels) -> Iterator[Window]:
+    # A value logged long after its step is stored a second time.
+    return (keep_last(window, "name") for window in read_windows(attempts, "scalars", steps, {"name": tags}))
+
+
+def joined_scalars(
+    attempts: Sequence[StoredAttempt], steps: NumberFilter, tags: Labels, gaps: Gaps
+) -> Iterator[dict[int, JoinedScalars]]:
+    for window in scalar_windows(attempts, steps, tags):
+        portions: dict[int, dict[str, float]] = {}
+        whole_steps, labels = set(), Labels()
+        for part in read_windows(attempts, "portions", NumberFilter(list(window.ranks), "steps"), {"name": labels}):
+            whole_steps |= {step for step, ranks in part.ranks.items() if len(ranks) >= part.world_sizes[step]}
+            rows = zip(*(part.columns[name].tolist() for name in ("step", "name", "value")), strict=True)
+            for step, label, value in rows:
+                # The lowest rank's stands for its replicas.
+                portions.setdefault(step, {}).setdefault(labels.texts[label], value)
+        yield join_scalars(window, tags.texts, portions, whole_steps, gaps)

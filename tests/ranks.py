@@ -1,0 +1,85 @@
+"""Runs a function on several real processes that are joined by gloo."""
+
+import logging
+import multiprocessing
+import os
+import pickle
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+# Each rank is forked from a process that has imported these, which saves seconds for each.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
+    [
+        "monitor.trainer",
+        "tests.harness",
+        "torch.distributed.fsdp",
+        "torch.distributed.optim",
+        "torch.distributed.pipelining",
+        "torch.distributed.tensor.parallel",
+    ]
+)
+
+#: On a rank: what the monitor has said there.
+SAID = []
+
+
+class _Keeper(logging.Handler):
+    def emit(self, record):
+        SAID.append(record.getMessage())
+
+
+def _rank_main(rank, ranks, folder, cwd, joins, function, args):
+    os.chdir(cwd)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    logging.getLogger("trainermon").addHandler(_Keeper())
+
+    def join():
+        dist.init_process_group("gloo", init_method=Path(folder, "store").as_uri(), rank=rank, world_size=ranks)
+
+    try:
+        if joins:
+            join()
+        outcome = True, function(rank, *args) if joins else function(rank, join, *args)
+    except BaseException:
+        outcome = False, traceback.format_exc()
+    Path(folder, str(rank)).write_bytes(pickle.dumps(outcome))
+    if outcome[0]:
+        # Not a barrier, which a monitor that is still attached would record.
+        while not all(Path(folder, str(other)).exists() for other in range(ranks)):
+            time.sleep(0.01)
+    os._exit(0 if outcome[0] else 1)
+
+
+def on_ranks(ranks, function, *args, joins=True, seconds=240):
+    """Returns what `function(rank, *args)` returns on each. Without `joins`, it also gets the function that does."""
+    with tempfile.TemporaryDirectory() as folder:
+        processes = [
+            _CONTEXT.Process(target=_rank_main, args=(rank, ranks, folder, Path.cwd(), joins, function, args))
+            for rank in range(ranks)
+        ]
+        for process in processes:
+            process.start()
+        deadline = time.monotonic() + seconds
+        try:
+            while (alive := [each for each in processes if each.is_alive()]) and not any(
+                each.exitcode for each in processes
+            ):
+                assert wait([each.sentinel for each in alive], deadline - time.monotonic()), "the ranks hang"
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+        paths = [Path(folder, str(rank)) for rank in range(ranks)]
+        outcomes = [pickle.loads(path.read_bytes()) if path.exists() else (False, "no result") for path in paths]
+    failures = [f"rank {rank}: {result}" for rank, (is_fine, result) in enumerate(outcomes) if not is_fine]
+    assert not failures, "\n".join(failures)
+    return [result for _, result in outcomes]

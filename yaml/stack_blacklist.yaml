@@ -1,0 +1,19 @@
+# Frames that are never a collective's call site. The site is the innermost frame that is left.
+# The config's `collectives.blacklist` adds regexes to `frames`.
+
+# Python modules, with all below them, wherever they are installed.
+modules:
+  - torch
+  - monitor.collectives
+  - monitor.loop
+  - monitor.torch_private
+  - contextlib
+  - runpy
+  - threading
+  - typing_extensions
+
+# Regexes over `path[line] function`.
+frames:
+  - '[/\\]torchinductor_[^/\\]*[/\\]'
+  - '^<eval_with_key>'
+  - '^<frozen '
