@@ -8,10 +8,17 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import kernel, memory, overhead
+from benchmarks import collectives, kernel, memory, overhead, scale
 from monitor import TrainerMon
 
-PARTS = {"kernel": kernel.report, "overhead": overhead.report, "memory": memory.report}
+PARTS = {
+    "kernel": kernel.report,
+    "overhead": overhead.report,
+    "memory": memory.report,
+    "calls": collectives.report_calls,
+    "ranks": collectives.report_steps,
+    "scale": scale.report,
+}
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -35,14 +35,31 @@ class Trainer:
         self._model, self._optimizer = gpt.build(gpt.SHAPES[workload])
         self._batches = gpt.batches(gpt.SHAPES[workload])
         self._mon: Any = None
-        self._attempts = 0
+        self._attempts = self._rank = 0
+        self._is_distributed = False
+
+    def distribute(self, strategy: str, rank: int) -> None:
+        import torch
+        import torch.distributed as dist
+        from torch.distributed.fsdp import fully_shard
+
+        torch.set_num_threads(max(1, torch.get_num_threads() // 2))
+        dist.init_process_group("gloo", init_method=(self._folder / "store").as_uri(), rank=rank, world_size=2)
+        if strategy == "DDP":
+            self._model = torch.nn.parallel.DistributedDataParallel(self._model)
+        else:
+            mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+            for module in [*self._model.blocks, self._model]:
+                fully_shard(module, mesh=mesh)
+        self._optimizer = torch.optim.AdamW(self._model.parameters(), lr=1e-3, betas=(0.9, 0.95))
+        self._rank, self._is_distributed = rank, True
 
     def attach(self) -> None:
         if self._kind == "msprobe":
             os.environ["MONITOR_OUTPUT_DIR"] = str(self._folder)
             from msprobe.pytorch import TrainerMon as Peer
 
-            (config := self._folder / "config.json").write_text(json.dumps(PEER_CONFIG))
+            (config := self._folder / f"config{self._rank}.json").write_text(json.dumps(PEER_CONFIG))
             Peer(str(config), params_have_main_grad=False).set_monitor(self._model, self._optimizer)
         elif self._kind != "plain":
             from monitor import TrainerMon
@@ -72,7 +89,8 @@ class Trainer:
             from monitor import open_run
 
             run = open_run(self._mon.output_dir)
-            assert len(run.scalars("overview/grad_norm")) == self._mon.step
+            assert len(run.scalars("overview/grad_norm", self._rank)) == self._mon.step
+            assert bool(run.collectives()) == bool(run.stats("comm")) == self._is_distributed
             assert len(run.stats(steps=0)) > 0 == len(run.notes())
 
     def peak_bytes(self) -> int:
@@ -85,31 +103,47 @@ class Trainer:
 
 
 class Arm:
-    """The parent's side."""
+    """The parent's side, with a process for each rank."""
 
-    def __init__(self, process: subprocess.Popen[str], log: Path) -> None:
-        self._process, self._log = process, log
+    def __init__(self, processes: list[subprocess.Popen[str]], log: Path) -> None:
+        self._processes, self._log = processes, log
 
     def ask(self, method: str, *args: object) -> Any:
-        assert self._process.stdin and self._process.stdout
-        print(json.dumps([method, *args]), file=self._process.stdin, flush=True)
-        if not (answer := self._process.stdout.readline()):
+        """The largest of the ranks' answers."""
+        for process in self._processes:
+            print(json.dumps([method, *args]), file=process.stdin, flush=True)
+        answers = [process.stdout.readline() if process.stdout else "" for process in self._processes]
+        if not all(answers):
             raise RuntimeError(f"an arm of the benchmark failed:\n{self._log.read_text()[-3000:]}")
-        return json.loads(answer)
+        return max(json.loads(answer) or 0 for answer in answers)
 
 
 @contextmanager
-def start(workload: str, kind: str, environment: Mapping[str, str]) -> Iterator[Arm]:
-    with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as errors:
-        command = [sys.executable, "-m", "benchmarks.arm", workload, kind, folder]
+def start(workload: str, kind: str, environment: Mapping[str, str], strategy: str = "") -> Iterator[Arm]:
+    """With a strategy, `DDP` or `FSDP2`, there are two ranks."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        (log := Path(folder, "log")).open("w") as errors,
+        ExitStack() as stack,
+    ):
+        command = [sys.executable, "-m", "benchmarks.arm", workload, kind, folder, strategy]
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
-        with subprocess.Popen(command, env={**os.environ, **environment}, text=True, **pipes) as process:
-            yield Arm(process, log)
+        processes = [
+            stack.enter_context(
+                subprocess.Popen([*command, rank], env={**os.environ, **environment}, text=True, **pipes)
+            )
+            for rank in ("01" if strategy else "0")
+        ]
+        yield Arm(processes, log)
 
 
-def serve(workload: str, kind: str, folder: str) -> None:
-    answers, sys.stdout = sys.stdout, sys.stderr  # msprobe prints
+def serve(workload: str, kind: str, folder: str, strategy: str, rank: str) -> None:
+    # msprobe and gloo print.
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     trainer = Trainer(workload, kind, Path(folder))
+    if strategy:
+        trainer.distribute(strategy, int(rank))
     for line in sys.stdin:
         method, *args = json.loads(line)
         print(json.dumps(getattr(trainer, method)(*args)), file=answers, flush=True)

@@ -12,6 +12,7 @@ from monitor.recording.thinning import FIRST_STEPS
 
 TURN_STEPS = {"compute": 1, "launch": 10}
 TARGETS = {"compute": 0.04, "launch": 0.5}
+COLUMNS = "workload", "arm", "median (quartiles)", "in total", "pairs", "plain step", "target"
 PAIRS = 100
 PEER_PAIRS = 10
 #: Without these, glibc returns memory between steps, and page faults swamp a difference of a few percent.
@@ -36,8 +37,7 @@ def summarise(workload: str, label: str, ours: np.ndarray, plain: np.ndarray, ta
 
 
 def report(arguments: argparse.Namespace) -> None:
-    columns = "workload", "arm", "median (quartiles)", "in total", "pairs", "plain step", "target"
-    heading("Step time added", *columns)
+    heading("Step time added", *COLUMNS)
     for workload in arguments.workloads:
         steps = TURN_STEPS[workload]
         with ExitStack() as stack:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import ExitStack
+from types import FrameType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from monitor.analysis.comm import CommSummary, Totals
-from monitor.collectives import Entry, Issue, Ledger
-from monitor.collectives.sites import Site
+from monitor.collectives import Flight, Ledger
 from monitor.config import load_config
 from monitor.config.schema import CollectiveOptions
 from monitor.loop.names import Census
@@ -67,9 +68,7 @@ class CommDebugMode:
     def _summary(self) -> CommSummary:
         summary = CommSummary()
         for call in self.calls:
-            summary.add(
-                call.module, call.phase, call.op, call.site, Totals(1, call.bytes, call.seconds, not call.observed)
-            )
+            summary.add(call.place, Totals(1, call.bytes, call.seconds, not call.observed))
         return summary
 
 
@@ -78,6 +77,13 @@ class _Listing(Ledger):
         super().__init__(options, Notes())
         self._calls = calls
 
-    def enter(self, record: Collective, issue: Issue, site: Site) -> Entry:
-        self._calls.append(record)
-        return Entry(record)
+    def follow(self, flight: Flight, caller: FrameType | None) -> None:
+        if record := self.record_of(flight, caller):
+            self._calls.append(record)
+            flight.followers += ((self, record, ()),)
+
+    def land(self, record: Collective, key_ids: Sequence[int], outputs: Sequence[Tensor | None]) -> None:
+        """The record says all that the table shows."""
+
+    def abandon(self, record: Collective) -> None:
+        """The table shows it as not observed."""

@@ -81,19 +81,25 @@ class KeyTable:
         return values
 
 
-@dataclass(slots=True)
-class Collective:
-    """One call of a collective on one rank. docs/distributed.md explains each field."""
+class Place(NamedTuple):
+    """What the calls from one place in a training loop have in common. docs/collectives.md explains each field."""
 
-    seq: int
     op: str
     group: str
     site: str
     module: str
-    bytes: int
     phase: str
     members: str
     peer: int
+
+
+@dataclass(slots=True)
+class Collective:
+    """One call of a collective on one rank."""
+
+    place: Place
+    seq: int
+    bytes: int
     #: Counts all of the rank's calls. A call that is waited for after its step is sent again, with the same number.
     order: int
     seconds: float = 0.0

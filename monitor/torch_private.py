@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,8 @@ from torch.utils.tensorboard.writer import FileWriter, SummaryWriter
 from monitor.patching import wrapped
 
 Wrap = Callable[[Any], Any]
+MakeKernel = Callable[[Any, Callable[..., Any], Callable[[Any], Any]], Callable[..., Any]]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 #: The attributes under which torch's wrappers keep the module that they wrap.
 COMPILED_CHILD = "_orig_mod"
@@ -36,16 +39,35 @@ graph_task_id: Callable[[], int] = torch._C._current_graph_task_id
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 #: The autograd node that this thread is running, or whose hooks it is running.
 current_node: Callable[[], Any] = torch._C._current_autograd_node
+view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+#: True in a test if the module has any of its own.
+forward_hooks: Callable[[nn.Module], object] = operator.attrgetter("_forward_hooks")
+frame_above: Callable[[int], FrameType] = sys._getframe
 is_in_function_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 is_transformed: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 
 
+def never_compiled(function: Function) -> Function:
+    """`torch.compiler.disable` for hooks that run hundreds of times a step: it marks the code, and wraps nothing."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if not hasattr(frames, "set_code_exec_strategy"):
+        return torch.compiler.disable(function)  # type: ignore[no-any-return]
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
+def reusable_hook(hook: Callable[[Tensor | None], None]) -> Callable[[Any], None]:
+    """Returns a function that puts the hook on a node's first output, at a tenth of the cost of `register_prehook`."""
+    with unobserved(), torch.inference_mode(False):
+        carrier = torch.empty(0, device="cpu")
+    carrier._backward_hooks = {0: hook}
+    return operator.methodcaller("_register_hook_dict", carrier)
+
+
 def node_number(node: Any) -> int:
     return int(node._sequence_nr())
-
-
-def view_base(tensor: Tensor) -> Tensor | None:
-    return tensor._base
 
 
 def version(tensor: Tensor) -> int:
@@ -90,10 +112,6 @@ def own_children(module: nn.Module) -> Mapping[str, nn.Module | None]:
 
 def own_parameters(module: nn.Module) -> Mapping[str, nn.Parameter | None]:
     return module._parameters
-
-
-def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks)
 
 
 def is_compiled_in_place(module: nn.Module) -> bool:
@@ -182,7 +200,7 @@ def is_in_optimizer_step() -> bool:
 
 def is_symbolic(tensor: Tensor) -> bool:
     """It has no values, as while torch.compile traces."""
-    return tensor.is_meta or isinstance(tensor, FakeTensor)
+    return tensor.is_meta or type(tensor) is FakeTensor
 
 
 def sparse_bytes(tensor: Tensor) -> int:
@@ -206,19 +224,21 @@ def as_awaited(tensor: Any) -> tuple[Tensor, bool] | None:
 
 
 @contextmanager
-def intercepted(operator: str, make_kernel: Callable[[Any, Callable[..., Any]], Any]) -> Iterator[None]:
-    """Puts `make_kernel(schema, run_operator)` in the way of each call, unless this torch lacks the operator.
+def intercepted(qualified_name: str, make_kernel: MakeKernel) -> Iterator[None]:
+    """Puts `make_kernel(schema, run, below)` in the way of each call, unless this torch lacks the operator.
 
     BackendSelect is the one dispatch key that every call passes, from C++ and in inference mode too. The kernel
-    and `run_operator` take the dispatch keys, and then the operator's arguments.
+    takes `keys, *args`, and passes the call on with `run(below(keys), *args)`.
     """
-    namespace, name = operator.split("::")
+    namespace, name = qualified_name.split("::")
     if (packet := getattr(getattr(torch.ops, namespace), name, None)) is None:
         yield
         return
     # Unlike `get_kernel(...).call_boxed`, this lets go of the GIL while the operator blocks.
-    redispatch, key = packet.default.redispatch, torch._C.DispatchKey.BackendSelect
-    kernel = make_kernel(packet.default._schema, lambda keys, *args: redispatch(keys.remove(key), *args))
+    redispatch = packet.default._handle.redispatch_boxed
+    kernel = make_kernel(
+        packet.default._schema, redispatch, operator.methodcaller("remove", torch._C.DispatchKey.BackendSelect)
+    )
     library = torch.library.Library(namespace, "IMPL")
     try:
         library.impl(name, kernel, "BackendSelect", with_keyset=True)
@@ -227,7 +247,7 @@ def intercepted(operator: str, make_kernel: Callable[[Any, Callable[..., Any]], 
         library._destroy()
 
 
-def intercept_wait_tensor(make_kernel: Callable[[Any, Callable[..., Any]], Any]) -> AbstractContextManager[None]:
+def intercept_wait_tensor(make_kernel: MakeKernel) -> AbstractContextManager[None]:
     """The operator through which functional collectives are waited for."""
     return intercepted("_c10d_functional::wait_tensor", make_kernel)
 

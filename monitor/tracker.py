@@ -101,6 +101,7 @@ class _Announcer(Locator):
             self._on_enter(calls[-1].known.name, _phase_of_calls())
 
     def after_backward(self, started: Any, roots: Sequence[Any], has_failed: bool) -> None:
+        super().after_backward(started, roots, has_failed)
         self._move_to(())
 
     def _end_call(self, calls: list[Visit], output: Any) -> None:

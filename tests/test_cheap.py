@@ -4,6 +4,7 @@ import gc
 import tracemalloc
 import weakref
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 import torch
@@ -136,8 +137,9 @@ def test_memory_is_flat_over_steps_and_over_evaluation_with_gradients_on(record)
 
     tracemalloc.start()
     try:
-        before = allocated_after_more()
-        assert allocated_after_more() - before < 15_000
+        # A leak grows in every round. What the clock sets off, such as a survey of processes, falls in only some.
+        totals = [allocated_after_more() for _ in range(4)]
+        assert min(after - before for before, after in pairwise(totals)) < 10_000
     finally:
         tracemalloc.stop()
 

@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from monitor import ConfigError, TrainerMon, open_run
-from monitor.collectives import flights, ledger
+from monitor.collectives import Flight, Ledger, in_flight
 from monitor.collectives.operations import descriptions
 from monitor.probes import collectives as probe
 from monitor.recording import Rows
@@ -268,12 +268,12 @@ def communicate_without_steps(rank):
             dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()
             dist.group.WORLD.allreduce([lasting]).get_future().wait()
         gc.collect()
-        return sum(isinstance(each, flights.Flight) for each in gc.get_objects()), SAID
+        return sum(isinstance(each, Flight) for each in gc.get_objects()), SAID
 
 
 def test_calls_that_are_waited_for_elsewhere_do_not_pile_up():
     alive, said = on_ranks(2, communicate_without_steps)[0]
-    assert alive < flights.MAX_CALLS_ON_A_STORAGE + 10
+    assert alive < in_flight.MAX_CALLS_ON_A_STORAGE + 10
     assert "more than 3,000 collectives" in said[-2]
     assert len(calls()) == 3000
 
@@ -433,7 +433,7 @@ def train_with_trouble_on_one_rank(rank, trouble):
     return results, SAID
 
 
-FAILING = {"before": (ledger.Ledger, "follow"), "after": (flights.Flights, "depart"), "kernel": (Rows, "measure")}
+FAILING = {"before": (Ledger, "record_of"), "after": (in_flight.InFlight, "depart"), "kernel": (Rows, "measure")}
 
 
 @pytest.mark.parametrize("trouble", ["alone", "ranks", *FAILING])
@@ -448,7 +448,7 @@ def test_with_a_monitor_on_one_rank_or_failing_on_one_nothing_hangs_and_nothing_
 
 def fail_strictly_on_one_rank(rank):
     with monitored(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ledger.Ledger, "follow", fail) if rank else None
+        patch.setattr(Ledger, "record_of", fail) if rank else None
         with pytest.raises(ZeroDivisionError) if rank else nullcontext():
             dist.all_reduce(tensor := torch.ones(1))
     return tensor.item()

@@ -92,7 +92,7 @@ def plain_twin(steps):
 @pytest.mark.parametrize("method", ["measure", "measure_many", "value", "sample", "changes", "histogram"])
 def test_a_failing_kernel_is_reported_once_for_each_probe_and_training_goes_on(record, said, monkeypatch, method):
     monkeypatch.setattr(Kernels, method, lambda *args: 1 / 0)
-    recording = record(model := mlp(), optimizer := sgd(model), strict=False, histograms={"every": 1})
+    recording = record(model := mlp(), optimizer := sgd(model), kernel="torch", strict=False, histograms={"every": 1})
     train(model, optimizer, 1)
     first = said()
     train(model, optimizer, 1, lambda model, step: model(data(1)).square().mean())
@@ -105,7 +105,7 @@ def test_a_failing_kernel_is_reported_once_for_each_probe_and_training_goes_on(r
 
 @pytest.mark.parametrize("method", ["measure", "measure_many", "value", "sample"])
 def test_strict_raises_a_probes_failure(record, monkeypatch, method):
-    record(model := mlp(), optimizer := sgd(model))
+    record(model := mlp(), optimizer := sgd(model), kernel="torch")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(Kernels, method, lambda *args: 1 / 0)
         train(model, optimizer, 1)

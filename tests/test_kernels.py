@@ -65,7 +65,7 @@ def filled(draw, count, dtype):
     return torch.from_numpy(values).to(dtype)
 
 
-EDGES = [edge + offset for edge in (8, 16, 32, 4096, 32768, 65536) for offset in (-1, 0, 1)]
+EDGES = [edge + offset for edge in (8, 16, 32, 4096, 16384, 32768, 65536) for offset in (-1, 0, 1)]
 
 
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS, ids=str)

@@ -90,11 +90,11 @@ def test_module_internals():
     assert list(private.own_children(model)) == ["a", "b"]
     assert list(private.own_parameters(model.a)) == ["weight", "bias"]
     assert private.own_children(torch.compile(model.a))[private.COMPILED_CHILD] is model.a
-    assert not private.has_forward_hooks(model.a)
+    assert not private.forward_hooks(model.a)
     assert not private.is_compiled_in_place(model.a)
     model.a.register_forward_hook(print)
     model.a.compile()
-    assert private.has_forward_hooks(model.a)
+    assert private.forward_hooks(model.a)
     assert private.is_compiled_in_place(model.a)
 
     seen = []
@@ -157,8 +157,8 @@ def test_an_intercepted_operator_still_runs_and_a_missing_one_is_passed_over():
     library.define("double(Tensor x) -> Tensor")
     library.impl("double", lambda x: 2 * x, "CPU")
 
-    def make_kernel(schema, run):
-        return lambda keys, x: calls.append(schema.arguments[0].name) or run(keys, x)
+    def make_kernel(schema, run, below):
+        return lambda keys, x: calls.append(schema.arguments[0].name) or run(below(keys), x)
 
     with private.intercepted("trainermon_test::double", make_kernel), private.intercepted("c10d::nothing", make_kernel):
         assert torch.ops.trainermon_test.double(torch.ones(())) == 2
@@ -192,3 +192,29 @@ def pin_distributed_internals(rank):
 
 def test_distributed_internals():
     on_ranks(2, pin_distributed_internals)
+
+
+def test_a_reusable_hook_hears_each_graph_once_and_leaves_the_tensor_alone():
+    seen = []
+    attach = private.reusable_hook(lambda gradient: seen.append(gradient.item()))
+    for factor in (2.0, 3.0):
+        output = torch.ones((), requires_grad=True) + 1
+        attach(output.grad_fn)
+        assert output._backward_hooks is None
+        (output * factor).backward()
+    assert seen == [2, 3]
+
+
+def test_what_is_never_compiled_runs_as_python_with_all_that_it_calls():
+    seen = []
+
+    def inner(x):
+        seen.append(torch.compiler.is_compiling())
+        return x + 1
+
+    @private.never_compiled
+    def hook(x):
+        return inner(x)
+
+    assert torch.compile(lambda x: hook(x * 2), backend="eager")(torch.ones(())) == 3
+    assert seen == [False]

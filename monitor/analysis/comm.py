@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from monitor.notes import printable
-from monitor.records import ROOT
+from monitor.records import ROOT, Place
 
 _KEYS = ["module", "phase", "op", "site"]
 _HEADINGS = ("module / op", "phase", "calls", "bytes", "blocked", "call site")
@@ -46,8 +46,8 @@ class CommSummary:
     def __init__(self) -> None:
         self._totals: dict[tuple[str, str, str, str], Totals] = defaultdict(Totals)
 
-    def add(self, module: str, phase: str, op: str, site: str, totals: Totals) -> None:
-        self._totals[module, phase, op, site].add(totals)
+    def add(self, place: Place, totals: Totals) -> None:
+        self._totals[place.module, place.phase, place.op, place.site].add(totals)
 
     def add_table(self, calls: pa.Table) -> None:
         """Rows of `run.collectives()`."""
@@ -55,7 +55,7 @@ class CommSummary:
         sums = [("seq", "count"), ("bytes", "sum"), ("seconds", "sum"), ("not_observed", "sum")]
         for row in calls.group_by(_KEYS, use_threads=False).aggregate(sums).to_pylist():
             totals = Totals(*(row[f"{column}_{how}"] for column, how in sums))
-            self.add(row["module"], row["phase"], row["op"], row["site"], totals)
+            self._totals[row["module"], row["phase"], row["op"], row["site"]].add(totals)
 
     def rows(self) -> list[dict[str, Any]]:
         return [dict(zip(_KEYS, key, strict=True)) | asdict(totals) for key, totals in self._totals.items()]

@@ -1,6 +1,6 @@
 """Sees every collective, finds where it was called, and learns when its result is valid."""
 
-from monitor.collectives.flights import Issue
-from monitor.collectives.ledger import Entry, Ledger
+from monitor.collectives.flight import Flight
+from monitor.collectives.ledger import Ledger
 
-__all__ = ["Entry", "Issue", "Ledger"]
+__all__ = ["Flight", "Ledger"]

@@ -6,20 +6,19 @@ compiled graphs. Whatever fails in here, the collective still runs, or the other
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from time import perf_counter
 from typing import Any, Protocol
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from monitor import torch_private
-from monitor.collectives.flights import Flight, Flights, Follower, Issue, storage_address
-from monitor.collectives.operations import Description, Operation, descriptions, restart_counting, tensors_at
+from monitor.collectives.flight import CollectiveListener, Flight
+from monitor.collectives.in_flight import IN_FLIGHT, storage_address
+from monitor.collectives.operations import Description, Operation, Symbolic, descriptions, restart_counting
 from monitor.loop.interception import BACKWARD_PASSES, Reporting
 from monitor.notes import Notes
 from monitor.patching import SharedPatch, wrapped
@@ -27,17 +26,9 @@ from monitor.patching import SharedPatch, wrapped
 Kernel = Callable[..., Any]
 
 
-class CollectiveListener(Reporting, Protocol):
-    def follow(self, issue: Issue) -> Follower | None:
-        """Called before the collective starts. None if it is of no interest."""
-
-
 class WaitListener(Reporting, Protocol):
     def after_wait(self, address: int, seconds: float) -> None:
         """`wait_tensor` has returned, so all functional collectives on the storage are done."""
-
-
-FLIGHTS = Flights()
 
 
 class _Landings:
@@ -48,47 +39,45 @@ class _Landings:
         return next((listener.notes for listener in COLLECTIVES.members), None) or Notes()
 
     def before_backward(self, accumulates: bool) -> None:
-        FLIGHTS.start_backward()
+        IN_FLIGHT.start_backward()
 
     def after_backward(self, started: Any, roots: Sequence[Any], has_failed: bool) -> None:
-        FLIGHTS.end_backward(has_failed)
+        IN_FLIGHT.end_backward(has_failed)
 
     def after_wait(self, address: int, seconds: float) -> None:
-        _land(FLIGHTS.take_on_storage(address), seconds)
+        IN_FLIGHT.land_storage(address, seconds)
 
 
 _LANDINGS = _Landings()
 
 
-def _land(flights: list[Flight], seconds: float) -> None:
-    for flight in flights:
-        flight.add_blocked(seconds / len(flights))
-        flight.land()
+def _collective_kernel(description: Description, schema: Any, run: Kernel, below: Kernel) -> Kernel:
+    operation, unbox = Operation(description, schema), dist.Work.unbox
 
-
-def _collective_kernel(description: Description, schema: Any, run: Kernel) -> Any:
-    operation = Operation(description, schema)
-    any_tensors_at = operation.outputs_at if operation.inputs_at is None else operation.inputs_at
-
-    @torch.compiler.disable
+    @torch_private.never_compiled
     def intercept(keys: Any, *args: Any) -> Any:
         flight = failure = None
         try:
-            if not any(map(torch_private.is_symbolic, tensors_at(args, any_tensors_at)[:1])):
-                # Two frames up, past the wrapper that keeps torch.compile out.
-                issue = Issue(operation, args, inspect.currentframe().f_back.f_back)  # type: ignore[union-attr]
-                if followers := [found for each in COLLECTIVES.members if (found := each.follow(issue))]:
-                    flight = Flight(issue, followers)
+            caller = torch_private.frame_above(1)
+        except ValueError:
+            caller = None  # a thread that C++ has started
+        try:
+            flight = Flight(operation, args, caller)
+            for listener in COLLECTIVES.members:
+                listener.follow(flight, caller)
+        except Symbolic:
+            pass
         except Exception as error:
             failure = error
         started = perf_counter()
-        result = run(keys, *args)
+        result = run(below(keys), *args)
         try:
-            if flight is not None:
-                flight.add_blocked(perf_counter() - started)
+            if flight is not None and flight.followers:
+                seconds = perf_counter() - started
+                for _, record, _ in flight.followers:
+                    record.seconds = seconds
                 boxed = result[-1] if type(result) is tuple else result
-                handle = None if boxed is None else dist.Work.unbox(boxed)
-                FLIGHTS.depart(issue, flight, handle, operation.asks_for_handle(args))
+                IN_FLIGHT.depart(flight, None if boxed is None else unbox(boxed), args)
         except Exception as error:
             failure = error
         if failure is not None:
@@ -98,11 +87,11 @@ def _collective_kernel(description: Description, schema: Any, run: Kernel) -> An
     return intercept
 
 
-def _wrap_wait(original: Kernel) -> Any:
+def _wrap_wait(original: Kernel) -> Kernel:
     # pybind11 knows a call from an override to its base by the function's name, so this one must keep it.
-    @torch.compiler.disable
+    @torch_private.never_compiled
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if (flights := FLIGHTS.of_handle(self)) is None:
+        if (flights := IN_FLIGHT.by_handle.get(id(self))) is None:
             return original(self, *args, **kwargs)
         started = perf_counter()
         try:
@@ -111,8 +100,7 @@ def _wrap_wait(original: Kernel) -> Any:
             flights[0].add_blocked(perf_counter() - started)
             raise
         if is_done is not False:
-            FLIGHTS.forget_handle(self)
-            _land(flights, perf_counter() - started)
+            IN_FLIGHT.land_handle(self, perf_counter() - started)
         return is_done
 
     return wait
@@ -121,7 +109,7 @@ def _wrap_wait(original: Kernel) -> Any:
 def _wrap_start_of_coalescing(start: Kernel) -> Kernel:
     def start_followed(*args: Any, **kwargs: Any) -> Any:
         result = start(*args, **kwargs)
-        FLIGHTS.start_coalescing()
+        IN_FLIGHT.start_coalescing()
         return result
 
     return start_followed
@@ -133,17 +121,17 @@ def _wrap_end_of_coalescing(end: Kernel) -> Kernel:
         try:
             handle = end(*args, **kwargs)
         finally:
-            FLIGHTS.end_coalescing(handle)
+            IN_FLIGHT.end_coalescing(handle)
         return handle
 
     return end_followed
 
 
-def _wait_tensor_kernel(schema: Any, run: Kernel) -> Any:
-    @torch.compiler.disable
+def _wait_tensor_kernel(schema: Any, run: Kernel, below: Kernel) -> Kernel:
+    @torch_private.never_compiled
     def intercept(keys: Any, tensor: Tensor) -> Any:
         started = perf_counter()
-        result = run(keys, tensor)
+        result = run(below(keys), tensor)
         seconds = perf_counter() - started
         for listener in () if torch_private.is_symbolic(tensor) else TENSOR_WAITS.members:
             try:
@@ -157,7 +145,7 @@ def _wait_tensor_kernel(schema: Any, run: Kernel) -> Any:
 
 def _install(stack: ExitStack) -> None:
     restart_counting()
-    stack.callback(FLIGHTS.abandon_all)
+    stack.callback(IN_FLIGHT.abandon_all)
     stack.enter_context(BACKWARD_PASSES.joined(_LANDINGS))
     stack.enter_context(TENSOR_WAITS.joined(_LANDINGS))
     for work in (dist.Work, *dist.Work.__subclasses__()):

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from typing import Any, Literal
-from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 from torch import Tensor
@@ -15,6 +15,10 @@ from torch import Tensor
 from monitor import torch_private
 from monitor.config.values import format_ranges
 from monitor.resources import read_resource
+
+
+class Symbolic(Exception):
+    """The call is only being traced, and communicates nothing."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Operation:
         self.name, self.root_only = description.op, description.root_only
         self.same_output, self.is_p2p = description.same_output, description.p2p
         positions = {argument.name: position for position, argument in enumerate(schema.arguments)}
+        self.unbox_group = dist.ProcessGroup.unbox
         self.group_at: int = positions["process_group"]
         self.inputs_at, self.outputs_at, self.peer_at = (
             None if name is None else positions[name]
@@ -53,22 +58,29 @@ class Operation:
         return self._returns_handle and (len(args) <= self._async_at or args[self._async_at])
 
 
-def tensors_at(args: Sequence[Any], position: int | None) -> list[Tensor]:
+def tensors_and_bytes(args: Sequence[Any], position: int | None) -> tuple[Sequence[Tensor], int]:
     """An argument is a tensor, a list of them, or a list of lists."""
     if position is None:
-        return []
-    given = args[position]
-    if not isinstance(given, list):
-        return [given]
-    return [tensor for inner in given for tensor in inner] if given and isinstance(given[0], list) else given
-
-
-def bytes_of(tensors: Iterable[Tensor]) -> int:
-    return sum([torch_private.sparse_bytes(each) if each.is_sparse else each.nbytes for each in tensors])
+        return (), 0
+    tensors, size = args[position], 0
+    if type(tensors) is not list:
+        tensors = [tensors]
+    elif tensors and type(tensors[0]) is list:
+        tensors = list(chain.from_iterable(tensors))
+    # A fake tensor that has come this far passes for a meta tensor.
+    if tensors and tensors[0].is_meta:
+        raise Symbolic
+    for tensor in tensors:
+        try:
+            size += tensor.nbytes
+        except RuntimeError:
+            size += torch_private.sparse_bytes(tensor)
+    return tensors, size
 
 
 class Group:
     def __init__(self, group: dist.ProcessGroup) -> None:
+        self._ref = weakref.ref(group, functools.partial(GROUPS.pop, id(group)))
         try:
             self.label = f"{group.group_name}:{group.group_desc}"
             self.ranks: Sequence[int] = dist.get_process_group_ranks(group)
@@ -81,13 +93,9 @@ class Group:
         self.counters = count(), count()
 
 
-_groups: WeakKeyDictionary[dist.ProcessGroup, Group] = WeakKeyDictionary()
-
-
-def group_of(boxed: Any) -> Group:
-    group = dist.ProcessGroup.unbox(boxed)
-    return _groups.get(group) or _groups.setdefault(group, Group(group))
+#: By the id of the process group.
+GROUPS: dict[int, Group] = {}
 
 
 def restart_counting() -> None:
-    _groups.clear()
+    GROUPS.clear()

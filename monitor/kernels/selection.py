@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -39,6 +40,10 @@ class Kernels:
     def __init__(self, eps: float, use_native: bool = True) -> None:
         self.is_native = use_native and native.IS_BUILT
         self._eps = max(eps, math.ulp(0))
+        #: The row of `tensor / scale` if the C kernel can take the tensor as it is, else None. Runs no Python code.
+        self.measure_plain: Callable[[Tensor, Value], bytes | None] = lambda tensor, scale: None
+        if self.is_native:
+            self.measure_plain = partial(native.kernel.measure_one, float(self._eps), torch.get_num_threads)
 
     @property
     def name(self) -> str:
@@ -46,10 +51,8 @@ class Kernels:
 
     def measure(self, tensor: Tensor, scale: Value = 1.0) -> Block:
         """The rows of `tensor / scale`. Raises `Unmeasurable`."""
-        if self.is_native and isinstance(scale, float):
-            row, others = native.kernel.measure([tensor], self._eps, scale, torch.get_num_threads())
-            if not others:
-                return row
+        if row := self.measure_plain(tensor, scale):
+            return row
         with torch_private.unobserved():
             pieces = plain_pieces(tensor)
             block, others = self.measure_many(pieces, scale)

@@ -8,7 +8,6 @@ from collections.abc import Container
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
@@ -63,7 +62,7 @@ class CallStack(ABC, Generic[CallType]):
         """A global hook runs before a module's own, which may replace the output. This one runs last."""
         call.late_hook = call.module.register_forward_hook(partial(self._after_own_hooks, call))
 
-    @torch.compiler.disable
+    @torch_private.never_compiled
     def _after_own_hooks(self, call: CallType, module: nn.Module, args: Any, output: Any) -> None:
         calls = self._running.calls
         if calls and calls[-1] is call:

@@ -111,7 +111,7 @@ class ModuleCalls(CallStack[Call]):
             calls.append(call)
             if call.watched is not None:
                 call.watched.last_step = self._recorder.step
-                if torch_private.has_forward_hooks(module):
+                if torch_private.forward_hooks(module):
                     self._end_after_own_hooks(call)
                 for listener in call.watched.on_enter:
                     listener(call, args)

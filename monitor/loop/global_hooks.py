@@ -85,13 +85,13 @@ def _mark_traced() -> None:
 
 
 # Between the graphs of a compiled model, torch.compile would otherwise compile the monitor's own code.
-@torch.compiler.disable
+@torch_private.never_compiled
 def _enter(module: nn.Module, args: tuple[Any, ...]) -> None:
     for listener in GLOBAL_HOOKS.listeners:
         listener.enter(module, args)
 
 
-@torch.compiler.disable
+@torch_private.never_compiled
 def _exit(module: nn.Module, output: Any) -> None:
     for listener in GLOBAL_HOOKS.listeners:
         listener.exit(module, output)

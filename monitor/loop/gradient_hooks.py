@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -35,14 +36,23 @@ class GradientHooks:
         self.scaling = scaling
         #: The nodes of views that their maker has vouched for, as other modules may pass them on.
         self._whole_views: set[int] = set()
+        self._attachers: dict[int, Callable[[Any], None]] = {}
         self._on_leaves: dict[tuple[Receiver, int], tuple[weakref.ref[Tensor], RemovableHandle]] = {}
 
-    def follow(self, tensor: Tensor, receiver: Receiver, first_node: int | None, owns_base: bool = False) -> None:
+    def follow(
+        self,
+        tensor: Tensor,
+        receiver: Receiver,
+        first_node: int | None,
+        owns_base: bool = False,
+        is_recomputed: bool = True,
+    ) -> None:
         """Tells `receiver` of each gradient that reaches `tensor`.
 
         Args:
             first_node: The number of the first autograd node that the tensor's maker could have made.
             owns_base: The tensor is all of its base, and nothing else can use that base.
+            is_recomputed: False if it is known that no backward pass is running.
         """
         node = tensor.grad_fn
         if node is None:
@@ -51,10 +61,10 @@ class GradientHooks:
         base = torch_private.view_base(tensor)
         base_node = None if base is None else base.grad_fn
         if base is None or base_node is None:
-            node.register_prehook(_NodeHook(self, receiver, tensor.output_nr))
+            self._hook(node, tensor.output_nr, receiver, is_recomputed)
         elif owns_base:
             self._whole_views.add(torch_private.node_number(node))
-            base_node.register_prehook(_NodeHook(self, receiver, base.output_nr))
+            self._hook(base_node, base.output_nr, receiver, is_recomputed)
         else:
             # Writing to a view, as an in-place ReLU does, cuts the view's node out of the graph. Only the
             # base's node is then left, and it has the same gradient only if the two are the same values.
@@ -77,6 +87,29 @@ class GradientHooks:
         for _, handle in self._on_leaves.values():
             handle.remove()
         self._on_leaves.clear()
+
+    def _hook(self, node: Any, index: int, receiver: Receiver, is_recomputed: bool) -> None:
+        """Nearly every hook is the same at each step, and is made only once."""
+        if index or is_recomputed or not isinstance(receiver, int):
+            node.register_prehook(_NodeHook(self, receiver, index))
+            return
+        if (attach := self._attachers.get(receiver)) is None:
+            attach = self._attachers[receiver] = torch_private.reusable_hook(partial(self.receive, receiver))
+        attach(node)
+
+    @torch_private.never_compiled
+    def receive(self, receiver: Receiver, gradient: Tensor | None) -> None:
+        if gradient is None or not self.is_listening:
+            return
+        started, recorder = perf_counter(), self.recorder
+        try:
+            if isinstance(receiver, int):
+                recorder.rows.measure(receiver, gradient, self.scaling.scale)
+            else:
+                receiver()
+        except Exception as error:
+            recorder.notes.failure("measuring a gradient", error)
+        recorder.hook_seconds += perf_counter() - started
 
     def _follow_leaf(self, leaf: Tensor, receiver: Receiver) -> None:
         known = self._on_leaves.get((receiver, id(leaf)))
@@ -103,24 +136,16 @@ class _NodeHook:
         task = torch_private.graph_task_id()
         self._made_in = None if task < 0 else (hooks.passes, task)
 
-    @torch.compiler.disable
+    @torch_private.never_compiled
     def __call__(self, gradients: Sequence[Any]) -> None:
-        hooks, gradient = self._hooks, gradients[self._index]
-        if gradient is None or not hooks.is_listening or (self._condition and not self._condition()):
+        hooks = self._hooks
+        if self._condition and not self._condition():
             return
         # Made while recomputing a checkpoint. Only the reentrant kind, which runs a backward pass of its
         # own, needs that; in the other kind the first forward pass has already hooked the same node.
         if self._made_in and (self._made_in[0] != hooks.passes or torch_private.graph_task_id() <= self._made_in[1]):
             return
-        started, recorder = perf_counter(), hooks.recorder
-        try:
-            if isinstance(self._receiver, int):
-                recorder.rows.measure(self._receiver, gradient, hooks.scaling.scale)
-            else:
-                self._receiver()
-        except Exception as error:
-            recorder.notes.failure("measuring a gradient", error)
-        recorder.hook_seconds += perf_counter() - started
+        hooks.receive(self._receiver, gradients[self._index])
 
 
 class _Lost:

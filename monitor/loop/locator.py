@@ -21,7 +21,6 @@ from monitor.loop.global_hooks import GLOBAL_HOOKS
 from monitor.loop.interception import BACKWARD_PASSES
 from monitor.loop.names import Named
 from monitor.notes import Notes
-from monitor.records import ROOT
 
 #: The names of the running modules, outermost first.
 Path = tuple[str, ...]
@@ -88,7 +87,7 @@ class Locator(CallStack[Visit]):
         self._limit = MIN_TIMELINE
         self._timelines = _Timelines()
         self._timeline_of_backward = self._timelines.own
-        self._passes = 0
+        self._passes = self._open_passes = 0
 
     def attach(self, stack: ExitStack) -> None:
         stack.enter_context(BACKWARD_PASSES.joined(self))
@@ -116,16 +115,14 @@ class Locator(CallStack[Visit]):
 
     def locate(self) -> tuple[Path, Phase]:
         """The phase is empty outside the model's passes."""
-        calls, is_backward = self._running.calls, torch_private.graph_task_id() >= 0
+        if not ((calls := self._running.calls) or self._open_passes):
+            return (), ""
+        is_backward = torch_private.graph_task_id() >= 0
         if calls and not torch_private.is_in_module_call():
             self._unwind(calls, 0)
         if calls:
             return calls[-1].path, "recompute" if is_backward else "forward"
         return (self._path_of_current_node(), "backward") if is_backward else ((), "")
-
-    def name_and_phase(self) -> tuple[str, Phase]:
-        path, phase = self.locate()
-        return path[-1] if path else ROOT, phase
 
     def enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if (known := self._watched.get(id(module))) is None:
@@ -147,16 +144,17 @@ class Locator(CallStack[Visit]):
             visit = Visit(module, known, above, known.path)
             timeline.note(visit.path, self._limit)
         calls.append(visit)
-        if torch_private.has_forward_hooks(module):
+        if torch_private.forward_hooks(module):
             self._end_after_own_hooks(visit)
 
     def before_backward(self, accumulates: bool) -> None:
         self._passes += 1
+        self._open_passes += 1
         self._timeline_of_backward = self._timelines.own
         self.locate()  # forgets calls that were interrupted
 
     def after_backward(self, started: Any, roots: Sequence[Any], has_failed: bool) -> None:
-        pass
+        self._open_passes -= 1
 
     def _end_call(self, calls: list[Visit], output: Any) -> None:
         visit = calls.pop()

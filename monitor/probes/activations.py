@@ -72,4 +72,5 @@ class Tap:
             call.rows.measure(key_ids[0], tensor)
         if self._gradients is not None and tensor.requires_grad and torch.is_grad_enabled():
             # A hook of the user's may have put some other view in the output's place.
-            self._gradients.follow(tensor, key_ids[1], call.first_node, self.owns_base and not call.late_hook)
+            owns_base = self.owns_base and not call.late_hook
+            self._gradients.follow(tensor, key_ids[1], call.first_node, owns_base, call.is_recomputed)

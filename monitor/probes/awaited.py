@@ -8,7 +8,7 @@ from time import perf_counter
 
 from torch import Tensor
 
-from monitor.collectives.flights import storage_address
+from monitor.collectives.in_flight import storage_address
 from monitor.collectives.interception import TENSOR_WAITS
 from monitor.config import Config
 from monitor.loop import Target

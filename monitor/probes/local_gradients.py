@@ -7,11 +7,11 @@ from contextlib import ExitStack
 from functools import partial
 from time import perf_counter
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from monitor import torch_private
 from monitor.config import Config
 from monitor.loop import Backward, Target
 from monitor.loop.ranks import has_other_ranks
@@ -71,7 +71,7 @@ class LocalGradientProbe:
         for leaf, parts in leaves.items():
             self._handles.append(leaf.register_post_accumulate_grad_hook(partial(self._measure, parts)))
 
-    @torch.compiler.disable
+    @torch_private.never_compiled
     def _measure(self, parts: list[tuple[int, int]], leaf: Tensor) -> None:
         started, target = perf_counter(), self._target
         try:

@@ -13,8 +13,8 @@ from monitor.loop import Target
 from monitor.recording import Recorder
 
 SURVEY_SECONDS = 1.0
-#: Finding child processes reads all of /proc. On a crowded host, surveys spread out to cost this share.
-SURVEY_SHARE = 0.002
+#: Finding child processes reads all of /proc, so searches spread out to cost this share of the time.
+SEARCH_SHARE = 0.0002
 
 
 class SystemProbe:
@@ -24,7 +24,7 @@ class SystemProbe:
         self._options = config.system
         self._process = psutil.Process()
         self._cpu_mark = time.monotonic(), time.process_time()
-        self._survey_at = 0.0
+        self._survey_at = self._search_at = 0.0
         self._workers: dict[psutil.Process, psutil.Process] = {}
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
@@ -38,15 +38,18 @@ class SystemProbe:
             "cpu_percent": 100 * (cpu_now - cpu_then) / max(now - then, 1e-9),
         }
         if now >= self._survey_at:
-            started = time.thread_time()
-            figures |= self._survey_workers() | self._survey_host()
-            self._survey_at = now + max(SURVEY_SECONDS, (time.thread_time() - started) / SURVEY_SHARE)
+            figures |= self._survey_workers(now) | self._survey_host()
+            self._survey_at = now + SURVEY_SECONDS
         return {f"system/{name}": float(value) for name, value in figures.items()}
 
-    def _survey_workers(self) -> dict[str, float]:
+    def _survey_workers(self, now: float) -> dict[str, float]:
         # psutil measures CPU use between two calls on one object, so known workers keep theirs.
         known = self._workers
-        self._workers = {child: known.get(child, child) for child in self._process.children(recursive=True)}
+        # A loader that has ended its workers has usually begun new ones.
+        if now >= self._search_at or not all(worker.is_running() for worker in known):
+            started = time.thread_time()
+            self._workers = {child: known.get(child, child) for child in self._process.children(recursive=True)}
+            self._search_at = now + (time.thread_time() - started) / SEARCH_SHARE
         figures = {"workers": 0.0, "workers_rss_bytes": 0.0, "workers_cpu_percent": 0.0}
         for worker in self._workers.values():
             with suppress(psutil.Error), worker.oneshot():  # it may have ended since

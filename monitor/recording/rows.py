@@ -45,20 +45,12 @@ class Rows:
 
     def measure(self, key_id: int, tensor: Tensor, scale: Value = 1.0) -> None:
         """Measures `tensor / scale`. Rows of one key merge."""
-        if type(tensor) is not Tensor:
-            if (local := self._recorder.pieces.of(key_id, tensor)) is None:
-                return
-            tensor, is_filled = torch_private.as_awaited(local) or (local, True)
-            if not is_filled:
-                self._recorder.when_filled(tensor, partial(self._measure_late, key_id, tensor, scale))
-                return
-        try:
-            block = self._kernels.measure(tensor, scale)
-        except Unmeasurable as reason:
-            self._leave_out(reason, self._recorder.key_table.keys[key_id].name)
+        if row := self._kernels.measure_plain(tensor, scale):
+            self._blocks.append(((key_id,), row))
+        elif (measured := self._measure_any(key_id, tensor, scale)) is not None:
+            tensor = measured
+        else:
             return
-        count = len(block) // _ROW_BYTES if type(block) is bytes else len(block)
-        self._blocks.append(((key_id,) * count, block))
         if self._recorder.wants_histogram:
             self._count_bins(key_id, tensor, scale)
 
@@ -119,10 +111,29 @@ class Rows:
 
     def take_collectives(self, step: int) -> tuple[Collective, ...]:
         taken, self.collectives = self.collectives, []
-        for call in taken:
-            call.step = step if call.step is None else call.step
-        # One that is still in flight may change yet.
-        return tuple(call if call.observed else replace(call) for call in taken)
+        for position, call in enumerate(taken):
+            if call.step is None:
+                call.step = step
+            if not call.observed:
+                taken[position] = replace(call)  # it is still in flight, and may change yet
+        return tuple(taken)
+
+    def _measure_any(self, key_id: int, tensor: Tensor, scale: Value) -> Tensor | None:
+        """Returns the part of the tensor that was measured, if any was."""
+        if (local := self._recorder.pieces.of(key_id, tensor)) is None:
+            return None
+        local, is_filled = torch_private.as_awaited(local) or (local, True)
+        if not is_filled:
+            self._recorder.when_filled(local, partial(self._measure_late, key_id, local, scale))
+            return None
+        try:
+            block = self._kernels.measure(local, scale)
+        except Unmeasurable as reason:
+            self._leave_out(reason, self._recorder.key_table.keys[key_id].name)
+            return None
+        count = len(block) // _ROW_BYTES if type(block) is bytes else len(block)
+        self._blocks.append(((key_id,) * count, block))
+        return local
 
     def _measure_late(self, key_id: int, tensor: Tensor, scale: Value) -> None:
         rows = self

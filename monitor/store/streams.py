@@ -44,11 +44,14 @@ class Texts:
     def column(self, ids: Indices) -> pa.Array:
         return pa.DictionaryArray.from_arrays(as_arrow(ids.astype(np.int32)), self._array, safe=False)
 
-    def encode(self, texts: list[str]) -> pa.Array:
+    def ids_of(self, texts: list[str]) -> Indices:
         added = [text for text in dict.fromkeys(texts) if text not in self._ids]
         self._ids.update({text: len(self) + offset for offset, text in enumerate(added)})
         self.extend(added)
-        return self.column(np.fromiter(map(self._ids.__getitem__, texts), np.int32))
+        return np.fromiter(map(self._ids.__getitem__, texts), np.int32)
+
+    def encode(self, texts: list[str]) -> pa.Array:
+        return self.column(self.ids_of(texts))
 
 
 class StreamWriter:

@@ -7,17 +7,18 @@ import socket
 from collections import defaultdict
 from collections.abc import Mapping
 from datetime import datetime, timezone
-from itertools import count, groupby
+from itertools import count, groupby, pairwise
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import DTypeLike, NDArray
 
 from monitor import __version__
 from monitor.notes import quoted
-from monitor.records import Attempt, Collective, Frame
+from monitor.records import Attempt, Collective, Frame, Place
 from monitor.stats import COLUMNS
 from monitor.stats.moments import Indices
 from monitor.store import layout
@@ -88,15 +89,26 @@ class StoreWriter:
 
     def _batch_collectives(self) -> None:
         waiting, self._collectives = self._collectives, []
-        for _, group in groupby(waiting, key=lambda call: (call.step or 0) // layout.SEGMENT_STEPS):
-            calls, columns = list(group), []
+        segments = _column(waiting, "step", np.int64) // layout.SEGMENT_STEPS
+        starts = np.flatnonzero(np.diff(segments, prepend=-1)).tolist()
+        for start, stop in pairwise([*starts, len(waiting)]):
+            calls = waiting[start:stop]
+            places = list(map(attrgetter("place"), calls))
+            _, firsts, of_call = np.unique(
+                np.fromiter(map(id, places), np.uint64), return_index=True, return_inverse=True
+            )
+            columns = []
             for field in list(layout.SCHEMAS["collectives"])[1:]:
-                values = list(map(attrgetter(field.name), calls))
+                if field.name not in Place._fields:
+                    columns.append(as_arrow(_column(calls, field.name, str(field.type))))
+                    continue
+                values = [getattr(places[first], field.name) for first in firsts.tolist()]
                 if pa.types.is_dictionary(field.type):
-                    columns.append(self._texts["collectives", field.name].encode(values))
+                    texts = self._texts["collectives", field.name]
+                    columns.append(texts.column(texts.ids_of(values)[of_call]))
                 else:
-                    columns.append(as_arrow(np.array(values, str(field.type))))
-            self._add("collectives", np.array([call.step for call in calls]), *columns)
+                    columns.append(as_arrow(np.array(values, str(field.type))[of_call]))
+            self._add("collectives", _column(calls, "step", np.int64), *columns)
 
     def _add(self, table: str, steps: Indices, *columns: pa.Array) -> None:
         batch = pa.RecordBatch.from_arrays([as_arrow(steps.astype(np.int64)), *columns], schema=layout.SCHEMAS[table])
@@ -146,6 +158,10 @@ class StoreWriter:
             "config": attempt.config.model_dump(mode="json", exclude={"alerts"}),
         }
         _write_json(folder / layout.ATTEMPT_FILE, description)
+
+
+def _column(calls: list[Collective], name: str, dtype: DTypeLike) -> NDArray[Any]:
+    return np.fromiter(map(attrgetter(name), calls), dtype, len(calls))
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

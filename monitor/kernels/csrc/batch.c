@@ -135,16 +135,22 @@ static int read_item(PyObject *item, Span *span)
     return status;
 }
 
+int read_span(PyObject *tensor, Span *span, Dim *dims)
+{
+    span->dims = dims;
+    const int status = read_item(tensor, span);
+    if (status == FOUND)
+        simplify_span(span);
+    return status;
+}
+
 static int add_item(Batch *batch, PyObject *item, Py_ssize_t position, int64_t sample_limit)
 {
     Dim dims[MAX_DIMS];
     Span *span = &batch->spans[batch->count];
-    span->dims = dims;
-    const int status = read_item(item, span);
+    const int status = read_span(item, span, dims);
     if (status == FAILED)
         return -1;
-    if (status == FOUND)
-        simplify_span(span);
     if (status == NO_SPAN || (sample_limit > 0 && !narrow_to_sample(span, sample_limit))) {
         PyObject *number = PyLong_FromSsize_t(position);
         const int appended = number ? PyList_Append(batch->others, number) : -1;

@@ -18,6 +18,8 @@ PyObject *describe_with(PyObject *self, PyObject *args);
 
 /* With a `sample_limit` above 0, each span is that of the tensor's sample. On success, free the batch. */
 int read_batch(PyObject *list, int64_t sample_limit, Batch *batch);
+/* 1 if the tensor has a span, 0 if not, and -1 on failure. `dims` needs room for MAX_DIMS. */
+int read_span(PyObject *tensor, Span *span, Dim *dims);
 void free_batch(Batch *batch);
 
 #endif

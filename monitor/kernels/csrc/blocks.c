@@ -173,13 +173,15 @@ static int add_block_quickly(Row *row, Pivot *pivot, BlockSummer summer, const c
     return 0;
 }
 
-/* Adds at most BLOCK adjacent floating-point elements to `row`. */
+/* Adds at most LONG_BLOCK adjacent floating-point elements to `row`. */
 void add_block(Row *row, Pivot *pivot, const InstructionSet *isa, const char *data, Dtype dtype,
                size_t count, double zero_below)
 {
     size_t done = count & ~(isa->granule - 1);
     if (done && !add_block_quickly(row, pivot, isa->summers[dtype], data, dtype, done, zero_below))
         done = 0;
-    if (done < count)
-        add_block_slowly(row, data + done * ITEM_BYTES[dtype], dtype, count - done, zero_below);
+    for (; done < count; done += BLOCK) {
+        const size_t left = count - done;
+        add_block_slowly(row, data + done * ITEM_BYTES[dtype], dtype, left < BLOCK ? left : BLOCK, zero_below);
+    }
 }

@@ -1,4 +1,4 @@
-/* The Python face of the kernel. Each function gives its result, and the positions of the tensors that it left out. */
+/* The Python face of the kernel. A function of a list gives its result, and the positions that it left out. */
 #include "batch.h"
 
 #include <string.h>
@@ -16,9 +16,9 @@ enum { INSTRUCTION_SET_COUNT = sizeof INSTRUCTION_SETS / sizeof *INSTRUCTION_SET
 
 static const InstructionSet *chosen = &PORTABLE;
 
-static PyThreadState *begin_work(const Batch *batch)
+static PyThreadState *begin_work(int64_t elements)
 {
-    return batch->offsets[batch->count] >= GIL_FREE_ELEMENTS ? PyEval_SaveThread() : NULL;
+    return elements >= GIL_FREE_ELEMENTS ? PyEval_SaveThread() : NULL;
 }
 
 static void end_work(PyThreadState *state)
@@ -35,6 +35,51 @@ static PyObject *finish(Batch *batch, PyObject *result)
     return pair;
 }
 
+static PyObject *rows_of(const Span *spans, size_t count, int64_t elements, double eps, double divisor, int threads)
+{
+    PyObject *result = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(count * sizeof(Row)));
+    if (!result)
+        return NULL;
+    Row *rows = (Row *)PyBytes_AsString(result);
+    PyThreadState *state = begin_work(elements);
+    const int status = measure_spans(spans, count, (Settings){chosen, eps * divisor, threads}, rows);
+    end_work(state);
+    if (status < 0) {
+        Py_DECREF(result);
+        return PyErr_NoMemory();
+    }
+    for (Row *row = rows; divisor != 1 && row < rows + count; row++) {
+        row->min /= divisor;
+        row->max /= divisor;
+        row->mean /= divisor;
+        row->std /= divisor;
+    }
+    return result;
+}
+
+/* Called from every hook, so it makes no list or tuple, and asks for the number of threads only if it needs it. */
+static PyObject *measure_one(PyObject *self, PyObject *const *args, Py_ssize_t count)
+{
+    if (count != 4)
+        return PyErr_Format(PyExc_TypeError, "measure_one takes eps, count_threads, tensor and divisor");
+    if (!PyFloat_Check(args[0]) || !PyFloat_Check(args[3]))
+        Py_RETURN_NONE;
+    Dim dims[MAX_DIMS];
+    Span span;
+    const int status = read_span(args[2], &span, dims);
+    if (status <= 0)
+        return status < 0 ? NULL : Py_NewRef(Py_None);
+    long threads = 1;
+    if (span.count >= PARALLEL_ELEMENTS) {
+        PyObject *answer = PyObject_CallNoArgs(args[1]);
+        threads = answer ? PyLong_AsLong(answer) : -1;
+        Py_XDECREF(answer);
+        if (PyErr_Occurred())
+            return NULL;
+    }
+    return rows_of(&span, 1, span.count, PyFloat_AsDouble(args[0]), PyFloat_AsDouble(args[3]), (int)threads);
+}
+
 static PyObject *measure(PyObject *self, PyObject *args)
 {
     PyObject *list;
@@ -43,24 +88,7 @@ static PyObject *measure(PyObject *self, PyObject *args)
     Batch batch;
     if (!PyArg_ParseTuple(args, "Oddi", &list, &eps, &divisor, &threads) || read_batch(list, 0, &batch) < 0)
         return NULL;
-    PyObject *result = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(batch.count * sizeof(Row)));
-    if (result) {
-        Row *rows = (Row *)PyBytes_AsString(result);
-        PyThreadState *state = begin_work(&batch);
-        const int status = measure_spans(batch.spans, batch.count, (Settings){chosen, eps * divisor, threads}, rows);
-        end_work(state);
-        for (Row *row = rows; status == 0 && divisor != 1 && row < rows + batch.count; row++) {
-            row->min /= divisor;
-            row->max /= divisor;
-            row->mean /= divisor;
-            row->std /= divisor;
-        }
-        if (status < 0) {
-            Py_DECREF(result);
-            result = PyErr_NoMemory();
-        }
-    }
-    return finish(&batch, result);
+    return finish(&batch, rows_of(batch.spans, batch.count, batch.offsets[batch.count], eps, divisor, threads));
 }
 
 static PyObject *copy(PyObject *self, PyObject *args)
@@ -74,7 +102,7 @@ static PyObject *copy(PyObject *self, PyObject *args)
     PyObject *result = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(batch.offsets[batch.count] * sizeof(double)));
     if (result) {
         double *out = (double *)PyBytes_AsString(result);
-        PyThreadState *state = begin_work(&batch);
+        PyThreadState *state = begin_work(batch.offsets[batch.count]);
         copy_spans(batch.spans, batch.offsets, batch.count, threads, out);
         end_work(state);
     }
@@ -97,7 +125,7 @@ static PyObject *measure_change(PyObject *self, PyObject *args)
     if (result) {
         const double *copies = (const double *)PyBytes_AsString(before);
         Row *rows = (Row *)PyBytes_AsString(result);
-        PyThreadState *state = begin_work(&batch);
+        PyThreadState *state = begin_work(batch.offsets[batch.count]);
         measure_changes(batch.spans, batch.offsets, batch.count, copies, (Settings){chosen, eps, threads}, rows);
         end_work(state);
     }
@@ -144,6 +172,8 @@ static PyObject *join_thread_pool(PyObject *self, PyObject *unused)
 
 static PyMethodDef METHODS[] = {
     {"measure", measure, METH_VARARGS, "measure(tensors, eps, divisor, threads): a row for each tensor / divisor."},
+    {"measure_one", (PyCFunction)(void (*)(void))measure_one, METH_FASTCALL,
+     "measure_one(eps, count_threads, tensor, divisor): its row, or None where measure would leave it out."},
     {"copy", copy, METH_VARARGS, "copy(tensors, limit, threads): at most `limit` elements of each, as doubles."},
     {"measure_change", measure_change, METH_VARARGS,
      "measure_change(tensors, limit, copy, eps, threads): a row for each one's change since the copy."},

@@ -12,7 +12,9 @@ typedef enum {
 
 enum {
     MAX_DIMS = 64, /* torch's own limit for reductions */
-    BLOCK = 4096,  /* elements summed at a time: a second look at them stays in the L1 cache */
+    BLOCK = 4096,  /* elements widened to double at a time, on the stack */
+    LONG_BLOCK = 4 * BLOCK, /* elements summed in place at a time: a second look at them stays in the L2 cache */
+    PARALLEL_ELEMENTS = 65536, /* below this, waking the other threads costs more than it saves */
 };
 
 /* The order is that of COLUMNS in stats/moments.py. The last four cover finite values only. */

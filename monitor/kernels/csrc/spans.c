@@ -115,7 +115,7 @@ static Row measure_range(const Span *span, int64_t first, int64_t end, const dou
     Pivot pivot = {1, 0};
     for (int64_t index = first, count; index < end; index += count) {
         const char *data = (const char *)gathered;
-        count = smaller(BLOCK, end - index);
+        count = smaller(in_place ? LONG_BLOCK : BLOCK, end - index);
         if (in_place) {
             int64_t run;
             data = locate(span, index, &run);
@@ -153,6 +153,10 @@ static void measure_chunks(void *context, size_t first, size_t end)
 /* Returns -1 when out of memory. */
 int measure_spans(const Span *spans, size_t count, Settings settings, Row *rows)
 {
+    if (count == 1 && spans->count <= CHUNK) {
+        rows[0] = repeated(measure_range(spans, 0, spans->count, NULL, &settings), spans->repeats);
+        return 0;
+    }
     size_t total = 0;
     for (size_t i = 0; i < count; i++)
         total += (size_t)((spans[i].count + CHUNK - 1) / CHUNK);

@@ -9,9 +9,6 @@
 
 #include "moments.h"
 
-/* Below this many elements, waking the other threads costs more than it saves. */
-enum { PARALLEL_ELEMENTS = 65536 };
-
 static void (*run_parallel)(void (*)(void *), void *, unsigned threads, unsigned flags);
 static int (*thread_number)(void), (*team_size)(void);
 
