@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import os
 import resource
 import tempfile
 import time
@@ -65,8 +66,23 @@ def read_history(folder: Path, merged: bool) -> tuple[float, int]:
     return time.perf_counter() - started, rows
 
 
+def drop_from_page_cache(folder: Path) -> None:
+    for path in folder.rglob("*.arrows") if hasattr(os, "posix_fadvise") else ():
+        with path.open("rb") as file:
+            os.fdatasync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def report(arguments: argparse.Namespace) -> None:
-    columns = "ranks", "join a new step", "each of a backlog", "peak memory", "history by rank", "history merged"
+    columns = (
+        "ranks",
+        "join a new step",
+        "each of a backlog",
+        "peak memory",
+        "history, from disk",
+        "from the page cache",
+        "merged",
+    )
     heading(f"A run with {ROWS:,} rows a step and {STEPS} written steps", *columns, "bytes a rank and step")
     # Children of a small server, so that their peak memory is their own.
     context = multiprocessing.get_context("forkserver")
@@ -77,7 +93,9 @@ def report(arguments: argparse.Namespace) -> None:
                 job.write(step)
             size = sum(path.stat().st_size for path in folder.rglob("*")) / ranks / STEPS
             histories = []
-            for merged in (False, True):
+            for merged, is_cold in [(False, True), (False, False), (True, False)]:
+                if is_cold:
+                    drop_from_page_cache(folder)
                 with ProcessPoolExecutor(1, context) as reader:
                     seconds, rows = reader.submit(read_history, folder, merged).result()
                 assert rows == STEPS * (1 if merged else ranks)

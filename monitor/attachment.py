@@ -75,7 +75,7 @@ class Attachment:
 
     def forget(self) -> None:
         """In a forked child, such as a loader worker: the parent does the recording."""
-        self.is_open = False
+        self.is_open, self._notes.is_muted = False, True
         self._uninstall()
 
     def _attach(self, stack: ExitStack) -> None:

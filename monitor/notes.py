@@ -41,13 +41,14 @@ class Notes:
 
     def __init__(self, strict: bool = False) -> None:
         self.strict = strict
+        self.is_muted = False
         self._topics: set[Hashable] = set()
         self._unstored: deque[str] = deque()
 
     def say(self, message: str, topic: Hashable = None) -> None:
         """`topic` tells repeats apart where the message holds changing details."""
         topic = message if topic is None else topic
-        if topic in self._topics or len(self._topics) >= MAX_NOTES:
+        if self.is_muted or topic in self._topics or len(self._topics) >= MAX_NOTES:
             return
         self._topics.add(topic)
         if len(self._topics) == MAX_NOTES:

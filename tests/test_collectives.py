@@ -1,9 +1,12 @@
 """Every way to call a collective, on real processes over gloo."""
 
+import copy
 import gc
+import io
 import json
 import sys
 import time
+import warnings
 import weakref
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
@@ -16,6 +19,7 @@ from torch.distributed import all_reduce as all_reduce_imported_early
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 from monitor import ConfigError, TrainerMon, open_run
 from monitor.collectives import Flight, Ledger, in_flight
@@ -497,3 +501,25 @@ def test_a_call_after_the_last_step_is_kept_and_many_outputs_share_a_row(tmp_pat
     assert [call["step"] for call in calls()] == [1]
     assert set(open_run("run").scalars()["step"].to_pylist()) == {0}
     assert json.loads((tmp_path / "run/rank2/attempt0/attempt.json").read_text())["world_size"] == 3
+
+
+def fork_copy_and_save(rank):
+    model = DistributedDataParallel(mlp())
+    with monitored(model) as step:
+        step()
+        handle = dist.all_reduce(torch.ones(1), async_op=True)
+        said_in_worker = next(
+            iter(DataLoader([0], num_workers=1, collate_fn=lambda _: SAID, multiprocessing_context="fork"))
+        )
+        handle.wait()
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            torch.save(model.module, saved := io.BytesIO())
+        train(twin := copy.deepcopy(model.module), sgd(twin))
+        step()
+    return said_in_worker, SAID, b"monitor" in saved.getvalue()
+
+
+def test_a_job_can_fork_loader_workers_and_save_or_copy_its_model():
+    assert on_ranks(2, fork_copy_and_save) == [([], [], False)] * 2
+    assert open_run("run").stats("grad_local", "0.bias", ranks=0)["count"].to_pylist() == [16, 16]

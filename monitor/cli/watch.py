@@ -16,7 +16,7 @@ from monitor.analysis.following import POLL_SECONDS, update_or_say
 from monitor.analysis.merged_run import MergedRun, Status
 from monitor.cli.arguments import BadInput, add_json, add_run
 from monitor.notes import Notes, printable, quoted
-from monitor.store import Run, layout, open_run
+from monitor.store import Run, RunError, layout, open_run
 
 #: A job that was launched together with this command needs a moment to make its folder.
 GRACE_SECONDS = 20.0
@@ -44,16 +44,18 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _when_it_begins(path: Path, patience: float | None, stopping: threading.Event) -> Run | None:
     started, has_said = time.monotonic(), False
-    while patience is None or time.monotonic() < started + patience:
-        is_foreign = path.is_file() or (patience is not None and any(path.glob("[!.r]*")))
-        if is_foreign or (path / layout.MANIFEST).exists():
-            break
-        if not has_said:
-            has_said = True
-            print(f"Waiting for a run to begin in {quoted(path)}.", file=sys.stderr, flush=True)
+    while True:
+        try:
+            return open_run(path)
+        except RunError as error:
+            is_hopeless = path.is_file() or (path / layout.MANIFEST).exists()
+            if is_hopeless or (patience is not None and time.monotonic() >= started + patience):
+                return open_run(path)  # which raises, unless the run has begun this very moment
+            if not has_said:
+                has_said = True
+                print(printable(f"{error} Waiting for a run to begin there."), file=sys.stderr, flush=True)
         if stopping.wait(0.2):
             return None
-    return open_run(path)
 
 
 def _follow(run: Run, arguments: argparse.Namespace, stopping: threading.Event) -> None:

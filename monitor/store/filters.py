@@ -46,17 +46,23 @@ class NumberFilter:
         return self.overlaps(number, number)
 
     def mask(self, numbers: Indices) -> NDArray[np.bool_]:
-        mask = np.isin(numbers, self._singles) if len(self._singles) else np.zeros(len(numbers), bool)
+        mask = self._holds_a_single(numbers, numbers)
         for span in self._ranges:
-            mask |= (numbers >= span.start) & (numbers < span.stop) & ((numbers - span.start) % span.step == 0)
+            is_inside = (numbers >= span.start) & (numbers < span.stop)
+            mask |= is_inside if span.step == 1 else is_inside & ((numbers - span.start) % span.step == 0)
         return mask
 
     def mask_of_spans(self, firsts: Indices, lasts: Indices) -> NDArray[np.bool_]:
         """True for each span, with both ends included, that may have a wanted number."""
-        mask: NDArray[np.bool_] = self._singles.searchsorted(firsts) < self._singles.searchsorted(lasts, "right")
+        mask = self._holds_a_single(firsts, lasts)
         for span in self._ranges:
             mask |= (lasts >= span.start) & (firsts < span.stop)
         return mask
+
+    def _holds_a_single(self, firsts: Indices, lasts: Indices) -> NDArray[np.bool_]:
+        if not len(self._singles):
+            return np.zeros(len(firsts), bool)
+        return self._singles.searchsorted(firsts) < self._singles.searchsorted(lasts, "right")
 
 
 def word_pattern(wanted: Words) -> re.Pattern[str]:

@@ -25,6 +25,10 @@ from monitor.store.layout import SCHEMAS, RunError
 _PREFIX, _MARKER = struct.Struct("<ii"), -1
 _STEP = struct.Struct("<q")
 MAX_SHAPES = 10_000
+#: Up to this size, reading costs less than mapping.
+MAX_COPIED_BYTES = 1 << 18
+
+Data = bytes | mmap.mmap
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +59,7 @@ class _Table:
         }
         self.shapes: dict[bytes, _Shape] = {}
 
-    def shape_of(self, header: bytes, data: mmap.mmap, start: int) -> _Shape | None:
+    def shape_of(self, header: bytes, data: Data, start: int) -> _Shape | None:
         """None for a message that is cut short or damaged."""
         try:
             with pa.BufferReader(pa.py_buffer(data).slice(start)) as source:
@@ -100,8 +104,7 @@ class Stream:
         self._shapes: list[_Shape] = []
         self._end = self._file_bytes = 0
         #: The schema and the dictionaries: with any batch after them, they make a stream.
-        self._opening: list[tuple[int, int]] = []
-        self._decoded_messages = 0
+        self._opening = b""
 
     @staticmethod
     def no_rows(table: str) -> dict[str, NDArray[Any]]:
@@ -112,26 +115,31 @@ class Stream:
         """Reads only what was added."""
         if file_bytes < self._end:
             self._start_afresh()
-        if file_bytes != self._file_bytes and file_bytes:
-            self._scan(self._mapped())
-            self._file_bytes = file_bytes
+        if file_bytes not in (self._file_bytes, self._end):
+            self._scan(*self._contents(self._end, file_bytes))
+        self._file_bytes = file_bytes
 
     def read(self, batches: Sequence[int]) -> Batches:
-        data = self._mapped()
-        if len(data) < self._end:
+        """`batches` are in order."""
+        stop = self._bodies[batches[-1]] + self._shapes[batches[-1]].body_bytes
+        data, base = self._contents(self._bodies[batches[0]], stop)
+        if base + len(data) < stop:
             raise RunError(f"{quoted(self.path)} was cut short while it was being read. Try again.")
-        return Batches(data, self._table, [(self._bodies[each], self._shapes[each]) for each in batches])
+        return Batches(data, self._table, [(self._bodies[each] - base, self._shapes[each]) for each in batches])
 
-    def _mapped(self) -> mmap.mmap:
-        """Closed with its last reference. Closing it by hand would raise while any view of it lives."""
+    def _contents(self, start: int, stop: int) -> tuple[Data, int]:
+        """A part of the file that has these bytes, and where it starts. A map closes with its last view."""
         try:
             with open(self.path, "rb", buffering=0) as file:  # noqa: PTH123
-                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                if stop - start > MAX_COPIED_BYTES:
+                    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), 0
+                file.seek(start)
+                return file.read(stop - start), start
         except (OSError, ValueError) as error:
             raise RunError(f"{quoted(self.path)} cannot be read: {error}") from None
 
-    def _scan(self, data: mmap.mmap) -> None:
-        start, size, shapes = self._end, len(data), self._table.shapes
+    def _scan(self, data: Data, base: int) -> None:
+        start, size, shapes, opening = self._end - base, len(data), self._table.shapes, []
         while start + _PREFIX.size <= size:
             marker, header_bytes = _PREFIX.unpack_from(data, start)
             body = start + _PREFIX.size + header_bytes
@@ -139,18 +147,20 @@ class Stream:
                 break
             header = data[start:body]
             shape = shapes.get(header) or self._table.shape_of(header, data, start)
-            if shape is None or body + shape.body_bytes > size or (shape.kind == "schema") != (start == 0):
+            if shape is None or body + shape.body_bytes > size or (shape.kind == "schema") != (base + start == 0):
                 break
-            end = body + shape.body_bytes
-            if shape.kind != "batch":
-                self._opening.append((start, end))
+            if shape.kind == "batch":
+                self._add(data, base, body, shape)
             else:
-                self._add(data, body, shape)
-            start = self._end = end
-        if self._decoded_messages != len(self._opening):
-            self._decode_texts(data)
+                opening.append(data[start : body + shape.body_bytes])
+            start = body + shape.body_bytes
+        self._end = base + start
+        if opening:
+            # A dictionary only grows, so the last one serves every batch.
+            self._opening, texts = _texts_in(b"".join([self._opening, *opening]), self._table)
+            self.texts = texts or self.texts
 
-    def _add(self, data: mmap.mmap, body: int, shape: _Shape) -> None:
+    def _add(self, data: Data, base: int, body: int, shape: _Shape) -> None:
         if self._has_one_step_a_batch:
             first = last = _STEP.unpack_from(data, body + shape.offsets[0])[0]
         else:
@@ -159,32 +169,32 @@ class Stream:
         self.first_steps.append(first)
         self.last_steps.append(last)
         self.sizes.append(shape.rows)
-        self._bodies.append(body)
+        self._bodies.append(base + body)
         self._shapes.append(shape)
-
-    def _decode_texts(self, data: mmap.mmap) -> None:
-        """A dictionary only grows, so the last one serves every batch."""
-        self._decoded_messages = len(self._opening)
-        opening = b"".join([data[start:end] for start, end in self._opening])
-        self.texts = _texts_in(opening, self._table) or self.texts
 
 
 @functools.lru_cache(maxsize=64)
-def _texts_in(opening: bytes, table: _Table) -> dict[str, pa.Array]:
-    """pyarrow hands out dictionaries only with a batch, so it is given an empty one."""
-    empty = pa.RecordBatch.from_pylist([], table.plain).serialize().to_pybytes()
+def _texts_in(opening: bytes, table: _Table) -> tuple[bytes, dict[str, pa.Array]]:
+    """Gives `opening` back too, so that streams with the same one share it."""
+    # pyarrow hands out dictionaries only with a batch.
+    empty = (
+        pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in table.plain], schema=table.plain)
+        .serialize()
+        .to_pybytes()
+    )
     try:
         batch = pa.ipc.open_stream(opening + empty).read_next_batch()
         batch.validate(full=True)
     except (OSError, pa.ArrowException):
-        return {}
-    return {name: batch[name].dictionary for name in batch.column_names if pa.types.is_dictionary(batch[name].type)}
+        return opening, {}
+    names = [field.name for field in table.schema if pa.types.is_dictionary(field.type)]
+    return opening, {name: batch[name].dictionary for name in names}
 
 
 class Batches:
-    """Some batches of one stream, as if they were one. What it returns are copies."""
+    """Some batches of one stream, as if they were one. Nothing that it returns keeps a file mapped."""
 
-    def __init__(self, data: mmap.mmap, table: _Table, batches: list[tuple[int, _Shape]]) -> None:
+    def __init__(self, data: Data, table: _Table, batches: list[tuple[int, _Shape]]) -> None:
         self._data, self._table, self._batches = data, table, batches
 
     def column(self, name: str) -> NDArray[Any]:
@@ -193,7 +203,8 @@ class Batches:
             np.frombuffer(self._data, dtype, shape.rows * width, body + shape.offsets[position])
             for body, shape in self._batches
         ]
-        return np.concatenate(parts).reshape((-1, width) if width > 1 else -1)
+        values = np.concatenate(parts) if len(parts) > 1 or type(self._data) is not bytes else parts[0]
+        return values.reshape(-1, width) if width > 1 else values
 
     def take(self, names: Sequence[str], is_wanted: NDArray[np.bool_]) -> dict[str, NDArray[Any]]:
         """Touches only the pages of the wanted rows."""

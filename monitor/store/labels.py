@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from monitor.store.streams import as_arrow
+from monitor.store.streams import as_arrow, string_array
 
 
 class Labels:
@@ -36,5 +36,5 @@ class Labels:
 
 def text_column(texts: list[str], ids: NDArray[np.int32]) -> pa.ChunkedArray:
     # In chunks, because one string array holds at most 2 GiB. The last text stands for a damaged index.
-    strings, ids = pa.array([*texts, ""], pa.string()), np.where(ids < 0, len(texts), ids)
+    strings, ids = string_array([text.encode() for text in [*texts, ""]]), np.where(ids < 0, len(texts), ids)
     return pa.chunked_array([strings.take(as_arrow(chunk)) for chunk in np.array_split(ids, len(ids) // 10**6 + 1)])

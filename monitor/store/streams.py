@@ -22,6 +22,11 @@ def as_arrow(numbers: NDArray[Any]) -> pa.Array:
     return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), numbers.size, [None, buffer])
 
 
+def string_array(encoded: list[bytes]) -> pa.Array:
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    return pa.StringArray.from_buffers(len(encoded), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded)))
+
+
 class Texts:
     """A dictionary that only grows, so that a stream holds each text once."""
 
@@ -37,9 +42,7 @@ class Texts:
         if texts:
             # File names that are not UTF-8 reach Python as lone surrogates.
             self._encoded += [text.encode(errors="backslashreplace") for text in texts]
-            offsets = np.cumsum([0, *map(len, self._encoded)], dtype=np.int32)
-            content = pa.py_buffer(b"".join(self._encoded))
-            self._array = pa.StringArray.from_buffers(len(self), pa.py_buffer(offsets), content)
+            self._array = string_array(self._encoded)
 
     def column(self, ids: Indices) -> pa.Array:
         return pa.DictionaryArray.from_arrays(as_arrow(ids.astype(np.int32)), self._array, safe=False)

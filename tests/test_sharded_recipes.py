@@ -1,0 +1,159 @@
+"""The GPT under what people add to sharding: low precision, checkpointing, tied and frozen weights, evaluation."""
+
+import warnings
+from contextlib import ExitStack
+
+import pytest
+import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import (
+    FullyShardedDataParallel,
+    MixedPrecision,
+    MixedPrecisionPolicy,
+    ShardingStrategy,
+    fully_shard,
+)
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    PrepareModuleInput,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
+from torch.nn.parallel import DistributedDataParallel
+
+from monitor import TrainerMon, open_run
+from monitor.demo import gpt
+from tests.harness import TINY, gpt_loss
+from tests.oracle import assert_row
+from tests.ranks import SAID, on_ranks
+
+STEPS = 3
+
+
+def checkpointed(model, how=CheckpointImpl.NO_REENTRANT):
+    for index, block in enumerate(model.blocks):
+        model.blocks[index] = checkpoint_wrapper(block, how)
+    return model
+
+
+def fsdp1(model, **options):
+    return FullyShardedDataParallel(
+        model, auto_wrap_policy=ModuleWrapPolicy([gpt.Block]), device_id=torch.device("cpu"), **options
+    )
+
+
+def fsdp2(model, **options):
+    mesh = init_device_mesh("cpu", (2,))
+    for module in [*model.blocks, [model.tokens, model.head], model]:
+        fully_shard(module, mesh=mesh, **options)
+    return model
+
+
+def compiled_blocks(model):
+    for block in model.blocks:
+        block.compile(backend="aot_eager")
+    return model
+
+
+def frozen(model):
+    model.blocks[1].requires_grad_(False)
+    model.norm.bias.requires_grad_(False)
+    return model
+
+
+def sequence_parallel(model):
+    plan = {
+        "mlp_norm": SequenceParallel(),
+        "up": ColwiseParallel(input_layouts=Shard(1)),
+        "down": RowwiseParallel(output_layouts=Replicate()),
+    }
+    mesh = init_device_mesh("cpu", (2,))
+    for block in model.blocks:
+        parallelize_module(block, mesh, plan)
+        split = PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=Shard(1))
+        parallelize_module(block.mlp_norm, mesh, split)
+        block.mlp_norm._forward_pre_hooks.move_to_end(next(reversed(block.mlp_norm._forward_pre_hooks)), last=False)
+    return model
+
+
+BF16 = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32}
+RECIPES = {
+    "ddp, unused parameters": lambda model: DistributedDataParallel(frozen(model), find_unused_parameters=True),
+    "fsdp1, bf16, checkpoints": lambda model: fsdp1(checkpointed(model), mixed_precision=MixedPrecision(**BF16)),
+    "fsdp1, original parameters, frozen": lambda model: fsdp1(
+        frozen(model), use_orig_params=True, mixed_precision=MixedPrecision(**BF16)
+    ),
+    "fsdp1, zero-2, loss scaling": lambda model: fsdp1(
+        model, use_orig_params=True, sharding_strategy=ShardingStrategy.SHARD_GRAD_OP
+    ),
+    "fsdp2, bf16, checkpoints": lambda model: fsdp2(checkpointed(model), mp_policy=MixedPrecisionPolicy(**BF16)),
+    "fsdp2, reentrant checkpoints, frozen": lambda model: fsdp2(checkpointed(frozen(model), CheckpointImpl.REENTRANT)),
+    "fsdp2, compiled blocks": lambda model: fsdp2(compiled_blocks(model), reshard_after_forward=False),
+    "sequence parallel": sequence_parallel,
+}
+
+
+def train_recipe(rank, name):
+    def trained(config):
+        model = gpt.build(TINY)[0]
+        model.head.weight = model.tokens.weight
+        model = RECIPES[name](model)
+        optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
+        scaler = ShardedGradScaler("cpu", init_scale=64, enabled="loss scaling" in name)
+        losses, norms = [], []
+        with ExitStack() as stack:
+            if config:
+                stack.enter_context(TrainerMon(config).monitor(model, optimizer))
+            for step in range(STEPS):
+                losses.append(0)
+                for micro_batch in range(2):
+                    if "fsdp2" in name:
+                        model.set_requires_gradient_sync(bool(micro_batch))
+                    loss = gpt_loss(model, 100 * step + 10 * micro_batch + rank * ("sequence" not in name))
+                    scaler.scale(loss).backward()
+                    losses[-1] += loss.item()
+                scaler.unscale_(optimizer)
+                if "sequence" not in name:
+                    clip = getattr(model, "clip_grad_norm_", None)
+                    norm = clip(0.5) if clip else torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+                    norms.append(getattr(norm, "full_tensor", lambda norm=norm: norm)().item())
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+                with torch.no_grad():
+                    gpt_loss(model, 7)
+        return losses, norms, get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+
+    plain = trained(None)
+    torch.compiler.reset()
+    return plain, trained({"output_dir": "run", "strict": True, "preset": "full"}), SAID
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_trains_to_the_same_bits_and_merges_to_what_torch_itself_gathers(name):
+    results = on_ranks(2, train_recipe, name)
+    run = open_run("run")
+    for rank, ((plain_losses, _, plain_weights), (losses, _, weights), said) in enumerate(results):
+        assert losses == plain_losses
+        assert all(torch.equal(weights[key], plain_weights[key]) for key in weights)
+        assert [message for message in said if "torch.compile" not in message] == []
+        assert run.scalars("overview/loss", rank)["value"].to_pylist() == pytest.approx(losses)
+    _, norms, weights = results[0][1]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        rows = run.stats(["weight", "state"], steps=STEPS - 1, merged=True).to_pylist()
+        if norms:
+            assert run.scalars("overview/grad_norm", merged=True)["value"].to_pylist() == pytest.approx(norms, rel=1e-5)
+    assert {row["name"] for row in rows if row["kind"] == "weight"} == set(weights) - {"head.weight"}
+    for row in rows:
+        assert row["count"] == weights[row["name"].partition(":")[0]].numel()
+        if row["kind"] == "weight":
+            assert_row(row, weights[row["name"]], row["name"])
+    counts = run.stats("activation", "head", ranks=0)["count"].to_pylist()
+    assert counts == [2 * TINY.batch * TINY.context * gpt.VOCAB] * STEPS
