@@ -1,10 +1,10 @@
-"""The torch-ops kernel on a CUDA device."""
+"""The torch-ops kernel, and NCCL, on a CUDA device."""
 
 import pytest
 import torch
 
 from tests.harness import assert_same_weights, data, mlp, sgd, train
-from tests.oracle import Oracle
+from tests.oracle import Oracle, assert_row
 
 pytestmark = pytest.mark.gpu
 
@@ -34,3 +34,20 @@ def test_on_cuda_a_step_never_waits_for_the_device(record):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert recording.steps("grad") == [0, 1, 2]
+
+
+def test_on_nccl_collectives_are_measured_and_placed_also_from_the_devices_backward_thread(record, tmp_path):
+    torch.distributed.init_process_group("nccl", init_method=(tmp_path / "store").as_uri(), rank=0, world_size=1)
+    try:
+        model = torch.nn.parallel.DistributedDataParallel(mlp().cuda())
+        recording = record(model, optimizer := sgd(model))
+        torch.distributed.all_reduce(tensor := data(0).cuda())
+        train(model, optimizer, 1, lambda model, step: model(tensor).square().mean())
+        calls = recording.run.collectives("all_reduce").to_pylist()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert [(call["phase"], call["observed"]) for call in calls] == [("", True), ("backward", True)]
+    assert "harness.py[" in calls[1]["site"]
+    by_hand, bucket = recording.rows("comm", name="all_reduce/*").values()
+    assert_row(by_hand, tensor)
+    assert_row(bucket, torch.cat([each.grad.flatten() for each in model.parameters()]))
