@@ -64,9 +64,9 @@ def job_number(folder: Path, first_step: int) -> int:
     now = time.time_ns() // 1000
     if _world_size() == 1:
         return now
-    # torchrun keeps its store when it restarts the workers.
-    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return int(_agree(ascii(f"job/{restarts}/{first_step}/{folder.name}"), str(now)) or 0)
+    # torchrun keeps its store when it restarts the workers. Each node counts only the restarts that it has caused.
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT") if os.environ.get("GROUP_WORLD_SIZE") == "1" else None
+    return int(_agree(ascii(f"job/{restarts}/{_world_size()}/{first_step}/{folder.name}"), str(now)) or 0)
 
 
 def can_agree() -> bool:

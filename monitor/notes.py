@@ -41,7 +41,7 @@ class Notes:
 
     def __init__(self, strict: bool = False) -> None:
         self.strict = strict
-        self.is_muted = False
+        self.is_muted = self.has_failed = False
         self._topics: set[Hashable] = set()
         self._unstored: deque[str] = deque()
 
@@ -59,6 +59,7 @@ class Notes:
 
     def failure(self, part: str, error: Exception) -> None:
         """Reports the first failure of a part of the monitor. Under `strict`, raises it."""
+        self.has_failed = True
         if self.strict:
             raise error
         self.say(

@@ -20,7 +20,7 @@ from torch.utils.tensorboard.writer import FileWriter, SummaryWriter
 from monitor.patching import wrapped
 
 Wrap = Callable[[Any], Any]
-MakeKernel = Callable[[Any, Callable[..., Any], Callable[[Any], Any]], Callable[..., Any]]
+MakeKernel = Callable[[Any, Callable[..., Any], Mapping[int, Any]], Callable[..., Any]]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 #: The attributes under which torch's wrappers keep the module that they wrap.
@@ -223,12 +223,21 @@ def as_awaited(tensor: Any) -> tuple[Tensor, bool] | None:
     return (tensor.elem, tensor.completed) if hasattr(type(tensor), "_get_acs_underlying_tensor") else None
 
 
+class _KeysBelow(dict[int, Any]):
+    def __missing__(self, raw: int) -> Any:
+        keys = torch._C.DispatchKeySet.from_raw_repr(raw)
+        return self.setdefault(raw, keys.remove(torch._C.DispatchKey.BackendSelect))
+
+
+_KEYS_BELOW = _KeysBelow()
+
+
 @contextmanager
 def intercepted(qualified_name: str, make_kernel: MakeKernel) -> Iterator[None]:
     """Puts `make_kernel(schema, run, below)` in the way of each call, unless this torch lacks the operator.
 
     BackendSelect is the one dispatch key that every call passes, from C++ and in inference mode too. The kernel
-    takes `keys, *args`, and passes the call on with `run(below(keys), *args)`.
+    takes `keys, *args`, and passes the call on with `run(below[keys.raw_repr()], *args)`.
     """
     namespace, name = qualified_name.split("::")
     if (packet := getattr(getattr(torch.ops, namespace), name, None)) is None:
@@ -236,9 +245,7 @@ def intercepted(qualified_name: str, make_kernel: MakeKernel) -> Iterator[None]:
         return
     # Unlike `get_kernel(...).call_boxed`, this lets go of the GIL while the operator blocks.
     redispatch = packet.default._handle.redispatch_boxed
-    kernel = make_kernel(
-        packet.default._schema, redispatch, operator.methodcaller("remove", torch._C.DispatchKey.BackendSelect)
-    )
+    kernel = make_kernel(packet.default._schema, redispatch, _KEYS_BELOW)
     library = torch.library.Library(namespace, "IMPL")
     try:
         library.impl(name, kernel, "BackendSelect", with_keyset=True)
@@ -282,6 +289,7 @@ class FlatPart:
     in_shard: slice | None
     shard_size: int
     shard_index: int
+    is_sharded: bool
 
 
 def flat_parameter(module: nn.Module) -> Any:
@@ -308,7 +316,9 @@ def flat_parts(module: nn.Module) -> Iterator[FlatPart]:
     ):
         in_shard = slice(held.offset_in_shard, held.offset_in_shard + held.numel_in_shard) if held.in_shard else None
         index = (window.start + (held.intra_param_start_idx or 0)) // size
-        yield FlatPart(flat, original, owners, window, in_shard, size, index)
+        yield FlatPart(
+            flat, original, owners, window, in_shard, size, index, vars(module)["_handle"].uses_sharded_strategy
+        )
 
 
 class FullyShardedPart:

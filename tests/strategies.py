@@ -129,6 +129,38 @@ def by_hand():
     return Setup(model, _data_parallel(), after_backward=reduce)
 
 
+def by_hand_in_backward():
+    model, handles = Net(), []
+
+    def start(parameter):
+        if is_last:
+            handles.append(dist.all_reduce(parameter.grad, async_op=True))
+
+    @contextlib.contextmanager
+    def no_sync():
+        is_last.clear()
+        yield
+        is_last.append(True)
+
+    def finish():
+        while handles:
+            handles.pop().wait()
+        for parameter in model.parameters():
+            parameter.grad.data /= dist.get_world_size()
+
+    is_last = []
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(start)
+    return Setup(model, _data_parallel(), no_sync=no_sync, after_backward=finish)
+
+
+def fsdp1_with_replicas():
+    """The head is a unit of its own, which is not sharded. Every micro-batch is reduced."""
+    model, options = Net(), {"device_id": torch.device("cpu"), "use_orig_params": True}
+    model.head = FullyShardedDataParallel(model.head, sharding_strategy=ShardingStrategy.NO_SHARD, **options)
+    return Setup(FullyShardedDataParallel(model, **options), _data_parallel())
+
+
 def fsdp1(**options):
     model = FullyShardedDataParallel(
         Net(), auto_wrap_policy=ModuleWrapPolicy([Block]), device_id=torch.device("cpu"), **options
@@ -208,13 +240,24 @@ def pipeline(schedule_class, data_parallel=1):
     if data_parallel > 1:
         _fully_shard(model, mesh["dp"])
     stage = pipelining.PipelineStage(model, index, 2, torch.device("cpu"), group=mesh["pp"].get_group())
-    is_multi = issubclass(schedule_class, pipelining.schedules.PipelineScheduleMulti)
-    schedule = schedule_class([stage] if is_multi else stage, MICRO_BATCHES, loss_fn=loss_of)
+    schedule = schedule_class(stage, MICRO_BATCHES, loss_fn=loss_of)
 
     def step(batch):
         schedule.step(batch) if index == 0 else schedule.step(target=batch)
 
     return Setup(model, (mesh["dp"].get_local_rank(), data_parallel), schedule=step)
+
+
+def zero_bubble():
+    """Two stages on each rank. Only the very first runs `backward`; the others' gradients are assigned."""
+    rank, device = dist.get_rank(), torch.device("cpu")
+    modules = [_stage_module(index, 4) for index in (rank, rank + 2)]
+    stages = [pipelining.PipelineStage(module, rank + 2 * i, 4, device) for i, module in enumerate(modules)]
+    schedule = pipelining.ScheduleInterleavedZeroBubble(stages, MICRO_BATCHES, loss_fn=loss_of)
+    model = nn.Module()
+    model.stem, model.head = modules[0].stem, modules[1].head
+    model.blocks = nn.ModuleDict({**modules[0].blocks, **modules[1].blocks})
+    return Setup(model, schedule=lambda batch: schedule.step(target=batch) if rank else schedule.step(batch))
 
 
 #: The number of ranks, and the function that builds each one's part.
@@ -223,6 +266,8 @@ STRATEGIES = {
     "ddp_3_ranks": (3, partial(ddp, bucket_cap_mb=0.001, gradient_as_bucket_view=True)),
     "zero": (2, zero),
     "by_hand": (2, by_hand),
+    "by_hand_in_backward": (2, by_hand_in_backward),
+    "fsdp1_with_replicas": (2, fsdp1_with_replicas),
     "fsdp1": (2, fsdp1),
     "fsdp1_original_parameters": (3, partial(fsdp1, use_orig_params=True)),
     "fsdp1_no_shard": (2, partial(fsdp1, sharding_strategy=ShardingStrategy.NO_SHARD)),
@@ -233,5 +278,5 @@ STRATEGIES = {
     "fsdp2_and_tensor_parallel": (4, fsdp2_and_tensor_parallel),
     "gpipe": (2, partial(pipeline, pipelining.ScheduleGPipe)),
     "1f1b_and_fsdp2": (4, partial(pipeline, pipelining.Schedule1F1B, 2)),
-    "zero_bubble": (2, partial(pipeline, pipelining.ScheduleInterleavedZeroBubble)),
+    "zero_bubble": (2, zero_bubble),
 }

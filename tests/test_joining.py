@@ -151,6 +151,27 @@ def test_a_job_resumed_on_fewer_ranks_supersedes_all_the_old_ones(merged):
     assert open_run("run").scalars(ranks=2)["step"].to_pylist() == [0, 1]
 
 
+def test_the_last_rows_wait_for_a_rank_that_is_slow_to_close(merged, said, monkeypatch):
+    monkeypatch.setattr(merged_run, "PATIENCE_SECONDS", 0)
+    ranks = [Rank(0, 2), Rank(1, 2)]
+    for rank in ranks:
+        rank.write(0, loss=1)
+    for offset, rank in enumerate(ranks):
+        rank.write(0, [("weight", "w", Share(offset, 2), [3.0 + offset])])
+        rank.end()
+        merged.update()
+    assert (curve("weight.norm/w"), said()) == ([(0, 5)], [])
+
+
+@pytest.mark.parametrize("job", [0, 1])
+def test_a_restart_under_the_same_job_number_is_joined_afresh(merged, job):
+    for start, steps in [(10, range(3)), (0, range(2))]:
+        for offset in range(2):
+            write(Rank(offset, 2, job=job), steps, start + offset)
+        merged.update()
+    assert curve("overview/loss") == [(0, 0.5), (1, 1.5)]
+
+
 def test_a_failed_write_is_made_up_for(merged, monkeypatch):
     for offset in range(2):
         write(Rank(offset, 2), range(2), offset)
@@ -170,7 +191,7 @@ def test_watch_says_what_it_finds_and_refuses_what_is_no_run(capsys, monkeypatch
     assert json.loads(capsys.readouterr().out) == {
         "world_size": 2,
         "ranks": 1,
-        "step": 1,
+        "step": -1,
         "has_ended": False,
         "is_taken": False,
     }

@@ -1,6 +1,7 @@
 """How the ranks of a job come to write one run."""
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -87,6 +88,17 @@ def test_ranks_with_no_way_to_agree_say_so(monkeypatch, said):
         train(model, optimizer)
     assert open_run(mon.output_dir).ranks() == [1]
     assert ["Set output_dir" in message for message in said()] == [True]
+
+
+def restart_on_two_nodes(rank):
+    os.environ.update(GROUP_WORLD_SIZE="2", TORCHELASTIC_RESTART_COUNT=str(rank))
+    with TrainerMon(strict=True).monitor(model := mlp(), optimizer := sgd(model)):
+        train(model, optimizer)
+
+
+def test_nodes_that_have_counted_their_restarts_differently_are_still_one_job():
+    on_ranks(2, restart_on_two_nodes)
+    assert the_one_run().scalars("overview/loss")["rank"].to_pylist() == [0, 1] * 2
 
 
 def train_from(rank, first, end):

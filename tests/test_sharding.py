@@ -11,6 +11,7 @@ import torch
 from torch.profiler import profile
 
 from monitor import IncompleteWarning, Run, TrainerMon, open_run
+from monitor.probes.gradients import GradientProbe
 from tests import strategies
 from tests.oracle import Oracle, assert_row
 from tests.ranks import SAID, on_ranks
@@ -154,6 +155,33 @@ def test_grad_local_is_each_ranks_own_gradient_over_its_micro_batches(job_of, na
             assert_row(rows[0, "grad_local", key], parameter.grad, key)
 
 
+@pytest.mark.parametrize("name", ["fsdp1_with_replicas", "fsdp2_with_replicas"])
+def test_grad_local_covers_every_micro_batch_when_fsdp_reduces_each(job_of, name):
+    parts = []
+    for micro_batch in global_batch(0).chunk(4)[2:]:
+        (loss_of((model := Net())(micro_batch)) / 2).backward()
+        parts.append(model.stem.weight.grad)
+    (row,) = job_of(name).run.stats("grad_local", "stem.weight", ranks=1, steps=0).to_pylist()
+    assert_row(row, torch.cat(parts))
+
+
+def train_with_a_failing_probe(rank):
+    setup = strategies.fsdp2(dp=2)
+    if rank:
+        GradientProbe._measure = lambda *args: 1 / 0
+    with TrainerMon(output_dir="run").monitor(setup.model, setup.optimizer):
+        setup.train()
+        torch.distributed.reduce(torch.ones(1), dst=0)
+
+
+def test_a_probe_that_fails_on_one_rank_leaves_its_norm_out_and_a_final_reduce_lacks_nothing():
+    on_ranks(2, train_with_a_failing_probe)
+    with pytest.warns(IncompleteWarning, match='not every shard.*"overview/grad_norm"'):
+        found = open_run("run").scalars("overview/*_norm", merged=True)
+    assert found["name"].to_pylist() == ["overview/weight_norm"] * STEPS
+    assert open_run("run").stats("comm", "reduce/*", merged=True)["mean"].to_pylist() == [2]
+
+
 def test_ddps_bucket_is_measured_after_its_reduction(job_of):
     job = job_of("ddp")
     for row in job.run.stats("comm", "all_reduce/*/post_0").to_pylist():
@@ -224,6 +252,8 @@ def test_replicas_that_differ_are_said():
     on_ranks(2, train_stages_with_the_same_names)
     with pytest.warns(IncompleteWarning, match='replicas differ in "weight/weight"'):
         open_run("run").stats("weight", merged=True)
+    with pytest.warns(IncompleteWarning, match='replicas differ in "overview/weight_norm"'):
+        assert not open_run("run").scalars("overview/weight_norm", merged=True)
 
 
 def watch_each_placement(rank):

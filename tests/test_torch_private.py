@@ -158,7 +158,7 @@ def test_an_intercepted_operator_still_runs_and_a_missing_one_is_passed_over():
     library.impl("double", lambda x: 2 * x, "CPU")
 
     def make_kernel(schema, run, below):
-        return lambda keys, x: calls.append(schema.arguments[0].name) or run(below(keys), x)
+        return lambda keys, x: calls.append(schema.arguments[0].name) or run(below[keys.raw_repr()], x)
 
     with private.intercepted("trainermon_test::double", make_kernel), private.intercepted("c10d::nothing", make_kernel):
         assert torch.ops.trainermon_test.double(torch.ones(())) == 2

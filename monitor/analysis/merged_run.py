@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sys
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
@@ -37,8 +37,8 @@ class Progress:
     """The first steps that are not yet written in full, as of a job."""
 
     job: int = -1
-    #: Tells jobs apart whose ranks could not agree on a number.
-    first_step: int = -1
+    #: The most that any rank has. It tells of a restart that has kept the job's number.
+    attempts: int = 0
     scalars: int = 0
     rows: int = 0
 
@@ -73,9 +73,7 @@ class MergedRun:
         self._overdue_step = -1
         self._joined_state: object = None
 
-    def update(self, is_impatient: bool = False) -> Status:
-        """With `is_impatient`, no step waits for a rank that has not written it."""
-        patience = 0.0 if is_impatient else PATIENCE_SECONDS
+    def update(self) -> Status:
         attempts = self._surveyor.survey()
         if not attempts:
             return Status()
@@ -84,20 +82,20 @@ class MergedRun:
         current = {each.rank: each for each in attempts if each.job in (newest.job, 0)}
         expected = {rank for rank in newest.config.get("ranks") or range(newest.world_size) if rank < newest.world_size}
         last_steps = {rank: max(each.last_step(), each.first_step - 1) for rank, each in current.items()}
-        end_times = [each.ended_at for each in current.values() if each.ended_at is not None]
-        is_complete = expected <= current.keys()
-        has_ended = len(end_times) == len(current) and (is_complete or time.time() > max(end_times) + patience)
+        files = [stat for each in current.values() for stat in each.newest_files("stats", "scalars")]
+        is_quiet = time.time() > max((stat.st_mtime for stat in files), default=time.time()) + PATIENCE_SECONDS
+        is_complete, furthest = expected <= current.keys(), max(last_steps.values())
+        running = [step for rank, step in last_steps.items() if current[rank].ended_at is None]
+        has_ended = not running and (is_complete or is_quiet)
         if max(each.world_size for each in attempts) == 1:
-            return Status(1, 1, max(last_steps.values()), has_ended)
+            return Status(1, 1, furthest, has_ended)
         if not self._open(attempts, newest):
             return Status(newest.world_size, len(current), -1, has_ended, is_taken=True)
 
-        running = [step for rank, step in last_steps.items() if current[rank].ended_at is None]
-        ready = min(running if is_complete else [newest.first_step - 1], default=max(last_steps.values()))
-        ready = max(last_steps.values()) if has_ended else max(ready, self._overdue(max(last_steps.values()), patience))
-        written = sum(each.newest_file_bytes("stats") + each.newest_file_bytes("scalars") for each in current.values())
-        if (state := (ready, self._overdue_step, has_ended, newest.job, written)) != self._joined_state:
-            self._join(attempts, len(expected), ready, has_ended)
+        slowest = min(running, default=furthest) if is_complete else newest.first_step - 1
+        ready = furthest if is_quiet else max(slowest, self._overdue(furthest))
+        if (state := (ready, has_ended, newest.job, sum(stat.st_size for stat in files))) != self._joined_state:
+            self._join(attempts, sorted(last_steps.values()), ready, has_ended)
             self._joined_state = state
         return Status(newest.world_size, len(current), ready, has_ended)
 
@@ -117,27 +115,28 @@ class MergedRun:
                 saved = json.loads((self._folder / PROGRESS_FILE).read_bytes())
                 self._progress = Progress(*(int(saved[name]) for name in asdict(self._progress)))
         progress = self._progress
-        is_new_job = (progress.job, progress.first_step) != (newest.job, newest.first_step)
+        most_attempts = max(Counter(each.rank for each in attempts).values())
+        is_new_job = (progress.job, progress.attempts) != (newest.job, most_attempts)
         if self._file is None or is_new_job:
             # The new file starts by telling TensorBoard to drop these steps, which a resumed job has run again.
             later = [each for each in attempts if each.job > progress.job or (each is newest and is_new_job)]
             start = min([progress.scalars, *(each.first_step for each in later)])
-            self._progress = Progress(newest.job, newest.first_step, start, min(progress.rows, start))
+            self._progress = Progress(newest.job, most_attempts, start, min(progress.rows, start))
             self._file = EventFile(self._folder, start)
             self._encoder = SummaryEncoder([name for name in newest.config.get("stats", ()) if name in STATISTICS])
             self._written_tags, self._overdue_step = set(), -1
             self._sightings.clear()
         return True
 
-    def _overdue(self, newest_step: int, patience: float) -> int:
+    def _overdue(self, newest_step: int) -> int:
         """The last step that some rank had written a while ago."""
         now = time.monotonic()
         self._sightings.append((now, newest_step))
-        while self._sightings and self._sightings[0][0] <= now - patience:
+        while self._sightings and self._sightings[0][0] <= now - PATIENCE_SECONDS:
             self._overdue_step = self._sightings.popleft()[1]
         return self._overdue_step
 
-    def _join(self, attempts: list[StoredAttempt], ranks: int, ready: int, has_ended: bool) -> None:
+    def _join(self, attempts: list[StoredAttempt], last_steps: list[int], ready: int, has_ended: bool) -> None:
         assert self._progress is not None
         progress, gaps, times = self._progress, Gaps(), {}
         stop = sys.maxsize if has_ended else ready + 1
@@ -147,7 +146,7 @@ class MergedRun:
                     times[step] = scalars.wall_time
                     self._write_scalars(step, scalars, is_final=step < ready or has_ended)
                 self._flush()
-            for step, key_ids, moments in self._joined_rows(attempts, ranks, stop, has_ended, gaps):
+            for step, key_ids, moments in self._joined_rows(attempts, last_steps, stop, has_ended, gaps):
                 self._write(Frame(step, times.get(step) or time.time(), self._key_table, key_ids, moments, {}))
                 progress.rows = step + 1
                 self._flush()
@@ -173,12 +172,12 @@ class MergedRun:
         self._progress.scalars, self._written_tags = (step + 1, set()) if is_final else (step, written | due.keys())
 
     def _joined_rows(
-        self, attempts: list[StoredAttempt], ranks: int, stop: int, has_ended: bool, gaps: Gaps
+        self, attempts: list[StoredAttempt], last_steps: list[int], stop: int, has_ended: bool, gaps: Gaps
     ) -> Iterator[tuple[int, np.typing.NDArray[np.int32], Moments]]:
         assert self._progress is not None
         steps = _span(self._progress.rows, stop)
         if not has_ended:
-            steps = _span(self._progress.rows, self._last_due_step(attempts, steps, ranks) + 1)
+            steps = _span(self._progress.rows, self._last_due_step(attempts, steps, last_steps) + 1)
         labels = Labels()
         for window in read_windows(attempts, "stats", steps, {"key": labels}):
             row_steps, keys, moments = join_stats(window, labels.texts, gaps)
@@ -187,15 +186,15 @@ class MergedRun:
                 rows = slice(*row_steps.searchsorted([step, step + 1]))
                 yield step, key_ids[keys[rows]], moments[rows]
 
-    def _last_due_step(self, attempts: list[StoredAttempt], steps: NumberFilter, ranks: int) -> int:
-        """Ranks write the rows of their last steps late, each as it closes, so scalars alone do not tell."""
+    def _last_due_step(self, attempts: list[StoredAttempt], steps: NumberFilter, last_steps: list[int]) -> int:
+        """Ranks write the rows of their last steps late, each as it closes. All that got so far are waited for."""
         standing = [np.empty(0, np.int64)]
         for attempt in attempts:
             for _, stream in attempt.streams_of("stats", steps):
                 written = np.array(stream.first_steps, np.int64)
                 standing.append(written[(written < attempt.superseded_from) & steps.mask(written)])
         found, counts = np.unique(np.concatenate(standing), return_counts=True)
-        is_due = (counts >= ranks) | (found <= self._overdue_step)
+        is_due = counts >= len(last_steps) - np.searchsorted(last_steps, found)
         return int(found[is_due].max(initial=-1))
 
     def _write(self, frame: Frame) -> None:

@@ -63,7 +63,7 @@ def _follow(run: Run, arguments: argparse.Namespace, stopping: threading.Event) 
     with closing(MergedRun(run.path, notes)) as merged:
         # A run that is damaged or read-only from the start is bad input. Later, such things may pass.
         try:
-            status: Status | None = merged.update(is_impatient=arguments.once)
+            status: Status | None = merged.update()
         except OSError as error:
             raise BadInput(f"cannot write to {quoted(run.path / layout.MERGED_FOLDER)}: {error.strerror}.") from None
         while True:

@@ -6,7 +6,7 @@ compiled graphs. Whatever fails in here, the collective still runs, or the other
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from time import perf_counter
@@ -51,7 +51,7 @@ class _Landings:
 _LANDINGS = _Landings()
 
 
-def _collective_kernel(description: Description, schema: Any, run: Kernel, below: Kernel) -> Kernel:
+def _collective_kernel(description: Description, schema: Any, run: Kernel, below: Mapping[int, Any]) -> Kernel:
     operation, unbox = Operation(description, schema), dist.Work.unbox
 
     @torch_private.never_compiled
@@ -70,7 +70,7 @@ def _collective_kernel(description: Description, schema: Any, run: Kernel, below
         except Exception as error:
             failure = error
         started = perf_counter()
-        result = run(below(keys), *args)
+        result = run(below[keys.raw_repr()], *args)
         try:
             if flight is not None and flight.followers:
                 seconds = perf_counter() - started
@@ -127,11 +127,11 @@ def _wrap_end_of_coalescing(end: Kernel) -> Kernel:
     return end_followed
 
 
-def _wait_tensor_kernel(schema: Any, run: Kernel, below: Kernel) -> Kernel:
+def _wait_tensor_kernel(schema: Any, run: Kernel, below: Mapping[int, Any]) -> Kernel:
     @torch_private.never_compiled
     def intercept(keys: Any, tensor: Tensor) -> Any:
         started = perf_counter()
-        result = run(below(keys), tensor)
+        result = run(below[keys.raw_repr()], tensor)
         seconds = perf_counter() - started
         for listener in () if torch_private.is_symbolic(tensor) else TENSOR_WAITS.members:
             try:

@@ -42,6 +42,10 @@ class Holding:
         """Valid just after backward has added to `accumulator`."""
         return self.parameter.grad
 
+    def is_local_gradient_spent(self) -> bool:
+        """After backward: whether a reduction has taken it, so that the next one starts from nothing."""
+        return False
+
     def mark(self) -> Hashable:
         """Changes when a gradient is replaced or written to. None without one."""
         return write_mark(self.parameter.grad)
@@ -69,6 +73,9 @@ class FullyShardedHolding(Holding):
         # With a wider type for the reduction, FSDP adds the two only after this hook.
         return earlier + latest.detach()
 
+    def is_local_gradient_spent(self) -> bool:
+        return all(each is None for each in self._part.unreduced_gradients())
+
     def mark(self) -> Hashable:
         gradients = self.parameter.grad, *self._part.unreduced_gradients()
         marks = [write_mark(torch_private.local_values(each)) for each in gradients if each is not None]
@@ -85,7 +92,9 @@ class FlatHolding(Holding):
         super().__init__(part.flat if part.original is None else part.original)
         self.identity = id(part.flat), part.in_whole.start
         self._part = part
-        if part.in_shard is not None:
+        if part.in_shard is None:
+            self.share = Share(-1, 1, "flat")  # never a row's, but it must not pass for a replica
+        elif part.is_sharded:
             first, last = part.in_whole.start // part.shard_size, (part.in_whole.stop - 1) // part.shard_size
             self.share = Share(part.shard_index - first, last - first + 1, "flat")
 
@@ -112,6 +121,10 @@ class FlatHolding(Holding):
     def local_gradient(self) -> Tensor | None:
         gradient = self._part.flat.grad
         return None if gradient is None else _window(gradient, self._part.in_whole)
+
+    def is_local_gradient_spent(self) -> bool:
+        gradient = self._part.flat.grad
+        return self._part.is_sharded and (gradient is None or gradient.numel() == self._part.shard_size)
 
     def mark(self) -> Hashable:
         gradient = self._part.flat.grad

@@ -16,8 +16,9 @@ from monitor.collectives import Flight, Ledger
 from monitor.collectives.in_flight import IN_FLIGHT
 from monitor.collectives.sites import label_of
 from monitor.config import Config
-from monitor.loop import Backward, Target
+from monitor.loop import Target
 from monitor.loop.ranks import has_process_group
+from monitor.probes.reductions import ReductionsByHand
 from monitor.recording import Recorder
 from monitor.records import Collective
 from monitor.shares import OWN, Share
@@ -48,7 +49,7 @@ class StepLedger(Ledger):
         self._target = target
         self._schedule = recorder.schedule(self._options)
         self._key_ids: dict[tuple[str, str, str], list[int]] = defaultdict(list)
-        self._unreduced_elements: int | None = None
+        self._reductions = ReductionsByHand(target)
 
     def attach(self, stack: ExitStack) -> None:
         stack.callback(setattr, self, "_is_open", False)
@@ -58,12 +59,11 @@ class StepLedger(Ledger):
         events.step_started.subscribe(self._switch_locator)
         # The process group may be made after the monitor.
         events.forward_started.subscribe(self._switch_locator)
-        events.backward_ended.subscribe(self._after_backward)
         events.step_ending.subscribe(self._before_step_ends)
 
     def follow(self, flight: Flight, caller: FrameType | None) -> None:
-        if self._unreduced_elements is not None and flight.operation.name.startswith("all_reduce"):
-            self._notice_reduction_by_hand(flight)
+        if self._reductions.is_alert:
+            self._reductions.notice(flight)
         if self._schedule.due and (record := self.record_of(flight, caller)):
             if len(calls := self._recorder.rows.collectives) < MAX_CALLS_IN_A_STEP:
                 calls.append(record)
@@ -124,21 +124,5 @@ class StepLedger(Ledger):
     def _switch_locator(self) -> None:
         self.locator.listen(self._schedule.due and has_process_group())
 
-    def _after_backward(self, backward: Backward) -> None:
-        self._unreduced_elements = -1 if has_process_group() else None
-
-    def _notice_reduction_by_hand(self, flight: Flight) -> None:
-        """All-reducing as much as there is gradient, after backward, is data parallelism without a wrapper."""
-        if IN_FLIGHT.backward_thread is not None or self._unreduced_elements is None:
-            return
-        if self._unreduced_elements < 0:
-            gradients = (holding.gradient() for holding in self._target.holdings)
-            self._unreduced_elements = sum(each.numel() for each in gradients if each is not None)
-        self._unreduced_elements -= sum(tensor.numel() for tensor in flight.inputs)
-        if self._unreduced_elements <= 0:
-            self._unreduced_elements = None
-            self._target.events.gradients_reduced.emit(False)
-
     def _before_step_ends(self, is_finished: bool) -> None:
-        self._unreduced_elements = None
         IN_FLIGHT.loosen()

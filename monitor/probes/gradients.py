@@ -80,10 +80,10 @@ class GradientProbe:
             if pending and (pending.marks is None or not is_ready):
                 pending.is_outdated = pending.marks is not None
             elif is_ready:
-                # A zero-bubble schedule assigns gradients, with no backward pass that adds to them.
+                # A zero-bubble schedule assigns gradients, in some stages or all, with no backward pass.
                 everything = {i: self._target.holdings[i] for i in self._target.positions_of(owner)}
                 scale = self._target.scaling.on_gradients_of(owner)
-                self._measure_unclipped(owner, pending.reached if pending else everything, scale)
+                self._measure_unclipped(owner, everything, scale)
 
     def _before_clipping(self) -> None:
         """Some loops divide or reduce gradients by hand between backward and clipping."""

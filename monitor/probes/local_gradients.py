@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from monitor import torch_private
 from monitor.config import Config
 from monitor.loop import Backward, Target
+from monitor.loop.holdings import Holding
 from monitor.loop.ranks import has_other_ranks
 from monitor.recording import Recorder, Rows
 
@@ -21,7 +22,7 @@ from monitor.recording import Recorder, Rows
 class LocalGradientProbe:
     """Hooks run after backward adds to a gradient, and before DDP or FSDP takes it.
 
-    A gradient is a running sum, so of a step's micro-batches only the last reading is kept.
+    A gradient is a running sum, so each reading replaces the last, unless FSDP has taken that sum and begun anew.
     """
 
     def __init__(self, config: Config) -> None:
@@ -30,13 +31,15 @@ class LocalGradientProbe:
         self._handles: list[RemovableHandle] = []
         #: Positions in `target.holdings`. None while no hook is on.
         self._unhooked: list[int] | None = None
+        #: The key and position of each hooked parameter that FSDP manages.
+        self._sharded: dict[int, int] = {}
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
         if not (self._options.enabled and self._options.local):
             return
         self._target, self._recorder = target, recorder
         self._schedule = recorder.schedule(self._options, "grad_local")
-        self._rows = Rows(recorder)
+        self._rows, self._spent = Rows(recorder), Rows(recorder)
         stack.callback(self._unhook)
         target.events.model_changed.subscribe(self._name_parameters)
         target.events.backward_started.subscribe(self._hook)
@@ -50,6 +53,7 @@ class LocalGradientProbe:
 
     def _unhook(self) -> None:
         self._unhooked = None
+        self._sharded.clear()
         while self._handles:
             self._handles.pop().remove()
 
@@ -70,6 +74,7 @@ class LocalGradientProbe:
                 leaves[leaf].append((position, self._recorder.key("grad_local", str(self._names[position]))))
         for leaf, parts in leaves.items():
             self._handles.append(leaf.register_post_accumulate_grad_hook(partial(self._measure, parts)))
+            self._sharded |= {key: at for at, key in parts if type(self._target.holdings[at]) is not Holding}
 
     @torch_private.never_compiled
     def _measure(self, parts: list[tuple[int, int]], leaf: Tensor) -> None:
@@ -83,12 +88,15 @@ class LocalGradientProbe:
         self._recorder.hook_seconds += perf_counter() - started
 
     def _after_backward(self, backward: Backward) -> None:
-        self._rows.keep_latest()
+        holdings = self._target.holdings
+        spent = {key_id for key_id, position in self._sharded.items() if holdings[position].is_local_gradient_spent()}
+        self._rows.keep_latest(spent, self._spent)
 
     def _hand_over(self, optimizer: Optimizer | None = None) -> None:
-        if self._rows:
+        if self._rows or self._spent:
+            self._recorder.rows.extend(self._spent)
             self._recorder.rows.extend(self._rows)
-            self._rows = Rows(self._recorder)
+            self._rows, self._spent = Rows(self._recorder), Rows(self._recorder)
 
     def _before_step_ends(self, is_finished: bool) -> None:
         if not is_finished:

@@ -34,7 +34,9 @@ class PendingStep:
         return rows + 2 * len(self.collectives)
 
 
-def build_frame(pending: PendingStep, sampled: Mapping[str, float], has_other_ranks: bool = False) -> Frame:
+def build_frame(
+    pending: PendingStep, sampled: Mapping[str, float], has_other_ranks: bool = False, has_failed: bool = False
+) -> Frame:
     measured = combine(pending.parts)
     code_of, kinds = pending.key_table.code_of, pending.key_table.kind_codes(measured.key_ids)
     is_kept = pending.key_table.is_listed(measured.key_ids)
@@ -49,6 +51,8 @@ def build_frame(pending: PendingStep, sampled: Mapping[str, float], has_other_ra
             if has_other_ranks:
                 indices, labels = pending.key_table.shares.portions(measured.key_ids[is_of_kind])
                 portions |= {labels[index]: _whole_norm(rows[indices == index]) for index in set(indices.tolist())}
+        elif has_other_ranks and kind not in pending.kinds_not_due and not has_failed:
+            portions[f"{kind}/none"] = 0.0  # as on a frozen stage. Without this, the kind counts as missing here.
     totals = overview_of(norms)
     if "overview/skipped" in measured.sums:
         # A sum over optimizers and devices.

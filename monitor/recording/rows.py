@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -93,9 +93,12 @@ class Rows:
         self.collectives += later.collectives
         later._moved_to = self
 
-    def keep_latest(self) -> None:
-        """Of the tensors that `measure` got under one key, drops all but the last."""
-        self._blocks = list({key_ids[0]: (key_ids, block) for key_ids, block in self._blocks if key_ids}.values())
+    def keep_latest(self, final: Container[int], finished: Rows) -> None:
+        """Of the tensors that `measure` got under one key, drops all but the last. Those of `final` keys move on."""
+        latest = {key_ids[0]: (key_ids, block) for key_ids, block in self._blocks if key_ids}
+        finished._blocks += [entry for key_id, entry in latest.items() if key_id in final]
+        finished.compact()
+        self._blocks = [entry for key_id, entry in latest.items() if key_id not in final]
 
     def compact(self) -> None:
         if len(self._blocks) + len(self._scalars) + 16 * len(self._histograms) > COMPACT_AFTER:

@@ -122,7 +122,7 @@ class Writer:
         for sampler in pending.samplers:
             with self._outlets.guarded(sampler.__qualname__.partition(".")[0]):
                 sampled.update(sampler())
-        frame = build_frame(pending, sampled, self._has_other_ranks)
+        frame = build_frame(pending, sampled, self._has_other_ranks, self._notes.has_failed)
         if self._newest is not None and self._newest.step == frame.step:
             frame = replace(self._newest, scalars={**self._newest.scalars, **frame.scalars})
         else:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -20,7 +19,7 @@ from monitor.store.windows import Window
 #: Replicas that a nondeterministic kernel has made differ by far less.
 REPLICA_TOLERANCE = 1e-3
 
-_NORMS = {*NORM_TAGS.values(), "overview/update_ratio"}
+_KINDS_OF_TAGS = {tag: [kind] for kind, tag in NORM_TAGS.items()} | {"overview/update_ratio": ["update", "weight"]}
 
 
 class IncompleteWarning(UserWarning):
@@ -63,9 +62,9 @@ class Gaps:
             )
         if self.disagreeing:
             said["disagreeing"] = (
-                f"ranks that should hold replicas differ in {some_of(self.disagreeing)}, and the lowest rank's values "
-                "are given. If these are different pipeline stages or shards, name them apart: "
-                'monitor({f"stage{n}": model}, optimizer).'
+                f"ranks that should hold replicas differ in {some_of(self.disagreeing)}, so rows are the lowest "
+                "rank's and whole-model norms are left out. If these are different pipeline stages or shards, "
+                'name them apart: monitor({f"stage{n}": model}, optimizer).'
             )
         return said
 
@@ -136,15 +135,47 @@ class JoinedScalars:
     wall_time: float | None
 
 
-def join_scalars(
-    window: Window, tags: list[str], portions: dict[int, dict[str, float]], whole_steps: set[int], gaps: Gaps
-) -> dict[int, JoinedScalars]:
-    """The mean over ranks, but the largest for times, skips and system figures. Norms are those of the whole model.
+class Portions:
+    """The norms that one step's ranks have given of their portions of the model."""
 
-    Args:
-        portions: By step, the norm of each portion of the model that any rank holds.
-        whole_steps: The steps for which every rank has given its portions.
-    """
+    def __init__(self) -> None:
+        self.wall_time: float | None = None
+        self._norms: dict[str, dict[str, float]] = defaultdict(dict)
+        self._ranks: dict[str, set[int]] = defaultdict(set)
+        self._disagreeing: set[str] = set()
+
+    def add(self, rank: int, label: str, value: float) -> None:
+        if label == WALL_TIME:
+            self.wall_time = self.wall_time or value
+            return
+        kind, _, name = label.partition("/")
+        self._ranks[kind].add(rank)
+        first = self._norms[kind].setdefault(name, value)
+        if not math.isfinite(value):
+            self._norms[kind][name] = value
+        elif name != PARTIAL.cut and abs(value - first) > REPLICA_TOLERANCE * first:
+            self._disagreeing.add(kind)
+
+    def whole(self, tag: str, world_size: int, gaps: Gaps) -> float | None:
+        """None, with the reason in `gaps`, if the figure cannot be given for the whole model."""
+        whole = {}
+        for kind in _KINDS_OF_TAGS[tag]:
+            norms = self._norms[kind]
+            if PARTIAL.cut in norms:
+                gaps.unreduced[tag] = None
+            elif kind in self._disagreeing:
+                gaps.disagreeing[tag] = None
+            elif len(self._ranks[kind]) < world_size:
+                gaps.lacking[tag] = None
+            else:
+                whole[kind] = math.nan if any(map(math.isnan, norms.values())) else math.hypot(*norms.values())
+        return overview_of(whole).get(tag)
+
+
+def join_scalars(
+    window: Window, tags: list[str], portions: dict[int, Portions], gaps: Gaps
+) -> dict[int, JoinedScalars]:
+    """The mean over ranks, but the largest for times, skips and system figures. Norms are those of the whole model."""
     columns = window.columns
     gaps.note_missing_ranks(window)
     groups, position = np.unique(columns["step"] * len(tags) + columns["name"], return_inverse=True)
@@ -152,31 +183,15 @@ def join_scalars(
     with np.errstate(all="ignore"):
         means = np.bincount(position, columns["value"]) / ranks
         np.maximum.at(largest, position, columns["value"])
-    joined = {step: JoinedScalars({}, set(), portions.get(step, {}).get(WALL_TIME)) for step in sorted(window.ranks)}
+    joined = {step: JoinedScalars({}, set(), portions[step].wall_time) for step in sorted(window.ranks)}
     for group, count, mean, top in zip(*(each.tolist() for each in (groups, ranks, means, largest)), strict=True):
         step, tag = group // len(tags), tags[group % len(tags)]
         is_worst_case = tag.startswith("system/") or tag.endswith(("_seconds", "/skipped", "/monitor_overhead"))
         value = top if is_worst_case else mean
-        if tag in _NORMS and window.world_sizes[step] > 1:
-            norms = _whole_norms(portions.get(step, {}).items(), gaps) if step in whole_steps else {}
-            if tag not in (overview := overview_of(norms)):
-                gaps.lacking |= {} if step in whole_steps else {tag: None}
-                continue
-            value = overview[tag]
-        joined[step].values[tag] = value
+        if tag in _KINDS_OF_TAGS and window.world_sizes[step] > 1:
+            value = portions[step].whole(tag, window.world_sizes[step], gaps)
+        if value is not None:
+            joined[step].values[tag] = value
         if count < len(window.ranks[step]):
             joined[step].sparse_tags.add(tag)
     return joined
-
-
-def _whole_norms(portions: Iterable[tuple[str, float]], gaps: Gaps) -> dict[str, float]:
-    by_kind: dict[str, dict[str, float]] = defaultdict(dict)
-    for label, norm in portions:
-        kind, _, name = label.partition("/")
-        by_kind[kind][name] = norm
-    gaps.unreduced |= {NORM_TAGS.get(kind, kind): None for kind, norms in by_kind.items() if PARTIAL.cut in norms}
-    return {
-        kind: math.nan if any(map(math.isnan, norms.values())) else math.hypot(*norms.values())
-        for kind, norms in by_kind.items()
-        if PARTIAL.cut not in norms
-    }

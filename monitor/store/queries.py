@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from monitor.store.filters import NumberFilter, Words, word_pattern
-from monitor.store.joining import Gaps, JoinedScalars, join_scalars
+from monitor.store.joining import Gaps, JoinedScalars, Portions, join_scalars
 from monitor.store.labels import Labels
 from monitor.store.survey import StoredAttempt
 from monitor.store.windows import Window, read_windows
@@ -39,12 +40,10 @@ def joined_scalars(
     attempts: Sequence[StoredAttempt], steps: NumberFilter, tags: Labels, gaps: Gaps
 ) -> Iterator[dict[int, JoinedScalars]]:
     for window in scalar_windows(attempts, steps, tags):
-        portions: dict[int, dict[str, float]] = {}
-        whole_steps, labels = set(), Labels()
+        portions: dict[int, Portions] = defaultdict(Portions)
+        labels = Labels()
         for part in read_windows(attempts, "portions", NumberFilter(list(window.ranks), "steps"), {"name": labels}):
-            whole_steps |= {step for step, ranks in part.ranks.items() if len(ranks) >= part.world_sizes[step]}
-            rows = zip(*(part.columns[name].tolist() for name in ("step", "name", "value")), strict=True)
-            for step, label, value in rows:
-                # The lowest rank's stands for its replicas.
-                portions.setdefault(step, {}).setdefault(labels.texts[label], value)
-        yield join_scalars(window, tags.texts, portions, whole_steps, gaps)
+            rows = zip(*(part.columns[name].tolist() for name in ("step", "rank", "name", "value")), strict=True)
+            for step, rank, label, value in rows:
+                portions[step].add(rank, labels.texts[label], value)
+        yield join_scalars(window, tags.texts, portions, gaps)

@@ -48,8 +48,8 @@ class StoredAttempt:
         stream.refresh(entry.stat().st_size)
         return stream
 
-    def newest_file_bytes(self, table: str) -> int:
-        return sum(entry.stat().st_size for _, entry in self.files.get(table, [])[-1:])
+    def newest_files(self, *tables: str) -> list[os.stat_result]:
+        return [entry.stat() for table in tables for _, entry in self.files.get(table, [])[-1:]]
 
     def last_step(self) -> int:
         """The last that has scalars, which are written after a step's other tables. -1 if none has."""

@@ -64,7 +64,18 @@ def read_windows(
         yield reader.read([], 0, 0)
     for _, sources in sorted(by_segment.items()):
         for start, stop in _split(sources, reader.most_rows):
-            yield reader.read(sources, start, stop)
+            window = reader.read(sources, start, stop)
+            if table == "stats" and window.ranks:
+                _excuse_ranks_that_ended(window, attempts)
+            yield window
+
+
+def _excuse_ranks_that_ended(window: Window, attempts: Sequence[StoredAttempt]) -> None:
+    """What follows the last step, such as a final `reduce`, may leave rows on only some ranks."""
+    step = max(window.ranks)
+    standing = [attempt for attempt in attempts if attempt.first_step <= step < attempt.superseded_from]
+    if window.missing_ranks(step) and all(attempt.last_step() < step for attempt in standing):
+        window.ranks[step].update(attempt.rank for attempt in standing if attempt.ended_at is not None)
 
 
 def _split(sources: list[_Source], most_rows: Callable[[_Source], NDArray[np.int64]]) -> Iterator[tuple[int, int]]:

@@ -52,7 +52,7 @@ class StoreWriter:
             self._add("notes", np.full(len(frame.notes), frame.step), messages)
         if frame.scalars:
             self._values["scalars"].append((frame.step, frame.scalars))
-        if self._attempt.world_size > 1 and (frame.portions or "overview/step_seconds" in frame.scalars):
+        if self._attempt.world_size > 1 and frame.scalars:
             self._values["portions"].append((frame.step, {layout.WALL_TIME: frame.wall_time, **frame.portions}))
         self._collectives += frame.collectives
 
