@@ -155,5 +155,10 @@ def test_a_recipe_trains_to_the_same_bits_and_merges_to_what_torch_itself_gather
         assert row["count"] == weights[row["name"].partition(":")[0]].numel()
         if row["kind"] == "weight":
             assert_row(row, weights[row["name"]], row["name"])
+    if "fsdp" in name:
+        modules = set(run.collectives("all_gather*", ranks=0)["module"].to_pylist())
+        assert modules <= {"(root)", "tokens", "blocks.0", "blocks.1", "blocks.2"} | (
+            {"head"} if "fsdp2" in name else set()
+        )
     counts = run.stats("activation", "head", ranks=0)["count"].to_pylist()
     assert counts == [2 * TINY.batch * TINY.context * gpt.VOCAB] * STEPS

@@ -55,11 +55,21 @@ class Ledger(ABC):
         if (site := self.sites.find(caller, outer_frame)) is None:
             return None
         path, phase = self.locator.locate()
+        if phase == "backward" and _is_fsdps(caller):
+            path = self.locator.up_to_fsdp_unit(path)
         # A bucket holds many modules' gradients, and starts at whichever was ready last.
         module = path[-1] if path and not flight.is_reducer else ROOT
         group = flight.group
         place = self._places[flight.operation.name, group.label, site, module, phase, group.members, flight.peer]
         return Collective(place, flight.seq, flight.bytes, next(self._order))
+
+
+def _is_fsdps(frame: FrameType | None) -> bool:
+    while frame is not None and (module := frame.f_globals.get("__name__", "")).startswith("torch.distributed."):
+        if module.startswith("torch.distributed.fsdp."):
+            return True
+        frame = frame.f_back
+    return False
 
 
 class _Places(dict[tuple[Any, ...], Place]):

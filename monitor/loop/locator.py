@@ -18,6 +18,7 @@ from torch import nn
 from monitor import torch_private
 from monitor.loop.call_stack import CallStack, OpenCall
 from monitor.loop.global_hooks import GLOBAL_HOOKS
+from monitor.loop.holdings import managed_by
 from monitor.loop.interception import BACKWARD_PASSES
 from monitor.loop.names import Named
 from monitor.notes import Notes
@@ -84,6 +85,7 @@ class Locator(CallStack[Visit]):
         self.notes = notes
         self._watched: dict[int, _Known] = {}
         self._owners: dict[int, _Known] = {}
+        self._fsdp_units: set[str] = set()
         self._limit = MIN_TIMELINE
         self._timelines = _Timelines()
         self._timeline_of_backward = self._timelines.own
@@ -95,7 +97,7 @@ class Locator(CallStack[Visit]):
         stack.callback(self.listen, False)
 
     def watch(self, modules: Iterable[Named[nn.Module]]) -> None:
-        self._watched, self._owners = {}, {}
+        self._watched, self._owners, self._fsdp_units = {}, {}, set()
         for each in modules:
             known = _Known(each.name)
             # A wrapper communicates for its module, before and after calling it.
@@ -105,6 +107,8 @@ class Locator(CallStack[Visit]):
                 *map(torch_private.flat_parameter, each.wrappers),
             ]
             self._owners.update((id(parameter), known) for parameter in owned if parameter is not None)
+            if any(any(managed_by(layer)) for layer in [*each.wrappers, each.item]):
+                self._fsdp_units.add(each.name)
         self._limit = max(MIN_TIMELINE, 2 * PASSES_KEPT * len(self._watched))
 
     def listen(self, is_listening: bool) -> None:
@@ -123,6 +127,12 @@ class Locator(CallStack[Visit]):
         if calls:
             return calls[-1].path, "recompute" if is_backward else "forward"
         return (self._path_of_current_node(), "backward") if is_backward else ((), "")
+
+    def up_to_fsdp_unit(self, path: Path) -> Path:
+        """FSDP gathers for backward in a hook on a unit's output, whose node a child of the unit may have made."""
+        while path and path[-1] not in self._fsdp_units:
+            path = path[:-1]
+        return path
 
     def enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if (known := self._watched.get(id(module))) is None:
