@@ -11,48 +11,61 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from monitor.alerts import Alert, TrainingStopped
+    from monitor.analysis.run import Run, open_run
     from monitor.comm_debug import CommDebugMode
     from monitor.config import Config, ConfigError
     from monitor.probes import probe
     from monitor.records import Frame, Key
+    from monitor.rules import Finding, Rule, rule
     from monitor.sinks import sink
     from monitor.stats import Moments, statistic
-    from monitor.store import IncompleteWarning, Run, RunError, open_run
+    from monitor.store import IncompleteWarning, RunError
     from monitor.tracker import ModuleTracker
     from monitor.trainer import TrainerMon
 
 _HOMES = {
+    "Alert": "alerts",
     "CommDebugMode": "comm_debug",
     "Config": "config",
     "ConfigError": "config",
+    "Finding": "rules",
     "Frame": "records",
     "IncompleteWarning": "store",
     "Key": "records",
     "ModuleTracker": "tracker",
     "Moments": "stats",
-    "Run": "store",
+    "Rule": "rules",
+    "Run": "analysis.run",
     "RunError": "store",
     "TrainerMon": "trainer",
-    "open_run": "store",
+    "TrainingStopped": "alerts",
+    "open_run": "analysis.run",
     "probe": "probes",
+    "rule": "rules",
     "sink": "sinks",
     "statistic": "stats",
 }
 
 __all__ = [
+    "Alert",
     "CommDebugMode",
     "Config",
     "ConfigError",
+    "Finding",
     "Frame",
     "IncompleteWarning",
     "Key",
     "ModuleTracker",
     "Moments",
+    "Rule",
     "Run",
     "RunError",
     "TrainerMon",
+    "TrainingStopped",
     "open_run",
     "probe",
+    "rule",
     "sink",
     "statistic",
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from monitor.alerts import Alert
 from monitor.notes import Notes
 from monitor.shares import ShareTable
 from monitor.stats import Column, Moments
@@ -26,6 +27,21 @@ if TYPE_CHECKING:
 
 #: The name of the top module.
 ROOT = "(root)"
+#: A signal named `fact/<fact>/<module or parameter>` holds until it is given again.
+FACT = "fact/"
+#: The kinds of the `features` probe, and the statistics of each that mean something.
+FEATURE_KINDS = {
+    "attention_logit": ("max",),
+    "router_load": ("min", "max"),
+    "router_probability": ("min", "max"),
+    **dict.fromkeys(
+        [
+            "attention_entropy", "router_entropy", "router_similarity", "sign_agreement", "spectral_norm",
+            "stable_rank", "fp16_underflow", "fp16_overflow", "fp8_underflow", "fp8_overflow",
+        ],
+        ("mean",),
+    ),
+}  # fmt: skip
 
 
 class Key(NamedTuple):
@@ -127,6 +143,14 @@ class Frame:
     collectives: tuple[Collective, ...] = ()
     #: In a job of several ranks, the norm of each of `ShareTable.portions`, by label.
     portions: Mapping[str, float] = field(default_factory=dict)
+    #: What the probes have noticed for the rules. They are stored, and get no chart.
+    signals: Mapping[str, float] = field(default_factory=dict)
+    #: Each row's place among all of the step's measurements. Of a key's several, the first that stands out counts.
+    #: None if no key had several.
+    onsets: Indices | None = None
+    #: Those that this step raised, and earlier ones into which repeats have been folded.
+    alerts: tuple[Alert, ...] = ()
+    updated_alerts: tuple[Alert, ...] = ()
 
     @property
     def keys(self) -> list[Key]:
@@ -136,11 +160,19 @@ class Frame:
     def kinds(self) -> NDArray[np.str_]:
         return self.key_table.kinds(self.key_ids)
 
+    def with_rows(self, rows: NDArray[np.bool_]) -> Frame:
+        key_ids, moments = self.key_ids[rows], self.moments[rows]
+        key_ids.flags.writeable = moments.matrix.flags.writeable = False
+        return replace(
+            self, key_ids=key_ids, moments=moments, onsets=None if self.onsets is None else self.onsets[rows]
+        )
+
     def without_rows(self) -> Frame:
-        return replace(self, key_ids=self.key_ids[:0], moments=self.moments[:0], histograms={})
+        return replace(self, key_ids=self.key_ids[:0], moments=self.moments[:0], histograms={}, onsets=None)
 
     def only_rows(self) -> Frame:
-        return replace(self, scalars={}, notes=(), collectives=(), portions={})
+        rows = self.key_table, self.key_ids, self.moments
+        return Frame(self.step, self.wall_time, *rows, {}, self.histograms, onsets=self.onsets)
 
 
 @dataclass(frozen=True)
@@ -158,6 +190,8 @@ class Attempt:
     summary_writer: Any = None
     #: The same on all ranks that started together, and larger for a later start. 0 if the ranks could not agree.
     job: int = 0
+    #: Those given to `on_alert`. The list may still grow.
+    callbacks: Sequence[Callable[[Alert], object]] = ()
 
 
 class Probe(Protocol):

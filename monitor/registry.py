@@ -1,4 +1,4 @@
-"""One checked registry, for statistics, probes and sinks."""
+"""One checked registry, for statistics, probes, rules and sinks."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ class Registry(Generic[Entry]):
         self._methods = methods or {}
         self._entries: dict[str, Entry] = {}
 
-    def add(self, entry: Entry) -> None:
-        name = entry.__name__
+    def add(self, entry: Entry, name: str | None = None) -> None:
+        name = name or entry.__name__
         if name in self._entries:
             raise ValueError(f"There is already a {self._what} named {quoted(name)}. Rename yours.")
         self._check_signature(name, entry, self._arguments)
@@ -36,7 +36,11 @@ class Registry(Generic[Entry]):
         self._entries[name] = entry
 
     def remove(self, name: str) -> None:
-        del self._entries[self[name].__name__]
+        self[name]
+        del self._entries[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
 
     def __getitem__(self, name: str) -> Entry:
         if name not in self._entries:

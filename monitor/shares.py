@@ -54,13 +54,19 @@ class ShareTable:
     def __init__(self, keys: Sequence[tuple[str, str]]) -> None:
         self._keys = keys
         self._given: dict[int | None, Share] = {}
+        #: For each cut: a name that is the same on just those ranks that hold the same pieces of trained parameters.
+        self.replica_groups: dict[str, str] = {}
         self._version = 0
         self._columns = self._version, np.empty((0, 2), np.int32)
         self._portions = self._version, np.empty(0, np.int32), list[str]()
 
     def __getitem__(self, key_id: int) -> Share:
-        default = WHOLE if self._keys[key_id][0] in PARAMETER_KINDS else self._given.get(None, OWN)
+        default = WHOLE if self._keys[key_id][0] in PARAMETER_KINDS else self.of_own_data
         return self._given.get(key_id, default)
+
+    @property
+    def of_own_data(self) -> Share:
+        return self._given.get(None, OWN)
 
     def __setitem__(self, key_id: int | None, share: Share) -> None:
         """None stands for every key of the rank's own data that has no share of its own."""

@@ -6,12 +6,13 @@ import operator
 from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from monitor.alerts import Alert
 from monitor.attachment import Attachment
 from monitor.config import ConfigSource, load_config
 from monitor.kernels import Kernels, native
@@ -23,6 +24,8 @@ from monitor.probes.manual import ManualProbe
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard.writer import SummaryWriter
+
+Callback = TypeVar("Callback", bound=Callable[[Alert], object])
 
 
 class TrainerMon:
@@ -44,6 +47,7 @@ class TrainerMon:
         self._folder = RunFolder(self.config, self._notes)
         self._attachment: Attachment | None = None
         self._was_attached = False
+        self._callbacks: list[Callable[[Alert], object]] = []
 
     def monitor(
         self, model: Models, optimizer: Optimizers, *, step: int = 0, writer: SummaryWriter | None = None
@@ -68,7 +72,9 @@ class TrainerMon:
         if place is not None and not is_recorded(self.config, *place, self._notes):
             return self
         self._say_what_is_missing(step)
-        self._attachment = Attachment(self.config, self._notes, self._folder, step, writer, models, optimizers)
+        self._attachment = Attachment(
+            self.config, self._notes, self._folder, step, writer, models, optimizers, self._callbacks
+        )
         return self
 
     @property
@@ -103,6 +109,13 @@ class TrainerMon:
         else:
             self._call_probe(ManualProbe.watch, str(name), tensor)
 
+    def on_alert(self, callback: Callback) -> Callback:
+        """Calls back with each new `Alert` of this rank, from a thread of the monitor's. Also works as a decorator."""
+        if not callable(callback):
+            raise TypeError(f"on_alert takes a function of one Alert, not {type(callback).__name__}.")
+        self._callbacks.append(callback)
+        return callback
+
     def flush(self) -> None:
         """Returns once every ended step is on disk."""
         if self._attachment is not None and self._attachment.is_open:
@@ -121,7 +134,8 @@ class TrainerMon:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A model that holds its monitor can still be copied and saved. The copy records nothing."""
-        return _detached, (self.config, self.output_dir)
+        given = self.config.given() | {"alerts": self.config.alerts.without_secrets()}
+        return _detached, (given, self.output_dir)
 
     @torch.compiler.disable
     def _call_probe(self, method: Callable[..., None], *args: Any) -> None:

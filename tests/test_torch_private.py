@@ -12,13 +12,14 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.tensorboard import SummaryWriter
 
 from monitor import torch_private as private
+from monitor.torch_private import fsdp
 from tests.harness import REPOSITORY, Function, data, mlp, sgd
 from tests.ranks import on_ranks
 
 
 def test_no_other_module_uses_a_private_name():
     allowed = {"_fields", "_moments", "_was_attached", "_get_file_writer"}
-    for path in set((REPOSITORY / "monitor").rglob("*.py")) - {REPOSITORY / "monitor/torch_private.py"}:
+    for path in set((REPOSITORY / "monitor").rglob("*.py")) - set((REPOSITORY / "monitor/torch_private").glob("*.py")):
         source = path.read_text()
         own = set(re.findall(r"(?:def |self\.|^    )(_\w+)", source, re.MULTILINE))
         used = {node.attr for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Attribute)}
@@ -179,13 +180,13 @@ def pin_distributed_internals(rank):
     assert private.as_awaited(result)[1] is True
 
     model = strategies.fsdp2(dp=2).model
-    part = private.fully_sharded_parts(model)[0]
+    part = fsdp.fully_sharded_parts(model)[0]
     assert (part.sharded is model.stem.weight, part.places, part.gathered) == (True, [(model.stem, "weight")], None)
     local, mesh, placements = private.as_distributed(part.sharded)
     assert (local.shape, mesh.ndim, placements[0].is_shard(0), part.data_parallel_dimensions) == ((3, 5), 1, True, 1)
 
     # The root holds the stem's 30 and 6 values and the head's 6 and 1, padded to 2 shards of 22.
-    parts = list(private.flat_parts(strategies.fsdp1().model))
+    parts = list(fsdp.flat_parts(strategies.fsdp1().model))
     assert [(each.in_whole.start, each.shard_size) for each in parts] == [(0, 22), (30, 22), (36, 22), (42, 22)]
     assert [each.in_shard for each in parts[:2]] == [[slice(0, 22), None], [slice(0, 8), slice(8, 14)]][rank]
 

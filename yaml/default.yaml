@@ -6,4 +6,5 @@ weights: true
 optimizer: true
 system: true
 collectives: true
+features: false
 histograms: false

@@ -1,4 +1,4 @@
-# The default, and also each module's inputs, and histograms.
+# The default, and also each module's inputs, features and histograms.
 activations: true
 inputs: true
 gradients: true
@@ -6,4 +6,5 @@ weights: true
 optimizer: true
 system: true
 collectives: true
+features: true
 histograms: true

@@ -6,4 +6,5 @@ weights: false
 optimizer: false
 system: true
 collectives: false
+features: false
 histograms: false

@@ -5,23 +5,27 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
-from monitor.analysis.merged_run import MergedRun, Status
+from monitor.analysis.merged_run import MergedRun
+from monitor.analysis.run import open_run
 from monitor.notes import Notes, quoted
-from monitor.store import RunError, layout, open_run
+from monitor.store import RunError, layout
 
 POLL_SECONDS = 1.0
 #: For how long a run that has ended is left alone, unless it resumes. Also how often new runs are looked for.
 REST_SECONDS = 10.0
 
+Result = TypeVar("Result")
 
-def update_or_say(merged: MergedRun, run: Path, notes: Notes) -> Status | None:
+
+def update_or_say(update: Callable[[], Result], run: Path, notes: Notes) -> Result | None:
     """A full disk, or a folder that is being deleted, may well be over by the next try."""
     try:
-        return merged.update()
+        return update()
     except (OSError, RunError) as error:
         cause = f"{error.strerror or error}." if isinstance(error, OSError) else error
         notes.say(f"the ranks of {quoted(run)} cannot be joined for now: {cause}", topic=("join", run))
@@ -53,7 +57,7 @@ def _follow(folder: Path, stopping: threading.Event) -> None:
             runs |= {path: MergedRun(path, notes) for path in _runs_under(folder) if path not in runs}
         for path, merged in runs.items():
             if time.monotonic() >= due_at.get(path, 0):
-                status = update_or_say(merged, path, notes)
+                status = update_or_say(merged.update, path, notes)
                 is_resting = status is None or status.has_ended or status.world_size == 1
                 due_at[path] = time.monotonic() + REST_SECONDS * is_resting
         stopping.wait(POLL_SECONDS)

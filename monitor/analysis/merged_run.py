@@ -15,6 +15,7 @@ import filelock
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event
 
+from monitor.alerts import Alert
 from monitor.notes import Notes
 from monitor.records import Frame, KeyTable
 from monitor.stats import STATISTICS, Moments
@@ -25,7 +26,7 @@ from monitor.store.joining import Gaps, JoinedScalars, join_stats
 from monitor.store.labels import Labels
 from monitor.store.survey import StoredAttempt, Surveyor
 from monitor.store.windows import read_windows
-from monitor.summaries import FAST_CHECKSUM, EventFile, SummaryEncoder
+from monitor.summaries import FAST_CHECKSUM, EventFile, SummaryEncoder, alert_text
 
 #: How long a step waits for ranks that have not written it. They may be dead, or not monitored at all.
 PATIENCE_SECONDS = 30.0
@@ -59,6 +60,10 @@ class MergedRun:
     """Call `update` again and again. A restart neither loses nor repeats a point."""
 
     def __init__(self, run: Path, notes: Notes) -> None:
+        #: As of the last update.
+        self.attempts: list[StoredAttempt] = []
+        #: The last step that all ranks have written, or have been waited for long enough.
+        self.ready = -1
         self._folder = run / layout.MERGED_FOLDER
         self._notes = notes
         self._surveyor = Surveyor(run)
@@ -74,7 +79,7 @@ class MergedRun:
         self._joined_state: object = None
 
     def update(self) -> Status:
-        attempts = self._surveyor.survey()
+        attempts = self.attempts = self._surveyor.survey()
         if not attempts:
             return Status()
         newest = max(reversed(attempts), key=lambda attempt: attempt.job)
@@ -89,15 +94,22 @@ class MergedRun:
         has_ended = not running and (is_complete or is_quiet)
         if max(each.world_size for each in attempts) == 1:
             return Status(1, 1, furthest, has_ended)
-        if not self._open(attempts, newest):
-            return Status(newest.world_size, len(current), -1, has_ended, is_taken=True)
-
+        is_open = self._open(attempts, newest)
         slowest = min(running, default=furthest) if is_complete else newest.first_step - 1
-        ready = furthest if is_quiet else max(slowest, self._overdue(furthest))
+        ready = self.ready = furthest if is_quiet else max(slowest, self._overdue(furthest))
+        if not is_open:
+            return Status(newest.world_size, len(current), -1, has_ended, is_taken=True)
         if (state := (ready, has_ended, newest.job, sum(stat.st_size for stat in files))) != self._joined_state:
             self._join(attempts, sorted(last_steps.values()), ready, has_ended)
             self._joined_state = state
         return Status(newest.world_size, len(current), ready, has_ended)
+
+    def add_alert(self, alert: Alert) -> None:
+        """To the Text tab, unless another process is writing it."""
+        if self._file is not None:
+            summary = alert_text([alert], f"{alert.step} {alert.rule}")
+            self._file.add_event(Event(wall_time=time.time(), step=max(alert.step, self.ready), summary=summary))
+            self._file.flush()
 
     def close(self) -> None:
         self._stack.close()

@@ -29,7 +29,7 @@ def add_ranks_and_steps(parser: argparse.ArgumentParser) -> None:
 
 
 def _ranges(text: str) -> list[range]:
-    from monitor.config.values import parse_ranges
+    from monitor.ranges import parse_ranges
 
     try:
         return parse_ranges(text)

@@ -8,9 +8,9 @@ import json
 import pyarrow.compute as pc
 
 from monitor.analysis.comm import CommSummary
+from monitor.analysis.run import open_run
 from monitor.cli.arguments import add_json, add_ranks_and_steps, add_run
-from monitor.config.values import format_ranges
-from monitor.store import open_run
+from monitor.ranges import format_ranges
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

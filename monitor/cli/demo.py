@@ -4,20 +4,28 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import shlex
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from monitor.cli.arguments import BadInput, add_address, add_json, whole_number
 from monitor.cli.serve import serve_until_stopped, start_tensorboard
-from monitor.notes import quoted
+from monitor.notes import did_you_mean, quoted
+
+if TYPE_CHECKING:
+    from monitor.demo.faults import Fault
 
 MAX_RANKS = 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--steps", type=whole_number(1), default=1000, help="default: %(default)s")
+    parser.add_argument("--steps", type=whole_number(1), default=1000, help="default: %(default)s; a fault has its own")
     parser.add_argument("--ranks", type=whole_number(1, MAX_RANKS), default=1, help="train under FSDP2 on this many")
+    parser.add_argument(
+        "--fault", metavar="NAME", help="plant this fault, or one that this rule finds; `list` lists them"
+    )
     parser.add_argument("--no-serve", dest="serve", action="store_false", help="train and exit, without TensorBoard")
     parser.add_argument("-c", "--config", help="a YAML or JSON file, or a preset's name")
     parser.add_argument("-o", "--output-dir", type=Path, help="default: monitor_output/<start time>")
@@ -26,9 +34,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    if arguments.fault == "list":
+        _list_faults(arguments.json)
+        return 0
     with ExitStack() as stack:
         _run(arguments, stack)
     return 0
+
+
+def _list_faults(is_json: bool) -> None:
+    from monitor.demo.trial import FAULTS
+
+    if is_json:
+        print(json.dumps([{"name": each.name, "rule": each.rule, "summary": each.summary} for each in FAULTS.values()]))
+    else:
+        print("\n".join(f"{each.name:32} {each.rule:20} {each.summary}" for each in FAULTS.values()))
+
+
+def _fault_named(word: str) -> Fault:
+    from monitor.demo.trial import FAULTS, find_fault
+
+    if (fault := find_fault(word)) is None:
+        near = did_you_mean(word, [name for each in FAULTS.values() for name in (each.name, each.rule)])
+        raise BadInput(f"{quoted(word)} is not a fault.{near} `--fault list` lists them.")
+    return fault
 
 
 def _run(arguments: argparse.Namespace, stack: ExitStack) -> None:
@@ -38,9 +67,14 @@ def _run(arguments: argparse.Namespace, stack: ExitStack) -> None:
     from monitor import TrainerMon, open_run
     from monitor.analysis.comm import CommSummary
     from monitor.analysis.following import joining_ranks
+    from monitor.analysis.verdicts import in_words
     from monitor.demo.ranks import train_on_ranks
     from monitor.demo.training import train
+    from monitor.demo.trial import Trial
+    from monitor.rules import diagnose
 
+    fault = None if arguments.fault is None else _fault_named(arguments.fault)
+    steps, ranks = arguments.steps, arguments.ranks if fault is None else fault.ranks
     console = Console(stderr=arguments.json, markup=False, highlight=False, emoji=False, soft_wrap=True)
     mon = TrainerMon(arguments.config, **({"output_dir": arguments.output_dir} if arguments.output_dir else {}))
     try:
@@ -52,21 +86,29 @@ def _run(arguments: argparse.Namespace, stack: ExitStack) -> None:
     if url:
         console.print(f"TensorBoard: {url}")
 
-    if arguments.ranks > 1:
+    if ranks > 1:
         stack.enter_context(joining_ranks(mon.output_dir))
-        training = train_on_ranks(mon.config, mon.output_dir, arguments.steps, arguments.ranks)
+    if fault is not None:
+        trial = Trial(fault.name, fault.workloads[0], mon.config.given() | {"output_dir": mon.output_dir})
+        steps, training = trial.steps, trial.losses()
+        console.print(f"Planting {fault.name} in step {fault.at} of {steps}: {fault.summary}")
+    elif ranks > 1:
+        training = train_on_ranks(mon.config, mon.output_dir, steps, ranks)
     else:
-        training = train(mon, arguments.steps)
+        training = train(mon, steps)
     columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     losses = []
     with mon, Progress(*columns, console=console) as progress:
-        task = progress.add_task("training", total=arguments.steps)
+        task = progress.add_task("training", total=steps)
         for loss in training:
             losses.append(loss)
             progress.update(task, advance=1, description=f"loss {loss:.3f}")
 
     console.print(f"The loss went from {losses[0]:.2f} to {losses[-1]:.2f}. Kernel: {mon.kernel}.")
-    if arguments.ranks > 1:
+    diagnosis = diagnose(open_run(mon.output_dir).alerts())
+    if fault is not None or diagnosis.verdict is not None:
+        console.print(f"\nAs `trainermon diagnose` tells it:\n\n{in_words(diagnosis, min(console.width, 120))}\n")
+    elif ranks > 1:
         summary = CommSummary()
         summary.add_table(open_run(mon.output_dir).collectives(ranks=0))
         console.print(f"\nRank 0's collectives, as `trainermon comm` shows them:\n\n{summary.table()}\n")
@@ -74,7 +116,8 @@ def _run(arguments: argparse.Namespace, stack: ExitStack) -> None:
         result = {
             "output_dir": str(mon.output_dir),
             "steps": len(losses),
-            "loss": losses[-1],
+            "loss": losses[-1] if math.isfinite(losses[-1]) else None,
+            "verdict": diagnosis.verdict and diagnosis.verdict.as_json(),
             "kernel": mon.kernel,
         }
         print(json.dumps(result | {"url": url}), flush=True)

@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
+from monitor.analysis.run import open_run
 from monitor.cli.arguments import BadInput, add_json, add_ranks_and_steps, add_run
 from monitor.notes import printable, quoted
-from monitor.store import open_run
 from monitor.store.files import replacing
 from monitor.store.joining import Gaps
 

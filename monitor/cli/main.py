@@ -14,7 +14,8 @@ from monitor.notes import printable
 COMMANDS = {
     "demo": "train a small GPT under the monitor, with live TensorBoard",
     "serve": "show a run in TensorBoard",
-    "watch": "follow a live job, and join its ranks into the TensorBoard run `merged`",
+    "watch": "follow a live job: join its ranks, compare them, and tell of each alert",
+    "diagnose": "say what went wrong first, with the evidence and what to try",
     "comm": "list a run's collectives by module and call site",
     "export": "write a run's statistics, scalars or collectives as Parquet or CSV",
 }

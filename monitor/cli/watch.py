@@ -4,22 +4,37 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import signal
 import sys
 import threading
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
 
+from rich.console import Console
+from rich.live import Live
+
+from monitor.alerts import Alert
+from monitor.analysis.announcer import Announcer
+from monitor.analysis.findings import Findings
 from monitor.analysis.following import POLL_SECONDS, update_or_say
 from monitor.analysis.merged_run import MergedRun, Status
+from monitor.analysis.run import Run, open_run
+from monitor.analysis.verdicts import headline
 from monitor.cli.arguments import BadInput, add_json, add_run
+from monitor.cli.live_table import COLOURS, TAGS, chosen_rows, live_table
+from monitor.config import load_config
+from monitor.config.alerts import check_webhook
 from monitor.notes import Notes, printable, quoted
-from monitor.store import Run, RunError, layout, open_run
+from monitor.store import RunError, layout, queries
+from monitor.store.filters import NumberFilter
+from monitor.store.labels import Labels
 
 #: A job that was launched together with this command needs a moment to make its folder.
 GRACE_SECONDS = 20.0
+WEBHOOK_VARIABLE = "TRAINERMON_WEBHOOK"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,19 +42,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     how_long = parser.add_mutually_exclusive_group()
     how_long.add_argument("--wait", action="store_true", help="wait for the run to begin, and stay for it to resume")
     how_long.add_argument("--once", action="store_true", help="join what there is now, and exit")
+    parser.add_argument("--webhook", metavar="URL", help=f"post each alert there (default: ${WEBHOOK_VARIABLE})")
+    parser.add_argument("-c", "--config", help="compare ranks by the `alerts` of this file, not by the run's own")
     add_json(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    try:
+        webhook = check_webhook(given) if (given := arguments.webhook or os.environ.get(WEBHOOK_VARIABLE)) else None
+    except ValueError as error:
+        raise BadInput(f"the webhook {error}") from None
     stopping = threading.Event()
     previous = signal.signal(signal.SIGTERM, lambda *_: stopping.set())
     try:
         patience = None if arguments.wait else 0 if arguments.once else GRACE_SECONDS
-        if (run := _when_it_begins(Path(arguments.run).expanduser(), patience, stopping)) is not None:
-            _follow(run, arguments, stopping)
+        if (run := _when_it_begins(Path(arguments.run).expanduser(), patience, stopping)) is None:
+            return 0
+        with ExitStack() as stack:
+            watcher = _Watcher(run, arguments, webhook, stack)
+            watcher.follow(arguments, stopping)
     finally:
         signal.signal(signal.SIGTERM, previous)
-    return 0
+    # To a service manager, any other status after SIGTERM is a failure to stop.
+    return int(not stopping.is_set() and any(alert.severity != "note" for alert in watcher.alerts))
 
 
 def _when_it_begins(path: Path, patience: float | None, stopping: threading.Event) -> Run | None:
@@ -58,21 +83,66 @@ def _when_it_begins(path: Path, patience: float | None, stopping: threading.Even
             return None
 
 
-def _follow(run: Run, arguments: argparse.Namespace, stopping: threading.Event) -> None:
-    notes, shown = Notes(), None
-    with closing(MergedRun(run.path, notes)) as merged:
+class _Watcher:
+    def __init__(self, run: Run, arguments: argparse.Namespace, webhook: str | None, stack: ExitStack) -> None:
+        self.alerts: list[Alert] = []
+        self._run, self._is_json, self._notes = run, arguments.json, Notes()
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._merged = stack.enter_context(closing(MergedRun(run.path, self._notes)))
+        options = load_config(arguments.config).alerts if arguments.config else None
+        self._findings = Findings(run.path, self._notes, options)
+        webhook = webhook or (options and options.webhook and options.webhook.get_secret_value()) or None
+        self._announcer = stack.enter_context(closing(Announcer(run.path, self._notes, self._show, webhook)))
+        is_live = self._console.is_terminal and not (arguments.json or arguments.once)
+        self._live = stack.enter_context(Live(console=self._console, auto_refresh=False)) if is_live else None
+        self._shown: Status | None = None
+
+    def follow(self, arguments: argparse.Namespace, stopping: threading.Event) -> None:
         # A run that is damaged or read-only from the start is bad input. Later, such things may pass.
         try:
-            status: Status | None = merged.update()
+            has_ended = self._update()
         except OSError as error:
-            raise BadInput(f"cannot write to {quoted(run.path / layout.MERGED_FOLDER)}: {error.strerror}.") from None
-        while True:
-            if status is not None and status != shown:
-                shown = status
-                print(json.dumps(asdict(status)) if arguments.json else _described(status, run), flush=True)
-            if arguments.once or (status and status.has_ended and not arguments.wait) or stopping.wait(POLL_SECONDS):
-                return
-            status = update_or_say(merged, run.path, notes)
+            folder = self._run.path / layout.MERGED_FOLDER
+            raise BadInput(f"cannot write to {quoted(folder)}: {error.strerror}.") from None
+        while not (arguments.once or (has_ended and not arguments.wait) or stopping.wait(POLL_SECONDS)):
+            has_ended = bool(update_or_say(self._update, self._run.path, self._notes))
+
+    def _update(self) -> bool:
+        status = self._merged.update()
+        attempts = self._merged.attempts
+        self.alerts = self._findings.alerts(attempts, None if status.has_ended else self._merged.ready)
+        starts = sorted(
+            {(each.job, each.first_step) for each in attempts}
+            | {(b.job, 0) for b in self._findings.beats if not attempts}
+        )
+        self._announcer.announce(
+            self.alerts, lambda alert: max((job for job, first in starts if first <= alert.step), default=0)
+        )
+        if self._live is not None:
+            beats = self._findings.beats
+            table = live_table(_described(status, self._run), beats, self._last_scalars(), self.alerts)
+            self._live.update(table, refresh=True)
+        elif status != self._shown:
+            self._shown = status
+            print(json.dumps(asdict(status)) if self._is_json else _described(status, self._run), flush=True)
+        return status.has_ended
+
+    def _last_scalars(self) -> dict[tuple[int, str], float]:
+        ranks = {beat.rank for beat in chosen_rows(self._findings.beats, self.alerts)}
+        attempts, found = [each for each in self._merged.attempts if each.rank in ranks], {}
+        tags = Labels(lambda tag: tag in TAGS.values())
+        steps = NumberFilter([each.last_step() for each in attempts], "steps")
+        for window in queries.scalar_windows(attempts, steps, tags):
+            rows = zip(*(window.columns[name].tolist() for name in ("rank", "name", "value")), strict=True)
+            found.update({(rank, tags.texts[tag]): value for rank, tag, value in rows})
+        return found
+
+    def _show(self, alert: Alert) -> None:
+        self._merged.add_alert(alert)
+        if self._is_json:
+            print(json.dumps({"alert": alert.as_json()}), flush=True)
+        else:
+            self._console.print(f"{headline(alert)}\n  Try: {printable(alert.advice)}", style=COLOURS[alert.severity])
 
 
 def _described(status: Status, run: Run) -> str:

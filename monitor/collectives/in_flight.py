@@ -69,6 +69,12 @@ class InFlight:
                 seconds = 0.0
         self.loosen(get_ident())
 
+    def block_newest(self, seconds: float) -> None:
+        """C++ has started this thread's last broadcast and waited for it, all in this time."""
+        for flight in self.by_handle.get(id(self._newest.get(get_ident())), ()):
+            for _, record, _ in flight.followers if flight.operation.name == "broadcast" else ():
+                record.seconds = max(record.seconds, seconds)
+
     def start_coalescing(self) -> None:
         self._coalescing[get_ident()] = []
 

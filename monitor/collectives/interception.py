@@ -127,6 +127,17 @@ def _wrap_end_of_coalescing(end: Kernel) -> Kernel:
     return end_followed
 
 
+def _wrap_buffer_broadcast(broadcast: Kernel) -> Kernel:
+    @torch_private.never_compiled
+    def broadcast_timed(*args: Any, **kwargs: Any) -> Any:
+        started = perf_counter()
+        result = broadcast(*args, **kwargs)
+        IN_FLIGHT.block_newest(perf_counter() - started)
+        return result
+
+    return broadcast_timed
+
+
 def _wait_tensor_kernel(schema: Any, run: Kernel, below: Mapping[int, Any]) -> Kernel:
     @torch_private.never_compiled
     def intercept(keys: Any, tensor: Tensor) -> Any:
@@ -152,6 +163,7 @@ def _install(stack: ExitStack) -> None:
         if "wait" in vars(work):
             stack.enter_context(wrapped(work, "wait", _wrap_wait))
     stack.enter_context(torch_private.wrap_coalescing(_wrap_start_of_coalescing, _wrap_end_of_coalescing))
+    stack.enter_context(torch_private.wrap_buffer_broadcast(_wrap_buffer_broadcast))
     for operator, description in descriptions().items():
         stack.enter_context(torch_private.intercepted(operator, partial(_collective_kernel, description)))
 

@@ -22,6 +22,8 @@ from monitor.loop.locator import Locator
 from monitor.notes import Notes
 from monitor.records import ROOT, Collective, Place
 
+UNRECORDED = "(a site that is not recorded)"
+
 
 class Ledger(ABC):
     """A subclass says, in `follow`, where each record goes."""
@@ -62,6 +64,12 @@ class Ledger(ABC):
         group = flight.group
         place = self._places[flight.operation.name, group.label, site, module, phase, group.members, flight.peer]
         return Collective(place, flight.seq, flight.bytes, next(self._order))
+
+    def stand_in_for(self, flight: Flight) -> Collective:
+        """For a call that is not recorded. A hang is told from the sequence of all calls."""
+        group = flight.group
+        place = self._places[flight.operation.name, group.label, UNRECORDED, ROOT, "", group.members, flight.peer]
+        return Collective(place, flight.seq, flight.bytes, next(self._order), observed=True)
 
 
 def _is_fsdps(frame: FrameType | None) -> bool:

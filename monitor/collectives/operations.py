@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from monitor import torch_private
-from monitor.config.values import format_ranges
+from monitor.ranges import format_ranges
 from monitor.resources import read_resource
 
 

@@ -66,6 +66,10 @@ class SiteFinder:
                     return site
             frame = frame.f_back
 
+    def is_users(self, frame: FrameType, line: int | None) -> bool:
+        by_line = (self._verdicts.get(id(frame.f_code)) or self._judge(frame))[2]
+        return by_line.get(line, by_line[None])[0] is not None
+
     def _judge(self, frame: FrameType) -> _CodeVerdict:
         code = frame.f_code
         is_builtin = f"{frame.f_globals.get('__name__')}.".startswith(self._ignored_modules)

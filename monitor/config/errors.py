@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from monitor.config.alerts import keys_under
 from monitor.config.schema import Config
 from monitor.notes import did_you_mean, printable, quoted
 
@@ -53,6 +54,8 @@ def _explain_one(detail: Any) -> str:
         message = f"unknown key.{_nearest_key(path)}"
     elif detail["type"] == "value_error":
         message = str(detail["ctx"]["error"])
+    elif path[:2] == ["alerts", "webhook"]:
+        message = "should be a URL, as text."  # and may be a secret
     else:
         expected = _EXPECTED.get(detail["type"], detail["msg"].removeprefix("Input ")).replace("'", '"')
         message = f"{expected}, not {quoted(given[:80]) if isinstance(given, str) else reprlib.repr(given)}."
@@ -62,6 +65,9 @@ def _explain_one(detail: Any) -> str:
 
 
 def _nearest_key(path: list[str]) -> str:
+    if path[0] == "alerts" and len(path) > 1:
+        keys = keys_under(path[1:-1])
+        return did_you_mean(path[-1], keys, cutoff=0.6) or f" The keys here are {', '.join(keys)}."
     section: Any = Config
     for name in path[:-1]:
         section = section.model_fields[name].annotation

@@ -11,7 +11,8 @@ from pydantic import ValidationError
 
 from monitor.config.errors import ConfigError, explain
 from monitor.config.files import read_config_file
-from monitor.config.schema import Config, Preset, tidy_keys
+from monitor.config.schema import Config, Preset
+from monitor.config.section import tidy_keys
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 

@@ -7,18 +7,16 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     PrivateAttr,
-    TypeAdapter,
-    ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
 )
 
+from monitor.config.alerts import AlertOptions
+from monitor.config.section import Section
 from monitor.config.values import (
     Count,
     Globs,
@@ -30,7 +28,6 @@ from monitor.config.values import (
     as_word,
     as_words,
 )
-from monitor.notes import quoted
 from monitor.resources import read_resource
 
 Preset = Literal["light", "default", "full"]
@@ -45,41 +42,6 @@ HistogramKind = Literal[
     "watched",
     "watched_grad",
 ]
-
-_SWITCH = TypeAdapter(bool)
-
-
-def tidy_keys(given: Mapping[Any, Any]) -> dict[str, Any]:
-    """Keys in lower case with underscores. Two spellings of one key are an error."""
-    tidy: dict[str, Any] = {}
-    for key, value in given.items():
-        name = str(key).strip().lower().replace("-", "_")
-        if name in tidy:
-            raise ValueError(f"{quoted(name)} is given twice. Keep one.")
-        tidy[name] = value
-    return tidy
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
-
-    @classmethod
-    def _without_blanks(cls, given: Mapping[Any, Any]) -> dict[str, Any]:
-        """A key with no value keeps its default. An unknown one stays, to be reported."""
-        return {k: v for k, v in tidy_keys(given).items() if v is not None or k not in cls.model_fields}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _as_mapping(cls, given: Any) -> Any:
-        if isinstance(given, Mapping):
-            return cls._without_blanks(given)
-        if isinstance(given, cls) or "enabled" not in cls.model_fields:
-            return given
-        try:
-            return {"enabled": _SWITCH.validate_python(given)}
-        except ValidationError:
-            options = ", ".join(name for name in cls.model_fields if name != "enabled")
-            raise ValueError(f"should be true, false, or a mapping of options ({options}).") from None
 
 
 class ProbeOptions(Section):
@@ -123,6 +85,23 @@ class HistogramOptions(TargetedOptions):
         "weight",
         "watched",
     )
+
+
+class FeatureOptions(TargetedOptions):
+    attention: bool = True
+    """Each attention's entropy and largest logit."""
+    routers: bool = True
+    """Each MoE router's entropy and load, and how alike its experts' weights are."""
+    spectra: bool = True
+    """Each weight matrix's spectral norm and stable rank."""
+    signs: bool = True
+    """How often a gradient has the sign of its momentum."""
+    ranges: bool = True
+    """The shares that would underflow or overflow in fp16 and fp8."""
+    router_targets: Globs = ()
+    """The routers, where their place beside a list of experts does not show them."""
+    slow_every: Count = 50
+    """How often `spectra`, `signs` and `ranges` are measured."""
 
 
 class CollectiveOptions(ProbeOptions):
@@ -171,13 +150,16 @@ class Config(Section):
     optimizer: TargetedOptions = TargetedOptions()
     system: ProbeOptions = ProbeOptions()
     collectives: CollectiveOptions = CollectiveOptions()
+    features: FeatureOptions = FeatureOptions(enabled=False)
     histograms: HistogramOptions = HistogramOptions(enabled=False)
     kernel: Annotated[Literal["auto", "torch"], BeforeValidator(as_word)] = "auto"
     """`torch` uses torch operations even where the C kernel would serve."""
     strict: bool = False
     """Raise the monitor's own failures rather than report them."""
 
-    alerts: dict[str, Any] = {}
+    alerts: AlertOptions = Field(default_factory=AlertOptions)
+    """Each rule's options, and where alerts go."""
+
     trace: TraceOptions = TraceOptions()
     reload: bool = False
 
@@ -209,5 +191,5 @@ class Config(Section):
 
     def reserved_keys_set(self) -> list[str]:
         """Keys of the contract that this version checks but does not act on."""
-        reserved = ("alerts", "trace", "reload")
+        reserved = ("trace", "reload")
         return [key for key in reserved if getattr(self, key) != Config.model_fields[key].default]

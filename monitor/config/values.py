@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from itertools import groupby
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from monitor.notes import quoted
+from monitor.ranges import parse_ranges
 from monitor.stats import STATISTICS
 
 MAX_RANK = 2**20
-_RANGE = re.compile(r"([0-9]{1,18})(?:\s*-\s*([0-9]{1,18}))?")
 
 
 def as_list(value: Any) -> Any:
@@ -28,23 +26,6 @@ def as_words(value: Any) -> Any:
 
 def as_word(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
-
-
-def parse_ranges(text: str) -> list[range]:
-    """`"0,4-7"`, with both ends included."""
-    ranges = []
-    for part in text.split(","):
-        match = _RANGE.fullmatch(part.strip())
-        if not match or int(match[2] or match[1]) < int(match[1]):
-            raise ValueError(f'{quoted(part.strip())} is neither a number from 0 up nor a range such as "4-7".')
-        ranges.append(range(int(match[1]), int(match[2] or match[1]) + 1))
-    return ranges
-
-
-def format_ranges(numbers: Sequence[int]) -> str:
-    """The other way round."""
-    runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda each: each[1] - each[0]))
-    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def _as_ranks(value: Any) -> Any:

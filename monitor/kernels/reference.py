@@ -25,7 +25,7 @@ def wide_dtype(device: torch.device) -> torch.dtype:
 def measure(tensor: Tensor, eps: float, scale: float | Tensor = 1.0) -> Tensor:
     """The rows of moments of `tensor / scale`, on the tensor's device."""
     distinct, repeats = _without_expansion(tensor)
-    rows = torch.stack([_measure_chunk(chunk, eps, scale) for chunk in _chunks(distinct)])
+    rows = torch.stack([_measure_chunk(chunk, eps, scale) for chunk in chunks(distinct)])
     if repeats != 1:
         rows[:, COUNTS] *= repeats
     return rows
@@ -36,13 +36,31 @@ def histogram(tensor: Tensor, scale: float | Tensor = 1.0) -> Tensor:
     distinct, repeats = _without_expansion(tensor)
     counts = torch.zeros(BINS, dtype=torch.int64, device=tensor.device)
     largest = torch.finfo(torch.float32).max
-    for chunk in _chunks(distinct):
+    for chunk in chunks(distinct):
         values = _widened(chunk, scale)
         values = torch.where(values.isinf(), values, values.clamp(-largest, largest)).float().flatten()
         bins = ((values.view(torch.int32) >> DROPPED_BITS) & (BINS - 1)).long()
         # bincount would wait for the device, to learn the size of its result.
         counts.scatter_add_(0, bins, counts.new_ones(()).expand(len(bins)))
     return (counts * repeats).to(wide_dtype(tensor.device))
+
+
+def share(hits: Tensor, count: int) -> Tensor:
+    """The row of `count` values of which `hits` are 1 and the rest 0."""
+    hits = hits.to(wide_dtype(hits.device))
+    mean, nothing = hits / count, torch.zeros_like(hits)
+    low, high = (hits == count).to(hits.dtype), (hits > 0).to(hits.dtype)
+    return torch.stack([nothing + count, nothing, nothing, count - hits, low, high, mean, (mean - mean**2).sqrt()])[
+        None
+    ]
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """The sum of the bits as integers, wrapping around. Any one changed bit changes it, and nothing is copied."""
+    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32}.get(tensor.element_size(), torch.int64)
+    if integers != torch.int64 and tensor.is_contiguous() and not (tensor.nbytes | tensor.data_ptr()) % 4:
+        integers, tensor = torch.int32, tensor.view(-1)
+    return tensor.view(integers).sum(dtype=integers).long()
 
 
 def _without_expansion(tensor: Tensor) -> tuple[Tensor, int]:
@@ -52,13 +70,13 @@ def _without_expansion(tensor: Tensor) -> tuple[Tensor, int]:
     return distinct, tensor.numel() // distinct.numel()
 
 
-def _chunks(tensor: Tensor) -> Iterator[Tensor]:
+def chunks(tensor: Tensor) -> Iterator[Tensor]:
     if tensor.numel() <= CHUNK:
         yield tensor
         return
     longest = max(range(tensor.dim()), key=tensor.size)
     for part in tensor.chunk(math.ceil(tensor.numel() / CHUNK), longest):
-        yield from _chunks(part)
+        yield from chunks(part)
 
 
 def _widened(chunk: Tensor, scale: float | Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +22,7 @@ from monitor.stats.moments import COUNTS
 Block = bytes | Tensor
 #: A number on the host, or a 0-d tensor that is still on its device.
 Value = float | Tensor
+FINGERPRINT_SAMPLE = 4096
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,28 @@ class Kernels:
     def histogram(self, tensor: Tensor, scale: Value = 1.0) -> list[Tensor]:
         with torch_private.unobserved():
             return [reference.histogram(piece, scale) for piece in plain_pieces(tensor)]
+
+    @staticmethod
+    def share(hits: Tensor, count: int) -> Block:
+        with torch_private.unobserved():
+            return reference.share(hits, count)
+
+    @staticmethod
+    def checksums(tensors: Sequence[Tensor]) -> Tensor:
+        """One for each tensor, on the first one's device. Raises `Unmeasurable`."""
+        with torch_private.unobserved():
+            sums = [reference.checksum(_only_piece(tensor)) for tensor in tensors]
+            return torch.stack([each.to(sums[0].device, non_blocking=not sums[0].is_cpu) for each in sums])
+
+    def fingerprint(self, tensor: Tensor) -> Value | None:
+        """A number that changes with a sample of the values, and with their order."""
+        if self.is_native and (copy := native.kernel.copy([tensor], FINGERPRINT_SAMPLE, 1)[0]):
+            return float(zlib.crc32(copy))
+        if (sample := _copy_sample(tensor, FINGERPRINT_SAMPLE)) is None:
+            return None
+        with torch_private.unobserved():
+            weights = torch.arange(1, len(sample) + 1, dtype=sample.dtype, device=sample.device).sin()
+            return (sample.nan_to_num(0.5, 1.5, -1.5).clamp(-1e9, 1e9) * weights).sum()
 
     def value(self, tensor: Tensor, scale: Value = 1.0) -> Value:
         """A copy of a one-element tensor, divided by `scale`. Raises `Unmeasurable`."""

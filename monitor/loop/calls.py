@@ -37,7 +37,10 @@ class WatchedModule:
 class Call(OpenCall):
     """One running call of a module."""
 
-    __slots__ = ("first_node", "is_recomputed", "rows", "watched")
+    __slots__ = ("args", "first_node", "is_recomputed", "rows", "watched")
+
+    #: Set on a call that probes hear of.
+    args: tuple[Any, ...]
 
     def __init__(self, module: nn.Module, watched: WatchedModule | None, rows: Rows | None) -> None:
         self.module = module
@@ -85,6 +88,14 @@ class ModuleCalls(CallStack[Call]):
     def __getitem__(self, module: nn.Module) -> WatchedModule:
         return self._watched[id(module)]
 
+    def __contains__(self, module: nn.Module) -> bool:
+        return id(module) in self._watched
+
+    @property
+    def running(self) -> list[Call]:
+        """This thread's, outermost first."""
+        return self._running.calls
+
     def follow_when(self, schedule: Schedule) -> None:
         """On other steps the hooks come off at the first call of each micro-batch."""
         self._schedules.append(schedule)
@@ -110,7 +121,7 @@ class ModuleCalls(CallStack[Call]):
                 return
             calls.append(call)
             if call.watched is not None:
-                call.watched.last_step = self._recorder.step
+                call.args, call.watched.last_step = args, self._recorder.step
                 if torch_private.forward_hooks(module):
                     self._end_after_own_hooks(call)
                 for listener in call.watched.on_enter:

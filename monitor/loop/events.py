@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Generic, ParamSpec
@@ -51,6 +51,18 @@ class Backward:
     #: For each of `target.holdings`, whether this pass added to its gradient.
     reached: list[bool]
     started_at: float
+    #: `target.gradient_marks()` after the pass.
+    marks: Sequence[Hashable] = ()
+    #: The first autograd node that was seen to get a NaN or Inf.
+    first_nonfinite: Any = None
+
+
+@dataclass(frozen=True)
+class Clipping:
+    #: The first of the parameters, if they came in a list.
+    parameter: Tensor | None
+    #: NaN if it is not a plain number.
+    limit: float
 
 
 class Events:
@@ -71,7 +83,7 @@ class Events:
         #: Gradients were reduced after backward. With True if they are now ready to be clipped.
         self.gradients_reduced: Event[[bool]] = Event(recorder)
         #: `clip_grad_norm_` is about to scale some gradients.
-        self.clipping: Event[[]] = Event(recorder)
+        self.clipping: Event[[Clipping]] = Event(recorder)
         #: Before the optimizer, or its closure, runs.
         self.optimizer_started: Event[[Optimizer]] = Event(recorder)
         #: The optimizer's gradients are now as it will apply them.

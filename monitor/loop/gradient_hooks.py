@@ -21,6 +21,7 @@ from monitor import torch_private
 from monitor.loop.scaling import LossScaling
 from monitor.notes import quoted
 from monitor.recording import Recorder
+from monitor.stats.moments import NONE_NONFINITE, NONFINITE_AT
 
 #: A key to measure the gradient under, or a function to call when it arrives.
 Receiver = int | Callable[[], None]
@@ -32,6 +33,8 @@ class GradientHooks:
         self.is_listening = True
         #: Counts outermost backward passes.
         self.passes = 0
+        #: The node that the running pass's first NaN or Inf reached, where rows are known at once, as on a CPU.
+        self.first_nonfinite: Any = None
         self.recorder = recorder
         self.scaling = scaling
         #: The nodes of views that their maker has vouched for, as other modules may pass them on.
@@ -80,6 +83,7 @@ class GradientHooks:
 
     def start_pass(self) -> None:
         self.passes += 1
+        self.first_nonfinite = None
         self._whole_views.clear()
 
     def release_leaves(self) -> None:
@@ -104,7 +108,9 @@ class GradientHooks:
         started, recorder = perf_counter(), self.recorder
         try:
             if isinstance(receiver, int):
-                recorder.rows.measure(receiver, gradient, self.scaling.scale)
+                row = recorder.rows.measure(receiver, gradient, self.scaling.scale)
+                if row and not row.startswith(NONE_NONFINITE, NONFINITE_AT) and self.first_nonfinite is None:
+                    self.first_nonfinite = torch_private.current_node()
             else:
                 receiver()
         except Exception as error:

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from monitor import torch_private
 from monitor.shares import Share
-from monitor.torch_private import FlatPart, FullyShardedPart, write_mark
+from monitor.torch_private import fsdp, write_mark
+from monitor.torch_private.fsdp import FlatPart, FullyShardedPart
 
 
 class Holding:
@@ -138,7 +139,7 @@ def _window(flat: Tensor, window: slice) -> Tensor:
 
 def managed_by(module: nn.Module) -> Iterator[tuple[Holding, list[tuple[nn.Module, str]]]]:
     """What the module shards, if it is an FSDP unit, with the modules and attributes that each stands for."""
-    for flat_part in torch_private.flat_parts(module):
+    for flat_part in fsdp.flat_parts(module):
         yield FlatHolding(flat_part), flat_part.places
-    for part in torch_private.fully_sharded_parts(module):
+    for part in fsdp.fully_sharded_parts(module):
         yield FullyShardedHolding(part), part.places

@@ -5,8 +5,10 @@ Each wrapper passes its arguments, result and exceptions through untouched.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from numbers import Real
 from typing import Any, Protocol
 
 import torch
@@ -14,6 +16,8 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
 from monitor import torch_private
+from monitor.alerts import TrainingStopped
+from monitor.loop.events import Clipping
 from monitor.notes import Notes
 from monitor.patching import SharedPatch, wrapped
 
@@ -33,7 +37,7 @@ class BackwardListener(Reporting, Protocol):
 
 
 class LoopListener(Reporting, Protocol):
-    def before_clipping(self) -> None: ...
+    def before_clipping(self, clipping: Clipping) -> None: ...
 
     def after_stage_reduction(self) -> None: ...
 
@@ -49,6 +53,8 @@ class LoopListener(Reporting, Protocol):
 def guarded(listener: Reporting, method: Callable[..., Any], *args: Any) -> Any:
     try:
         return method(*args)
+    except TrainingStopped:
+        raise
     except Exception as error:
         listener.notes.failure("following the training step", error)
 
@@ -93,10 +99,17 @@ def _wrap_backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
 def _wrap_clipping(clip: Callable[..., Any]) -> Callable[..., Any]:
     def clip_monitored(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            _tell_all("before_clipping")
+            _tell_all("before_clipping", _clipping_of(args, kwargs))
         return clip(*args, **kwargs)
 
     return clip_monitored
+
+
+def _clipping_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Clipping:
+    parameters = args[0] if args else kwargs.get("parameters")
+    limit = args[1] if len(args) > 1 else kwargs.get("max_norm", kwargs.get("clip_value"))
+    first = parameters[0] if isinstance(parameters, list | tuple) and parameters else parameters
+    return Clipping(first if isinstance(first, Tensor) else None, float(limit) if isinstance(limit, Real) else math.nan)
 
 
 def _wrap_stage(stage: type, stack: ExitStack) -> None:
@@ -157,7 +170,8 @@ def _install(stack: ExitStack) -> None:
     # The script may import torch's pipelining after it has made the monitor.
     _waiting_for_pipelines.append(stack.enter_context(ExitStack()))
     stack.callback(_waiting_for_pipelines.clear)
-    stack.enter_context(wrapped(torch.nn.utils, "clip_grads_with_norm_", _wrap_clipping))
+    for name in ("clip_grads_with_norm_", "clip_grad_value_"):
+        stack.enter_context(wrapped(torch.nn.utils, name, _wrap_clipping))
     stack.enter_context(torch_private.wrap_gradient_clipping(_wrap_clipping))
     for scaler in set(_with_subclasses(GradScaler)):
         for name, wrap in (("scale", _wrap_scale), ("unscale_", _wrap_unscale), ("step", _wrap_scaler_step)):

@@ -22,6 +22,7 @@ from monitor.loop.holdings import managed_by
 from monitor.loop.interception import BACKWARD_PASSES
 from monitor.loop.names import Named
 from monitor.notes import Notes
+from monitor.torch_private import fsdp
 
 #: The names of the running modules, outermost first.
 Path = tuple[str, ...]
@@ -104,7 +105,7 @@ class Locator(CallStack[Visit]):
             self._watched.update((id(layer), known) for layer in [*each.wrappers, each.item])
             owned = [
                 *torch_private.own_parameters(each.item).values(),
-                *map(torch_private.flat_parameter, each.wrappers),
+                *map(fsdp.flat_parameter, each.wrappers),
             ]
             self._owners.update((id(parameter), known) for parameter in owned if parameter is not None)
             if any(any(managed_by(layer)) for layer in [*each.wrappers, each.item]):

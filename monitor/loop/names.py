@@ -12,6 +12,7 @@ from torch import nn
 from monitor import torch_private
 from monitor.loop.holdings import Holding, managed_by
 from monitor.records import ROOT
+from monitor.torch_private import fsdp
 
 Item = TypeVar("Item")
 
@@ -82,7 +83,7 @@ class Census:
                     self._sharded.setdefault(id(owner), {}).setdefault(key, holding)
             # Views of a plain dict stay live. A scripted module's are copies, and it cannot change.
             if isinstance(children, dict):
-                is_swapped = id(module) in self._sharded or any(map(torch_private.is_flat_unit, wrappers))
+                is_swapped = id(module) in self._sharded or any(map(fsdp.is_flat_unit, wrappers))
                 self._slots += [children.values()] if is_swapped else [children.values(), parameters.values()]
         self.modules[id(module)].names.append(name)
         sharded = self._sharded.get(id(module), {})

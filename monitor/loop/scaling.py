@@ -42,6 +42,9 @@ class LossScaling:
     def mark_scaled(self) -> None:
         self._unscaled.clear()
 
+    def is_scaled(self, optimizer: Optimizer) -> bool:
+        return id(optimizer) not in self._unscaled and not (isinstance(self.scale, float) and self.scale == 1)
+
     def on_gradients_of(self, optimizer: Optimizer | None) -> Value:
         return 1.0 if id(optimizer) in self._unscaled else self.scale
 

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from monitor import torch_private
 from monitor.kernels import Value
-from monitor.loop.events import Backward
+from monitor.loop.events import Backward, Clipping
 from monitor.loop.interception import BACKWARD_PASSES, INTERCEPTION, guarded
 from monitor.loop.scaling import innermost
 from monitor.loop.target import Target
@@ -108,6 +108,7 @@ class StepTracker:
         target.gradients.is_listening = started.was_listening
         if started.marks is None:
             return
+        first_nonfinite, target.gradients.first_nonfinite = target.gradients.first_nonfinite, None
         marks = target.gradient_marks()
         reached = [now is not None and now != before for before, now in zip(started.marks, marks, strict=False)]
         # Other models train in this process too, and their losses are not ours.
@@ -124,13 +125,14 @@ class StepTracker:
             return
         target.scaling.mark_scaled()
         tensors = [root for root in roots if isinstance(root, Tensor)]
-        self._events.backward_ended.emit(Backward(tensors, target.scaling.scale, reached, started.started_at))
+        backward = Backward(tensors, target.scaling.scale, reached, started.started_at, marks, first_nonfinite)
+        self._events.backward_ended.emit(backward)
         self._recorder.rows.compact()
         target.calls.listen(True)
 
-    def before_clipping(self) -> None:
+    def before_clipping(self, clipping: Clipping) -> None:
         if not self.is_trying_weights:
-            self._events.clipping.emit()
+            self._events.clipping.emit(clipping)
 
     def after_stage_reduction(self) -> None:
         self._events.gradients_reduced.emit(True)
@@ -227,6 +229,7 @@ class StepTracker:
         else:
             self._recorder.settle()
             self._start_step()
+        self._recorder.between_steps()
 
     def _is_paused(self) -> bool:
         self._abandon_failed_call()

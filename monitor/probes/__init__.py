@@ -10,11 +10,16 @@ from monitor.probes.activations import ActivationProbe
 from monitor.probes.awaited import AwaitedProbe
 from monitor.probes.collectives import CollectiveProbe
 from monitor.probes.coverage import CoverageProbe
+from monitor.probes.features import FeatureProbe
 from monitor.probes.gradients import GradientProbe
 from monitor.probes.histograms import HistogramProbe
 from monitor.probes.inputs import InputProbe
 from monitor.probes.local_gradients import LocalGradientProbe
+from monitor.probes.modes import ModeProbe
 from monitor.probes.overview import OverviewProbe
+from monitor.probes.recipe import RecipeProbe
+from monitor.probes.replicas import ReplicaProbe
+from monitor.probes.setup import SetupProbe
 from monitor.probes.state import StateProbe
 from monitor.probes.system import SystemProbe
 from monitor.probes.timing import TimingProbe
@@ -47,6 +52,11 @@ for _builtin in (
     WeightProbe,
     StateProbe,
     AwaitedProbe,
+    RecipeProbe,
+    SetupProbe,
+    ModeProbe,
+    ReplicaProbe,
+    FeatureProbe,
     OverviewProbe,
     SystemProbe,
     TimingProbe,

@@ -9,10 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from monitor import torch_private
 from monitor.config import Config
 from monitor.loop import Call, Target
 from monitor.loop.tensors import named_tensors
+from monitor.probes.origins import NonfiniteOrigins
 from monitor.recording import Recorder, Schedule
+from monitor.stats.moments import NONE_NONFINITE, NONFINITE_AT
+
+_RECTIFIERS = nn.ReLU, nn.ReLU6, nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish, nn.Threshold
 
 
 class ActivationProbe:
@@ -25,9 +30,12 @@ class ActivationProbe:
         schedule = recorder.schedule(self._options, "activation", "activation_grad")
         target.calls.follow_when(schedule)
 
+        origins = NonfiniteOrigins(target, recorder)
+
         def tap_modules() -> None:
             for name, module in target.modules(self._options):
-                tap = Tap("activation", name, target, recorder, schedule, self._options.gradients)
+                tap = Tap("activation", name, target, recorder, schedule, self._options.gradients, origins)
+                recorder.state("rectifier", name, isinstance(module, _RECTIFIERS))
                 # For more than two dimensions, Linear returns a view of a product that nothing else sees.
                 tap.owns_base = getattr_static(module, "forward") is nn.Linear.forward
                 target.calls[module].on_exit.append(tap)
@@ -46,7 +54,10 @@ class Tap:
         recorder: Recorder,
         schedule: Schedule,
         has_gradients: bool,
+        origins: NonfiniteOrigins | None = None,
     ) -> None:
+        self._origins = origins
+        self._dtype: torch.dtype | None = None
         self.owns_base = False
         self._kind = kind
         self._name = name
@@ -69,7 +80,14 @@ class Tap:
             key = self._recorder.key
             key_ids = self._key_ids[name] = key(self._kind, name), key(f"{self._kind}_grad", name)
         if call.rows is not None and not call.is_recomputed:
-            call.rows.measure(key_ids[0], tensor)
+            row = call.rows.measure(key_ids[0], tensor)
+            if (origins := self._origins) is not None:
+                origins.spans.append((self._name, call.first_node, torch_private.next_node_number()))
+                if not (row and row.startswith(NONE_NONFINITE, NONFINITE_AT)):
+                    origins.suspect(call, tensor, is_sure=bool(row))
+                if tensor.dtype is not self._dtype and tensor.is_floating_point():
+                    self._dtype = tensor.dtype
+                    self._recorder.state("float16", self._name, tensor.dtype == torch.float16)
         if self._gradients is not None and tensor.requires_grad and torch.is_grad_enabled():
             # A hook of the user's may have put some other view in the output's place.
             owns_base = self.owns_base and not call.late_hook

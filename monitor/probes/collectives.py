@@ -64,7 +64,11 @@ class StepLedger(Ledger):
     def follow(self, flight: Flight, caller: FrameType | None) -> None:
         if self._reductions.is_alert:
             self._reductions.notice(flight)
-        if self._schedule.due and (record := self.record_of(flight, caller)):
+        recorder = self._recorder
+        recorder.backward_collectives += IN_FLIGHT.backward_thread is not None
+        record = self.record_of(flight, caller) if self._schedule.due else None
+        recorder.recent_collectives[flight.group.label].append(record or self.stand_in_for(flight))
+        if record:
             if len(calls := self._recorder.rows.collectives) < MAX_CALLS_IN_A_STEP:
                 calls.append(record)
                 key_ids = () if id(record.place) in self._listed else self._before_call(flight, record)

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from monitor.config import Config
 from monitor.kernels import Value
-from monitor.loop import Backward, Target
+from monitor.loop import Backward, Clipping, Target
 from monitor.loop.holdings import Holding
 from monitor.recording import Recorder, Rows
 
@@ -85,7 +85,7 @@ class GradientProbe:
                 scale = self._target.scaling.on_gradients_of(owner)
                 self._measure_unclipped(owner, everything, scale)
 
-    def _before_clipping(self) -> None:
+    def _before_clipping(self, clipping: Clipping) -> None:
         """Some loops divide or reduce gradients by hand between backward and clipping."""
         for owner in self._owners():
             if (pending := self._unclipped.get(id(owner))) and pending.marks is not None:
@@ -105,6 +105,7 @@ class GradientProbe:
             return
         rows, positions = self._recorder.rows, self._target.positions_of(optimizer)
         scale = self._target.scaling.on_gradients_of(optimizer)
+        rows.signal("gradients_measured")
         if pending is None:
             # No backward pass was seen: the gradients were assigned, as after torch.autograd.grad.
             self._measure(rows, self._grad_ids, positions, scale)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 
+from torch import Tensor
+
 from monitor.config import Config
+from monitor.kernels import Value
 from monitor.loop import Target
-from monitor.recording import Recorder
-from monitor.records import Key
+from monitor.recording import Recorder, Rows
 
 
 class HistogramProbe:
@@ -23,10 +25,13 @@ class HistogramProbe:
         own_globs = {"targets": options.targets or (), "exclude": options.exclude or ()}
         selection = target.selection(options.model_copy(update=own_globs))
 
-        def is_wanted(key: Key) -> bool:
-            return key.kind in options.kinds and selection.includes([key.name.partition(":")[0]])
+        def count_bins(rows: Rows, key_id: int, tensor: Tensor, scale: Value) -> None:
+            kind, name = recorder.key_table.keys[key_id]
+            is_listed = recorder.key_table.is_key_listed(key_id)
+            if is_listed and kind in options.kinds and selection.includes([name.partition(":")[0]]):
+                rows.add_histogram(key_id, tensor, scale)
 
         def switch() -> None:
-            recorder.wants_histogram = is_wanted if schedule.due else None
+            recorder.inspect(count_bins, schedule.due)
 
         target.events.step_started.subscribe(switch)

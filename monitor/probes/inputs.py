@@ -5,6 +5,8 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Any
 
+from torch import Tensor
+
 from monitor import torch_private
 from monitor.config import Config
 from monitor.loop import Call, Target
@@ -31,12 +33,21 @@ class InputProbe:
                     tap = InputTap(
                         "input", each.name, target, recorder, schedule, is_chosen and self._options.gradients
                     )
+                    tap.is_of_root = each.item is each.root
                     target.calls[each.item].on_enter.append(tap)
 
         target.events.model_changed.subscribe(tap_modules)
 
 
 class InputTap(Tap):
+    is_of_root = False
+
     def __call__(self, call: Call, args: Any) -> None:
         if self._schedule.due:
             super().__call__(call, dict(enumerate(args)) | torch_private.keywords_of_current_call())
+
+    def _measure(self, call: Call, name: str, tensor: Tensor) -> None:
+        super()._measure(call, name, tensor)
+        is_batch = self.is_of_root and not call.is_recomputed
+        if is_batch and call.rows is not None and (mark := self._recorder.kernels.fingerprint(tensor)) is not None:
+            call.rows.signal("batch", mark)

@@ -2,19 +2,38 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from contextlib import ExitStack, suppress
+from typing import Any
 
 import psutil
+import torch
 
 from monitor.config import Config
 from monitor.loop import Target
 from monitor.recording import Recorder
+from monitor.recording.signals import SIGNAL
 
 SURVEY_SECONDS = 1.0
 #: Finding child processes reads all of /proc, so searches spread out to cost this share of the time.
 SEARCH_SHARE = 0.0002
+#: After a fork, and in the first steps, when a loader starts its workers.
+EAGER_SEARCH_SHARE, EAGER_STEPS = 0.01, 50
+#: Workers' memory is read this often for the leak rule, as steps may be much shorter than a survey.
+MEMORY_STEPS = 5
+
+_forked_at = 0.0
+
+
+def _note_fork() -> None:
+    global _forked_at
+    _forked_at = time.monotonic()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_parent=_note_fork)
 
 
 class SystemProbe:
@@ -24,39 +43,71 @@ class SystemProbe:
         self._options = config.system
         self._process = psutil.Process()
         self._cpu_mark = time.monotonic(), time.process_time()
-        self._survey_at = self._search_at = 0.0
+        self._survey_at = self._searched_at = self._search_seconds = 0.0
+        self._samples = 0
+        self._surveyed: set[psutil.Process] = set()
         self._workers: dict[psutil.Process, psutil.Process] = {}
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
-        recorder.sample_on_writer(recorder.schedule(self._options), self._sample)
+        self._target, self._recorder, self._schedule = target, recorder, recorder.schedule(self._options)
+        recorder.sample_on_writer(self._schedule, self._sample)
+        target.events.step_ending.subscribe(self._measure_device)
+
+    def _measure_device(self, is_finished: bool) -> None:
+        """Always at the same point of a step. These are the allocator's own counts, so nothing waits for the device."""
+        recorder, holdings = self._recorder, self._target.holdings
+        if self._schedule.due and recorder.step % MEMORY_STEPS == 0 and holdings and holdings[0].parameter.is_cuda:
+            device = holdings[0].parameter.device
+            used = torch.cuda.memory_allocated(device)
+            recorder.rows.set("system/device_bytes", used)
+            recorder.rows.set("system/device_free_bytes", torch.cuda.get_device_properties(device).total_memory - used)
+            recorder.rows.signal("memory/device", used)
 
     def _sample(self) -> dict[str, float]:
         (then, cpu_then), (now, cpu_now) = self._cpu_mark, (time.monotonic(), time.process_time())
         self._cpu_mark = now, cpu_now
-        figures = {
-            "rss_bytes": self._process.memory_info().rss,
-            "cpu_percent": 100 * (cpu_now - cpu_then) / max(now - then, 1e-9),
-        }
+        memory = self._process.memory_info()
+        figures = {"rss_bytes": memory.rss, "cpu_percent": 100 * (cpu_now - cpu_then) / max(now - then, 1e-9)}
+        signals = {"memory/process": _own_bytes(memory)}
+        if self._samples % MEMORY_STEPS == 0:
+            is_eager = self._samples < EAGER_STEPS or _forked_at > self._searched_at
+            if now >= self._searched_at + self._search_seconds / (EAGER_SEARCH_SHARE if is_eager else SEARCH_SHARE):
+                self._search(now)
+            signals |= self._read_workers_memory()
+        self._samples += 1
         if now >= self._survey_at:
             figures |= self._survey_workers(now) | self._survey_host()
             self._survey_at = now + SURVEY_SECONDS
-        return {f"system/{name}": float(value) for name, value in figures.items()}
+        named = [("system/", figures), (SIGNAL, signals)]
+        return {f"{prefix}{name}": float(value) for prefix, values in named for name, value in values.items()}
+
+    def _search(self, now: float) -> None:
+        # psutil measures CPU use between two calls on one object, so known workers keep theirs.
+        known, started = self._workers, time.thread_time()
+        self._workers = {child: known.get(child, child) for child in self._process.children(recursive=True)}
+        self._searched_at, self._search_seconds = now, time.thread_time() - started
+
+    def _read_workers_memory(self) -> dict[str, float]:
+        sizes = {}
+        for worker in self._workers:
+            with suppress(psutil.Error):
+                sizes[worker.pid] = _own_bytes(worker.memory_info())
+        if not sizes or len(sizes) < len(self._workers):
+            return {}
+        return {"memory/workers": sum(sizes.values()), "largest_worker": max(sizes, key=sizes.__getitem__)}
 
     def _survey_workers(self, now: float) -> dict[str, float]:
-        # psutil measures CPU use between two calls on one object, so known workers keep theirs.
-        known = self._workers
         # A loader that has ended its workers has usually begun new ones.
-        if now >= self._search_at or not all(worker.is_running() for worker in known):
-            started = time.thread_time()
-            self._workers = {child: known.get(child, child) for child in self._process.children(recursive=True)}
-            self._search_at = now + (time.thread_time() - started) / SEARCH_SHARE
+        if not all(worker.is_running() for worker in self._workers):
+            self._search(now)
+        known, self._surveyed = self._surveyed, set(self._workers)
         figures = {"workers": 0.0, "workers_rss_bytes": 0.0, "workers_cpu_percent": 0.0}
         for worker in self._workers.values():
             with suppress(psutil.Error), worker.oneshot():  # it may have ended since
                 figures["workers_rss_bytes"] += worker.memory_info().rss
                 figures["workers_cpu_percent"] += worker.cpu_percent()
                 figures["workers"] += 1
-        if self._workers and not self._workers.keys() & known.keys():
+        if self._workers and not self._workers.keys() & known:
             del figures["workers_cpu_percent"]
         return figures
 
@@ -68,6 +119,11 @@ class SystemProbe:
             "host_memory_percent": memory.percent,
             "host_available_bytes": memory.available,
         }
+
+
+def _own_bytes(memory: Any) -> float:
+    """Without the pages of mapped files, which grow as a dataset is read and are given back when memory is short."""
+    return float(memory.rss - getattr(memory, "shared", 0))
 
 
 def _count_open_files(process: psutil.Process) -> int:

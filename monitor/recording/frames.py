@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 
 import numpy as np
 
 from monitor.recording.measurements import InTransit, Measurements, combine
+from monitor.recording.signals import SIGNAL, input_signals, job_signals
 from monitor.records import Collective, Frame, KeyTable
 from monitor.shares import NORM_TAGS, overview_of
 from monitor.stats import Moments, compute
@@ -27,6 +28,7 @@ class PendingStep:
     kinds_not_due: Collection[str] = ()
     samplers: Sequence[Callable[[], Mapping[str, float]]] = ()
     collectives: tuple[Collective, ...] = ()
+    facts: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
@@ -37,9 +39,10 @@ class PendingStep:
 def build_frame(
     pending: PendingStep, sampled: Mapping[str, float], has_other_ranks: bool = False, has_failed: bool = False
 ) -> Frame:
+    """It has the rows that are not listed too, for the rules."""
     measured = combine(pending.parts)
     code_of, kinds = pending.key_table.code_of, pending.key_table.kind_codes(measured.key_ids)
-    is_kept = pending.key_table.is_listed(measured.key_ids)
+    is_kept = np.ones(len(kinds), bool)
     for kind in pending.kinds_not_due:
         is_kept &= kinds != code_of(kind)
 
@@ -58,20 +61,24 @@ def build_frame(
         # A sum over optimizers and devices.
         totals["overview/skipped"] = float(measured.sums["overview/skipped"] > 0)
 
-    key_ids, moments = measured.key_ids[is_kept], measured.moments[is_kept]
-    key_ids.flags.writeable = moments.matrix.flags.writeable = False
-    scalars = MappingProxyType({**measured.sums, **totals, **sampled, **measured.values})
-    return Frame(
+    scalars = {**measured.sums, **totals, **sampled, **measured.values}
+    signals = {tag[len(SIGNAL) :]: scalars.pop(tag) for tag in list(scalars) if tag.startswith(SIGNAL)}
+    frame = Frame(
         pending.step,
         pending.wall_time,
         pending.key_table,
-        key_ids,
-        moments,
-        scalars,
+        measured.key_ids,
+        measured.moments,
+        MappingProxyType(scalars),
         measured.histograms,
         collectives=pending.collectives,
         portions=portions,
+        signals=MappingProxyType(signals),
+        onsets=measured.onsets,
     )
+    frame = frame if is_kept.all() else frame.with_rows(is_kept)
+    signals |= {**pending.facts, **input_signals(frame), **(job_signals(frame) if has_other_ranks else {})}
+    return frame
 
 
 def _whole_norm(rows: Moments) -> float:

@@ -25,6 +25,9 @@ class Measurements:
     #: Scalars whose last value stands, even over a sum of the same name.
     values: dict[str, float]
     histograms: dict[int, Column]
+    #: As in `Frame`, and the number of measurements that they count among.
+    onsets: Indices | None
+    span: int
 
     def wait(self) -> Measurements:
         return self
@@ -35,8 +38,16 @@ def combine(parts: Sequence[Measurements | InTransit]) -> Measurements:
     if len(arrived) == 1:
         return arrived[0]
     rows = Moments(np.concatenate([part.moments.matrix for part in arrived]))
-    key_ids, moments = rows.merged_by(np.concatenate([part.key_ids for part in arrived]))
-    combined = Measurements(key_ids, moments, {}, {}, {})
+    all_ids, starts = np.concatenate([part.key_ids for part in arrived]), np.cumsum([0, *(p.span for p in arrived)])
+    key_ids, moments = rows.merged_by(all_ids)
+    onsets = np.concatenate(
+        [
+            start + (np.arange(p.span) if p.onsets is None else p.onsets)
+            for start, p in zip(starts, arrived, strict=False)
+        ]
+    )
+    onsets = onsets if moments is rows else onsets[rows.first_to_stand_out(all_ids)]
+    combined = Measurements(key_ids, moments, {}, {}, {}, onsets, int(starts[-1]))
     for part in arrived:
         combined.values.update(part.values)
         for tag, value in part.sums.items():
@@ -85,4 +96,7 @@ class InTransit:
             histograms[key_id] = histograms.get(key_id, 0) + next(arrived)
         rows = b"".join([next(arrived).tobytes() if block is None else block for block in self._blocks])
         key_ids = np.fromiter(chain.from_iterable(self._key_ids), np.int32, len(rows) // (8 * len(COLUMNS)))
-        return Measurements(*Moments.from_bytes(rows).merged_by(key_ids), sums, values, histograms)
+        parts = Moments.from_bytes(rows)
+        merged_ids, merged = parts.merged_by(key_ids)
+        onsets = None if merged is parts else parts.first_to_stand_out(key_ids)
+        return Measurements(merged_ids, merged, sums, values, histograms, onsets, len(key_ids))

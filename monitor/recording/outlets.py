@@ -1,14 +1,19 @@
-"""Takes frames to the sinks, so that one sink's failure stops neither the others nor training."""
+"""Takes frames through the rules to the sinks, so that one's failure stops neither the others nor training."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
+from monitor.alerts import Alert
 from monitor.notes import quoted
 from monitor.recording.thinning import Thinning
 from monitor.records import Attempt, Frame, Sink
+from monitor.rules import Judge
+
+ALERT_UPDATE_SECONDS = 30.0
 
 
 class Outlets:
@@ -23,6 +28,10 @@ class Outlets:
         self._last: Frame | None = None
         #: Under `strict`, the first failure, for the training thread to raise.
         self.error: Exception | None = None
+        #: The first alert that `alerts.stop_on` names.
+        self.stopping_alert: Alert | None = None
+        self._judge: Judge | None = None
+        self._update_alerts_at = 0.0
 
     @contextmanager
     def guarded(self, part: str) -> Iterator[None]:
@@ -42,31 +51,58 @@ class Outlets:
                 self._notes.failure(part, error)
 
     def open(self) -> None:
+        with self.guarded("the rules"):
+            self._judge = Judge(self._attempt.config.alerts.rule_options(), self._after_rule_failed)
         for name, build in self._builders.items():
             with self.guarded(name):
                 self._sinks[name] = build(self._attempt)
 
     def write(self, frame: Frame) -> None:
         self._last = frame.without_rows().only_rows()
-        self._pass_on(replace(self._thinning.thin(frame), notes=self._notes.take_unstored()))
+        alerts: tuple[Alert, ...] = ()
+        if self._judge is not None:
+            with self.guarded("the rules"):
+                alerts = tuple(self._judge.check(frame, self._attempt.rank))
+        if alerts:
+            stopping = filter(self._attempt.config.alerts.stops_on, alerts)
+            self.stopping_alert = self.stopping_alert or next(stopping, None)
+            for held in self._thinning.keep_around(frame.step):
+                self._pass_on(held)
+        frame = frame.with_rows(frame.key_table.is_listed(frame.key_ids))
+        self._pass_on(replace(self._thinning.thin(frame), notes=self._notes.take_unstored(), alerts=alerts))
 
     def write_held_rows(self) -> None:
         for frame in self._thinning.release():
             self._pass_on(frame)
 
-    def flush(self) -> None:
-        if self._last is not None and (notes := self._notes.take_unstored()):
-            self._pass_on(replace(self._last, notes=notes))
+    def flush(self, is_asked_for: bool = False) -> None:
+        updated: tuple[Alert, ...] = ()
+        if self._judge is not None and (is_asked_for or time.monotonic() >= self._update_alerts_at):
+            updated = tuple(self._judge.take_changed())
+            # A fault that lasts for a month must not add a line every second.
+            self._update_alerts_at = time.monotonic() + ALERT_UPDATE_SECONDS * bool(updated)
+        if self._last is not None and ((notes := self._notes.take_unstored()) or updated):
+            self._pass_on(replace(self._last, notes=notes, updated_alerts=updated))
         for name, sink in self._sinks.items():
             with self.guarded(name):
                 sink.flush()
 
     def close(self) -> None:
         self.write_held_rows()
-        self.flush()
+        self.flush(is_asked_for=True)
         for name, sink in self._sinks.items():
             with self.guarded(name):
                 getattr(sink, "close", lambda: None)()
+
+    def settle(self) -> None:
+        """Waits for sinks that deliver from a thread of their own."""
+        for name, sink in self._sinks.items():
+            with self.guarded(name):
+                getattr(sink, "settle", lambda: None)()
+
+    def _after_rule_failed(self, part: str, error: Exception) -> None:
+        with self.guarded(part):
+            raise error
 
     def _pass_on(self, frame: Frame) -> None:
         for name, sink in self._sinks.items():

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from monitor import torch_private
 from monitor.records import KeyTable
-from monitor.shares import PARAMETER_KINDS, PARTIAL, Share
+from monitor.shares import PARAMETER_KINDS, PARTIAL, WHOLE, Share
 
 
 class LocalPieces:
@@ -23,15 +23,20 @@ class LocalPieces:
         if (distributed := torch_private.as_distributed(tensor)) is None:
             return tensor
         local, mesh, placements = distributed
-        layout = mesh, placements, self._key_table.keys[key_id].kind in PARAMETER_KINDS
-        try:
-            share = self._shares[layout]
-        except KeyError:
-            share = self._shares[layout] = _share_of(*layout)
-        if share is None:
+        if (share := self._share(mesh, placements, self._key_table.keys[key_id].kind in PARAMETER_KINDS)) is None:
             return None
         self._key_table.shares[key_id] = share
         return local
+
+    def share_of_parameter(self, tensor: Tensor) -> Share | None:
+        distributed = torch_private.as_distributed(tensor)
+        return WHOLE if distributed is None else self._share(*distributed[1:], True)
+
+    def _share(self, *layout: Any) -> Share | None:
+        try:
+            return self._shares[layout]
+        except KeyError:
+            return self._shares.setdefault(layout, _share_of(*layout))
 
     def forget(self) -> None:
         """A mesh keeps its process groups alive."""

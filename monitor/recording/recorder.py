@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
@@ -14,7 +16,9 @@ from monitor.notes import Notes
 from monitor.recording.frames import PendingStep
 from monitor.recording.pieces import LocalPieces
 from monitor.recording.rows import Rows
-from monitor.records import Key, KeyTable
+from monitor.records import FACT, Collective, KeyTable
+
+RECENT_COLLECTIVES = 256
 
 
 @dataclass
@@ -40,18 +44,25 @@ class Recorder:
         self.rows = Rows(self)
         #: Calls back once training has waited for the collective that fills a tensor.
         self.when_filled: Callable[[Tensor, Callable[[], None]], None] = lambda tensor, callback: None
-        #: Set on steps that take histograms.
-        self.wants_histogram: Callable[[Key], bool] | None = None
+        #: Each also gets every tensor that is measured, on the steps in which it is here.
+        self.inspectors: list[Callable[[Rows, int, Tensor, Value], None]] = []
+        #: This rank's last collectives in each group, recorded or not, for its heartbeat.
+        self.recent_collectives: dict[str, deque[Collective]] = defaultdict(partial(deque, maxlen=RECENT_COLLECTIVES))
+        self.backward_collectives = 0
+        #: Called once a step has ended, from where an exception reaches the script.
+        self.between_steps: Callable[[], None] = lambda: None
         #: The monitor's own time so far, on the training thread and on the writer thread.
         self.hook_seconds = 0.0
         self.writer_seconds = 0.0
 
         self._submit = submit
-        self._first_step = step
+        self.first_step = step
         self._stop_step = config.stop_step
         self._schedules: list[Schedule] = []
         self._samplers: list[tuple[Schedule, Callable[[], Mapping[str, float]]]] = []
         self._settled: Rows | None = None
+        self._facts: dict[str, float] = {}
+        self._new_facts: dict[str, float] = {}
         self._ever_logged: set[str] = set()
         self._logged: set[str] = set()
         self._logged_in_last_step: set[str] = set()
@@ -68,6 +79,14 @@ class Recorder:
         """Adds scalars that are read off the training thread, as each step arrives there."""
         self._samplers.append((schedule, sampler))
 
+    def inspect(self, inspector: Callable[[Rows, int, Tensor, Value], None], is_on: bool) -> None:
+        self.inspectors = [each for each in self.inspectors if each != inspector] + [inspector] * is_on
+
+    def state(self, fact: str, subject: str, value: float) -> None:
+        """Tells the rules something that holds until it is stated again. What was never stated is 0."""
+        if self._facts.get(name := f"{FACT}{fact}/{subject}", 0.0) != value:
+            self._facts[name] = self._new_facts[name] = float(value)
+
     def log(self, values: Mapping[str, Value], between_steps: bool) -> None:
         """Between steps a value belongs to the step that has just ended.
 
@@ -76,7 +95,7 @@ class Recorder:
         """
         self._ever_logged.update(values)
         late = Rows(self)
-        follows_a_step = self._settled is None and self.step > self._first_step
+        follows_a_step = self._settled is None and self.step > self.first_step
         for tag, value in values.items():
             if between_steps and self._settled is not None and tag not in self._logged:
                 self._settled.set(tag, value)
@@ -133,7 +152,9 @@ class Recorder:
         not_due = {kind for schedule in self._schedules for kind in schedule.kinds} - due
         samplers = [sampler for schedule, sampler in self._samplers if schedule.due and has_begun]
         collectives = self.rows.take_collectives(self.step)
-        return PendingStep(self.step, time.time(), self.key_table, self.rows.send(), not_due, samplers, collectives)
+        facts, self._new_facts = self._new_facts, {}
+        parts = self.rows.send()
+        return PendingStep(self.step, time.time(), self.key_table, parts, not_due, samplers, collectives, facts)
 
     def _is_recorded(self, step: int) -> bool:
         stop = self._stop_step

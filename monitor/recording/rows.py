@@ -7,12 +7,14 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from monitor import torch_private
 from monitor.kernels import Block, Sample, Unmeasurable, Value
 from monitor.notes import quoted
 from monitor.recording.measurements import InTransit, Measurements, combine
+from monitor.recording.signals import SIGNAL
 from monitor.records import Collective
 from monitor.stats import COLUMNS
 
@@ -43,16 +45,17 @@ class Rows:
     def __bool__(self) -> bool:
         return bool(self._blocks or self._scalars or self._earlier or self.collectives)
 
-    def measure(self, key_id: int, tensor: Tensor, scale: Value = 1.0) -> None:
-        """Measures `tensor / scale`. Rows of one key merge."""
+    def measure(self, key_id: int, tensor: Tensor, scale: Value = 1.0) -> bytes | None:
+        """Measures `tensor / scale`. Rows of one key merge. Returns the row if it is already on the host."""
         if row := self._kernels.measure_plain(tensor, scale):
             self._blocks.append(((key_id,), row))
         elif (measured := self._measure_any(key_id, tensor, scale)) is not None:
-            tensor = measured
+            tensor, row = measured
         else:
-            return
-        if self._recorder.wants_histogram:
-            self._count_bins(key_id, tensor, scale)
+            return None
+        for inspector in self._recorder.inspectors:
+            inspector(self, key_id, tensor, scale)
+        return row
 
     def measure_many(self, key_ids: Sequence[int], tensors: Sequence[Tensor], scale: Value = 1.0) -> None:
         if tensors and torch_private.as_distributed(tensors[0]):
@@ -63,9 +66,16 @@ class Rows:
                 self.measure(key_id, tensor, scale)
             return
         self._blocks.append((key_ids, block))
-        if self._recorder.wants_histogram:
+        for inspector in self._recorder.inspectors:
             for key_id, tensor in zip(key_ids, tensors, strict=True):
-                self._count_bins(key_id, tensor, scale)
+                inspector(self, key_id, tensor, scale)
+
+    def add_share(self, key_id: int, hits: Tensor, count: int) -> None:
+        """The row of `count` values of which `hits` are 1 and the rest 0. Its mean is their share."""
+        self._blocks.append(((key_id,), self._kernels.share(hits, count)))
+
+    def add_histogram(self, key_id: int, tensor: Tensor, scale: Value) -> None:
+        self._histograms += [(key_id, counts) for counts in self._kernels.histogram(tensor, scale)]
 
     def local_pieces(self, key_ids: Sequence[int], tensors: Sequence[Tensor]) -> tuple[list[int], list[Tensor]]:
         """The keys and tensors, with this rank's piece in place of each DTensor."""
@@ -84,6 +94,10 @@ class Rows:
     def add(self, tag: str, value: Value, scale: Value = 1.0) -> None:
         """Adds `value / scale` to a scalar. Only a tensor takes a scale."""
         self._add_scalar(tag, value, scale, adds=True)
+
+    def signal(self, name: str, value: Value = 1.0) -> None:
+        """Tells the rules something about this step. Values of one name add up."""
+        self._add_scalar(SIGNAL + name, value, 1.0, adds=True)
 
     def extend(self, later: Rows) -> None:
         self._earlier += later._earlier
@@ -121,8 +135,8 @@ class Rows:
                 taken[position] = replace(call)  # it is still in flight, and may change yet
         return tuple(taken)
 
-    def _measure_any(self, key_id: int, tensor: Tensor, scale: Value) -> Tensor | None:
-        """Returns the part of the tensor that was measured, if any was."""
+    def _measure_any(self, key_id: int, tensor: Tensor, scale: Value) -> tuple[Tensor, bytes | None] | None:
+        """Returns the part of the tensor that was measured, if any was, and its row if that is on the host."""
         if (local := self._recorder.pieces.of(key_id, tensor)) is None:
             return None
         local, is_filled = torch_private.as_awaited(local) or (local, True)
@@ -136,7 +150,10 @@ class Rows:
             return None
         count = len(block) // _ROW_BYTES if type(block) is bytes else len(block)
         self._blocks.append(((key_id,) * count, block))
-        return local
+        if count == 1 and isinstance(block, Tensor) and block.is_cpu and block.dtype == torch.float64:
+            with torch_private.unobserved():
+                return local, block.numpy().tobytes()
+        return local, block if type(block) is bytes and count == 1 else None
 
     def _measure_late(self, key_id: int, tensor: Tensor, scale: Value) -> None:
         rows = self
@@ -151,11 +168,6 @@ class Rows:
             self._leave_out(reason, tag)
         else:
             self._scalars.append((tag, copy, adds))
-
-    def _count_bins(self, key_id: int, tensor: Tensor, scale: Value) -> None:
-        wanted, table = self._recorder.wants_histogram, self._recorder.key_table
-        if wanted and table.is_key_listed(key_id) and wanted(table.keys[key_id]):
-            self._histograms += [(key_id, counts) for counts in self._kernels.histogram(tensor, scale)]
 
     def _leave_out(self, reason: Unmeasurable, name: str) -> None:
         example = f", such as {quoted(name)}," if name else ""

@@ -10,6 +10,7 @@ from monitor.records import Frame
 
 FIRST_STEPS = 100
 LAST_STEPS = 10
+STEPS_AFTER_AN_ALERT = 10
 
 
 class Thinning:
@@ -37,6 +38,11 @@ class Thinning:
             return frame
         self._recent.append(frame.only_rows())
         return frame.without_rows()
+
+    def keep_around(self, step: int) -> list[Frame]:
+        """Returns the rows held back from before the step. Those of the next steps will not be."""
+        self._dense_until = max(self._dense_until, step + STEPS_AFTER_AN_ALERT + 1)
+        return self.release()
 
     def release(self) -> list[Frame]:
         """The rows held back from the last steps, for when these turn out to matter."""

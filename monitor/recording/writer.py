@@ -1,4 +1,4 @@
-"""The writer thread, and the bounded queue before it. Nothing that training calls here waits."""
+"""The writer thread, and the bounded queue before it. Handing over a step never waits."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from monitor.alerts import Alert
 from monitor.recording.frames import PendingStep, build_frame
 from monitor.recording.outlets import Outlets
 from monitor.records import Attempt, Frame, Sink
@@ -20,6 +21,8 @@ FLUSH_SECONDS = 1.0
 QUIET_SECONDS, QUIET_STEPS = 30.0, 10
 #: How long `flush` and `close` wait for a writer that gets nowhere.
 PATIENCE_SECONDS = 20.0
+#: How long `alerts.stop_on` waits for the rules. It does not wait again until they have caught up.
+RULE_PATIENCE_SECONDS = 2.0
 
 
 class Writer:
@@ -39,6 +42,9 @@ class Writer:
         self._dropped_steps = 0
         self._newest: Frame | None = None
         self._flush_at = self._quiet_at = 0.0
+        self._judged = threading.Condition()
+        self._judged_before = self._submitted_step = -1
+        self._rule_patience = RULE_PATIENCE_SECONDS
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="trainermon-writer", daemon=True)
         self._thread.start()
@@ -55,7 +61,16 @@ class Writer:
             return
         size = max(pending.size, STEP_ROWS)
         self._rows_submitted += size
+        self._submitted_step = pending.step
         self._queue.put((pending, size))
+
+    def take_stopping_alert(self) -> Alert | None:
+        """For `alerts.stop_on` only. Waits a moment for the rules to have seen all but the newest step."""
+        with self._judged:
+            is_prompt = self._judged.wait_for(lambda: self._judged_before >= self._submitted_step, self._rule_patience)
+        self._rule_patience = RULE_PATIENCE_SECONDS * is_prompt
+        alert, self._outlets.stopping_alert = self._outlets.stopping_alert, None
+        return alert
 
     def flush(self) -> None:
         flushed = threading.Event()
@@ -107,7 +122,8 @@ class Writer:
             self._release_newest()
             if item is None:
                 break
-            self._flush_sinks()
+            self._outlets.flush(is_asked_for=True)
+            self._outlets.settle()
             item.set()
         self._outlets.close()
         self._stopped.set()
@@ -122,11 +138,14 @@ class Writer:
         for sampler in pending.samplers:
             with self._outlets.guarded(sampler.__qualname__.partition(".")[0]):
                 sampled.update(sampler())
-        frame = build_frame(pending, sampled, self._has_other_ranks, self._notes.has_failed)
-        if self._newest is not None and self._newest.step == frame.step:
-            frame = replace(self._newest, scalars={**self._newest.scalars, **frame.scalars})
-        else:
+        if self._newest is not None and self._newest.step != pending.step:
             self._release_newest()
+        with self._judged:
+            self._judged_before = pending.step
+            self._judged.notify()
+        frame = build_frame(pending, sampled, self._has_other_ranks, self._notes.has_failed)
+        if self._newest is not None:
+            frame = replace(self._newest, scalars={**self._newest.scalars, **frame.scalars})
         self._newest = frame
         step_seconds = frame.scalars.get("overview/step_seconds", 0.0)
         self._quiet_at = time.monotonic() + max(QUIET_SECONDS, QUIET_STEPS * step_seconds)

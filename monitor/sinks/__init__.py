@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from monitor.records import Attempt, Sink
 from monitor.registry import Registry
+from monitor.sinks.alerts import AlertSink
 from monitor.sinks.tensorboard import TensorBoardSink
 from monitor.store.writer import StoreWriter
 
@@ -23,3 +24,4 @@ def sink(cls: SinkClass) -> SinkClass:
 
 SINKS.add(StoreWriter)
 SINKS.add(TensorBoardSink)
+SINKS.add(AlertSink)

@@ -14,7 +14,7 @@ from monitor import torch_private
 from monitor.records import Attempt, Frame
 from monitor.resources import read_resource
 from monitor.store.layout import rank_folder
-from monitor.summaries import FAST_CHECKSUM, EventFile, SummaryEncoder
+from monitor.summaries import FAST_CHECKSUM, EventFile, SummaryEncoder, alert_text
 
 
 def custom_scalars_layout(statistics: Collection[str]) -> dict[str, dict[str, list[object]]]:
@@ -73,6 +73,10 @@ class TensorBoardSink:
         if frame.scalars or len(frame.key_ids):
             summary = self._encoder.encode(frame)
             torch_private.file_writer_of(self._writer).add_summary(summary, frame.step, frame.wall_time)
+        if frame.alerts:
+            torch_private.file_writer_of(self._writer).add_summary(
+                alert_text(frame.alerts), frame.step, frame.wall_time
+            )
         if frame.notes:
             # Indented, Markdown shows it as it is.
             text = "\n".join(f"    {note}" for note in frame.notes)

@@ -15,6 +15,8 @@ Indices = NDArray[np.integer[Any]]
 #: A mean and a deviation, unlike sums, neither overflow nor cancel.
 COLUMNS = ("count", "nans", "infs", "zeros", "min", "max", "mean", "std")
 COUNTS = slice(0, 4)
+#: In the bytes of a row: where `nans` and `infs` are, and what is there if both are 0.
+NONFINITE_AT, NONE_NONFINITE = 8, bytes(16)
 
 
 class _ColumnOf:
@@ -70,6 +72,18 @@ class Moments:
         firsts = order[starts]
         by_appearance = np.argsort(firsts)
         return keys[firsts[by_appearance]], self[order].merged_runs(starts)[by_appearance]
+
+    @np.errstate(all="ignore")
+    def first_to_stand_out(self, keys: Indices) -> Indices:
+        """For each row of `merged_by`: its first part that is not finite, or else its first large one."""
+        size = np.where(self.nans + self.infs > 0, np.inf, np.maximum(self.max, -self.min))
+        largest, rows = np.full(keys.max() + 1, -np.inf), np.arange(len(keys))
+        np.maximum.at(largest, keys, size)
+        first, first_large = np.full((2, len(largest)), len(keys))
+        np.minimum.at(first, keys, rows)
+        np.minimum.at(first_large, keys, np.where(size >= largest[keys] / 8, rows, len(keys)))
+        found: Indices = first_large[keys[first[keys] == rows]]
+        return found
 
     @np.errstate(all="ignore")
     def merged_runs(self, starts: Indices) -> Moments:

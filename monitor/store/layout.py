@@ -13,16 +13,23 @@ import pyarrow as pa
 
 from monitor.notes import quoted
 from monitor.stats import COLUMNS
+from monitor.store.files import write_json
 
 FORMAT_VERSION = 1
 MANIFEST = "trainermon.json"
 ATTEMPT_FILE = "attempt.json"
 #: An empty file, there once the attempt has been closed.
 ENDED_FILE = "ended"
+#: An alert a line, as JSON. A later line with the same identity replaces an earlier one.
+ALERTS_FILE = "alerts.jsonl"
+#: In a rank's folder, and replaced every second.
+HEARTBEAT_FILE = "heartbeat.json"
+#: An empty file for each alert that some rank has taken to the webhook.
+POSTED_FOLDER = "posted"
 #: The TensorBoard run of all ranks together.
 MERGED_FOLDER = "merged"
 SEGMENT_STEPS = 5000
-#: The one name in `portions` that is not a portion's: when the step ended, in seconds since 1970.
+#: In `portions` and `signals`: when the step ended, in seconds since 1970.
 WALL_TIME = "wall_time"
 
 _TEXT = pa.dictionary(pa.int32(), pa.string())
@@ -36,6 +43,7 @@ SCHEMAS = {
             "key": _TEXT,
             "shard": pa.int32(),
             "shards": pa.int32(),
+            "onset": pa.int32(),
             "moments": pa.list_(pa.float64(), len(COLUMNS)),
         }
     ),
@@ -53,6 +61,7 @@ SCHEMAS = {
         }
     ),
     "portions": _NAMED_VALUES,
+    "signals": _NAMED_VALUES,
     "notes": pa.schema({"step": pa.int64(), "message": _TEXT}),
     # Written last, so a step that has its scalars has everything else.
     "scalars": _NAMED_VALUES,
@@ -104,6 +113,15 @@ def numbered_folders(parent: str | Path, prefix: str) -> dict[int, str]:
     pattern = re.compile(rf"{prefix}(0|[1-9][0-9]{{0,8}})")
     found = ((pattern.fullmatch(entry.name), entry) for entry in os.scandir(parent))
     return dict(sorted((int(match[1]), entry.path) for match, entry in found if match and entry.is_dir()))
+
+
+def write_manifest(run: Path, rank: int) -> None:
+    """Makes the folder a run, unless it is one."""
+    rank_folder(run, rank).mkdir(parents=True, exist_ok=True)
+    if (run / MANIFEST).exists():
+        check_manifest(run)
+    else:
+        write_json(run / MANIFEST, {"format_version": FORMAT_VERSION})
 
 
 def check_manifest(run: Path) -> None:

@@ -6,10 +6,12 @@ import json
 import os
 import sys
 from collections import defaultdict
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from monitor.alerts import Alert
 from monitor.notes import quoted
 from monitor.store import layout
 from monitor.store.filters import NumberFilter
@@ -31,6 +33,20 @@ class StoredAttempt:
     superseded_from: int = sys.maxsize
     files: dict[str, list[tuple[Segment, os.DirEntry[str]]]] = field(default_factory=dict)
     streams: dict[str, Stream] = field(default_factory=dict)
+    has_alerts: bool = False
+
+    def alerts(self) -> list[Alert]:
+        """Those that its rank raised while training, and that still stand."""
+        found = {}
+        try:
+            lines = Path(self.folder, layout.ALERTS_FILE).read_bytes().splitlines() if self.has_alerts else []
+        except OSError as error:
+            raise RunError(f"{quoted(error.filename)} cannot be read: {error.strerror}.") from None
+        for line in lines:
+            with suppress(KeyError, TypeError, ValueError):  # a kill may have cut the last line short
+                alert = Alert.from_json(json.loads(line))
+                found[alert.identity] = replace(alert, last_step=min(alert.last_step, self.superseded_from - 1))
+        return [alert for alert in found.values() if alert.step < self.superseded_from]
 
     def streams_of(self, table: str, steps: NumberFilter) -> list[tuple[Segment, Stream]]:
         """Those that may hold wanted steps, in the order they were written. The others' indexes are let go."""
@@ -96,7 +112,7 @@ class Surveyor:
         identity = folder, description.inode(), description.stat().st_mtime_ns
         attempt = self._known[identity] = known.get(identity) or _described(folder, rank, description.path)
         attempt.ended_at = entries[layout.ENDED_FILE].stat().st_mtime if layout.ENDED_FILE in entries else None
-        attempt.files = defaultdict(list)
+        attempt.files, attempt.has_alerts = defaultdict(list), layout.ALERTS_FILE in entries
         for segment, name in sorted((segment, name) for name in entries if (segment := Segment.parse(name))):
             attempt.files[segment.table].append((segment, entries[name]))
         return attempt

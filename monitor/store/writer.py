@@ -17,12 +17,13 @@ import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
 from monitor import __version__
+from monitor.alerts import Alert
 from monitor.notes import quoted
 from monitor.records import Attempt, Collective, Frame, Place
 from monitor.stats import COLUMNS
 from monitor.stats.moments import Indices
 from monitor.store import layout
-from monitor.store.files import replacing
+from monitor.store.files import append_whole, write_json
 from monitor.store.streams import StreamWriter, Texts, as_arrow
 
 
@@ -37,7 +38,10 @@ class StoreWriter:
         self._streams = {table: StreamWriter(table) for table in layout.SCHEMAS}
         self._texts: dict[tuple[str, str], Texts] = defaultdict(Texts)
         #: The small tables' rows wait here, to go into one batch at each flush.
-        self._values: dict[str, list[tuple[int, Mapping[str, float]]]] = {"scalars": [], "portions": []}
+        self._values: dict[str, list[tuple[int, Mapping[str, float]]]] = {
+            table: [] for table in ("scalars", "portions", "signals")
+        }
+        self._alerts: dict[object, Alert] = {}
         self._collectives: list[Collective] = []
 
     def write(self, frame: Frame) -> None:
@@ -45,8 +49,11 @@ class StoreWriter:
             keys, table = self._texts["stats", "key"], frame.key_table
             keys.extend([f"{kind}/{name}" for kind, name in table.keys[len(keys) :]])
             shares = map(as_arrow, table.shares.columns(frame.key_ids))
+            onsets = (np.arange(rows) if frame.onsets is None else frame.onsets).astype(np.int32)
             moments = pa.FixedSizeListArray.from_arrays(as_arrow(frame.moments.matrix), len(COLUMNS))
-            self._add("stats", np.full(rows, frame.step), keys.column(frame.key_ids), *shares, moments)
+            self._add(
+                "stats", np.full(rows, frame.step), keys.column(frame.key_ids), *shares, as_arrow(onsets), moments
+            )
         if frame.notes:
             messages = self._texts["notes", "message"].encode(list(frame.notes))
             self._add("notes", np.full(len(frame.notes), frame.step), messages)
@@ -54,7 +61,10 @@ class StoreWriter:
             self._values["scalars"].append((frame.step, frame.scalars))
         if self._attempt.world_size > 1 and frame.scalars:
             self._values["portions"].append((frame.step, {layout.WALL_TIME: frame.wall_time, **frame.portions}))
+        if frame.signals:
+            self._values["signals"].append((frame.step, {layout.WALL_TIME: frame.wall_time, **frame.signals}))
         self._collectives += frame.collectives
+        self._alerts.update({alert.identity: alert for alert in (*frame.alerts, *frame.updated_alerts)})
 
     def flush(self) -> None:
         self._batch_values()
@@ -63,6 +73,7 @@ class StoreWriter:
         try:
             if not self._has_manifest:
                 self._write_manifest()
+            self._write_alerts()
             for stream in self._streams.values():
                 if stream.pending:
                     stream.flush(self._claimed_folder())
@@ -77,6 +88,14 @@ class StoreWriter:
     def close(self) -> None:
         if self._folder is not None:
             (self._folder / layout.ENDED_FILE).touch()
+
+    def _write_alerts(self) -> None:
+        """They wait for as long as writing fails."""
+        if self._alerts:
+            path = self._claimed_folder() / layout.ALERTS_FILE
+            lines = "".join(json.dumps(alert.as_json()) + "\n" for alert in self._alerts.values())
+            append_whole(path, lines.encode(), is_new=not path.exists())
+            self._alerts.clear()
 
     def _batch_values(self) -> None:
         waiting, self._values = self._values, {table: [] for table in self._values}
@@ -115,12 +134,7 @@ class StoreWriter:
         self._streams[table].pending.append(batch)
 
     def _write_manifest(self) -> None:
-        run = self._attempt.folder
-        layout.rank_folder(run, self._attempt.rank).mkdir(parents=True, exist_ok=True)
-        if (run / layout.MANIFEST).exists():
-            layout.check_manifest(run)
-        else:
-            _write_json(run / layout.MANIFEST, {"format_version": layout.FORMAT_VERSION})
+        layout.write_manifest(self._attempt.folder, self._attempt.rank)
         self._has_manifest = True
         if self._folder is not None and not (self._folder / layout.ATTEMPT_FILE).exists():
             self._folder.mkdir(exist_ok=True)
@@ -154,16 +168,10 @@ class StoreWriter:
             "started": self._started,
             "host": socket.gethostname(),
             "trainermon": __version__,
-            # A webhook's address under `alerts` would be a secret.
-            "config": attempt.config.model_dump(mode="json", exclude={"alerts"}),
+            "config": attempt.config.model_dump(mode="json"),
         }
-        _write_json(folder / layout.ATTEMPT_FILE, description)
+        write_json(folder / layout.ATTEMPT_FILE, description)
 
 
 def _column(calls: list[Collective], name: str, dtype: DTypeLike) -> NDArray[Any]:
     return np.fromiter(map(attrgetter(name), calls), dtype, len(calls))
-
-
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    with replacing(path) as temporary:
-        temporary.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Sequence
 
 import numpy as np
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
+from tensorboard.compat.proto.tensor_pb2 import TensorProto
 
-from monitor.records import Frame, Key
+from monitor.alerts import Alert
+from monitor.notes import printable
+from monitor.records import FEATURE_KINDS, Frame, Key
 from monitor.stats import compute
 from monitor.stats.histograms import buckets
 
@@ -20,7 +24,18 @@ def _encodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-class SummaryEncoder:
+def alert_text(alerts: Sequence[Alert], title: str = "") -> Summary:
+    """For the Text tab. Indented, Markdown shows it as it is."""
+    lines = [line for each in alerts for line in (f"{each.severity}: {each.rule} at {each}", f"Try: {each.advice}")]
+    text = "\n".join(f"    {part}" for line in lines for part in textwrap.wrap(printable(line), 110))
+    summary = Summary()
+    value = summary.value.add(tag=f"trainermon/alerts{f'/{title}' * bool(title)}/text_summary")
+    value.metadata.plugin_data.plugin_name = "text"
+    value.tensor.CopyFrom(TensorProto(dtype="DT_STRING", string_val=[_encodable(text).encode()]))
+    return summary
+
+
+class _RowEncoder:
     """Encoded messages join by concatenation, and a value's last four bytes are its number.
 
     So each key is encoded once, and a step only joins those bytes and writes its numbers into them.
@@ -31,17 +46,7 @@ class SummaryEncoder:
         self._templates = np.empty((0, len(self._statistics)), object)
         self._lengths = np.empty((0, len(self._statistics)), np.int64)
 
-    @np.errstate(over="ignore")
-    def encode(self, frame: Frame) -> Summary:
-        summary = Summary.FromString(self._encode_rows(frame))
-        numbers = np.array(list(frame.scalars.values()), np.float32).tolist()
-        for tag, number in zip(frame.scalars, numbers, strict=True):
-            summary.value.add(tag=_encodable(tag), simple_value=number)
-        if frame.histograms:
-            self._add_histograms(frame, summary)
-        return summary
-
-    def _encode_rows(self, frame: Frame) -> bytes:
+    def encode(self, frame: Frame) -> bytes:
         if not (len(frame.key_ids) and self._statistics):
             return b""
         self._add_templates(frame.key_table.keys[len(self._templates) :])
@@ -58,6 +63,33 @@ class SummaryEncoder:
         templates = [Summary(value=[value]).SerializeToString() for value in values]
         self._templates = np.vstack([self._templates, np.array(templates, object).reshape(len(keys), -1)])
         self._lengths = np.vstack([self._lengths, np.array(list(map(len, templates))).reshape(len(keys), -1)])
+
+
+class SummaryEncoder:
+    def __init__(self, statistics: Sequence[str]) -> None:
+        self._plain = _RowEncoder(statistics)
+        self._features = {each: _RowEncoder(each) for each in dict.fromkeys(FEATURE_KINDS.values())}
+
+    @np.errstate(over="ignore")
+    def encode(self, frame: Frame) -> Summary:
+        summary = Summary.FromString(self._encode_rows(frame) if len(frame.key_ids) else b"")
+        numbers = np.array(list(frame.scalars.values()), np.float32).tolist()
+        for tag, number in zip(frame.scalars, numbers, strict=True):
+            summary.value.add(tag=_encodable(tag), simple_value=number)
+        if frame.histograms:
+            self._add_histograms(frame, summary)
+        return summary
+
+    def _encode_rows(self, frame: Frame) -> bytes:
+        table = frame.key_table
+        if not (present := {table.code_of(kind): each for kind, each in FEATURE_KINDS.items()}).keys() - {-1}:
+            return self._plain.encode(frame)
+        codes = table.kind_codes(frame.key_ids)
+        parts = [self._plain.encode(frame.with_rows(~np.isin(codes, list(present))))]
+        for statistics, encoder in self._features.items():
+            chosen = [code for code, each in present.items() if each == statistics]
+            parts.append(encoder.encode(frame.with_rows(np.isin(codes, chosen))))
+        return b"".join(parts)
 
     @staticmethod
     def _add_histograms(frame: Frame, summary: Summary) -> None:

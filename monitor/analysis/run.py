@@ -1,15 +1,23 @@
-"""`open_run`: a run's statistics, scalars and collectives as Arrow tables."""
+"""`open_run`: a run's statistics, scalars and collectives as Arrow tables, and its alerts."""
 
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from monitor.notes import quoted
+from monitor.alerts import Alert
+from monitor.analysis.findings import Findings
+from monitor.config import load_config
+from monitor.config.alerts import AlertOptions
+from monitor.heartbeat import BEAT_SECONDS, STUCK_SECONDS, Heartbeat
+from monitor.notes import Notes, quoted
+from monitor.rules import RULES, diagnose
 from monitor.stats import STATISTICS, Moments, compute
 from monitor.store import layout, queries
 from monitor.store.filters import NumberFilter, Numbers, Words, word_pattern
@@ -20,6 +28,7 @@ from monitor.store.streams import as_arrow
 from monitor.store.survey import StoredAttempt, Surveyor
 from monitor.store.windows import Window, read_windows
 
+HANG_SECONDS = 15.0
 _SCALARS = pa.schema([("step", pa.int64()), ("rank", pa.int64()), ("name", pa.string()), ("value", pa.float64())])
 
 
@@ -40,6 +49,7 @@ class Run:
         except OSError as error:
             raise RunError(f"{quoted(path)} cannot be read: {error.strerror}.") from None
         self._surveyor = Surveyor(path)
+        self._notes = Notes()
 
     def __repr__(self) -> str:
         return f"open_run({str(self.path)!r})"
@@ -158,9 +168,44 @@ class Run:
         windows = read_windows(self._attempts(None), "notes", NumberFilter(None, "steps"), labels)
         return pa.concat_tables(_as_table(window, labels) for window in windows)
 
+    def last_step(self) -> int:
+        """The last that any rank has written. -1 if there is none."""
+        return max((attempt.last_step() for attempt in self._attempts(None)), default=-1)
+
+    def alerts(self, wait: bool = False) -> list[Alert]:
+        """Every alert, from cause to effect: each rank's own, those across ranks, and those of a hang.
+
+        Args:
+            wait: If a live job has only just stopped, give it the few seconds that tell a hang from a slow step.
+        """
+        deadline = time.monotonic() + HANG_SECONDS * wait
+        while True:
+            findings = Findings(self.path, self._notes)
+            alerts = findings.alerts(self._attempts(None))
+            is_told = any(RULES[each.rule].has("check_heartbeats") for each in alerts if each.rule in RULES)
+            if is_told or time.monotonic() >= deadline or not _is_stalling(findings.beats):
+                return alerts
+            time.sleep(BEAT_SECONDS)
+
+    def diagnose(self) -> Alert | None:
+        """The one alert that is the root cause."""
+        return diagnose(self.alerts()).verdict
+
+    def replay(self, alerts: AlertOptions | Mapping[str, Any] | None = None) -> list[Alert]:
+        """Runs the rules again on the stored steps, with a config's `alerts` in place of the run's own."""
+        options = None if alerts is None else load_config(alerts=alerts).alerts
+        return Findings(self.path, self._notes, options).replayed(self._attempts(None))
+
     def _attempts(self, ranks: Numbers) -> list[StoredAttempt]:
         wanted = NumberFilter(ranks, "ranks")
         return [attempt for attempt in self._surveyor.survey() if attempt.rank in wanted]
+
+
+def _is_stalling(beats: list[Heartbeat]) -> bool:
+    """Some ranks of a live job are stuck, or have fallen silent."""
+    running = [beat for beat in beats if not beat.has_closed]
+    is_live = len(beats) > 1 and any(beat.age_seconds < STUCK_SECONDS for beat in running)
+    return is_live and any(max(beat.idle_seconds, beat.age_seconds) >= 1.5 * BEAT_SECONDS for beat in running)
 
 
 def _as_table(window: Window, labels: Mapping[str, Labels]) -> pa.Table:

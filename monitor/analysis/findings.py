@@ -1,0 +1,110 @@
+"""All alerts of a run: those that its ranks raised, and those that show only when ranks are compared."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+
+from monitor.alerts import Alert
+from monitor.config.alerts import AlertOptions
+from monitor.heartbeat import Heartbeat
+from monitor.notes import Notes
+from monitor.rules import Judge, in_order
+from monitor.rules.job import JobFacts, JobSteps
+from monitor.store import queries
+from monitor.store.filters import NumberFilter
+from monitor.store.frames import stored_frames
+from monitor.store.heartbeats import read_heartbeats
+from monitor.store.labels import Labels
+from monitor.store.survey import StoredAttempt
+from monitor.store.windows import read_windows
+
+#: Facts about each parameter, which no rule over a job reads, and of which a large job has millions.
+_OF_ONE_RANK = tuple(
+    f"fact/{fact}/" for fact in ("trained", "narrow", "beta2", "eps", "rectifier", "evaluating", "float16")
+)
+
+
+class Findings:
+    """Follows a run. Each call of `alerts` reads only the steps that are new.
+
+    Args:
+        options: In place of those that the run was recorded with.
+    """
+
+    def __init__(self, run: Path, notes: Notes, options: AlertOptions | None = None) -> None:
+        self.beats: list[Heartbeat] = []
+        self._run, self._notes, self._options = run, notes, options
+        self._jobs: dict[tuple[int, int, int], _Job] = {}
+
+    def alerts(self, attempts: Sequence[StoredAttempt], ready: int | None = None) -> list[Alert]:
+        """Ranks are compared up to the step `ready`, by default all the way."""
+        found = [alert for attempt in attempts for alert in attempt.alerts()]
+        return in_order([*found, *self._across_ranks(attempts, ready), *self._of_heartbeats(attempts)])
+
+    def replayed(self, attempts: Sequence[StoredAttempt]) -> list[Alert]:
+        """As `alerts`, but with each rank's own rules run again on what was stored."""
+        found = []
+        for attempt in attempts:
+            judge = self._judge_for(attempt)
+            for frame in stored_frames(attempt):
+                judge.check(frame, attempt.rank)
+            found += judge.alerts
+        return in_order([*found, *self._across_ranks(attempts, None), *self._of_heartbeats(attempts)])
+
+    def _judge_for(self, attempt: StoredAttempt | None) -> Judge:
+        options = self._options or AlertOptions.from_stored(attempt and attempt.config.get("alerts"))
+        return Judge(options.rule_options(), self._notes.failure)
+
+    def _across_ranks(self, attempts: Sequence[StoredAttempt], ready: int | None) -> list[Alert]:
+        by_job: dict[tuple[int, int, int], list[StoredAttempt]] = defaultdict(list)
+        for attempt in attempts:
+            if attempt.world_size > 1:
+                by_job[attempt.job, attempt.first_step, attempt.superseded_from].append(attempt)
+        self._jobs = {key: self._jobs.get(key) or _Job(self._judge_for(each[0])) for key, each in by_job.items()}
+        for key, job in self._jobs.items():
+            job.catch_up(by_job[key], ready)
+        return [alert for job in self._jobs.values() for alert in job.judge.alerts]
+
+    def _of_heartbeats(self, attempts: Sequence[StoredAttempt]) -> list[Alert]:
+        self.beats = read_heartbeats(self._run)
+        newest = max(attempts, key=lambda attempt: attempt.job, default=None)
+        return self._judge_for(newest).check_heartbeats(self.beats) if self.beats else []
+
+
+class _Job:
+    def __init__(self, judge: Judge) -> None:
+        self.judge = judge
+        self._facts = JobFacts()
+        self._next_step = 0
+
+    def catch_up(self, attempts: list[StoredAttempt], ready: int | None) -> None:
+        stop = min(max(attempt.last_step() for attempt in attempts), np.inf if ready is None else ready) + 1
+        if stop <= self._next_step:
+            return
+        names = Labels(lambda name: not name.startswith(_OF_ONE_RANK))
+        steps = NumberFilter(range(self._next_step, int(stop)), "steps")
+        for window in read_windows(attempts, "signals", steps, {"name": names}):
+            if len(window):
+                differing = partial(_differing_weights, attempts)
+                self.judge.check_job(JobSteps(window.columns, names.texts, self._facts, differing))
+        self._next_step = int(stop)
+
+
+def _differing_weights(attempts: list[StoredAttempt], step: int, ranks: Sequence[int]) -> list[str]:
+    chosen = [attempt for attempt in attempts if attempt.rank in ranks]
+    span, keys = 2 * int(chosen[0].config.get("write_every", 1)), queries.key_labels("weight", None)
+    rows: dict[tuple[int, int], list[bytes]] = defaultdict(list)
+    for window in read_windows(chosen, "stats", NumberFilter(range(step, step + span), "steps"), {"key": keys}):
+        columns = window.columns
+        for at, key, moments in zip(columns["step"].tolist(), columns["key"].tolist(), columns["moments"], strict=True):
+            rows[at, key].append(moments.tobytes())
+    for _, of_step in groupby(sorted(rows), key=lambda pair: pair[0]):
+        if differing := [keys.texts[pair[1]].partition("/")[2] for pair in of_step if len(set(rows[pair])) > 1]:
+            return differing
+    return []

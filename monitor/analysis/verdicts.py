@@ -1,0 +1,43 @@
+"""A diagnosis in words."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Sequence
+
+from monitor.alerts import Alert
+from monitor.notes import printable
+from monitor.rules import Diagnosis
+
+MAX_LISTED = 10
+
+
+def headline(alert: Alert) -> str:
+    return printable(f"{alert.severity}: {alert.rule} at {alert}")
+
+
+def in_words(diagnosis: Diagnosis, width: int, lists_all: bool = False) -> str:
+    def wrapped(text: str, indent: str = "") -> str:
+        wrapper = textwrap.TextWrapper(width, indent, 2 * indent, break_long_words=False, break_on_hyphens=False)
+        return wrapper.fill(printable(text))
+
+    def section(title: str, alerts: Sequence[Alert]) -> list[str]:
+        shown = alerts if lists_all else alerts[:MAX_LISTED]
+        more = [f"  and {len(alerts) - len(shown):,} more; --all lists them"] * (len(shown) < len(alerts))
+        return ["", title, *(wrapped(headline(alert), "  ") for alert in shown), *more] if alerts else []
+
+    verdict = diagnosis.verdict
+    if verdict is None:
+        lines = ["No fault found."]
+        for note in diagnosis.others[:MAX_LISTED]:
+            lines += ["", wrapped(headline(note)), *(f"  {printable(line)}" for line in note.evidence)]
+        return "\n".join(lines)
+    later = diagnosis.later_findings
+    follow = f"{later:,} later finding{' follows' if later == 1 else 's follow'} from it. " * bool(later)
+    seen = (
+        f"steps {verdict.since} to {verdict.last_step}" if verdict.last_step > verdict.since else f"step {verdict.step}"
+    )
+    evidence = [f"{verdict.severity}: {verdict.rule}, seen in {seen}", *verdict.evidence]
+    lines = [wrapped(str(verdict)), wrapped(f"{follow}Try: {verdict.advice}"), "", "Evidence"]
+    lines += [f"  {printable(line)}" for line in evidence]
+    return "\n".join([*lines, *section("Effects", diagnosis.effects), *section("Also found", diagnosis.others)])

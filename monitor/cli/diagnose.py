@@ -1,0 +1,45 @@
+"""`trainermon diagnose RUN`"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import shutil
+
+from monitor.analysis.run import Run, open_run
+from monitor.analysis.verdicts import in_words
+from monitor.cli.arguments import add_json, add_run
+from monitor.config import load_config
+from monitor.rules import diagnose
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run(parser)
+    parser.add_argument("--all", action="store_true", help="list every alert")
+    parser.add_argument("--replay", action="store_true", help="run the rules again, on the stored steps")
+    parser.add_argument("-c", "--config", help="replay with the `alerts` of this YAML or JSON file")
+    add_json(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    run = open_run(arguments.run)
+    if arguments.replay or arguments.config:
+        alerts = run.replay(load_config(arguments.config).alerts if arguments.config else None)
+    else:
+        alerts = run.alerts(wait=True)
+    diagnosis = diagnose(alerts)
+    verdict = diagnosis.verdict
+    if arguments.json:
+        print(json.dumps({"verdict": verdict and verdict.as_json(), "alerts": [each.as_json() for each in alerts]}))
+    else:
+        print(in_words(diagnosis, min(shutil.get_terminal_size().columns, 120), arguments.all))
+        if verdict is None:
+            print(_what_was_checked(run))
+    return int(verdict is not None and verdict.severity != "note")
+
+
+def _what_was_checked(run: Run) -> str:
+    last, ranks = run.last_step(), len(run.ranks())
+    if last < 0:
+        return "The run has no finished step yet."
+    return f"The run has {ranks:,} rank{'s' * (ranks != 1)}, and has got to step {last:,}."

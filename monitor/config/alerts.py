@@ -1,0 +1,139 @@
+"""The config's `alerts`: each rule's options under its name, and where alerts go."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    SecretStr,
+    TypeAdapter,
+    ValidationError,
+    create_model,
+    model_validator,
+)
+
+from monitor.alerts import SEVERITIES, Alert
+from monitor.config.section import Section, tidy_keys
+from monitor.config.values import as_word, as_words
+from monitor.notes import did_you_mean, quoted
+from monitor.rules import RULES, Options
+from monitor.rules.thresholds import Limit, check_tag
+
+
+def check_webhook(url: str) -> str:
+    """The message never has the URL, which is a secret."""
+    url = url.strip()
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not (is_valid and url.isascii() and url.isprintable() and " " not in url):
+        raise ValueError("should be a whole http or https URL, such as https://hooks.slack.com/services/...")
+    return url
+
+
+def _stoppable(word: str) -> str:
+    if word not in RULES and word not in SEVERITIES:
+        raise ValueError(f"{quoted(word)} is neither a rule nor a severity.{did_you_mean(word, [*RULES, *SEVERITIES])}")
+    if word in RULES and not RULES[word].has("check"):
+        raise ValueError(f"{word} compares ranks, so no rank can stop on it. `trainermon watch` reports it.")
+    return word
+
+
+def _tidied(given: Any) -> Any:
+    return (
+        {key: value for key, value in tidy_keys(given).items() if value is not None}
+        if isinstance(given, Mapping)
+        else given
+    )
+
+
+def _as_rule_options(given: Any) -> Any:
+    if isinstance(given, Mapping | BaseModel):
+        return _tidied(given)
+    if as_word(given) in SEVERITIES:
+        return {"severity": given}
+    try:
+        return {"enabled": TypeAdapter(bool).validate_python(given)}
+    except ValidationError:
+        raise ValueError("should be true, false, a severity, or a mapping of options.") from None
+
+
+class _Delivery(Section):
+    enabled: bool = True
+    thresholds: dict[Annotated[str, AfterValidator(check_tag)], Annotated[Limit, BeforeValidator(_tidied)]] = Field(
+        default_factory=dict
+    )
+    """Limits by tag. A tag may be a glob."""
+    stop_on: Annotated[
+        tuple[Annotated[str, BeforeValidator(as_word), AfterValidator(_stoppable)], ...], BeforeValidator(as_words)
+    ] = ()
+    """Rules, or severities, whose first alert raises `TrainingStopped`. A severity brings the graver ones."""
+    webhook: (
+        Annotated[SecretStr, AfterValidator(lambda url: SecretStr(check_webhook(url.get_secret_value())))] | None
+    ) = Field(default=None, exclude=True)
+    callback: Callable[[Alert], object] | None = Field(default=None, exclude=True, repr=False)
+
+
+@functools.cache
+def _with_a_key_for(rules: tuple[tuple[str, type[Options]], ...]) -> type[_Delivery]:
+    """Users add rules after this module has loaded."""
+    keys: dict[str, Any] = {name: (Annotated[kind, BeforeValidator(_as_rule_options)], None) for name, kind in rules}
+    return create_model("alerts", __base__=_Delivery, **keys)
+
+
+def _current_schema() -> type[_Delivery]:
+    return _with_a_key_for(tuple((name, RULES[name].Options) for name in RULES))
+
+
+def keys_under(path: Sequence[str]) -> list[str]:
+    if not path:
+        return list(_current_schema().model_fields)
+    return list((RULES[path[0]].Options if path[0] in RULES else Limit).model_fields)
+
+
+class AlertOptions(_Delivery):
+    rules: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """What was given under the rules' names."""
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _gather_rules(cls, given: Any, validate: Any) -> Any:
+        if isinstance(given, cls) or (isinstance(given, Mapping) and not given):
+            return validate(given)
+        checked = _current_schema().model_validate(given)
+        own = {name: getattr(checked, name) for name in _Delivery.model_fields}
+        options = {name: getattr(checked, name) for name in checked.model_fields_set - own.keys()}
+        return validate(own | {"rules": {name: each.model_dump(exclude_unset=True) for name, each in options.items()}})
+
+    @classmethod
+    def from_stored(cls, stored: Any) -> AlertOptions:
+        """As a run's `attempt.json` has them. Rules that this process lacks are passed over."""
+        given = stored if isinstance(stored, Mapping) else {}
+        rules = {name: options for name, options in given.get("rules", {}).items() if name in RULES}
+        try:
+            return cls.model_validate({"enabled": given.get("enabled"), "thresholds": given.get("thresholds"), **rules})
+        except ValidationError:
+            return cls.model_validate({"enabled": given.get("enabled"), **rules})  # a threshold on a user's statistic
+
+    def rule_options(self) -> dict[str, Options]:
+        given = {name: self.rules.get(name, {}) for name in RULES if self.enabled}
+        if "threshold" in given:
+            given["threshold"] = {"enabled": bool(self.thresholds), **given["threshold"], "limits": self.thresholds}
+        return {name: RULES[name].Options(**options) for name, options in given.items()}
+
+    def stops_on(self, alert: Alert) -> bool:
+        return alert.rule in self.stop_on or any(
+            each in self.stop_on for each in SEVERITIES[SEVERITIES.index(alert.severity) :]
+        )
+
+    def without_secrets(self) -> AlertOptions:
+        return self.model_copy(update={"webhook": None, "callback": None})

@@ -1,0 +1,134 @@
+"""Trains with a fault planted, on as many processes as it needs."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import queue
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from monitor import TrainerMon, open_run
+from monitor.demo import rank_faults
+from monitor.demo.faults import FAULTS, Fault
+from monitor.demo.recipe import Recipe
+from monitor.demo.workloads import WORKLOADS
+
+__all__ = ["FAULTS", "Trial", "find_fault", "rank_faults"]
+
+#: Steps of training after a fault should have been found, for its effects to show.
+AFTERMATH = 25
+HANG_SECONDS = 60.0
+
+
+def find_fault(word: str) -> Fault | None:
+    """By its name, or else the first that a rule of that name finds."""
+    word = word.strip().lower().replace("-", "_")
+    word = "nonfinite" if word == "nan" else word
+    return FAULTS.get(word) or next((each for each in FAULTS.values() if each.rule == word), None)
+
+
+@dataclass
+class Trial:
+    fault_name: str
+    workload: str
+    config: Mapping[str, Any]
+    seed: int = 0
+    start_method: str = "spawn"
+    #: Once it has run: the name that the verdict should give, and how long a hang took to be named.
+    place: str = ""
+    hang_seconds: float | None = None
+
+    @property
+    def fault(self) -> Fault:
+        return FAULTS[self.fault_name]
+
+    @property
+    def steps(self) -> int:
+        return self.fault.at + self.fault.within + AFTERMATH
+
+    def losses(self) -> Iterator[float]:
+        """Runs it, and yields each step's loss on rank 0."""
+        return self.train_here() if self.fault.ranks == 1 else self._train_on_ranks()
+
+    def train_here(self, tell_place: Callable[[str], object] = len) -> Iterator[float]:
+        fault, recipe = self.fault, Recipe(WORKLOADS[self.workload], self.seed)
+        fault.prepare(recipe)
+        if fault.ranks > 1:
+            recipe.network = torch.nn.parallel.DistributedDataParallel(recipe.model)
+        with TrainerMon({"preset": fault.preset, **self.config}) as mon:
+            mon.monitor(recipe.network, recipe.optimizer)
+            while recipe.step < self.steps:
+                if recipe.step == fault.at:
+                    self.place = fault.plant(recipe)
+                    if fault.resumes:
+                        mon.close()
+                        mon.monitor(recipe.network, recipe.optimizer, step=recipe.step)
+                    tell_place(self.place)
+                yield recipe.train_step()
+
+    def _train_on_ranks(self) -> Iterator[float]:
+        with _job(self) as (processes, news):
+            last_news, is_planted = time.monotonic(), False
+            while any(process.is_alive() for process in processes) or not news.empty():
+                try:
+                    item = news.get(timeout=0.5)
+                except queue.Empty:
+                    if self.fault.hangs and is_planted and self._is_hang_named(last_news):
+                        return
+                    continue
+                last_news = time.monotonic()
+                if isinstance(item, str):
+                    self.place, is_planted = item, True
+                else:
+                    yield item
+            if self.fault.hangs:
+                self.hang_seconds = time.monotonic() - last_news
+            elif any(process.exitcode for process in processes):
+                raise RuntimeError("a rank of the demo has failed.")
+
+    def _is_hang_named(self, since: float) -> bool:
+        self.hang_seconds = time.monotonic() - since
+        return self.hang_seconds > HANG_SECONDS or any(
+            alert.rule == self.fault.rule for alert in open_run(self.config["output_dir"]).alerts()
+        )
+
+
+@contextmanager
+def _job(trial: Trial) -> Iterator[tuple[list[Any], Any]]:
+    context: Any = multiprocessing.get_context(trial.start_method)
+    news = context.Queue()
+    with tempfile.TemporaryDirectory() as folder:
+        store, ranks = Path(folder, "store").as_uri(), range(trial.fault.ranks)
+        processes = [context.Process(target=_train_rank, args=(trial, rank, store, news)) for rank in ranks]
+        try:
+            for process in processes:
+                process.start()
+            yield processes, news
+        finally:
+            for process in filter(lambda each: each.pid, processes):
+                process.kill()
+                process.join()
+
+
+def _train_rank(trial: Trial, rank: int, store: str, news: Any) -> None:
+    torch.set_num_threads(max(1, (os.cpu_count() or 1) // trial.fault.ranks))
+    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=trial.fault.ranks)
+    tell = news.put if rank == 0 else lambda _: None
+    try:
+        for loss in trial.train_here(tell):
+            tell(loss)
+    except RuntimeError:
+        if not trial.fault.hangs:
+            raise
+        sys.exit(1)  # the collective has failed, as it was meant to
+    dist.destroy_process_group()

@@ -1,0 +1,59 @@
+"""What a rank says of itself every second, whether or not its steps end."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from pydantic import BaseModel
+
+BEAT_SECONDS = 1.0
+#: Without progress for this long, a rank adds its stack and more of its collectives.
+STUCK_SECONDS = 3.0
+
+
+class Call(NamedTuple):
+    """One of a rank's last collectives. docs/collectives.md explains each field."""
+
+    op: str
+    group: str
+    members: str
+    seq: int
+    bytes: int
+    peer: int
+    site: str
+    observed: bool
+
+    @property
+    def is_p2p(self) -> bool:
+        return self.op in ("send", "recv")
+
+
+class Heartbeat(BaseModel):
+    rank: int
+    world_size: int
+    job: int
+    host: str
+    pid: int
+    #: With the pid, it tells the process from any other, also in another container.
+    process_started: float
+    #: The step that is open.
+    step: int
+    #: Since any hook of the monitor last ran.
+    idle_seconds: float = 0.0
+    #: Oldest first.
+    calls: list[Call] = []
+    #: Outermost first, as `path[line] function`. Only when stuck, or ended by an exception.
+    stack: list[str] = []
+    #: The innermost frame that is the user's.
+    site: str = ""
+    #: The stack ends in a collective, or in a backward pass, which may be waiting for one.
+    is_communicating: bool = False
+    has_closed: bool = False
+    #: It closed because its process was ending.
+    is_exiting: bool = False
+    error: str = ""
+
+    # The reader fills these in.
+    age_seconds: float = 0.0
+    #: None if the process is on another host.
+    is_process_alive: bool | None = None

@@ -1,0 +1,106 @@
+"""Each attention's largest logit and entropy, taken where its kernel is called, so that no model needs to change."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from monitor import torch_private
+from monitor.config.schema import FeatureOptions
+from monitor.kernels import features
+from monitor.loop import Call, Target
+from monitor.patching import SharedPatch
+from monitor.recording import Recorder
+from monitor.resources import read_resource
+
+Figures = Iterator[tuple[Tensor, Tensor]]
+
+
+class AttentionFeatures:
+    def __init__(self, options: FeatureOptions, target: Target, recorder: Recorder) -> None:
+        self._options, self._target, self._recorder = options, target, recorder
+        self._schedule = recorder.schedule(options, "attention_logit", "attention_entropy")
+        self._names: dict[int, str] = {}
+        self._last_output_size: object = None
+        self._is_measuring = False
+
+    def attach(self, stack: ExitStack) -> None:
+        self._target.calls.follow_when(self._schedule)
+        self._target.events.model_changed.subscribe(self._after_model_changed)
+        stack.enter_context(_KERNELS.joined(self))
+
+    def _after_model_changed(self) -> None:
+        self._names = {id(module): name for name, module in self._target.modules(self._options)}
+        for each in self._target.named_modules():
+            if torch_private.own_parameters(each.item) and not torch_private.own_children(each.item):
+                self._target.calls[each.item].on_exit.append(self._after_layer)
+
+    def _after_layer(self, call: Call, output: Any) -> None:
+        self._last_output_size = output.shape if isinstance(output, Tensor) else None
+
+    def hear(self, is_fused: bool, arguments: Mapping[str, Any]) -> None:
+        calls = [call for call in self._target.calls.running[-2:] if not isinstance(call.module, nn.Softmax)]
+        if not (self._schedule.due and calls) or self._is_measuring:
+            return
+        call, name = calls[-1], self._names.get(id(calls[-1].module))
+        if name is None or call.rows is None or call.watched is None or call.is_recomputed:
+            return
+        started, self._is_measuring, key = perf_counter(), True, self._recorder.key
+        try:
+            with torch_private.unobserved(), torch.autocast(next(iter(arguments.values())).device.type, enabled=False):
+                for largest, entropy in (self._of_fused if is_fused else self._of_softmax)(arguments):
+                    # A row that is all masked has -inf, or the lowest number, as its largest logit.
+                    call.rows.measure(key("attention_logit", name), largest.amax())
+                    call.rows.measure(key("attention_entropy", name), entropy)
+        except Exception as error:
+            self._recorder.notes.failure("measuring an attention", error)
+        finally:
+            self._is_measuring = False
+        self._recorder.hook_seconds += perf_counter() - started
+
+    def _of_fused(self, arguments: Mapping[str, Any]) -> Figures:
+        query, key, mask = arguments["query"], arguments["key"], arguments.get("attn_mask", arguments.get("attn_bias"))
+        if _is_plain(query) and query.dim() == 4 and key.numel():
+            yield from features.attention_figures(
+                query, key, mask, arguments.get("is_causal", False), arguments.get("scale")
+            )
+
+    def _of_softmax(self, arguments: Mapping[str, Any]) -> Figures:
+        """Attention's scores have heads, or are square. A router's or a classifier's come straight from a layer."""
+        logits = arguments["self"]
+        if not _is_plain(logits) or logits.dim() < 3 or arguments["dim"] not in (-1, logits.dim() - 1):
+            return
+        if (logits.dim() > 3 or logits.shape[1] == logits.shape[2]) and logits.shape != self._last_output_size:
+            yield from features.softmax_figures(logits)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and not (tensor.is_nested or tensor.is_meta) and tensor.numel() > 0
+
+
+def _kernel(is_fused: bool, schema: Any, run: Callable[..., Any], below: Mapping[int, Any]) -> Callable[..., Any]:
+    names = [argument.name for argument in schema.arguments]
+
+    @torch_private.never_compiled
+    def intercept(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        result = run(below[keys.raw_repr()], *args, **kwargs)
+        for listener in _KERNELS.members:
+            listener.hear(is_fused, dict(zip(names, args, strict=False)) | kwargs)
+        return result
+
+    return intercept
+
+
+def _install(stack: ExitStack) -> None:
+    for family, operators in read_resource("yaml", "attention_ops.yaml").items():
+        for operator in operators:
+            stack.enter_context(torch_private.intercepted(operator, partial(_kernel, family == "fused")))
+
+
+_KERNELS: SharedPatch[AttentionFeatures] = SharedPatch(_install)

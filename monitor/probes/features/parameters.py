@@ -1,0 +1,93 @@
+"""Each weight matrix's spectrum, and how well each gradient agrees with its momentum."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from monitor import torch_private
+from monitor.config.schema import FeatureOptions
+from monitor.kernels import features
+from monitor.loop import Call, Target
+from monitor.loop.holdings import Holding
+from monitor.recording import Recorder, Rows
+
+_MOMENTA = ("exp_avg", "momentum_buffer")
+
+
+def _is_plain(tensor: Any) -> bool:
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
+    return is_plain and tensor.is_floating_point() and tensor.numel() > 0
+
+
+class Spectra:
+    """Of the weights after the step. FSDP has a whole matrix only while its module runs, so there it is read then."""
+
+    def __init__(self, options: FeatureOptions, target: Target, recorder: Recorder) -> None:
+        self._options, self._target, self._recorder = options, target, recorder
+        self._schedule = recorder.schedule(options, "spectral_norm", "stable_rank")
+        self._whole: dict[str, Holding] = {}
+        self._measured: set[str] = set()
+        target.events.model_changed.subscribe(self._name_parameters)
+        target.events.step_ending.subscribe(self._before_step_ends)
+
+    def _name_parameters(self) -> None:
+        target = self._target
+        pairs = zip(target.parameter_names(self._options), target.holdings, strict=True)
+        chosen = {name: holding for name, holding in pairs if name is not None}
+        self._whole = {name: holding for name, holding in chosen.items() if type(holding) is Holding}
+        modules = {each.name: each.item for each in target.named_modules()}
+        for name in chosen.keys() - self._whole.keys():
+            owner, _, attribute = name.rpartition(".")
+            if owner in modules:
+                target.calls[modules[owner]].on_enter.append(partial(self._while_gathered, name, attribute))
+                target.calls[modules[owner]].on_exit.append(partial(self._while_gathered, name, attribute))
+        if len(chosen) > len(self._whole):
+            target.calls.follow_when(self._schedule)
+
+    def _while_gathered(self, name: str, attribute: str, call: Call, _: Any) -> None:
+        if self._schedule.due and call.rows is self._recorder.rows and name not in self._measured:
+            self._measure(self._recorder.rows, name, getattr(call.module, attribute, None))
+
+    def _before_step_ends(self, is_finished: bool) -> None:
+        for name, holding in self._whole.items() if is_finished and self._schedule.due else ():
+            self._measure(self._recorder.rows, name, holding.weight())
+        self._measured.clear()
+
+    def _measure(self, rows: Rows, name: str, weight: Any) -> None:
+        if _is_plain(weight) and weight.dim() > 1 and 1 < len(weight) < weight.numel():
+            self._measured.add(name)
+            with torch_private.unobserved(), torch.autocast(weight.device.type, enabled=False):
+                for kind, figure in zip(self._schedule.kinds, features.spectrum(weight.detach()), strict=True):
+                    rows.measure(self._recorder.key(kind, name), figure)
+
+
+class SignAgreement:
+    """Against the momentum before this step, since afterwards it holds the gradient itself."""
+
+    def __init__(self, options: FeatureOptions, target: Target, recorder: Recorder) -> None:
+        self._options, self._target, self._recorder = options, target, recorder
+        self._schedule = recorder.schedule(options, "sign_agreement")
+        target.events.gradients_final.subscribe(self._measure)
+
+    def _measure(self, optimizer: Optimizer) -> None:
+        if not self._schedule.due:
+            return
+        target, states = self._target, getattr(optimizer, "optim", optimizer).state
+        names = target.parameter_names(self._options)
+        for position in target.positions_of(optimizer):
+            holding, name = target.holdings[position], names[position]
+            state = states.get(holding.parameter) or {}
+            momentum = next((state[key] for key in _MOMENTA if isinstance(state.get(key), Tensor)), None)
+            if name is None or momentum is None:
+                continue
+            both = [each for each in (holding.gradient(), holding.state(momentum)) if each is not None]
+            pieces = list(map(torch_private.local_values, both))
+            if len(pieces) == 2 and all(map(_is_plain, pieces)) and pieces[0].shape == pieces[1].shape:
+                with torch_private.unobserved():
+                    hits = features.same_signs(pieces[0], pieces[1].to(pieces[0].device))
+                self._recorder.rows.add_share(self._recorder.key("sign_agreement", name), hits, pieces[0].numel())

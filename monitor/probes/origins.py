@@ -1,0 +1,109 @@
+"""What it takes to tell the module that made a NaN from the first one that passed it on."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from monitor import torch_private
+from monitor.loop import Backward, Call, Target
+from monitor.recording import Recorder
+from monitor.recording.signals import SUSPECT_INPUT
+
+MAX_SPANS = 200_000
+#: Autograd nodes that only move or add up a gradient, and those whose slope is never infinite.
+_PASSIVE = re.compile(
+    r"(Add|Sub|Neg|T|Transpose|Permute|View|UnsafeView|Reshape\w*|Squeeze|Unsqueeze|Expand|Clone|Alias|Select|Slice"
+    r"|Cat|Stack|Split\w*|Unbind|Sum|Mean|Where|MaskedFill)Backward\d"
+)
+_TAME = re.compile(
+    r"(Mul|Addmm|Mm|Bmm|Convolution|Relu|Gelu|Silu|Tanh|Sigmoid|Abs|Clamp|ToCopy|Native\w+|ScaledDot\w+|Index\w*"
+    r"|\w*Softmax|\w*Pool\w*)Backward\d"
+)
+_RISKY = 2
+
+
+class NonfiniteOrigins:
+    """The activation probe tells it of each module call, and of each output that may not be finite."""
+
+    def __init__(self, target: Target, recorder: Recorder) -> None:
+        #: For each call since the last backward pass: its module, and the numbers of the autograd nodes it made.
+        self.spans: deque[tuple[str, int, int]] = deque(maxlen=MAX_SPANS)
+        self._target, self._recorder = target, recorder
+        self._measured: set[str] = set()
+        self._last_faulty: object = None
+        self._last_output = 0
+        target.events.backward_ended.subscribe(self._after_backward)
+        target.events.step_started.subscribe(self._measured.clear)
+
+    def suspect(self, call: Call, output: Tensor, is_sure: bool) -> None:
+        if is_sure:
+            # Only where a stretch of faulty outputs begins. The calls around it may have got the fault as input.
+            is_first = len(self.spans) < 2 or self.spans[-2] is not self._last_faulty
+            self._last_faulty = self.spans[-1]
+            for each in [call, *self._target.calls.running] if is_first else ():
+                if each.watched is not None and each.watched.name not in self._measured:
+                    self._measured.add(each.watched.name)
+                    self._measure_input(each, output)
+        elif not output.is_cpu:
+            # A device cannot be asked without a wait, so every input is measured that is not the last output.
+            last, self._last_output = self._last_output, id(output)
+            if call.args and id(call.args[0]) != last and not torch_private.own_children(call.module):
+                self._measure_input(call, output)
+
+    def _measure_input(self, call: Call, output: Tensor) -> None:
+        tensors = [each for each in call.args if isinstance(each, Tensor)]
+        tensor = next((each for each in tensors if each.is_floating_point()), tensors[0] if tensors else None)
+        # An input that was overwritten says nothing.
+        if tensor is not None and tensor is not output and call.rows is not None and call.watched is not None:
+            call.rows.measure(self._recorder.key(SUSPECT_INPUT, call.watched.name, False), tensor)
+
+    def _after_backward(self, backward: Backward) -> None:
+        if backward.first_nonfinite is not None and (found := self._trace(backward.roots, backward.first_nonfinite)):
+            self._recorder.rows.signal(f"backward_origin/{found}")
+        self.spans.clear()
+
+    def _trace(self, roots: Sequence[Tensor], reached: Any) -> str | None:
+        """`node/module`: the likeliest of the nodes that ran between the last finite gradients and this one."""
+        consumers = _consumers(roots)
+        outputs, number_of = {end - 1 for _, first, end in self.spans if end > first}, torch_private.node_number
+        # A view's gradient is read at its base, so the module that got the fault may have nodes beyond this one.
+        own = self._span_of(number_of(reached))[1]
+        passed, candidates = [reached], []
+        known = {reached}
+        for node in passed:
+            for consumer in (each for each in consumers.get(node, ()) if each not in known):
+                known.add(consumer)
+                is_own = number_of(consumer) in own
+                candidates += [consumer] * (not is_own)
+                passed += [consumer] * (is_own or number_of(consumer) not in outputs)
+        if not candidates:
+            return None
+        node = max(candidates, key=_riskiness)
+        name = node.name().rpartition("::")[2].replace("/", "") if _riskiness(node) == _RISKY else ""
+        return (module := self._span_of(number_of(node))[0]) and f"{name}/{module}"
+
+    def _span_of(self, number: int) -> tuple[str | None, range]:
+        """Of the innermost call that made the node. Inner calls end first."""
+        spans = ((name, range(first, end)) for name, first, end in self.spans if first <= number < end)
+        return next(spans, (None, range(0)))
+
+
+def _riskiness(node: Any) -> int:
+    return 0 if _PASSIVE.fullmatch(node.name()) else 1 if _TAME.fullmatch(node.name()) else _RISKY
+
+
+def _consumers(roots: Sequence[Tensor]) -> dict[Any, list[Any]]:
+    """For each node, those that send it a gradient. The graph's shape outlasts the pass."""
+    consumers: dict[Any, list[Any]] = defaultdict(list)
+    nodes = [root.grad_fn for root in roots if root.grad_fn is not None]
+    for node in nodes:
+        for earlier, _ in node.next_functions:
+            if earlier is not None:
+                nodes += [earlier] * (earlier not in consumers)
+                consumers[earlier].append(node)
+    return consumers

@@ -1,0 +1,133 @@
+"""What becomes of each optimizer's gradients between its steps: cleared too late, too early, or clipped wrongly.
+
+A few parameters stand for all, since `zero_grad` treats them alike. Their values are read only under suspicion.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from monitor import torch_private
+from monitor.config import Config
+from monitor.kernels import Value
+from monitor.loop import Backward, Clipping, Target
+from monitor.loop.holdings import Holding
+from monitor.recording import Recorder
+from monitor.recording.signals import SIGNAL
+
+
+@dataclass
+class _Gradients:
+    """Of one optimizer."""
+
+    positions: list[int] = field(default_factory=list)
+    witnesses: list[Holding] = field(default_factory=list)
+    marks: list[Hashable] = field(default_factory=list)
+    #: The backward passes that it has yet to apply, and how many steps any optimizer had made by the last.
+    passes: int = 0
+    steps_by_then: int = 0
+    #: Whether they still hold what the last step applied.
+    has_leftovers: bool | Tensor = False
+    discarded: list[Value] = field(default_factory=list)
+
+
+class RecipeProbe:
+    def __init__(self, config: Config) -> None:
+        self._is_enabled = config.alerts.enabled
+        self._by_optimizer: dict[int, _Gradients] = {}
+        self._steps_of_any = 0
+
+    def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
+        if not self._is_enabled:
+            return
+        self._target, self._recorder = target, recorder
+        stack.enter_context(register_optimizer_step_post_hook(self._after_any_optimizer))
+        target.events.model_changed.subscribe(self._by_optimizer.clear)
+        target.events.backward_started.subscribe(self._before_backward)
+        target.events.backward_ended.subscribe(self._after_backward)
+        target.events.clipping.subscribe(self._before_clipping)
+        target.events.gradients_final.subscribe(self._before_update)
+        target.events.optimizer_ended.subscribe(self._after_update)
+
+    def _after_any_optimizer(self, *_: Any) -> None:
+        """A GAN's generator leaves gradients on the discriminator, which are rightly dropped once it has stepped."""
+        if not torch.compiler.is_compiling():
+            self._steps_of_any += 1
+
+    def _before_backward(self) -> None:
+        for held in self._by_optimizer.values():
+            marks, held.marks = held.marks, [holding.mark() for holding in held.witnesses]
+            if held.marks == marks:
+                # Clearing through `.data` changes no mark.
+                if held.has_leftovers is not False:
+                    held.has_leftovers = _both(held.has_leftovers, _has_values(held.witnesses))
+                continue
+            held.has_leftovers = False
+            if held.passes and held.steps_by_then == self._steps_of_any:
+                if not any(held.marks):
+                    held.discarded.append(float(held.passes))
+                elif (has_values := _has_values(held.witnesses)) is not None:
+                    with torch_private.unobserved():
+                        held.discarded.append(has_values.logical_not() * float(held.passes))
+            held.passes *= any(held.marks)
+
+    def _after_backward(self, backward: Backward) -> None:
+        for optimizer in self._target.optimizers.values():
+            held = self._by_optimizer.get(id(optimizer)) or self._by_optimizer.setdefault(id(optimizer), _Gradients())
+            if not (held.positions and all(backward.reached[position] for position in held.positions)):
+                if not (reached := [at for at in self._target.positions_of(optimizer) if backward.reached[at]]):
+                    continue
+                positions = sorted({reached[0], reached[len(reached) // 2], reached[-1]})
+                # A parameter that only some batches reach is no witness to what the others held before.
+                held.has_leftovers = held.has_leftovers if set(positions) & set(held.positions) else False
+                held.positions, held.witnesses = positions, [self._target.holdings[at] for at in positions]
+            held.marks = [backward.marks[position] for position in held.positions]
+            held.passes, held.steps_by_then = held.passes + 1, self._steps_of_any
+
+    def _before_clipping(self, clipping: Clipping) -> None:
+        target = self._target
+        scaled = [each for each in target.optimizers.values() if target.scaling.is_scaled(each)]
+        if scaled and not math.isnan(clipping.limit):
+            clipped = (each for one in scaled for group in one.param_groups for each in group["params"])
+            if clipping.parameter is None or any(each is clipping.parameter for each in clipped):
+                self._recorder.rows.set(f"{SIGNAL}clipped_while_scaled", clipping.limit)
+
+    def _before_update(self, optimizer: Optimizer) -> None:
+        if (held := self._by_optimizer.get(id(optimizer))) is None or not held.passes:
+            return
+        rows = self._recorder.rows
+        if not any(holding.mark() for holding in held.witnesses):
+            if held.steps_by_then == self._steps_of_any:
+                rows.signal("discarded_before_step")
+            return
+        for passes in held.discarded:
+            rows.signal("discarded_passes", passes)
+        if isinstance(held.has_leftovers, Tensor):
+            rows.signal("leftover", held.has_leftovers)
+
+    def _after_update(self, optimizer: Optimizer, skipped: Value) -> None:
+        if (held := self._by_optimizer.get(id(optimizer))) is not None:
+            held.marks = [holding.mark() for holding in held.witnesses]
+            held.passes, held.has_leftovers, held.discarded = 0, any(held.marks), []
+
+
+def _has_values(holdings: list[Holding]) -> Tensor | None:
+    """Whether any of their gradients is not zero. None if this rank holds none."""
+    gradients = [torch_private.local_values(each) for holding in holdings if (each := holding.gradient()) is not None]
+    with torch_private.unobserved():
+        found = [each.any() for each in gradients if each.numel() and each.layout == torch.strided]
+        return torch.stack([each.to(found[0].device) for each in found]).any() if found else None
+
+
+def _both(first: bool | Tensor, second: Tensor | None) -> bool | Tensor:
+    with torch_private.unobserved():
+        return False if second is None else second & first

@@ -1,0 +1,137 @@
+"""How the model and its optimizers are set up: which parameters are trained, how, and with what state."""
+
+from __future__ import annotations
+
+import gc
+import os
+from contextlib import ExitStack
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from monitor import torch_private
+from monitor.config import Config
+from monitor.kernels import Value
+from monitor.loop import Backward, Target
+from monitor.recording import Recorder
+from monitor.recording.signals import SIGNAL
+
+MAX_NAMES = 1000
+#: An optimizer's own count of steps that says it has only just begun, and the steps after which that is a loss.
+FRESH_STEPS, USED_STEPS = 1, 5
+
+
+class SetupProbe:
+    def __init__(self, config: Config) -> None:
+        self._is_enabled = config.alerts.enabled
+        self._setup: object = None
+        self._left_out: list[int] = []
+        #: For each optimizer that has had state: its count of steps, where that is known on the host.
+        self._counts: dict[int, float] = {}
+        self._was_fresh = False
+
+    def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
+        if not self._is_enabled:
+            return
+        self._target, self._recorder = target, recorder
+        recorder.state("pid", "", os.getpid())
+        target.events.model_changed.subscribe(self._after_model_changed)
+        target.events.backward_ended.subscribe(self._find_left_out)
+        target.events.optimizer_started.subscribe(self._before_update)
+        target.events.optimizer_ended.subscribe(self._after_update)
+
+    def _after_model_changed(self) -> None:
+        self._parameters = [holding.parameter for holding in self._target.holdings]
+        self._setup, self._left_out = None, []
+
+    def _find_left_out(self, backward: Backward) -> None:
+        target = self._target
+        left_out = [position for position in target.positions_of(None) if backward.reached[position]]
+        if set(left_out) <= set(self._left_out):
+            return
+        self._left_out = sorted({*left_out, *self._left_out})
+        known = set(map(id, self._parameters))
+        orphans = [each for one in target.optimizers.values() for each in _parameters_of(one) if id(each) not in known]
+        # An optimizer of master copies holds none of the model's own parameters, and has gradients copied over.
+        shapes = {(each.numel(), each.dtype) for each in orphans}
+        is_mastered = [
+            each.element_size() < 4 and any(dtype == torch.float32 for _, dtype in shapes) for each in self._parameters
+        ]
+        # The script may have an optimizer that it did not pass to monitor(). This is too slow to do on a hunch.
+        others = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
+        elsewhere = {id(each) for one in others for each in _parameters_of(one)}
+        names = [each.name for each in target.named_parameters()]
+        left_out = [at for at in left_out if id(self._parameters[at]) not in elsewhere and not is_mastered[at]]
+        for position in left_out[:MAX_NAMES]:
+            self._recorder.rows.signal(f"not_optimized/{names[position]}")
+        if left_out and orphans:
+            self._recorder.rows.signal("orphans", len(orphans))
+
+    def _before_update(self, optimizer: Optimizer) -> None:
+        self._state_facts()
+        count = _count_of(optimizer)
+        is_used = self._recorder.first_step >= USED_STEPS or self._counts.get(id(optimizer), 0) >= USED_STEPS
+        if _state_of(optimizer):
+            is_new = self._counts.get(id(optimizer), USED_STEPS) >= USED_STEPS
+            self._was_fresh = is_used and is_new and isinstance(count, float) and count <= FRESH_STEPS
+        else:
+            self._was_fresh = self._recorder.first_step > 0 or id(optimizer) in self._counts
+
+    def _after_update(self, optimizer: Optimizer, skipped: Value) -> None:
+        # Plain SGD never has any.
+        if not any(_state_of(optimizer).values()):
+            return
+        count, rows = _count_of(optimizer), self._recorder.rows
+        if self._was_fresh:
+            rows.signal(f"optimizer_reset/{type(optimizer).__name__}")
+        if id(optimizer) not in self._counts and count is not None:
+            rows.set(f"{SIGNAL}optimizer_steps", count)
+        self._counts[id(optimizer)] = count if isinstance(count, float) else 0
+
+    def _state_facts(self) -> None:
+        target, state = self._target, self._recorder.state
+        groups = [group for optimizer in target.optimizers.values() for group in optimizer.param_groups]
+        settings = list(map(_settings_of, groups))
+        first = [(each.dtype, each.device) for each in self._parameters[:1]]
+        setup = list(map(attrgetter("requires_grad"), self._parameters)), settings, first
+        if setup == self._setup:
+            return
+        self._setup = setup
+        by_parameter = {id(each): its for group, its in zip(groups, settings, strict=True) for each in group["params"]}
+        for named in target.named_parameters():
+            parameter = named.item.parameter
+            is_moving, beta2, eps = by_parameter.get(id(parameter), (False, 0.0, 0.0))
+            state("trained", named.name, is_moving and parameter.requires_grad and named.item.weight() is not None)
+            state("narrow", named.name, parameter.dtype in (torch.bfloat16, torch.float16))
+            state("beta2", named.name, beta2)
+            state("eps", named.name, eps)
+        state("asynchronous", "", any(not parameter.is_cpu for parameter in self._parameters))
+
+
+def _settings_of(group: dict[str, Any]) -> tuple[bool, float, float]:
+    """Whether it has a learning rate, and Adam's beta2 and eps. A value on a device is not waited for."""
+    rate, betas, eps = group.get("lr"), group.get("betas"), group.get("eps")
+    beta2 = betas[1] if isinstance(betas, list | tuple) and len(betas) == 2 else None
+    is_moving = not (isinstance(rate, int | float) and rate == 0)
+    return is_moving, beta2 if isinstance(beta2, float) else 0.0, eps if isinstance(eps, float) else 0.0
+
+
+def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [each for group in vars(optimizer).get("param_groups", ()) for each in group["params"]]
+
+
+def _state_of(optimizer: Optimizer) -> dict[Any, Any]:
+    state: dict[Any, Any] = getattr(optimizer, "optim", optimizer).state
+    return state
+
+
+def _count_of(optimizer: Optimizer) -> Value | None:
+    state = next(iter(_state_of(optimizer).values()), None)
+    count = state.get("step") if isinstance(state, dict) else None
+    if isinstance(count, Tensor) and type(count) is Tensor and count.numel() == 1:
+        with torch_private.unobserved():
+            return float(count.numpy().item()) if count.is_cpu else count
+    return float(count) if isinstance(count, int | float) else None

@@ -1,0 +1,131 @@
+"""Publishes a rank's heartbeat from a thread of its own, which needs no step to end and no writer to get through."""
+
+from __future__ import annotations
+
+import os
+import re
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from operator import attrgetter
+from types import FrameType
+
+import psutil
+
+from monitor import torch_private
+from monitor.collectives.sites import SiteFinder
+from monitor.config.schema import CollectiveOptions
+from monitor.heartbeat import BEAT_SECONDS, STUCK_SECONDS, Call, Heartbeat
+from monitor.recording import Recorder
+from monitor.records import Attempt
+from monitor.store import RunError, layout
+from monitor.store.files import replacing
+
+#: Of each group, while all is well.
+USUAL_CALLS = 4
+MAX_FRAMES = 60
+LAST_BEAT_SECONDS = 2.0
+_COMMUNICATING = ("monitor.collectives.", "torch.distributed.", "torch.autograd", "torch.nn.parallel.", "torch._ops")
+_BACKEND_ERROR = re.compile(r"gloo|nccl|timed out|connection|Dist\w*Error", re.IGNORECASE)
+
+
+class Pulse:
+    def __init__(self, attempt: Attempt, recorder: Recorder) -> None:
+        #: The one that trains.
+        self.thread_id = threading.get_ident()
+        self._attempt, self._recorder = attempt, recorder
+        self._sites: SiteFinder | None = None
+        self._earlier_error = getattr(sys, "last_value", None)
+        self._progress: object = None
+        self._progress_at = time.monotonic()
+        self._ending: dict[str, object] = {}
+        self._has_manifest = False
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="trainermon-heartbeat", daemon=True)
+        self._thread.start()
+
+    def close(self, is_exiting: bool) -> None:
+        """Comes before all other closing: a launcher kills the ranks soon after one has failed."""
+        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+        if isinstance(error, SystemExit):
+            error = error.__context__
+        self._ending = {"has_closed": True, "is_exiting": is_exiting}
+        if error is not None and error is not self._earlier_error and error.__traceback__ is not None:
+            text = traceback.format_exception_only(error)[-1].strip().partition("\n")[0][:300]
+            place = self._place(list(traceback.walk_tb(error.__traceback__)))
+            place["is_communicating"] = bool(_BACKEND_ERROR.search(text)) and (place["is_communicating"] or "[" in text)
+            self._ending |= {"error": _text(text), "is_exiting": True, **place}
+        self._stopping.set()
+        self._thread.join(LAST_BEAT_SECONDS)
+
+    def _run(self) -> None:
+        is_last = self._attempt.world_size == 1 and self._stopping.wait(BEAT_SECONDS)
+        while True:
+            try:
+                self._publish(self._beat())
+            except (OSError, RunError):
+                self._has_manifest = False  # the writer reports the folder
+            except Exception as error:
+                self._attempt.notes.say(f"the heartbeat failed ({type(error).__name__}: {error}).", topic="heartbeat")
+            if is_last:
+                return
+            is_last = self._stopping.wait(BEAT_SECONDS)
+
+    def _beat(self) -> Heartbeat:
+        attempt, recorder, now = self._attempt, self._recorder, time.monotonic()
+        groups = [list(calls) for calls in list(recorder.recent_collectives.values())]
+        progress = recorder.step, recorder.hook_seconds, [calls[-1].order for calls in groups if calls]
+        if progress != self._progress:
+            self._progress, self._progress_at = progress, now
+        details = dict(self._ending)
+        if is_stuck := not details and now - self._progress_at >= STUCK_SECONDS:
+            frame = torch_private.top_frame_of(self.thread_id)
+            details = self._place(list(traceback.walk_stack(frame))[::-1] if frame else [])
+        kept = (call for calls in groups for call in (calls if is_stuck or self._ending else calls[-USUAL_CALLS:]))
+        calls = [
+            Call(
+                c.place.op,
+                c.place.group,
+                c.place.members,
+                c.seq,
+                c.bytes,
+                c.place.peer,
+                _text(c.place.site),
+                c.observed,
+            )
+            for c in sorted(kept, key=attrgetter("order"))
+        ]
+        known = {"rank": attempt.rank, "world_size": attempt.world_size, "job": attempt.job, "step": recorder.step}
+        process = {"host": socket.gethostname(), "pid": os.getpid(), "process_started": psutil.Process().create_time()}
+        return Heartbeat.model_validate(
+            known | process | details | {"idle_seconds": now - self._progress_at, "calls": calls}
+        )
+
+    def _place(self, frames: Sequence[tuple[FrameType, int]]) -> dict[str, object]:
+        """`frames` are outermost first."""
+        if self._sites is None:
+            self._sites = SiteFinder(CollectiveOptions(blacklist=self._attempt.config.collectives.blacklist))
+        stack = [_text(f"{frame.f_code.co_filename}[{line}] {frame.f_code.co_name}") for frame, line in frames]
+        users = [text for text, (frame, line) in zip(stack, frames, strict=True) if self._sites.is_users(frame, line)]
+        module = str(frames[-1][0].f_globals.get("__name__")) if frames else ""
+        return {
+            "stack": stack[-MAX_FRAMES:],
+            "site": users[-1] if users else "",
+            "is_communicating": module.startswith(_COMMUNICATING) and ".checkpoint" not in module,
+        }
+
+    def _publish(self, beat: Heartbeat) -> None:
+        folder, rank = self._attempt.folder, self._attempt.rank
+        if not self._has_manifest:
+            layout.write_manifest(folder, rank)
+            self._has_manifest = True
+        with replacing(layout.rank_folder(folder, rank) / layout.HEARTBEAT_FILE) as temporary:
+            temporary.write_text(beat.model_dump_json(exclude_defaults=True), encoding="utf-8")
+
+
+def _text(text: str) -> str:
+    """File names that are not UTF-8 reach Python as lone surrogates."""
+    return text.encode(errors="backslashreplace").decode()

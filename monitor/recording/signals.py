@@ -1,0 +1,56 @@
+"""Signals that follow from a step's rows. Ranks are compared by these at every step, whatever `write_every` is."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from monitor.records import Frame
+from monitor.stats import compute
+
+#: What marks a signal among a step's scalars, until its frame is made.
+SIGNAL = "signal/"
+#: The kind of the rows that say whether a module's input was finite. They are never written.
+SUSPECT_INPUT = "suspect_input"
+MAX_SUSPECTS = 200
+
+
+def input_signals(frame: Frame) -> dict[str, float]:
+    """Only on a step that has gone wrong."""
+    code = frame.key_table.code_of(SUSPECT_INPUT)
+    if code < 0 or math.isfinite(frame.scalars.get("overview/loss", 0) + frame.scalars.get("overview/grad_norm", 0)):
+        return {}
+    rows = np.flatnonzero(frame.key_table.kind_codes(frame.key_ids) == code)
+    if not len(counts := (frame.moments.nans + frame.moments.infs)[rows]):
+        return {}
+    # Where every input is measured, those around the first fault are the ones that tell.
+    start = max(0, int((counts > 0).argmax()) - MAX_SUSPECTS // 2)
+    names = [frame.key_table.keys[key_id].name for key_id in frame.key_ids[rows[start:][:MAX_SUSPECTS]].tolist()]
+    return {f"nonfinite_input/{name}": count for name, count in zip(names, counts[start:].tolist(), strict=False)}
+
+
+def job_signals(frame: Frame) -> dict[str, float]:
+    signals = {}
+    if (seconds := frame.scalars.get("overview/step_seconds")) is not None and frame.collectives:
+        signals["step_seconds"] = seconds
+        signals["blocked_seconds"] = sum(call.seconds for call in frame.collectives)
+        signals["blocked_between_passes"] = sum(call.seconds for call in frame.collectives if not call.place.phase)
+    table, whole = frame.key_table, frame.scalars.get("overview/grad_norm", math.nan)
+    if not math.isfinite(whole) or frame.scalars.get("overview/skipped"):
+        return signals
+    signals["reduced_norm"] = whole
+    codes = table.kind_codes(frame.key_ids)
+    for kind, word in (("grad_local", "local"), ("grad_applied", "applied")):
+        if not len(rows := np.flatnonzero(codes == table.code_of(kind))):
+            continue
+        key_ids, norms = frame.key_ids[rows], compute("norm", frame.moments[rows])
+        signals[f"largest_{word}/{table.keys[key_ids[norms.argmax()]].name}"] = float(norms.max())
+        if kind == "grad_local":
+            signals["local_norm"] = float(np.hypot.reduce(norms))
+            continue
+        portions = table.shares.portions(key_ids)[0]
+        for portion, first in zip(*np.unique(portions, return_index=True), strict=True):
+            if group := table.shares.replica_groups.get(table.shares[key_ids[first]].cut):
+                signals[f"applied_norm/{group}"] = float(np.hypot.reduce(norms[portions == portion]))
+    return signals

@@ -1,0 +1,137 @@
+"""What a rule is, and what it yields."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from monitor.alerts import Phase, Severity
+from monitor.registry import Registry
+
+if TYPE_CHECKING:
+    from monitor.heartbeat import Heartbeat
+    from monitor.rules.job import JobSteps
+    from monitor.rules.step import Step
+
+Steps = Annotated[int, Field(ge=1)]
+Factor = Annotated[float, Field(gt=1, allow_inf_nan=False)]
+Fraction = Annotated[float, Field(gt=0, le=1)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+LOSS = "overview/loss"
+#: What goes wrong once a model's numbers have gone wrong.
+NUMERICAL_FAULTS = frozenset(
+    {
+        "attention_logits", "dead_layer", "divergence", "lost_update", "near_overflow", "no_gradient", "nonfinite",
+        "rank_outlier", "replica_drift", "router_collapse", "skipped_steps", "spike", "stale_moment", "threshold",
+        "vanishing_gradient",
+    }
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One sighting of a fault. Those with the same kind and name fold into one alert."""
+
+    message: str
+    kind: str = ""
+    name: str = ""
+    #: The first step with evidence, if that is earlier than the step being checked.
+    since: int | None = None
+    phase: Phase = Phase.AFTER
+    position: int = 0
+    #: How many rows show it.
+    findings: int = 1
+    evidence: Sequence[str] = ()
+    #: In place of the rule's own.
+    advice: str | None = None
+    severity: Severity | None = None
+    #: Rules over a whole job give these.
+    step: int | None = None
+    last_step: int | None = None
+    ranks: Sequence[int] = field(default=())
+
+
+class Options(BaseModel):
+    """A rule's settings: what the config has under `alerts.<rule>`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    enabled: bool = True
+    severity: Annotated[Severity | None, BeforeValidator(lambda word: word and str(word).strip().lower())] = None
+    """In place of the rule's own."""
+    exclude: Annotated[tuple[str, ...], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)] = ()
+    """Globs over names to say nothing about."""
+
+
+class Rule:
+    """Override one or more of the `check` methods. One object sees a run's steps in order, so it can keep state."""
+
+    Options: ClassVar[type[Options]] = Options
+    severity: ClassVar[Severity] = "warning"
+    advice: ClassVar[str] = ""
+    #: The rules whose alerts may be effects of this one's.
+    explains: ClassVar[frozenset[str]] = frozenset()
+    #: Of two faults that begin in the same phase of a step, the lower number is the cause.
+    precedence: ClassVar[int] = 5
+    #: Which fault is the verdict if neither explains the other: the lowest number, and then the earliest.
+    urgency: ClassVar[int] = 2
+
+    def __init__(self, options: Any) -> None:
+        self.options = options
+
+    def check(self, step: Step) -> Iterable[Finding]:
+        """One step of one rank, on that rank's writer thread."""
+        return ()
+
+    def check_job(self, steps: JobSteps) -> Iterable[Finding]:
+        """The signals of all ranks over some steps, in whichever process reads the run."""
+        return ()
+
+    def check_heartbeats(self, beats: Sequence[Heartbeat]) -> Iterable[Finding]:
+        """The last sign of life of each rank."""
+        return ()
+
+    @classmethod
+    def has(cls, method: str) -> bool:
+        return getattr(cls, method) is not getattr(Rule, method)
+
+
+RuleClass = TypeVar("RuleClass", bound=type[Rule])
+
+RULES: Registry[type[Rule]] = Registry("rule", ["options"], methods={"check": ["step"], "check_job": ["steps"]})
+#: Keys under `alerts` that are not rules, and words that `stop_on` takes.
+RESERVED = ("webhook", "callback", "stop_on", "thresholds", "enabled", "error", "warning", "note")
+
+
+def rule(cls: RuleClass) -> RuleClass:
+    """Adds a rule, under the class's name in snake case, to every monitor that is made from now on."""
+    if not (isinstance(cls, type) and issubclass(cls, Rule)):
+        raise TypeError("A rule should be a subclass of monitor.Rule.")
+    if not any(map(cls.has, ("check", "check_job", "check_heartbeats"))):
+        raise TypeError(f"A rule needs the method {cls.__name__}.check(self, step).")
+    name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
+    if name in RESERVED:
+        raise ValueError(f'"{name}" already has a meaning under alerts. Rename the rule.')
+    RULES.add(cls, name)
+    return cls
+
+
+def figure(value: float) -> str:
+    """Three significant digits, without an exponent for everyday sizes."""
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e7 else f"{value:.3g}"
+
+
+def and_others(names: Sequence[str]) -> str:
+    """`a`, `a and b`, or `a and 4 others`."""
+    return " and ".join(names) if len(names) <= 2 else f"{names[0]} and {len(names) - 1:,} others"
+
+
+def listed(label: str, names: Sequence[str], shown: int = 12) -> list[str]:
+    """A line of evidence, if the message could not name them all."""
+    more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return [f"{label}: {', '.join(names[:shown])}{more}"] if len(names) > 2 else []

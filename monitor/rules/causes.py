@@ -1,0 +1,83 @@
+"""Orders alerts from cause to effect, and picks the verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from monitor.alerts import SEVERITIES, Alert
+from monitor.rules.base import RULES, Rule
+
+#: An effect begins at most this many steps after its cause was last seen.
+REACH_STEPS = 20
+#: Rules about time see a slow rank and its stalled loader begin up to this many steps apart, in either order.
+TIMING_SLACK_STEPS = 30
+#: The only notes that are a verdict. The others tell of something that is no fault.
+_VERDICT_NOTES = ("repeated_batch",)
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    verdict: Alert | None
+    #: What follows from the verdict, and what does not.
+    effects: list[Alert]
+    others: list[Alert]
+
+    @property
+    def later_findings(self) -> int:
+        return 0 if self.verdict is None else sum(each.findings for each in [self.verdict, *self.effects]) - 1
+
+
+def in_order(alerts: Iterable[Alert]) -> list[Alert]:
+    """By when each began. What several ranks found in the same place and step becomes one alert."""
+    joined: dict[tuple[object, ...], list[Alert]] = {}
+    for alert in sorted(alerts, key=_onset):
+        joined.setdefault((alert.identity, alert.severity, alert.phase), []).append(alert)
+    return [
+        replace(
+            same[0],
+            ranks=tuple(sorted({rank for each in same for rank in each.ranks})),
+            last_step=max(each.last_step for each in same),
+            findings=sum(each.findings for each in same),
+        )
+        for same in joined.values()
+    ]
+
+
+def diagnose(alerts: Sequence[Alert]) -> Diagnosis:
+    """Starts from the gravest alert, and goes back from effect to cause. `alerts` are `in_order`."""
+    faults = [each for each in alerts if each.severity != "note" or each.rule in _VERDICT_NOTES]
+    if not faults:
+        return Diagnosis(None, [], list(alerts))
+    verdict = min(faults, key=lambda each: (each.severity == "note", _gravity(each), _onset(each)))
+    chain = [verdict]
+    while cause := next((each for each in faults if each not in chain and _explains(each, verdict)), None):
+        chain.append(verdict := cause)
+    family = [verdict]
+    rest = [each for each in alerts if each is not verdict]
+    for cause in family:
+        family += (effects := [each for each in rest if _explains(cause, each)])
+        rest = [each for each in rest if each not in effects] if effects else rest
+    return Diagnosis(verdict, sorted(family[1:], key=_onset), rest)
+
+
+def _rule_of(alert: Alert) -> type[Rule]:
+    """A user's rule may be unknown to the process that reads the run."""
+    return RULES[alert.rule] if alert.rule in RULES else Rule  # noqa: SIM401
+
+
+def _onset(alert: Alert) -> tuple[int, ...]:
+    return alert.since, alert.phase, _rule_of(alert).precedence, alert.position, alert.step, *alert.ranks
+
+
+def _gravity(alert: Alert) -> tuple[int, int]:
+    urgency = _rule_of(alert).urgency
+    return SEVERITIES.index(alert.severity), urgency
+
+
+def _explains(cause: Alert, effect: Alert) -> bool:
+    if effect.rule not in _rule_of(cause).explains or cause.severity == "note":
+        return False
+    if cause.rule == "straggler":
+        return effect.ranks == cause.ranks and abs(effect.since - cause.since) <= TIMING_SLACK_STEPS
+    return _onset(cause)[:4] < _onset(effect)[:4] and effect.since <= cause.last_step + REACH_STEPS

@@ -1,0 +1,153 @@
+"""A loss that goes up and stays up."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import median
+
+import numpy as np
+
+from monitor.alerts import Phase
+from monitor.rules import base
+from monitor.rules.base import LOSS, NUMERICAL_FAULTS, Factor, Finding, Rule, Steps, figure, rule
+from monitor.rules.spikes import LossHistory
+from monitor.rules.step import Step
+
+#: An update of this share of the weights is large whatever came before, and one below the second never is.
+LARGE_UPDATE, SMALL_UPDATE = 0.1, 0.003
+#: How many times the usual an update or a learning rate has to be, to count as a leap.
+LEAP = 8
+#: A loss rises within this many steps of the update that causes it.
+DELAY_STEPS = 5
+
+
+@dataclass(frozen=True)
+class _Blow:
+    """An update that could have thrown the model off."""
+
+    step: int
+    in_words: str
+    is_leap: bool
+
+
+@rule
+class Divergence(Rule):
+    class Options(base.Options):
+        factor: Factor = 2
+        """How many times its usual value the loss has to be. After a leap in the updates, half as far above it."""
+        steps: Steps = 8
+        """In how many steps, of at most twice as many. After a very large update, fewer do."""
+
+    severity = "error"
+    advice = (
+        "Lower the learning rate, by ten at first, or warm it up for longer, and clip gradients. Restart from a "
+        "checkpoint before the rise."
+    )
+    explains = NUMERICAL_FAULTS
+    precedence = 6
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._losses = LossHistory()
+        self._updates: deque[float] = deque(maxlen=20)
+        self._rate = math.nan
+        self._blows: deque[_Blow] = deque(maxlen=DELAY_STEPS)
+        #: Of the rise under way: its losses, its first step and its cause.
+        self._rise: list[float] = []
+        self._high_steps = self._since = 0
+        self._blow: _Blow | None = None
+        self._finding: Finding | None = None
+        #: The usual loss at each of the last steps. The lowest shows a rise that is too slow to stand out.
+        self._levels: deque[float] = deque(maxlen=200)
+
+    def check(self, step: Step) -> Iterator[Finding]:
+        if (loss := step.scalars.get(LOSS)) is None:
+            return
+        if self._levels and (self._rise or not loss <= self._levels[-1] or loss > self._limit(None)):
+            yield from self._follow_rise(step, loss)
+        if not self._rise and math.isfinite(loss):
+            self._losses.add(loss)
+            self._levels.append(self._losses.usual)
+        self._note_update(step)
+
+    def _limit(self, blow: _Blow | None) -> float:
+        losses, lowest = self._losses, min(self._levels)
+        rise = (self.options.factor - 1) * abs(lowest) / (2 if blow and blow.is_leap else 1)
+        noise = 4 * losses.noise if len(losses.recent) > 2 else 0
+        # Near zero a loss can double many times over, and the model still be far better than it was at first.
+        return max(lowest + max(rise, noise), losses.start * (lowest < 0.5 * losses.start) * 0.9)
+
+    def _follow_rise(self, step: Step, loss: float) -> Iterator[Finding]:
+        if not self._rise:
+            recent = [blow for blow in self._blows if blow.step >= step.number - DELAY_STEPS]
+            self._since, self._blow, self._high_steps = step.number, recent[0] if recent else None, 0
+        is_high = not loss <= self._limit(self._blow)
+        if not (self._rise or is_high):
+            return
+        self._rise.append(loss)
+        self._high_steps += is_high and math.isfinite(loss)
+        if self._finding is None and self._has_diverged(loss):
+            self._finding = self._describe(step)
+        if self._finding is not None and is_high:
+            yield self._finding
+        if len(self._rise) >= 2 * self.options.steps:
+            # Whatever it has come to is the new usual.
+            for each in filter(math.isfinite, self._rise):
+                self._losses.add(each)
+            if self._finding is not None:
+                self._levels.clear()
+                self._levels.append(self._losses.usual)
+            self._rise, self._finding = [], None
+
+    def _has_diverged(self, loss: float) -> bool:
+        if self._high_steps >= self.options.steps:
+            return True
+        if self._blow is None:
+            return False
+        is_far = not loss <= 5 * max(abs(self._losses.start), abs(self._losses.usual))
+        if not math.isfinite(loss):
+            return self._blow.is_leap or self._high_steps > 0
+        return is_far or (self._blow.is_leap and self._high_steps >= 2)
+
+    def _note_update(self, step: Step) -> None:
+        ratio, rate = step.scalars.get("overview/update_ratio", math.nan), step.scalars.get("overview/lr", math.nan)
+        if step.is_skipped:
+            return
+        is_settled = len(self._updates) >= 3
+        is_leap = ratio >= 1 or (is_settled and ratio >= max(SMALL_UPDATE, LEAP * median(self._updates)))
+        size = f"the update of step {step.number} was {figure(100 * ratio)}% of the weights' norm"
+        if rate >= LEAP * self._rate > 0 and len(self._losses.recent) > 3 and not ratio < SMALL_UPDATE:
+            leap = f"the learning rate leapt from {figure(self._rate)} to {figure(rate)} in step {step.number}"
+            self._blows.append(_Blow(step.number, leap, True))
+        elif is_leap or ratio >= LARGE_UPDATE:
+            self._blows.append(_Blow(step.number, f"{size}, at a learning rate of {figure(rate)}", is_leap))
+        if ratio > 0 and math.isfinite(ratio):
+            self._updates.append(ratio)
+        self._rate = rate
+
+    def _describe(self, step: Step) -> Finding:
+        worst = max(self._rise, key=lambda loss: math.inf if math.isnan(loss) else loss)
+        since = self._since if self._blow is None else self._blow.step
+        message = f"the loss has diverged, from about {figure(min(self._levels))} to {figure(worst)}"
+        message += "." if self._blow is None else f", after {self._blow.in_words}."
+        if grown := _grew_first(step, since):
+            message += f" The first to grow: {', '.join(grown)}."
+        evidence = [f"the loss from step {self._since} on: {', '.join(map(figure, self._rise))}"]
+        return Finding(message, "scalar", LOSS, since, Phase.UPDATE, evidence=evidence)
+
+
+def _grew_first(step: Step, since: int) -> list[str]:
+    """Of the outputs that were first to triple, those that grew most."""
+    rows = step.rows("activation")
+    steps, sizes = step.past.activations(rows.ids)
+    before = max(int(np.searchsorted(steps, since, "right")) - 1, 0)
+    if not (len(rows) and steps):
+        return []
+    for growth in np.nan_to_num(np.vstack([sizes[before + 1 :], rows.rms]) / sizes[before], posinf=0):
+        if len(grown := np.flatnonzero(growth >= 3)):
+            chosen = sorted(grown[np.argsort(-growth[grown])[:3]].tolist())
+            return [f"{rows.name(row)} ({figure(growth[row])}-fold)" for row in chosen]
+    return []

@@ -1,0 +1,169 @@
+"""Parts of a model that nothing flows through, forwards or backwards."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from monitor.alerts import Phase
+from monitor.rules import base
+from monitor.rules.base import NUMERICAL_FAULTS, Finding, Fraction, Rule, Steps, and_others, figure, listed, rule
+from monitor.rules.step import Mask, Memory, Step, Streaks, owner_of
+from monitor.stats.moments import Column, Indices
+
+
+@rule
+class VanishingGradient(Rule):
+    class Options(base.Options):
+        ratio: Fraction = 1e-4
+        """The gradient's norm at the first layers, over that at the last."""
+        steps: Steps = 5
+
+    advice = (
+        "Add residual connections or normalisation, replace saturating activations such as sigmoid and tanh, or "
+        "initialise for the activation in use."
+    )
+    explains = frozenset({"no_gradient", "lost_update", "stale_moment"})
+    precedence = 6
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._length = self._since = 0
+        self._finding: Finding | None = None
+
+    def check(self, step: Step) -> Iterator[Finding]:
+        rows = step.rows("activation_grad")
+        if is_of_parameters := len(rows) < 4:
+            rows = step.rows("grad")
+        if len(rows) < 4 or step.is_skipped:
+            return
+        # From the first layer to the last. Each row's envelope is the largest gradient that gets at least that far.
+        order = np.flatnonzero(rows.rms > 0)[:: 1 if is_of_parameters else -1]
+        envelope = np.maximum.accumulate(rows.norm[order])
+        if not (len(order) > 3 and envelope[0] <= self.options.ratio * envelope[-1] and _is_gradual(envelope)):
+            self._length, self._finding = 0, None
+            return
+        self._since = self._since if self._length else step.number
+        self._length += 1
+        if self._length >= self.options.steps:
+            starved = rows.names(order[envelope <= self.options.ratio * envelope[-1]])
+            self._finding = self._finding or Finding(
+                f"the gradient fades on its way back: at {starved[0]} its norm is {figure(envelope[0])}, against "
+                f"{figure(envelope[-1])} at {rows.name(order[envelope.argmax()])}. It is too small to train "
+                f"{and_others(starved)}.",
+                rows.kind(order[0]),
+                starved[0],
+                self._since,
+                Phase.BACKWARD,
+                findings=len(starved),
+                evidence=listed("starved", starved),
+            )
+            yield self._finding
+
+
+def _is_gradual(envelope: Column) -> bool:
+    """A zero-initialised layer, or a small gate, cuts a gradient down in one or two steps and on purpose."""
+    drops = np.sort(np.diff(np.log(envelope)))
+    return bool(drops[:-2].sum() >= max(0.4 * drops.sum(), np.log(100)))
+
+
+@rule
+class DeadLayer(Rule):
+    class Options(base.Options):
+        zeros: Fraction = 0.9999
+        """The share of a rectifier's output that is zero."""
+        steps: Steps = 10
+
+    advice = (
+        "A dead ReLU gets no gradient, and cannot recover. Restart from before it died, with a lower learning rate; "
+        "check the bias and initialisation of the layer that feeds it, or use a leaky activation."
+    )
+    explains = NUMERICAL_FAULTS
+    precedence = 2
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._streaks = Streaks()
+
+    def check(self, step: Step) -> Iterator[Finding]:
+        rows = step.rows("activation")
+        moments = rows.moments
+        is_zero = (moments.zeros >= self.options.zeros * moments.count) & (moments.count > 1)
+        is_dead = is_negative = (moments.max <= 0) & (moments.min < 0)
+        if is_zero.any() or is_negative.any():
+            # A layer that starts at zero gives zeros too, but is no rectifier, and is not fed by negative values.
+            follows_negative = np.roll(is_negative, 1) & (np.roll(moments.count, 1) == moments.count)
+            is_dead = is_zero & ((step.subjects.fact("rectifier", rows.subjects) > 0) | follows_negative)
+            # A functional ReLU has no row. It shows as an output that is all negative, and gets no gradient.
+            gradients = step.rows("activation_grad")
+            is_cut_off = gradients.by_subject(gradients.peak, rows.subjects) <= 1e-20
+            is_dead |= is_negative & is_cut_off & ~np.roll(is_dead, -1)
+        if not len(dead := self._streaks.update(rows.ids, is_dead, step.number, self.options.steps)):
+            return
+        row = int(dead[0])
+        if is_zero[row]:
+            message = f"{rows.name(row)} has died: its output is all zeros."
+            feeder = row and is_negative[row - 1]
+            message += f" {rows.name(row - 1)} gives it nothing above {figure(moments.max[row - 1])}." * bool(feeder)
+        else:
+            message = (
+                f"{rows.name(row)} has died: it gives nothing above {figure(moments.max[row])}, and the rectifier "
+                "after it passes no gradient back."
+            )
+        since, evidence = self._streaks.since(rows.ids[[row]]), listed("dead", rows.names(dead))
+        yield Finding(message, "activation", rows.subject(row), since, Phase.FORWARD, row, len(dead), evidence)
+
+
+@rule
+class NoGradient(Rule):
+    class Options(base.Options):
+        steps: Steps = 15
+
+    advice = (
+        "Look for .detach(), .data, .item(), torch.no_grad() or a new torch.tensor(...) between that module and the "
+        "loss. If it is meant to be frozen, call requires_grad_(False) on it."
+    )
+    precedence = 7
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._streaks, self._zero_streaks = Streaks(), Streaks()
+        self._owners = Memory(-1)
+        self._is_seen_to_run, self._has_had_gaps = Memory(), Memory()
+        self._steps_seen = 0
+
+    def check(self, step: Step) -> Iterator[Finding]:
+        gradients, trained = step.rows("grad"), step.subjects.having("trained")
+        if not len(trained) or step.is_skipped or "gradients_measured" not in step.signals:
+            return
+        self._steps_seen += 1
+        peak = gradients.by_subject(gradients.peak + gradients.moments.nans, trained)
+        # FSDP1, and DDP when it looks for unused parameters, leave zeros. So do a warm-up and a layer that starts at 0.
+        lacks = np.isnan(peak) | ((peak == 0) & (step.scalars.get("overview/grad_norm", 0) > 0))
+        checked = trained
+        if lacks.any():
+            is_checked = ~lacks | self._should_have_one(step, trained, np.isnan(peak))
+            self._has_had_gaps[trained[~is_checked]] = 1
+            checked, lacks = trained[is_checked], lacks[is_checked]
+        if len(found := checked[self._streaks.update(checked, lacks, step.number, self.options.steps)]):
+            names = [step.subjects.names[each] for each in found.tolist()]
+            since = self._streaks.since(found)
+            message = f"{and_others(names)} got no gradient since step {since}, though in use and trainable."
+            yield Finding(message, "grad", names[0], since, Phase.GRADIENT, 0, len(names), listed("cut off", names))
+
+    def _should_have_one(self, step: Step, trained: Indices, is_absent: Mask) -> Mask:
+        """Its module has run. An expert that got no token has not."""
+        if len(new := trained[self._owners[trained] < 0]):
+            self._owners[new] = step.subjects.ids_of([owner_of(step.subjects.names[each]) for each in new.tolist()])
+        owners, outputs = self._owners[trained].astype(np.intp), step.rows("activation")
+        has_run = outputs.by_subject(outputs.moments.count, owners, 0) > 0
+        flowing = step.rows("activation_grad")
+        # Where a gradient does arrive, its being zero has some other cause, such as an input of zeros.
+        has_run &= is_absent | ~(flowing.by_subject(flowing.peak, owners) >= 0)
+        if len(outputs) > 1:
+            should: Mask = has_run & (step.subjects.fact("evaluating", owners) == 0)
+        else:
+            # Without activations, only a parameter that has had a gradient at every step is known to be in use.
+            should = is_absent & (self._has_had_gaps[trained] == 0) & (self._steps_seen > 5)
+        return should

@@ -1,0 +1,123 @@
+"""Runs the rules, and folds their findings into alerts. The same code serves a live run and a stored one."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from monitor.alerts import Alert
+from monitor.heartbeat import Heartbeat
+from monitor.records import Frame
+from monitor.rules.base import RULES, Finding, Options, Rule
+from monitor.rules.job import JobSteps
+from monitor.rules.step import Past
+
+#: A fault that returns within this many steps is the same alert.
+FOLD_STEPS = 1000
+#: Beyond this, a rule's findings all fold into its latest alert.
+MAX_ALERTS_OF_A_RULE = 50
+
+OnFailure = Callable[[str, Exception], None]
+
+
+class Judge:
+    """Each method returns the alerts that are new. A rule that fails is reported, and stops no other."""
+
+    def __init__(self, options: Mapping[str, Options], on_failure: OnFailure) -> None:
+        self._on_failure = on_failure
+        self._rules = {name: RULES[name](each) for name, each in options.items() if each.enabled}
+        self._by_method = {
+            method: [name for name, each in self._rules.items() if each.has(method)]
+            for method in ("check", "check_job", "check_heartbeats")
+        }
+        self._past = Past()
+        self._last_step = -1
+        self._alerts: list[Alert] = []
+        self._latest: dict[tuple[object, ...], int] = {}
+        self._counts: Counter[str] = Counter()
+        self._changed: set[int] = set()
+
+    @property
+    def alerts(self) -> list[Alert]:
+        return list(self._alerts)
+
+    def take_changed(self) -> list[Alert]:
+        """The alerts into which repeats have been folded since the last call."""
+        changed, self._changed = self._changed, set()
+        return [self._alerts[index] for index in sorted(changed)]
+
+    def check(self, frame: Frame, rank: int) -> list[Alert]:
+        names = self._by_method["check"]
+        if frame.step == self._last_step:
+            # Only what was logged late. To most rules this would look like a step in which nothing ran.
+            names = [name for name in names if name == "threshold"]
+        if not names:
+            return []
+        self._last_step, step = frame.step, self._past.begin(frame)
+        new = self._run(names, "check", step, frame.step, (rank,))
+        self._past.end(step)
+        return new
+
+    def check_job(self, steps: JobSteps) -> list[Alert]:
+        return self._run(self._by_method["check_job"], "check_job", steps, int(steps.steps[0]), ())
+
+    def check_heartbeats(self, beats: Sequence[Heartbeat]) -> list[Alert]:
+        step = max(beat.step for beat in beats)
+        return self._run(self._by_method["check_heartbeats"], "check_heartbeats", beats, step, ())
+
+    @np.errstate(all="ignore")
+    def _run(self, names: list[str], method: str, subject: object, step: int, ranks: Sequence[int]) -> list[Alert]:
+        before = len(self._alerts)
+        for name in names:
+            rule = self._rules[name]
+            try:
+                for finding in getattr(rule, method)(subject) or ():
+                    if not any(fnmatch.fnmatchcase(finding.name, f"{glob}{end}") for glob, end in _globs(rule)):
+                        self._fold(_as_alert(name, rule, finding, step, ranks), finding)
+            except Exception as error:
+                self._on_failure(f"the rule {name}", error)
+        return self._alerts[before:]
+
+    def _fold(self, alert: Alert, finding: Finding) -> None:
+        key = alert.rule, alert.severity, alert.kind, alert.name, alert.ranks
+        index = self._latest.get(key)
+        if index is None or alert.step > self._alerts[index].last_step + FOLD_STEPS:
+            if self._counts[alert.rule] < MAX_ALERTS_OF_A_RULE:
+                self._counts[alert.rule] += 1
+                self._latest[key] = self._latest[alert.rule,] = len(self._alerts)
+                self._alerts.append(alert)
+                return
+            index = self._latest[alert.rule,]
+        known = self._alerts[index]
+        last_step = max(known.last_step, alert.last_step)
+        self._alerts[index] = replace(known, last_step=last_step, findings=known.findings + alert.findings)
+        self._changed.add(index)
+
+
+def _globs(rule: Rule) -> list[tuple[str, str]]:
+    """A module brings its children, parameters and outputs."""
+    return [(glob, end) for glob in rule.options.exclude for end in ("", "[.:]*")]
+
+
+def _as_alert(name: str, rule: Rule, finding: Finding, step: int, ranks: Sequence[int]) -> Alert:
+    step = int(step if finding.step is None else finding.step)
+    return Alert(
+        rule=name,
+        severity=rule.options.severity or finding.severity or rule.severity,
+        step=step,
+        ranks=tuple(sorted(map(int, finding.ranks if len(finding.ranks) else ranks))),
+        kind=str(finding.kind),
+        name=str(finding.name),
+        message=str(finding.message),
+        advice=str(finding.advice or rule.advice),
+        since=step if finding.since is None else int(finding.since),
+        last_step=step if finding.last_step is None else int(finding.last_step),
+        findings=int(finding.findings),
+        evidence=tuple(map(str, finding.evidence)),
+        phase=int(finding.phase),
+        position=int(finding.position),
+    )

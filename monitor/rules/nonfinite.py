@@ -1,0 +1,294 @@
+"""NaN and Inf: where the first one was made, and values that are about to become one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from monitor.alerts import Phase
+from monitor.rules import base
+from monitor.rules.base import LOSS, NUMERICAL_FAULTS, Finding, Fraction, Rule, Steps, figure, rule
+from monitor.rules.origins import FORWARD_KINDS, PHASES, WHAT, is_models_input, maker_in_backward
+from monitor.rules.step import Mask, Memory, Rows, Step
+
+FLOAT16_MAX = 65504.0
+_NORMS = ("overview/grad_norm", "overview/grad_norm_applied", "overview/weight_norm")
+_IN_FORWARD = (
+    "Look in that module for a division by zero, a log or root of a negative number, or an exp that overflows. "
+    "If its output had been growing, lower the learning rate, or normalise or clamp its input."
+)
+_IN_FLOAT16 = "Run that module in bfloat16 or float32, or scale its output down."
+_IN_BACKWARD = (
+    "Look in that module for an operation with an infinite slope, such as a root, norm or log at 0, and add an "
+    "epsilon inside it. torch.where does not shield the branch that it leaves out."
+)
+_IN_BATCH = "Find this step's batch, and check the data and its preprocessing, such as a division by a zero spread."
+_IN_LOSS = (
+    "Check the targets and the loss function: a batch whose labels are all ignored, a log of 0, or a masked logit "
+    "that is the target."
+)
+_IN_UPDATE = "Check the optimizer's eps and learning rate. In float16, eps=1e-8 is 0; keep the weights in float32."
+
+
+def _is_bad(rows: Rows) -> Mask:
+    return rows.moments.nans + rows.moments.infs > 0
+
+
+def _word(rows: Rows, row: int) -> str:
+    return "NaN" if rows.moments.nans[row] else "Inf"
+
+
+def _share(rows: Rows, row: int) -> str:
+    moments = rows.moments
+    return (
+        f"the {WHAT.get(rows.kind(row), rows.kind(row))} of {rows.name(row)} has {moments.nans[row]:,.0f} NaN and "
+        f"{moments.infs[row]:,.0f} Inf in {moments.count[row]:,.0f} values"
+    )
+
+
+class Origins:
+    """Finds the first NaN or Inf of a step. Those that healthy steps have too, as masks do, are passed over."""
+
+    def __init__(self) -> None:
+        self._usual_nans, self._usual_infs = Memory(), Memory()
+        self._has_seen_health = False
+
+    def learn(self, step: Step, has_any: bool) -> None:
+        self._has_seen_health = True
+        if has_any:
+            rows = step.rows(*FORWARD_KINDS)
+            self._usual_nans[rows.ids[rows.moments.nans > 0]] = 1
+            self._usual_infs[rows.ids[rows.moments.infs > 0]] = 1
+
+    def in_forward(self, step: Step) -> Finding | None:
+        rows = step.rows(*FORWARD_KINDS)
+        has_infs = (rows.moments.infs > 0) & (self._usual_infs[rows.ids] == 0)
+        is_new = (rows.moments.nans > 0) & (self._usual_nans[rows.ids] == 0)
+        if not self._has_seen_health and (is_new | (has_infs & (rows.peak > 0))).any():
+            has_infs &= rows.peak > 0  # a mask holds nothing else but zeros
+        if (row := rows.first(is_new | has_infs)) is None:
+            return None
+        finding = self._describe_forward(step, rows, row)
+        return replace(finding, phase=Phase.RECEIVED) if _was_received(step, rows.onsets[row]) else finding
+
+    def _describe_forward(self, step: Step, rows: Rows, row: int) -> Finding:
+        word, name, evidence = _word(rows, row), rows.subject(row), [_share(rows, row)]
+        place: dict[str, Any] = {"position": int(rows.onsets[row]), "evidence": evidence}
+        if is_models_input(rows, row):
+            message = f"the batch holds {word}: the model's input {rows.name(row)} had it before any module ran."
+            return Finding(message, "input", rows.name(row), phase=Phase.INPUT, advice=_IN_BATCH, **place)
+        inputs = step.named_signals("nonfinite_input")
+        if rows.kind(row) == "input" or inputs.get(name):
+            # It came from the code of an enclosing module, whose own input was still finite.
+            maker = step.enclosing(name)
+            while inputs.get(maker) and maker != step.enclosing(maker):
+                maker = step.enclosing(maker)
+            message = f"{maker} produced the first {word} in its own code, before it called {name}."
+            return Finding(message, "activation", maker, phase=Phase.FORWARD, advice=_IN_FORWARD, **place)
+        growth = step.past.growth(int(rows.ids[row]))
+        is_overflow = word == "Inf" and step.subjects.fact_of("float16", name)
+        details = ["its input was finite"] * (name in inputs) + [f"its output had grown {growth}"] * bool(growth)
+        if name not in inputs and not len(step.rows("input").ids) > 1:
+            evidence.append("its input was not measured; `inputs: true` tells a module from the code just before it")
+        message = f"{name} {'overflowed float16 and ' * bool(is_overflow)}produced the first {word}"
+        message += f" ({'; '.join(details)})." if details else "."
+        advice = _IN_FLOAT16 if is_overflow else _IN_FORWARD
+        return Finding(message, "activation", name, phase=Phase.FORWARD, advice=advice, **place)
+
+    def in_backward(self, step: Step) -> Finding | None:
+        rows = step.rows("activation_grad")
+        is_bad = _is_bad(rows)
+        if (row := rows.first(is_bad)) is None:
+            return None
+        word, evidence = _word(rows, row), [_share(rows, row)]
+        gradients = step.rows("grad_local") if len(step.rows("grad_local")) else step.rows("grad")
+        maker = maker_in_backward(step, is_bad, row, gradients.names(np.flatnonzero(_is_bad(gradients))))
+        traced = next(iter(step.named_signals("backward_origin")), "").partition("/")
+        if maker is not None:
+            name, node = rows.subject(maker), traced[0] * (traced[2] == rows.subject(maker))
+        elif traced[2]:
+            name, node = traced[2], traced[0]
+        elif len(earlier := np.flatnonzero(rows.onsets < rows.onsets[row])):
+            # A parent and its last child have the same output, and the child is the more exact.
+            last = earlier[rows.onsets[earlier].argmax()]
+            same = earlier[(rows.moments.matrix[earlier] == rows.moments.matrix[last]).all(axis=1)]
+            name, node = max(map(rows.subject, same.tolist()), key=lambda each: (each != "(root)", len(each))), ""
+        else:
+            message = f"the backward of the loss gave {rows.subject(row)} the first {word} (the loss was finite)."
+            return Finding(message, "scalar", LOSS, phase=Phase.BACKWARD, evidence=evidence, advice=_IN_LOSS)
+        message = (
+            f"the backward of {name} produced the first {word}{f', in {node}' * bool(node)} (the forward pass and "
+            "the gradient of its output were finite)."
+        )
+        is_received = _was_received(step, rows.onsets[row])
+        return Finding(
+            message,
+            "activation_grad",
+            name,
+            phase=Phase.GRADIENT if is_received else Phase.BACKWARD,
+            position=int(rows.onsets[row]),
+            evidence=evidence,
+            advice=_IN_BACKWARD,
+        )
+
+    def in_parameters(self, step: Step) -> Finding | None:
+        for kind in ("grad_local", "grad", "grad_applied", "state", "weight"):
+            rows = step.rows(kind)
+            is_bad = _is_bad(rows)
+            if not is_bad.any():
+                continue
+            # Backward reaches the last parameter first.
+            row = int(np.flatnonzero(is_bad)[-1 if kind == "grad" else 0])
+            word, name, advice = _word(rows, row), rows.name(row), _IN_BACKWARD
+            if kind in ("state", "weight"):
+                message, advice = f"the optimizer wrote the first {word}, into {name}.", _IN_UPDATE
+            elif kind == "grad" and len(step.rows("grad_local")):
+                message = f"the gradient of {name} got {word} in the reduction (this rank's own was finite)."
+                advice = "It came from another rank, or the sum overflowed. `trainermon diagnose` compares the ranks."
+            elif kind == "grad_applied":
+                message = f"the gradient of {name} became {word} after backward, before the optimizer ran."
+                advice = "Check what changes gradients before optimizer.step(), such as clipping by a norm of Inf."
+            else:
+                message = f"backward produced the first {word} in the gradient of {name}."
+            return Finding(message, kind, name, phase=PHASES[kind], evidence=[_share(rows, row)], advice=advice)
+        return None
+
+
+def _was_received(step: Step, onset: int) -> bool:
+    rows = step.rows("comm")
+    return bool((_is_bad(rows) & (rows.onsets < onset)).any())
+
+
+@rule
+class Nonfinite(Rule):
+    severity = "error"
+    explains = NUMERICAL_FAULTS
+    precedence = 0
+
+    def __init__(self, options: base.Options) -> None:
+        super().__init__(options)
+        self._origins = Origins()
+        self._ongoing: Finding | None = None
+
+    def check(self, step: Step) -> Iterator[Finding]:
+        moments, loss = step.frame.moments, step.scalars.get(LOSS, 0.0)
+        bad_rows = int(np.count_nonzero(moments.nans + moments.infs))
+        is_harmed = not math.isfinite(loss + sum(step.scalars.get(tag, 0.0) for tag in _NORMS))
+        if bad_rows and not is_harmed:
+            is_harmed = bool(_is_bad(step.rows("activation_grad", "grad_local", "state")).any())
+        if not is_harmed:
+            if len(moments):
+                self._ongoing = None
+                self._origins.learn(step, bad_rows > 0)
+            return
+        finding = self._ongoing or self._origin(step, loss)
+        if finding is not None:
+            # Once the weights hold NaN, every later step has it from its first layer on.
+            self._ongoing = finding if not step.is_skipped else None
+            yield replace(finding, findings=max(bad_rows, 1))
+
+    def _origin(self, step: Step, loss: float) -> Finding | None:
+        is_loss_finite = math.isfinite(loss)
+        if step.is_skipped and is_loss_finite and "overview/loss_scale" in step.scalars:
+            return None  # a loss scaler is finding its scale
+        if found := self._origins.in_forward(step):
+            return found
+        if not is_loss_finite:
+            is_measured = len(step.rows("activation")) > 0
+            message = f"the loss is {loss}" + (", though the model's outputs were finite." if is_measured else ".")
+            return Finding(message, "scalar", LOSS, phase=Phase.LOSS, advice=_IN_LOSS if is_measured else _IN_FORWARD)
+        return self._origins.in_backward(step) or self._origins.in_parameters(step)
+
+
+@rule
+class NearOverflow(Rule):
+    class Options(base.Options):
+        share: Fraction = 0.5
+        """Of float16's largest value. Half of this is enough for an output that is growing fast."""
+
+    advice = _IN_FLOAT16
+    explains = NUMERICAL_FAULTS
+    precedence = 1
+
+    def check(self, step: Step) -> Iterator[Finding]:
+        if not len(step.subjects.having("float16")):
+            return
+        rows, limit = step.rows("activation"), self.options.share * FLOAT16_MAX
+        # A mask holds the lowest value on purpose, or that plus a score.
+        peak = np.maximum(rows.moments.max, np.where(rows.moments.min > -0.98 * FLOAT16_MAX, -rows.moments.min, 0))
+        is_near = (peak >= limit / 2) & (step.subjects.fact("float16", rows.subjects) > 0) & ~_is_bad(rows)
+        if (first_bad := rows.first(rows.moments.nans > 0)) is not None:
+            is_near &= rows.onsets < rows.onsets[first_bad]
+        for row in np.flatnonzero(is_near).tolist():
+            growth = step.past.growth(int(rows.ids[row]), float(rows.rms[row]))
+            if growth or peak[row] >= limit:
+                message = f"the output of {rows.name(row)} has reached {figure(peak[row])}; float16 ends at 65,504."
+                message += f" It has grown {growth}." if growth else ""
+                if (source := _source_of_growth(step, rows, row) if growth else row) != row:
+                    message += f" The growth comes from {rows.name(source)}."
+                yield Finding(
+                    message, "activation", rows.subject(source), None, Phase.FORWARD, int(rows.onsets[source])
+                )
+                return
+
+
+def _source_of_growth(step: Step, rows: Rows, row: int) -> int:
+    """The first output that has grown about as much."""
+    growth = rows.rms / np.fmin.reduce(step.past.activations(rows.ids)[1])
+    source = rows.first((growth >= growth[row] / 3) & (growth >= 3) & np.isfinite(growth))
+    return row if source is None else source
+
+
+@rule
+class SkippedSteps(Rule):
+    class Options(base.Options):
+        steps: Steps = 15
+        """Skipped steps in a row, once training has taken one."""
+
+    severity = "error"
+    advice = (
+        "No loss scale makes this gradient finite. Run that module in float32, or train in bfloat16, which needs no "
+        "scaler."
+    )
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._origins = Origins()
+        self._has_trained = False
+        self._scales: list[float] = []
+        self._since = self._length = 0
+        self._finding: Finding | None = None
+
+    def check(self, step: Step) -> Iterator[Finding]:
+        if not step.is_skipped:
+            self._has_trained |= "overview/skipped" in step.scalars
+            self._length, self._finding = 0, None
+            if len(step.frame.moments):
+                self._origins.learn(step, bool(step.frame.moments.infs.any()))
+            return
+        scale = step.scalars.get("overview/loss_scale", 1.0)
+        if not self._length:
+            self._since, self._first_scale = step.number, scale
+        self._length += 1
+        # A scaler that starts high skips a step for each halving, so at first only a scale that is spent counts.
+        is_spent = scale <= 1 or scale >= self._first_scale
+        if self._finding is None and self._length >= self.options.steps and (self._has_trained or is_spent):
+            self._finding = self._describe(step, scale)
+        if self._finding is not None:
+            yield self._finding
+
+    def _describe(self, step: Step, scale: float) -> Finding:
+        origins = self._origins
+        origin = origins.in_forward(step) or origins.in_backward(step) or origins.in_parameters(step)
+        message = (
+            f"the last {self._length} steps were all skipped, and the loss scale went from "
+            f"{figure(self._first_scale)} to {figure(scale)}."
+        )
+        if origin is None:
+            return Finding(message, "scalar", "overview/loss_scale", self._since)
+        message = f"{message} In this one, {origin.message}"
+        return replace(origin, message=message, since=self._since, advice=None, phase=Phase.UPDATE)

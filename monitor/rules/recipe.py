@@ -1,0 +1,118 @@
+"""Mistakes in a training loop. Each rests on an exact signal from a probe, so none has a threshold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from monitor.alerts import Phase, Severity
+from monitor.rules.base import NUMERICAL_FAULTS, Finding, Rule, and_others, figure, listed, rule
+from monitor.rules.step import Step
+
+
+@rule
+class NotOptimized(Rule):
+    advice = (
+        "Build the optimizer after the last change to the model, or call optimizer.add_param_group. If it is meant "
+        "to stay fixed, call requires_grad_(False) on it."
+    )
+    precedence = 1
+
+    def check(self, step: Step) -> Iterator[Finding]:
+        if names := list(step.named_signals("not_optimized")):
+            verb = "gets a gradient but is" if len(names) == 1 else "get gradients but are"
+            message = f"{and_others(names)} {verb} in no optimizer, and will never change."
+            evidence = listed("left out", names)
+            if orphans := step.signals.get("orphans"):
+                evidence.append(f"the optimizer holds {orphans:.0f} parameters that the model no longer has")
+            yield Finding(message, "weight", names[0], None, Phase.SETUP, 0, len(names), evidence)
+
+
+@rule
+class StaleGradient(Rule):
+    severity = "error"
+    advice = "Call optimizer.zero_grad() once in each step: after optimizer.step(), or before the first backward pass."
+    explains = NUMERICAL_FAULTS
+    precedence = 1
+
+    def check(self, step: Step) -> Iterator[Finding]:
+        if step.signals.get("leftover"):
+            message = "the gradients of the last step were never cleared, so this step's were added to them."
+            yield Finding(message, phase=Phase.SETUP)
+
+
+@rule
+class DiscardedGradient(Rule):
+    advice = (
+        "Call optimizer.zero_grad() only after optimizer.step(), or before a step's first backward pass. Mute this "
+        "rule for a method that drops a pass on purpose, such as SAM or adversarial training."
+    )
+    explains = frozenset({"no_gradient", "lost_update"})
+    precedence = 1
+
+    def check(self, step: Step) -> Iterator[Finding]:
+        scalars = step.scalars
+        had_gradient = scalars.get("overview/grad_norm", 1) > 0
+        # Clearing through `.data` leaves no trace but the norm. A limit of 0, or a norm of Inf, clips to nothing too.
+        is_zeroed = scalars.get("overview/grad_norm_applied") == 0 and scalars.get("overview/grad_norm", 0) < 1e18
+        if had_gradient and (step.signals.get("discarded_before_step") or is_zeroed) and not step.is_skipped:
+            message = "the gradients were cleared between backward and optimizer.step(), so the step learnt nothing."
+            yield Finding(message, phase=Phase.SETUP)
+        elif passes := step.signals.get("discarded_passes"):
+            lost = "one backward pass was" if passes == 1 else f"{passes:.0f} backward passes were"
+            yield Finding(f"the gradients were cleared between micro-batches, so {lost} lost.", phase=Phase.SETUP)
+
+
+@rule
+class ClipBeforeUnscale(Rule):
+    severity = "error"
+    advice = "Call scaler.unscale_(optimizer) before clipping, and scaler.step(optimizer) after it."
+    explains = frozenset({"lost_update", "no_gradient", "discarded_gradient", "stale_moment", "vanishing_gradient"})
+    precedence = 0
+
+    def check(self, step: Step) -> Iterator[Finding]:
+        limit, scale = step.signals.get("clipped_while_scaled"), step.scalars.get("overview/loss_scale", 1)
+        # Some recipes multiply the limit by the scale instead.
+        if limit is not None and limit < min(scale, 100) and scale > 1:
+            message = (
+                f"gradients were clipped to {figure(limit)} while still multiplied by the loss scale of "
+                f"{figure(scale)}, so the real limit is {figure(limit / scale)}."
+            )
+            yield Finding(message, phase=Phase.SETUP)
+
+
+@rule
+class EvalMode(Rule):
+    advice = "Call model.train() after each validation, and after loading a pretrained model."
+    explains = frozenset({"spike", "divergence", "nonfinite", "stale_moment"})
+    precedence = 2
+
+    def check(self, step: Step) -> Iterator[Finding]:
+        for signal in ("left_in_eval", "always_in_eval"):
+            if names := list(step.named_signals(signal)):
+                are = f"{and_others(names)} {'is' if len(names) == 1 else 'are'}"
+                # A script that never calls train() may want it so. One that did, and stopped, does not.
+                was_left = signal == "left_in_eval"
+                message = (
+                    f"{are} being trained in eval mode{', and was in training mode before' * was_left}. Dropout is "
+                    "off, and batch norms keep their old statistics."
+                )
+                severity: Severity = "warning" if was_left else "note"
+                evidence = listed("in eval mode", names)
+                yield Finding(message, "module", names[0], None, Phase.SETUP, evidence=evidence, severity=severity)
+
+
+@rule
+class OptimizerReset(Rule):
+    advice = (
+        "Save optimizer.state_dict() with each checkpoint, and load it before the first step. If the state is gone, "
+        "warm the learning rate up again."
+    )
+    explains = NUMERICAL_FAULTS
+    precedence = 1
+
+    def check(self, step: Step) -> Iterator[Finding]:
+        if names := list(step.named_signals("optimizer_reset")):
+            message = (
+                f"the optimizer ({names[0]}) has lost its state: it began this step as if training had just begun."
+            )
+            yield Finding(message, phase=Phase.SETUP)

@@ -1,0 +1,186 @@
+"""Ranks that should agree, and do not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from monitor import checksums
+from monitor.alerts import Phase, ranks_in_words
+from monitor.rules import base
+from monitor.rules.base import NUMERICAL_FAULTS, Factor, Finding, Rule, and_others, figure, listed, rule
+from monitor.rules.job import JobSteps, odd_ones
+from monitor.rules.step import Mask, Step
+from monitor.stats import Column
+from monitor.stats.moments import Indices
+
+#: The norms of one gradient, summed in another order, differ by less.
+ROUNDING = 1e-5
+
+
+def _differ(matrix: Column, tolerance: float = 0) -> Mask:
+    high = np.fmax.reduce(matrix, axis=1)
+    differs: Mask = high - np.fmin.reduce(matrix, axis=1) > tolerance * abs(high)
+    return differs
+
+
+class _Replicas:
+    """Ranks with the same names are replicas if torch says so, or once their weights have been equal to the bit.
+
+    Otherwise they may be shards that the script has cut itself.
+    """
+
+    def __init__(self) -> None:
+        self._agreed_at: dict[str, int] = {}
+
+    def checksums(self, steps: JobSteps) -> Iterator[tuple[str, Indices, Column, Mask]]:
+        """Each group's name, columns and checksums, and the steps from which it is known to hold replicas."""
+        for group, columns, sums in steps.groups(checksums.SIGNALS[0]):
+            is_stated = steps.facts.values[f"replicated/{group}"].get(int(steps.ranks[columns[0]]))
+            agreeing = np.flatnonzero(~_differ(sums) & ~np.isnan(sums).any(axis=1))
+            if is_stated or len(agreeing):
+                self._agreed_at.setdefault(group, 0 if is_stated else int(steps.steps[agreeing[0]]))
+            if group in self._agreed_at:
+                yield group, columns, sums, steps.steps >= self._agreed_at[group]
+
+    def gradient_norms(self, steps: JobSteps, signal: str) -> Iterator[tuple[Indices, Column, Indices]]:
+        """For each group: its columns, their norms, and the rows in which those differ while the weights agree."""
+        norms = {group: (columns, matrix) for group, columns, matrix in steps.groups(signal)}
+        for group, columns, sums, is_known in self.checksums(steps):
+            if group in norms and np.array_equal(columns, norms[group][0]):
+                matrix = norms[group][1]
+                yield columns, matrix, np.flatnonzero(_differ(matrix, ROUNDING) & is_known & ~_differ(sums))
+
+
+@rule
+class ReplicaDrift(Rule):
+    severity = "error"
+    advice = (
+        "Look for code that changes weights or gradients on some ranks only, such as clipping by a local norm, a "
+        "scheduler or a checkpoint load that only rank 0 runs. If there is none, suspect that rank's hardware."
+    )
+    explains = NUMERICAL_FAULTS
+    precedence = 3
+
+    def __init__(self, options: base.Options) -> None:
+        super().__init__(options)
+        self._replicas = _Replicas()
+        self._found: dict[str, Finding] = {}
+
+    def check_job(self, steps: JobSteps) -> Iterator[Finding]:
+        for group, columns, sums, is_known in self._replicas.checksums(steps):
+            if len(rows := np.flatnonzero(_differ(sums) & is_known)):
+                found = self._found.get(group) or self._describe(steps, group, columns, sums, int(rows[0]))
+                self._found[group] = found
+                numbers = steps.steps[rows].tolist()
+                yield replace(found, step=numbers[0], last_step=numbers[-1], findings=len(rows))
+
+    def _describe(self, steps: JobSteps, group: str, columns: Indices, sums: Column, row: int) -> Finding:
+        odd, ranks, step = odd_ones(sums[row]), steps.ranks[columns], int(steps.steps[row])
+        other = int(np.flatnonzero((sums[row] != sums[row, odd[0]]) & ~np.isnan(sums[row]))[0])
+        three = [next(m for name, _, m in steps.groups(signal) if name == group)[row] for signal in checksums.SIGNALS]
+        position = checksums.only_difference([each[odd[0]] for each in three], [each[other] for each in three])
+        positions = steps.facts.named(f"position/{group}", int(ranks[odd[0]]))
+        names = [name for name, at in positions.items() if at == position]
+        names = names or steps.differing_weights(step, ranks[[odd[0], other]].tolist())
+        what = and_others(names) if names else "more than one parameter"
+        where = f"between {ranks_in_words(ranks.tolist())}"
+        if len(odd) < np.count_nonzero(~np.isnan(sums[row])):
+            where = f"on {ranks_in_words(ranks[odd].tolist())} from the other replicas"
+        message = f"replicas have drifted apart: {what} differs {where}."
+        evidence = ["the checksums of the weights differ going into this step's update", *listed("differing", names)]
+        name = names[0] if names else ""
+        return Finding(message, "weight", name, None, Phase.SETUP, evidence=evidence, ranks=ranks[odd].tolist())
+
+
+@rule
+class UnsyncedGradients(Rule):
+    severity = "error"
+    advice = (
+        "Call the DDP wrapper itself, not its .module, and run each step's last forward and backward pass outside "
+        "no_sync(). Without DDP, all-reduce the gradients before optimizer.step()."
+    )
+    explains = NUMERICAL_FAULTS
+    precedence = 0
+
+    def __init__(self, options: base.Options) -> None:
+        super().__init__(options)
+        self._replicas = _Replicas()
+
+    def check(self, step: Step) -> Iterator[Finding]:
+        if step.signals.get("unreduced"):
+            message = "the gradients were not averaged over the ranks: DDP reduced nothing in this step."
+            yield Finding(message, phase=Phase.SETUP)
+
+    def check_job(self, steps: JobSteps) -> Iterator[Finding]:
+        is_said = np.nansum(steps.signal("unreduced"), axis=1) > 0
+        for columns, norms, rows in self._replicas.gradient_norms(steps, "applied_norm"):
+            for row in rows[~is_said[rows]].tolist():
+                if not _one_rank_stands_out(steps, columns, norms, row):
+                    low, high = figure(np.nanmin(norms[row])), figure(np.nanmax(norms[row]))
+                    yield Finding(
+                        "the gradients were not averaged over the ranks: replicas apply different ones.",
+                        phase=Phase.SETUP,
+                        evidence=[f"their norms run from {low} to {high}"],
+                        step=int(steps.steps[row]),
+                        ranks=steps.ranks[columns].tolist(),
+                    )
+
+
+def _one_rank_stands_out(steps: JobSteps, columns: Indices, norms: Column, row: int) -> bool:
+    """The others agree on the gradient or, where there is only one other, all did before something changed it."""
+    given = np.sort(norms[row][~np.isnan(norms[row])])
+    if len(given) > 2:
+        return bool(min(given[-2] - given[0], given[-1] - given[1]) <= ROUNDING * given[1])
+    local = steps.signal("local_norm")[row, columns]
+    reduced = steps.signal("reduced_norm")[row, columns]
+    is_reduced = not (abs(local - reduced) <= ROUNDING * local).all()
+    return bool(is_reduced and (~np.isnan(local).any() or not _differ(reduced[None], ROUNDING)[0]))
+
+
+@rule
+class RankOutlier(Rule):
+    class Options(base.Options):
+        factor: Factor = 30
+        """One parameter's gradient on one rank, over the whole gradient of a usual rank."""
+
+    advice = (
+        "Look at that rank's batch. If it is ordinary, suspect silent data corruption: rerun the step on another "
+        "device, and take that one out of service if the result differs."
+    )
+    explains = NUMERICAL_FAULTS
+    precedence = 4
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._replicas = _Replicas()
+
+    def check_job(self, steps: JobSteps) -> Iterator[Finding]:
+        all_norms, all_largest = steps.signal("local_norm"), steps.signal("largest_local")
+        for columns in steps.peers():
+            norms, largest = all_norms[:, columns], all_largest[:, columns]
+            usual = np.sort(norms, axis=1)[:, [(len(columns) - 1) // 2]]
+            # A hard batch raises all of a rank's gradients. Corruption raises one.
+            is_outlier = (largest >= self.options.factor * usual) & (largest >= 0.999 * norms) & (usual > 0)
+            for row, column in np.argwhere(is_outlier).tolist():
+                detail = f"{figure(largest[row, column] / usual[row, 0])} times a usual rank's whole gradient"
+                yield self._finding(steps, row, columns[column], "grad_local", "largest_local", detail)
+        for columns, norms, rows in self._replicas.gradient_norms(steps, "applied_norm"):
+            for row in rows.tolist():
+                if _one_rank_stands_out(steps, columns, norms, row):
+                    given = np.sort(norms[row][~np.isnan(norms[row])])
+                    usual = given[(len(given) - 1) // 2]
+                    column = int(np.nanargmax(abs(norms[row] - usual)))
+                    detail = (
+                        "the largest part of a gradient that differs from the other replicas' after the reduction "
+                        f"(a norm of {figure(norms[row, column])} against {figure(usual)})"
+                    )
+                    yield self._finding(steps, row, columns[column], "grad_applied", "largest_applied", detail)
+
+    def _finding(self, steps: JobSteps, row: int, column: int, kind: str, signal: str, detail: str) -> Finding:
+        name, rank = steps.name_of(signal, row, column), int(steps.ranks[column])
+        phase = Phase.LOCAL_GRADIENT if kind == "grad_local" else Phase.GRADIENT
+        message = f"rank {rank} is an outlier: its gradient of {name} is {detail}."
+        return Finding(message, kind, name, phase=phase, step=int(steps.steps[row]), ranks=[rank])

@@ -1,0 +1,205 @@
+"""Memory that only grows, and time that goes into waiting."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from statistics import median
+
+import numpy as np
+
+from monitor.rules import base
+from monitor.rules.base import Finding, Fraction, Positive, Rule, Steps, figure, rule
+from monitor.rules.job import JobSteps, RecentHits
+from monitor.rules.step import Step
+
+#: A leak is looked for in stretches of each of these lengths, so that a slow one shows too.
+STRETCH_STEPS = (20, 200, 2000, 20_000)
+STRETCHES = 8
+_TAGS = {"process": "system/rss_bytes", "workers": "system/workers_rss_bytes", "device": "system/device_bytes"}
+
+
+def _size(size: float) -> str:
+    unit, name = next((pair for pair in ((2**30, "GiB"), (2**20, "MiB")) if size >= pair[0]), (2**10, "KiB"))
+    return f"{figure(size / unit)} {name}"
+
+
+def duration(seconds: float) -> str:
+    units = (86_400, "days"), (3600, "hours"), (60, "minutes")
+    unit, name = next((pair for pair in units if seconds >= 2 * pair[0]), (1, "seconds"))
+    return f"{seconds / unit:,.0f} {name}"
+
+
+@dataclass
+class _Floors:
+    """The lowest reading of each stretch. What a step frees again does not count."""
+
+    length: int
+    #: The step, time and bytes.
+    floors: deque[tuple[int, float, float]] = field(default_factory=lambda: deque(maxlen=STRETCHES))
+    _open: tuple[int, float, float] | None = None
+
+    def add(self, step: int, time: float, used: float) -> bool:
+        """Whether a stretch has just ended."""
+        if has_ended := self._open is not None and step >= self._open[0] + self.length:
+            assert self._open is not None
+            self.floors.append(self._open)
+        if self._open is None or has_ended:
+            self._open = step, time, used
+        elif used < self._open[2]:
+            self._open = *self._open[:2], used
+        return has_ended
+
+    def rises_steadily(self, least: float) -> bool:
+        """An allocator that is settling grows in bursts, and ever more slowly."""
+        if len(self.floors) < STRETCHES:
+            return False
+        rises = np.diff([floor[2] for floor in self.floors])
+        usual = np.median(rises)
+        is_even = np.sort(rises)[1] >= usual / 3 and rises.min() >= 0 and rises[-3:].mean() >= 0.6 * rises[:3].mean()
+        return bool(is_even and usual * len(rises) >= least)
+
+
+@rule
+class MemoryLeak(Rule):
+    class Options(base.Options):
+        mebibytes: Positive = 16
+        """The least growth over eight stretches that counts."""
+        days: Positive = 30
+        """A leak that would take longer than this to fill the memory is left alone."""
+
+    advice = (
+        "Look for a list, dict or cache that grows with each step, such as losses kept without .item() or "
+        ".detach(), which keep their whole graph."
+    )
+    explains = frozenset({"rank_lost", "input_stall"})
+    urgency = 3
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._floors: dict[str, list[_Floors]] = defaultdict(lambda: [_Floors(each) for each in STRETCH_STEPS])
+        self._free: dict[bool, float] = {}
+        self._ongoing: dict[str, tuple[Finding, int]] = {}
+
+    def check(self, step: Step) -> Iterator[Finding]:
+        for on_device, tag in enumerate(("system/host_available_bytes", "system/device_free_bytes")):
+            if tag in step.scalars:
+                self._free[bool(on_device)] = step.scalars[tag]
+        for owner in _TAGS:
+            if (used := step.signals.get(f"memory/{owner}")) is None:
+                continue
+            for floors in self._floors[owner]:
+                if floors.add(step.number, step.frame.wall_time, used) and (found := self._judge(step, owner, floors)):
+                    self._ongoing[owner] = found, step.number + 2 * floors.length
+            if owner in self._ongoing and step.number <= self._ongoing[owner][1]:
+                yield self._ongoing[owner][0]
+
+    def _judge(self, step: Step, owner: str, floors: _Floors) -> Finding | None:
+        if not floors.rises_steadily(self.options.mebibytes * 2**20):
+            return None
+        (first, began, low), (last, ended, high) = floors.floors[0], floors.floors[-1]
+        rate, free = (high - low) / (last - first), self._free.get(owner == "device")
+        pid = step.subjects.fact_of("pid")
+        who = {
+            "process": f"the training process (pid {pid:.0f})",
+            "workers": f"a loader worker (the largest is pid {step.signals.get('largest_worker', 0):.0f})",
+            "device": f"the training process (pid {pid:.0f}), on its device,",
+        }[owner]
+        message = f"{who} leaks {_size(rate)} a step, and has grown from {_size(low)} to {_size(high)}."
+        if free is not None:
+            seconds = free / (high - low) * (ended - began)
+            if seconds > self.options.days * 86_400:
+                return None
+            message += f" Time left until memory runs out: about {duration(seconds)}, or {free / rate:,.0f} steps."
+        return Finding(message, "scalar", _TAGS[owner], first)
+
+
+@rule
+class InputStall(Rule):
+    class Options(base.Options):
+        share: Fraction = 0.5
+        """Of a step's time."""
+        seconds: Positive = 0.01
+        """The least wait in a step that counts."""
+        steps: Steps = 12
+        """In how many of the last steps, of a quarter more than this."""
+
+    advice = (
+        "Give the DataLoader more workers and prefetching, move preprocessing out of the loop, or check the storage. "
+        "Anything else that the loop does between steps counts as waiting too."
+    )
+    urgency = 3
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._recent: deque[tuple[int, float, float, bool]] = deque(maxlen=options.steps + options.steps // 4)
+        self._least = np.inf
+
+    def check(self, step: Step) -> Iterator[Finding]:
+        wait, seconds = step.scalars.get("overview/data_wait_seconds"), step.scalars.get("overview/step_seconds")
+        if wait is None or not seconds:
+            return
+        wait -= step.signals.get("blocked_between_passes", 0.0)  # that is a wait for other ranks
+        is_stalled = wait >= max(self.options.seconds, self.options.share * seconds)
+        if step.subjects.fact_of("asynchronous"):
+            # The host also waits here for the device, in `loss.item()`. Only a step that has slowed down tells.
+            self._least = min(self._least * 1.0001, median([seconds, *(each[2] for each in self._recent)]))
+            is_stalled &= seconds - self._least >= self.options.share * seconds
+        self._recent.append((step.number, wait, seconds, is_stalled))
+        if is_stalled and len(stalled := [each for each in self._recent if each[3]]) >= self.options.steps:
+            wait, seconds = (median(each[column] for each in stalled) for column in (1, 2))
+            message = (
+                f"the input pipeline is the bottleneck: each step waits {figure(1000 * wait)} ms before its forward "
+                f"pass, {wait / seconds:.0%} of its time."
+            )
+            yield Finding(message, "scalar", "overview/data_wait_seconds", stalled[0][0])
+
+
+@rule
+class Straggler(Rule):
+    class Options(base.Options):
+        share: Fraction = 0.2
+        """Of a step's time, that the other ranks lose to it."""
+        seconds: Positive = 0.01
+        """The least loss in a step that counts."""
+        steps: Steps = 18
+        """In how many of the last steps, of a ninth more than this."""
+
+    advice = (
+        "Compare that rank's data_wait, forward, backward and optimizer seconds with the others'. Check its host for "
+        "throttling, other processes and slow storage, and the script for work that only this rank does."
+    )
+    explains = frozenset({"input_stall"})
+    urgency = 3
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._hits = RecentHits(options.steps + options.steps // 9)
+
+    def check_job(self, steps: JobSteps) -> Iterator[Finding]:
+        all_blocked, all_seconds = steps.signal("blocked_seconds"), steps.signal("step_seconds")
+        for columns in steps.peers():
+            blocked, ranks = all_blocked[:, columns], steps.ranks[columns]
+            # The ranks' steps end at different moments, so the time outside collectives is steadier than that inside.
+            busy, step_seconds = all_seconds[:, columns] - blocked, np.median(all_seconds[:, columns], axis=1)
+            usual = np.sort(busy, axis=1)[:, [(len(columns) - 1) // 2]]
+            least = np.maximum(self.options.seconds, self.options.share * step_seconds)[:, None]
+            is_slow = (busy - usual >= least) & (busy == busy.max(axis=1, keepdims=True))
+            is_slow &= np.sort(blocked, axis=1)[:, [len(columns) // 2]] - blocked >= least / 2
+            hits = self._hits.first_with(tuple(ranks.tolist()), steps.steps, is_slow, self.options.steps)
+            for column, (row, since, last) in hits.items():
+                lost = busy[row, column] - usual[row, 0]
+                message = (
+                    f"rank {ranks[column]} is slow: it takes {figure(1000 * lost)} ms a step longer than the others, "
+                    f"which wait for it for {min(lost / step_seconds[row], 1):.0%} of their time."
+                )
+                waits = f"{figure(1000 * blocked[row, column])} ms, and another {figure(1000 * blocked[row].max())} ms"
+                yield Finding(
+                    message,
+                    since=since,
+                    evidence=[f"in this step's collectives it waited {waits}"],
+                    step=int(steps.steps[row]),
+                    last_step=last,
+                    ranks=[ranks[column]],
+                )

@@ -1,0 +1,294 @@
+"""One step of one rank, as a rule sees it: columns by kind, with what is known about the model."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from monitor.records import FACT, ROOT, Frame, KeyTable
+from monitor.stats import Column, Moments
+from monitor.stats.moments import Indices
+
+Mask = NDArray[np.bool_]
+HISTORY_STEPS = 31
+
+
+def owner_of(name: str) -> str:
+    """The module that holds a parameter or a module."""
+    return name.rpartition(".")[0] or ROOT
+
+
+class Memory:
+    """A value for each id, which a rule keeps between steps. It grows as ids appear."""
+
+    def __init__(self, initial: float = 0.0) -> None:
+        self._initial = initial
+        self._values = np.empty(0)
+
+    def __getitem__(self, ids: Indices) -> Column:
+        try:
+            return self._values.take(ids)
+        except IndexError:
+            return self._grown(ids).take(ids)
+
+    def __setitem__(self, ids: Indices, values: Any) -> None:
+        try:
+            self._values[ids] = values
+        except IndexError:
+            self._grown(ids)[ids] = values
+
+    def _grown(self, ids: Indices) -> Column:
+        added = np.full(2 * int(ids.max()) + 1 - len(self._values), self._initial)
+        self._values = np.concatenate([self._values, added])
+        return self._values
+
+
+class Streaks:
+    """For each id: in how many of its checks in a row something has held, and since which step."""
+
+    def __init__(self) -> None:
+        self._lengths, self._starts = Memory(), Memory()
+        self._is_idle = True
+
+    def update(self, ids: Indices, holds: Mask, step: int, length: int) -> Indices:
+        """The positions in `ids` of the streaks that have reached `length`."""
+        if not holds.any():
+            if not self._is_idle:
+                self._lengths[ids] = 0
+            return ids[:0]
+        self._is_idle = False
+        self._lengths[ids] = lengths = (self._lengths[ids] + 1) * holds
+        self._starts[ids[lengths == 1]] = step
+        return np.flatnonzero(lengths >= length)
+
+    def since(self, ids: Indices) -> int:
+        return int(self._starts[ids].min())
+
+
+class Subjects:
+    """Numbers the modules and parameters, so that rows of different kinds line up, and holds the facts about them."""
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self._ids: dict[str, int] = {}
+        self._facts: dict[str, Memory] = defaultdict(Memory)
+        self._stated: dict[tuple[str, str], float] = {}
+        self._with_fact: dict[str, Indices] = {}
+
+    def id_of(self, name: str) -> int:
+        if name not in self._ids:
+            self._ids[name] = len(self.names)
+            self.names.append(name)
+        return self._ids[name]
+
+    def ids_of(self, names: list[str]) -> Indices:
+        return np.fromiter(map(self.id_of, names), np.intp, len(names))
+
+    def learn(self, signals: Mapping[str, float]) -> None:
+        for signal, value in signals.items():
+            if signal.startswith(FACT):
+                fact, _, name = signal.removeprefix(FACT).partition("/")
+                self._facts[fact][self.ids_of([name])] = self._stated[fact, name] = value
+                self._with_fact.pop(fact, None)
+
+    def fact(self, fact: str, ids: Indices) -> Column:
+        """0 where it was never stated."""
+        return self._facts[fact][ids]
+
+    def fact_of(self, fact: str, name: str = "") -> float:
+        return self._stated.get((fact, name), 0.0)
+
+    def having(self, fact: str) -> Indices:
+        if fact not in self._with_fact:
+            self._with_fact[fact] = np.flatnonzero(self.fact(fact, np.arange(len(self.names))))
+        return self._with_fact[fact]
+
+
+class _Part:
+    """Where the rows of some kinds are. It serves every step that has the same keys."""
+
+    def __init__(self, layout: _Layout, kinds: tuple[str, ...], suffix: str) -> None:
+        table, self._subjects = layout.key_table, layout.subjects
+        positions = np.flatnonzero(np.isin(layout.codes, [table.code_of(kind) for kind in kinds]))
+        if suffix:
+            positions = positions[[table.keys[each].name.endswith(suffix) for each in layout.key_ids[positions]]]
+        self.positions, self.ids = positions, layout.key_ids[positions].astype(np.intp)
+        self._layout = layout
+
+    @cached_property
+    def subjects(self) -> Indices:
+        return self._layout.subject_ids(self.ids)
+
+
+class _Layout:
+    def __init__(self, frame: Frame, subjects: Subjects, of_keys: Memory) -> None:
+        self.key_table: KeyTable = frame.key_table
+        self.key_ids, self.subjects, self._of_keys = frame.key_ids, subjects, of_keys
+        self.codes = frame.key_table.kind_codes(frame.key_ids)
+        self.parts: dict[tuple[tuple[str, ...], str], _Part] = {}
+
+    def subject_ids(self, key_ids: Indices) -> Indices:
+        if len(new := key_ids[self._of_keys[key_ids] < 0]):
+            names = [self.key_table.keys[each].name.partition(":")[0] for each in new.tolist()]
+            self._of_keys[new] = self.subjects.ids_of(names)
+        return self._of_keys[key_ids].astype(np.intp)
+
+
+class Rows:
+    """Some of a step's rows, as columns, in order of execution."""
+
+    def __init__(self, step: Step, part: _Part) -> None:
+        self._step, self._part = step, part
+        #: A number for each kind and name, which stays the same from step to step.
+        self.ids = part.ids
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @cached_property
+    def moments(self) -> Moments:
+        return self._step.frame.moments[self._part.positions]
+
+    @cached_property
+    def rms(self) -> Column:
+        """Of the finite values, and 0 without any."""
+        return self._step.rms.take(self._part.positions)
+
+    @cached_property
+    def peak(self) -> Column:
+        """The largest absolute finite value, and 0 without any."""
+        return self._step.peak.take(self._part.positions)
+
+    @cached_property
+    def norm(self) -> Column:
+        return self.rms * np.sqrt(self.moments.count)
+
+    @cached_property
+    def onsets(self) -> Indices:
+        """Positions in the order of execution. Of a module's several calls, the one that stands out counts."""
+        onsets = self._step.frame.onsets
+        return self._part.positions if onsets is None else onsets.take(self._part.positions)
+
+    @property
+    def subjects(self) -> Indices:
+        """The ids of the rows' modules or parameters."""
+        return self._part.subjects
+
+    def kind(self, row: int) -> str:
+        return self._step.frame.key_table.keys[int(self.ids[row])].kind
+
+    def name(self, row: int) -> str:
+        return self._step.frame.key_table.keys[int(self.ids[row])].name
+
+    def subject(self, row: int) -> str:
+        """The row's module or parameter: its name without `:index` or `:key`."""
+        return self.name(row).partition(":")[0]
+
+    def names(self, rows: Indices) -> list[str]:
+        return [self.name(row) for row in rows.tolist()]
+
+    def first(self, mask: Mask) -> int | None:
+        """The earliest row for which `mask` holds."""
+        rows = np.flatnonzero(mask)
+        return int(rows[self.onsets[rows].argmin()]) if len(rows) else None
+
+    def by_subject(self, column: Column, subjects: Indices, absent: float = np.nan) -> Column:
+        """One of this object's columns, lined up with other modules or parameters."""
+        own = self.subjects
+        values = np.full(len(self._step.subjects.names), absent)
+        values[own] = column
+        return values.take(subjects)
+
+
+class Step:
+    def __init__(self, frame: Frame, layout: _Layout, past: Past) -> None:
+        self.number = frame.step
+        self.frame = frame
+        #: By tag, such as `overview/loss`.
+        self.scalars = frame.scalars
+        #: What the probes have noticed. docs/rules.md lists them.
+        self.signals = frame.signals
+        self.subjects = layout.subjects
+        self.is_skipped = bool(frame.scalars.get("overview/skipped"))
+        self.past = past
+        self._layout = layout
+        self._rows: dict[tuple[tuple[str, ...], str], Rows] = {}
+
+    def rows(self, *kinds: str, suffix: str = "") -> Rows:
+        """Those of the given kinds, and with `suffix` only those whose name ends in it."""
+        key = kinds, suffix
+        if key not in self._rows:
+            parts = self._layout.parts
+            self._rows[key] = Rows(self, parts.get(key) or parts.setdefault(key, _Part(self._layout, *key)))
+        return self._rows[key]
+
+    def enclosing(self, name: str) -> str:
+        """The nearest module around this one that has run. A container, such as a ModuleList, never does."""
+        outputs = self.rows("activation")
+        ran = {self.subjects.names[each] for each in outputs.subjects.tolist()}
+        while name != ROOT:
+            name = owner_of(name)
+            if found := next((each for each in (name, f"{name}.{ROOT}") if each in ran), None):
+                return found
+        return ROOT
+
+    def named_signals(self, signal: str) -> dict[str, float]:
+        """The values of the signals `<signal>/<name>`, by name."""
+        prefix = f"{signal}/"
+        return {name.removeprefix(prefix): value for name, value in self.signals.items() if name.startswith(prefix)}
+
+    @cached_property
+    def rms(self) -> Column:
+        mean, std = self.frame.moments.mean, self.frame.moments.std
+        return np.sqrt(mean * mean + std * std)
+
+    @cached_property
+    def peak(self) -> Column:
+        return np.maximum(np.maximum(self.frame.moments.max, -self.frame.moments.min), 0)
+
+    def release(self) -> None:
+        """Rows and their step refer to each other, and should not have to wait for the garbage collector."""
+        self._rows.clear()
+
+
+class Past:
+    """Makes each `Step`, and remembers how large the last steps' activations were."""
+
+    def __init__(self) -> None:
+        self._subjects, self._of_keys = Subjects(), Memory(-1)
+        self._layouts: dict[bool, _Layout] = {}
+        self._activations: deque[tuple[int, Indices, Column]] = deque(maxlen=HISTORY_STEPS)
+
+    def begin(self, frame: Frame) -> Step:
+        self._subjects.learn(frame.signals)
+        layout = self._layouts.get(has_rows := bool(len(frame.key_ids)))
+        if layout is None or not np.array_equal(layout.key_ids, frame.key_ids):
+            layout = self._layouts[has_rows] = _Layout(frame, self._subjects, self._of_keys)
+        return Step(frame, layout, self)
+
+    def end(self, step: Step) -> None:
+        if len(rows := step.rows("activation")):
+            self._activations.append((step.number, rows.ids, rows.rms))
+        step.release()
+
+    def activations(self, ids: Indices) -> tuple[list[int], Column]:
+        """The last measured steps before this one, and the rms of these rows in each. NaN where one had none."""
+        sizes = np.full((len(self._activations), len(ids)), np.nan)
+        for index, (_, known, rms) in enumerate(self._activations):
+            memory = Memory(np.nan)
+            memory[known] = rms
+            sizes[index] = memory[ids]
+        return [number for number, _, _ in self._activations], sizes
+
+    def growth(self, key_id: int, now: float | None = None) -> str | None:
+        """Such as `40-fold in 30 steps`, if the activation has at least tripled."""
+        steps, sizes = self.activations(np.array([key_id]))
+        seen = [(number, size) for number, size in zip(steps, sizes[:, 0].tolist(), strict=True) if size > 0]
+        if len(seen) < 2 or (factor := (now or seen[-1][1]) / seen[0][1]) < 3:
+            return None
+        return f"{float(f'{factor:.2g}'):,g}-fold in {seen[-1][0] - seen[0][0] + bool(now)} steps"

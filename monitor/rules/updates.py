@@ -1,0 +1,130 @@
+"""An optimizer whose updates are not what the gradients ask for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from monitor.alerts import Phase
+from monitor.rules import base
+from monitor.rules.base import (
+    LOSS,
+    NUMERICAL_FAULTS,
+    Factor,
+    Finding,
+    Fraction,
+    Rule,
+    Steps,
+    and_others,
+    figure,
+    listed,
+    rule,
+)
+from monitor.rules.spikes import LossHistory
+from monitor.rules.step import Memory, Step, Streaks
+
+#: Steps before a second moment says what a gradient usually is.
+SETTLING_STEPS = 5
+
+
+@rule
+class LostUpdate(Rule):
+    class Options(base.Options):
+        share: Fraction = 0.9
+        """Of the elements with a gradient, those that do not move."""
+        steps: Steps = 10
+
+    advice = (
+        "Keep the weights, or a master copy of them, in float32 and use autocast; or use an optimizer with stochastic "
+        "rounding or Kahan summation."
+    )
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._streaks = Streaks()
+
+    def check(self, step: Step) -> Iterator[Finding]:
+        if not len(step.subjects.having("narrow")) or step.is_skipped:
+            return
+        updates, gradients = step.rows("update"), step.rows("grad_applied")
+        gradients = gradients if len(gradients) else step.rows("grad")
+        wanted = gradients.by_subject(1 - gradients.moments.zeros / gradients.moments.count, updates.subjects)
+        lost = 1 - (1 - updates.moments.zeros / updates.moments.count) / wanted
+        is_checked = (wanted > 0) & (step.subjects.fact("trained", updates.subjects) > 0)
+        rows = np.flatnonzero(is_checked & (step.subjects.fact("narrow", updates.subjects) > 0))
+        holds = lost[rows] >= self.options.share
+        if len(rows := rows[self._streaks.update(updates.ids[rows], holds, step.number, self.options.steps)]):
+            names, stuck = updates.names(rows), float((lost * updates.moments.count)[rows].sum())
+            message = (
+                f"the updates of {and_others(names)} round to nothing: their 16-bit weights are too coarse for steps "
+                f"this small. {stuck / updates.moments.count.sum():.1%} of the trained weights are stuck."
+            )
+            evidence = [f"{lost[rows[0]]:.1%} of {names[0]} did not move in this step", *listed("stuck", names)]
+            since = self._streaks.since(updates.ids[rows])
+            yield Finding(message, "update", names[0], since, Phase.UPDATE, 0, len(names), evidence)
+
+
+@rule
+class StaleMoment(Rule):
+    """StableAdamW's signal, as a ratio of means over each parameter, which needs no second pass over it."""
+
+    class Options(base.Options):
+        factor: Factor = 10
+        """The gradient's rms, over the root of the second moment before this step."""
+
+    advice = (
+        "Lower beta2, to 0.95 or 0.99, so that the second moment keeps up; or clip the update, as StableAdamW and "
+        "Adafactor do. After a resume, check that the optimizer's state was loaded whole."
+    )
+    explains = NUMERICAL_FAULTS
+    precedence = 4
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._losses = LossHistory()
+        self._updates, self._last, self._last_step = Memory(), Memory(np.nan), Memory(-2)
+        self._is_first = True
+
+    def check(self, step: Step) -> Iterator[Finding]:
+        if math.isfinite(loss := step.scalars.get(LOSS, math.nan)):
+            self._losses.add(loss)
+        if step.named_signals("optimizer_reset"):
+            self._updates, self._last = Memory(), Memory(np.nan)
+        moments = step.rows("state", suffix=":exp_avg_sq")
+        if not len(moments) or step.is_skipped:
+            return
+        gradients = step.rows("grad_applied") if len(step.rows("grad_applied")) else step.rows("grad")
+        ids, fact = moments.subjects, step.subjects.fact
+        beta, squares, now = fact("beta2", ids), gradients.by_subject(gradients.rms**2, ids), moments.moments.mean
+        if self._is_first:
+            self._is_first, self._updates[ids] = False, max(step.signals.get("optimizer_steps", 1) - 1, 0)
+        updates, last, gap = self._updates[ids], self._last[ids], step.number - self._last_step[ids]
+        self._updates[ids], self._last[ids], self._last_step[ids] = updates + (squares >= 0), now, step.number
+
+        # Adam's own recurrence gives the moment before this step. Rounding limits how far back that can see.
+        before = np.maximum((now - (1 - beta) * squares) / beta, 1e-6 * now)
+        stale = squares / np.maximum(before / (1 - beta**updates), fact("eps", ids) ** 2)
+        is_stale = (stale >= self.options.factor**2) & (updates >= SETTLING_STEPS) & (beta > 0)
+        if not is_stale.any():
+            return
+        has_shrunk = before < 0.5 * last * beta ** (gap - 1)
+        # A gradient that is only rounding noise, as a key's bias has, moves its weight by chance anyway.
+        is_own = squares >= 1e-6 * np.nanmedian(squares)
+        if self._losses.recent and self._losses.has_converged:
+            # Near a loss of zero, one hard batch outruns every second moment, and training is none the worse.
+            is_own &= stale >= self.options.factor**2 * max(np.nanmedian(stale), 1) * 10
+        if len(rows := np.flatnonzero(is_stale & (has_shrunk | is_own))):
+            rows = rows[np.argsort(-stale[rows])]
+            row, names = int(rows[0]), list(map(moments.subject, rows.tolist()))
+            message = (
+                f"Adam's second moment of {and_others(names)} is stale: the gradient is {figure(stale[row] ** 0.5)} "
+                "times what it expects, so the update is too large."
+            )
+            rms = (squares[row] * (1 - beta[row] ** (updates[row] + 1)) / now[row]) ** 0.5
+            evidence = [f"StableAdamW's RMS is {figure(rms)}, and about 1 in a healthy step", *listed("stale", names)]
+            if has_shrunk[row]:
+                evidence.append(f"the moment fell from {figure(last[row])} to {figure(before[row])}, outside Adam")
+            phase = Phase.SETUP if has_shrunk[row] else Phase.UPDATE
+            yield Finding(message, "state", names[0], None, phase, 0, len(names), evidence)

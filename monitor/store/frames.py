@@ -1,0 +1,58 @@
+"""Makes frames of a stored attempt again, so that the rules can replay it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from heapq import merge
+from itertools import groupby
+from operator import attrgetter
+
+import numpy as np
+
+from monitor.records import Frame, KeyTable
+from monitor.stats import Moments
+from monitor.store import layout
+from monitor.store.filters import NumberFilter
+from monitor.store.labels import Labels
+from monitor.store.survey import StoredAttempt
+from monitor.store.windows import read_windows
+
+
+def stored_frames(attempt: StoredAttempt) -> Iterator[Frame]:
+    """Every step's scalars and signals, with the rows that were written."""
+    blank = Frame(0, 0.0, KeyTable(), np.empty(0, np.int32), Moments.from_bytes(b""), {})
+    for first in range(attempt.first_step, attempt.last_step() + 1, layout.SEGMENT_STEPS):
+        steps = NumberFilter(range(first, first + layout.SEGMENT_STEPS), "steps")
+        scalars, signals = (_named_values(attempt, table, steps) for table in ("scalars", "signals"))
+        bare = (replace(blank, step=step) for step in sorted(scalars))
+        by_step = attrgetter("step")
+        for step, frames in groupby(merge(_rows(attempt, steps, blank), bare, key=by_step), by_step):
+            frame = next(frames)
+            if not len(frame.key_ids):
+                signals[step].pop("gradients_measured", None)
+            wall_time = signals[step].get(layout.WALL_TIME, 0.0)
+            yield replace(frame, wall_time=wall_time, scalars=scalars[step], signals=signals[step])
+
+
+def _rows(attempt: StoredAttempt, steps: NumberFilter, blank: Frame) -> Iterator[Frame]:
+    keys = Labels()
+    for window in read_windows([attempt], "stats", steps, {"key": keys}):
+        key_ids = np.array([blank.key_table.id_of(*text.partition("/")[::2]) for text in keys.texts], np.int32)
+        columns = window.columns
+        for step in sorted(window.ranks):
+            rows = slice(*columns["step"].searchsorted([step, step + 1]))
+            moments, onsets = Moments(columns["moments"][rows]), columns["onset"][rows]
+            yield replace(blank, step=step, key_ids=key_ids[columns["key"][rows]], moments=moments, onsets=onsets)
+
+
+def _named_values(attempt: StoredAttempt, table: str, steps: NumberFilter) -> dict[int, dict[str, float]]:
+    values: dict[int, dict[str, float]] = defaultdict(dict)
+    names = Labels()
+    for window in read_windows([attempt], table, steps, {"name": names}):
+        for step, name, value in zip(
+            *(window.columns[each].tolist() for each in ("step", "name", "value")), strict=True
+        ):
+            values[step][names.texts[name]] = value
+    return values

@@ -1,0 +1,40 @@
+"""Reads the ranks' last heartbeats."""
+
+from __future__ import annotations
+
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from monitor.heartbeat import Heartbeat
+from monitor.store import layout
+
+
+def read_heartbeats(run: Path) -> list[Heartbeat]:
+    """Of the latest job. Ages come from the file system's clock, so the hosts' clocks need not agree."""
+    beats = []
+    now, host = time.time(), socket.gethostname()
+    for folder in layout.numbered_folders(run, "rank").values():
+        path = Path(folder, layout.HEARTBEAT_FILE)
+        with suppress(OSError, ValueError):  # it has none yet
+            beat = Heartbeat.model_validate_json(path.read_bytes())
+            beat.age_seconds = now - path.stat().st_mtime
+            beat.is_process_alive = _is_alive(beat) if beat.host == host else None
+            beats.append(beat)
+    newest = max((beat.job for beat in beats), default=0)
+    return [beat for beat in beats if beat.job in (newest, 0)]
+
+
+def _is_alive(beat: Heartbeat) -> bool | None:
+    try:
+        process = psutil.Process(beat.pid)
+        if abs(process.create_time() - beat.process_started) > 2 or process.status() == psutil.STATUS_ZOMBIE:
+            return False
+        return None if process.status() == psutil.STATUS_STOPPED else True
+    except psutil.NoSuchProcess:
+        return False
+    except (psutil.Error, ValueError):
+        return None
