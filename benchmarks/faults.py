@@ -98,7 +98,7 @@ def main() -> None:
         parser.error(f"no such fault or run: {', '.join(unknown)}")
     if arguments.peer:
         sys.path.append(str(arguments.peer.absolute()))
-    multiprocessing.get_context("forkserver").set_forkserver_preload(["benchmarks.faults", "monitor.trainer"])
+    multiprocessing.get_context("forkserver").set_forkserver_preload(["benchmarks.healthy", "monitor.demo.trial"])
     with tempfile.TemporaryDirectory() as temporary:
         for report, known in ((report_faults, FAULTS), (report_healthy, healthy.RUNS)):
             if names := [name for name in arguments.names or known if name in known]:

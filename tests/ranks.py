@@ -17,6 +17,8 @@ import torch.distributed as dist
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
+        "benchmarks.healthy",
+        "monitor.demo.trial",
         "monitor.trainer",
         "tests.harness",
         "torch.distributed.fsdp",

@@ -228,7 +228,7 @@ def attention_growth(recipe: Recipe) -> str:
 
 def _keep_one_gradient_small(recipe: Recipe) -> None:
     weight = recipe.module(recipe.workload.layer).weight
-    weight.register_hook(lambda gradient: gradient * (1 if recipe.step >= Fault.at else 0.02))
+    weight.register_hook(lambda gradient: gradient * (1 if recipe.step >= Fault.at else 0.002))
 
 
 @fault("stale_moment", prepare=_keep_one_gradient_small)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from monitor.kernels.reference import CHUNK, chunks
+from monitor.kernels.reference import CHUNK, chunks, wide_dtype
 
 #: For each format: at or below the first a value rounds to zero, and above the second to Inf, or to NaN in E4M3.
 RANGES = {"fp16": (2.0**-25, 65519.996), "e4m3": (2.0**-10, 464.0), "e5m2": (2.0**-17, 61439.996)}
@@ -90,7 +90,7 @@ def spectrum(weight: Tensor) -> tuple[Tensor, Tensor]:
     size = torch.linalg.vector_norm(torch.linalg.vector_norm(matrix, dim=1)).clamp(min=1e-30)
     if len(matrix) > 4 * LANCZOS_STEPS:
         matrix = _krylov_basis(matrix, size) @ matrix
-    unit = matrix / size
+    unit = matrix.to(wide_dtype(matrix.device)) / size
     share = _largest_eigenvalue(unit @ unit.T)
     return share.sqrt() * size, 1 / share
 

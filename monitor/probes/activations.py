@@ -84,7 +84,7 @@ class Tap:
             if (origins := self._origins) is not None:
                 origins.spans.append((self._name, call.first_node, torch_private.next_node_number()))
                 if not (row and row.startswith(NONE_NONFINITE, NONFINITE_AT)):
-                    origins.suspect(call, tensor, is_sure=bool(row))
+                    origins.suspect(call, tensor, row)
                 if tensor.dtype is not self._dtype and tensor.is_floating_point():
                     self._dtype = tensor.dtype
                     self._recorder.state("float16", self._name, tensor.dtype == torch.float16)

@@ -13,6 +13,7 @@ from monitor import torch_private
 from monitor.loop import Backward, Call, Target
 from monitor.recording import Recorder
 from monitor.recording.signals import SUSPECT_INPUT
+from monitor.stats import Moments
 
 MAX_SPANS = 200_000
 #: Autograd nodes that only move or add up a gradient, and those whose slope is never infinite.
@@ -36,15 +37,17 @@ class NonfiniteOrigins:
         self._target, self._recorder = target, recorder
         self._measured: set[str] = set()
         self._last_faulty: object = None
+        self._had_nans = False
         self._last_output = 0
         target.events.backward_ended.subscribe(self._after_backward)
         target.events.step_started.subscribe(self._measured.clear)
 
-    def suspect(self, call: Call, output: Tensor, is_sure: bool) -> None:
-        if is_sure:
+    def suspect(self, call: Call, output: Tensor, row: bytes | None) -> None:
+        if row is not None:
             # Only where a stretch of faulty outputs begins. The calls around it may have got the fault as input.
-            is_first = len(self.spans) < 2 or self.spans[-2] is not self._last_faulty
-            self._last_faulty = self.spans[-1]
+            has_nans = bool(Moments.from_bytes(row).nans[0])
+            is_first = len(self.spans) < 2 or self.spans[-2] is not self._last_faulty or has_nans > self._had_nans
+            self._last_faulty, self._had_nans = self.spans[-1], has_nans
             for each in [call, *self._target.calls.running] if is_first else ():
                 if each.watched is not None and each.watched.name not in self._measured:
                     self._measured.add(each.watched.name)

@@ -13,7 +13,7 @@ import numpy as np
 from monitor.alerts import Phase
 from monitor.rules import base
 from monitor.rules.base import LOSS, NUMERICAL_FAULTS, Factor, Finding, Rule, Steps, figure, rule
-from monitor.rules.spikes import LossHistory
+from monitor.rules.spikes import LossHistory, noise_of
 from monitor.rules.step import Step
 
 #: An update of this share of the weights is large whatever came before, and one below the second never is.
@@ -76,7 +76,7 @@ class Divergence(Rule):
     def _limit(self, blow: _Blow | None) -> float:
         losses, lowest = self._losses, min(self._levels)
         rise = (self.options.factor - 1) * abs(lowest) / (2 if blow and blow.is_leap else 1)
-        noise = 4 * losses.noise if len(losses.recent) > 2 else 0
+        noise = 4 * noise_of(losses.recent) if len(losses.recent) > 2 else 0
         # Near zero a loss can double many times over, and the model still be far better than it was at first.
         return max(lowest + max(rise, noise), losses.start * (lowest < 0.5 * losses.start) * 0.9)
 

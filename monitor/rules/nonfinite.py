@@ -72,6 +72,9 @@ class Origins:
             has_infs &= rows.peak > 0  # a mask holds nothing else but zeros
         if (row := rows.first(is_new | has_infs)) is None:
             return None
+        if not self._has_seen_health and (first_nan := rows.first(is_new)) is not None:
+            # A NaN that was made from a finite input owes nothing to an earlier Inf, which may be a masked score.
+            row = first_nan if step.signals.get(f"nonfinite_input/{rows.subject(first_nan)}") == 0 else row
         finding = self._describe_forward(step, rows, row)
         return replace(finding, phase=Phase.RECEIVED) if _was_received(step, rows.onsets[row]) else finding
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import pairwise
 from statistics import median
@@ -23,6 +23,8 @@ _GRADIENT_KINDS = ("activation_grad", "grad_local", "grad", "grad_applied")
 FEW_STEPS, ENOUGH_STEPS = 3, 8
 #: What is left after a step of the recent high, and of the long-term high.
 RECENT_DECAY, LONG_DECAY = 0.9, 0.998
+#: How much one step can raise them.
+MAX_RISE = 4
 #: One element strays further than the rms does.
 PEAK_ALLOWANCE = 4
 #: Fewer values than this are a loss or a gate, whose size varies freely.
@@ -34,6 +36,12 @@ _BAD_BATCH = (
     "Look at this step's batch, and skip it if it is corrupt. If the loss has not come back down, restart from a "
     "checkpoint before this step."
 )
+
+
+def noise_of(losses: Iterable[float]) -> float:
+    """A standard deviation, from the changes between steps, so that a falling loss does not count as noisy."""
+    changes = [abs(after - before) for before, after in pairwise(losses)]
+    return 1.05 * max(median(changes), median(changes[-9:]))
 
 
 class LossHistory:
@@ -56,11 +64,6 @@ class LossHistory:
         return median(list(self.recent)[-9:])
 
     @property
-    def noise(self) -> float:
-        """A standard deviation, from the changes between steps, so that a falling loss does not count as noisy."""
-        return 1.05 * median(abs(after - before) for before, after in pairwise(self.recent))
-
-    @property
     def has_converged(self) -> bool:
         return 0 <= self.usual < CONVERGED * self.start
 
@@ -71,12 +74,13 @@ class _Highs:
     def __init__(self) -> None:
         self._recent, self._long = Memory(), Memory()
 
-    def exceeded(self, rows: Rows, size: Column) -> tuple[Column, Column]:
+    def exceeded(self, rows: Rows, size: Column, is_young: Mask) -> tuple[Column, Column]:
         """By what factor each row is above the two. Then takes the step in."""
         recent, long = self._recent[rows.ids], self._long[rows.ids]
-        self._recent[rows.ids] = np.maximum(RECENT_DECAY * recent, size)
-        # One spike must not blind the rule to the next for thousands of steps.
-        self._long[rows.ids] = np.maximum(LONG_DECAY * long, np.minimum(size, np.where(long > 0, 4 * long, size)))
+        # One spike must not blind the rule to the next.
+        taken = np.where(is_young, size, np.minimum(size, MAX_RISE * long))
+        self._recent[rows.ids] = np.maximum(RECENT_DECAY * recent, taken)
+        self._long[rows.ids] = np.maximum(LONG_DECAY * long, taken)
         return size / recent, size / long
 
 
@@ -84,7 +88,9 @@ class _Highs:
 class Spike(Rule):
     class Options(base.Options):
         factor: Factor = 10
-        """How many times its recent high a layer's rms has to be."""
+        """How many times its recent high an output's rms has to be."""
+        gradient_factor: Factor = 30
+        """The same for a gradient. Healthy training on small batches reaches 17."""
         deviations: Factor = 7
         """How many times its noise the loss has to rise."""
 
@@ -102,8 +108,7 @@ class Spike(Rule):
     def check(self, step: Step) -> Iterator[Finding]:
         loss = step.scalars.get(LOSS, math.nan)
         has_jumped = math.isfinite(loss) and self._has_loss_jumped(loss)
-        kinds = FORWARD_KINDS if step.is_skipped else FORWARD_KINDS + _GRADIENT_KINDS
-        jumps = self._jumps(step, step.rows(*kinds)) if len(step.frame.moments) else None
+        jumps = self._jumps(step) if len(step.frame.moments) else None
         if (has_jumped or jumps) and (finding := self._origin(step, loss, has_jumped, jumps)):
             yield finding
         if math.isfinite(loss):
@@ -114,38 +119,59 @@ class Spike(Rule):
         if len(losses.recent) < 5 or loss <= (highest := max(list(losses.recent)[-9:])):
             return False
         usual, rise = losses.usual, loss - losses.usual
+        # One confident mistake in a small batch adds up to a nat or so.
+        if rise < max(abs(usual) * (0.4 if rise >= 1 else 2), 1.5 * (highest - usual)):
+            return False
         if losses.has_converged and loss < 2 * losses.start:
             return False
-        return rise >= max(self.options.deviations * losses.noise, 0.4 * abs(usual), 1.5 * (highest - usual))
+        if min(losses.recent) <= 0:
+            return bool(rise >= self.options.deviations * noise_of(losses.recent))
+        # Such losses are skewed, and evenly spread only as logarithms.
+        is_far = losses.has_converged and loss >= 10 * max(losses.start, max(losses.recent))
+        return bool(
+            is_far or math.log(loss / usual) >= self.options.deviations * noise_of(map(math.log, losses.recent))
+        )
 
-    def _jumps(self, step: Step, rows: Rows) -> tuple[Memory, Memory] | None:
-        """By key: the factor over the recent high, and whether that is a spike. None if none is."""
+    def _jumps(self, step: Step) -> tuple[Memory, Memory] | None:
+        """By key: the factor over the recent high, and whether that is a spike. None if none can be."""
+        rows = step.rows(*(FORWARD_KINDS if step.is_skipped else FORWARD_KINDS + _GRADIENT_KINDS))
         seen = self._seen[rows.ids]
-        self._seen[rows.ids] = seen + (rows.rms > 0)
-        (recent, long), (peak_recent, peak_long) = (
-            self._rms.exceeded(rows, rows.rms),
-            self._peak.exceeded(rows, rows.peak),
-        )
+        self._seen[rows.ids], is_young = seen + (rows.rms > 0), seen < ENOUGH_STEPS
+        recent, long = self._rms.exceeded(rows, rows.rms, is_young)
+        peak_recent, peak_long = self._peak.exceeded(rows, rows.peak, is_young)
         jump = np.fmax(recent, peak_recent / PEAK_ALLOWANCE)
-        if not (is_spike := (jump >= self.options.factor) & (seen >= FEW_STEPS)).any():
+        if not (
+            is_spike := (jump >= min(self.options.factor, self.options.gradient_factor)) & (seen >= FEW_STEPS)
+        ).any():
             return None
-        is_spike &= jump >= np.where(seen < ENOUGH_STEPS, 3, 1) * self.options.factor
-        is_spike &= (np.fmax(long, peak_long / PEAK_ALLOWANCE) >= 3) & (rows.moments.count >= MIN_COUNT)
+        is_forward = np.isin(rows.ids, step.rows(*FORWARD_KINDS).ids)
+        needed = np.where(is_forward, self.options.factor, self.options.gradient_factor)
+        is_spike &= (jump >= needed * (1 + is_young)) & (rows.moments.count >= MIN_COUNT)
+        is_spike &= np.fmax(long, peak_long / PEAK_ALLOWANCE) >= 3
         factors, spikes = Memory(), Memory()
-        factors[rows.ids], spikes[rows.ids] = np.where(recent >= self.options.factor, recent, peak_recent), is_spike
-        # A hard batch raises every gradient alike. A layer's own spike is what it adds to that.
-        flowing = step.rows("activation_grad") if len(step.rows("activation_grad")) else step.rows("grad")
-        driven = np.fmax(
-            1, np.nanmin(factors[flowing.ids[:1] if flowing is not step.rows("grad") else flowing.ids], initial=np.inf)
-        )
-        for kind in _GRADIENT_KINDS:
-            if len(each := step.rows(kind)) and not step.is_skipped:
-                is_own = factors[each.ids] >= self.options.factor * driven
-                is_own |= not self._losses.recent or not self._losses.has_converged
-                # A gradient that is only noise, or that comes back from nothing, jumps without being large.
-                is_large = each.rms >= np.median(each.rms) * (1 if kind == "activation_grad" else 2)
-                spikes[each.ids] = (spikes[each.ids] > 0) & is_own & is_large
+        factors[rows.ids], spikes[rows.ids] = np.where(recent >= needed, recent, peak_recent), is_spike
+        if not step.is_skipped:
+            self._drop_harmless_gradients(step, factors, spikes)
         return factors, spikes
+
+    def _drop_harmless_gradients(self, step: Step, factors: Memory, spikes: Memory) -> None:
+        needed = 0.0
+        if self._losses.recent and self._losses.has_converged:
+            # A hard batch then raises every gradient alike. A layer's own spike is what it adds to that.
+            drivers = (
+                step.rows("activation_grad").ids[:1] if len(step.rows("activation_grad")) else step.rows("grad").ids
+            )
+            needed = self.options.gradient_factor * np.fmin.reduce(factors[drivers], initial=np.inf)
+        for rows in filter(len, map(step.rows, _GRADIENT_KINDS)):
+            is_spike = (spikes[rows.ids] > 0) & (factors[rows.ids] >= needed)
+            # A gradient that is only noise, or that comes back from nothing, jumps without being large.
+            if rows.kind(0) == "activation_grad":
+                is_large = rows.rms >= np.median(rows.rms)
+            else:
+                calm = ~(factors[rows.ids] >= 3)
+                is_large = rows.rms >= 1.5 * rows.rms.max(where=calm, initial=0)
+                is_large |= rows.peak >= 10 * rows.peak.max(where=calm, initial=0)
+            spikes[rows.ids] = is_spike & is_large
 
     def _origin(self, step: Step, loss: float, has_jumped: bool, jumps: tuple[Memory, Memory] | None) -> Finding | None:
         factors, spikes = jumps or (Memory(), Memory())

@@ -27,6 +27,8 @@ from monitor.rules.step import Memory, Step, Streaks
 
 #: Steps before a second moment says what a gradient usually is.
 SETTLING_STEPS = 5
+#: In place of `factor`, for a moment that something has shrunk.
+SHRUNK_FACTOR = 3
 
 
 @rule
@@ -71,8 +73,8 @@ class StaleMoment(Rule):
     """StableAdamW's signal, as a ratio of means over each parameter, which needs no second pass over it."""
 
     class Options(base.Options):
-        factor: Factor = 10
-        """The gradient's rms, over the root of the second moment before this step."""
+        factor: Factor = 60
+        """The gradient's rms, over the root of the second moment before this step. Healthy training reaches 38."""
 
     advice = (
         "Lower beta2, to 0.95 or 0.99, so that the second moment keeps up; or clip the update, as StableAdamW and "
@@ -106,20 +108,23 @@ class StaleMoment(Rule):
         # Adam's own recurrence gives the moment before this step. Rounding limits how far back that can see.
         before = np.maximum((now - (1 - beta) * squares) / beta, 1e-6 * now)
         stale = squares / np.maximum(before / (1 - beta**updates), fact("eps", ids) ** 2)
-        is_stale = (stale >= self.options.factor**2) & (updates >= SETTLING_STEPS) & (beta > 0)
+        is_stale = (stale >= min(self.options.factor, SHRUNK_FACTOR) ** 2) & (updates >= SETTLING_STEPS) & (beta > 0)
         if not is_stale.any():
             return
-        has_shrunk = before < 0.5 * last * beta ** (gap - 1)
+        # Adam itself cannot do this. In 16 bits, the recurrence is too coarse to tell.
+        has_shrunk = (before < 0.25 * last * beta ** (gap - 1)) & (
+            (now < 0.5 * last) | (last > 1e-3 * now) & (fact("narrow", ids) == 0)
+        )
         # A gradient that is only rounding noise, as a key's bias has, moves its weight by chance anyway.
-        is_own = squares >= 1e-6 * np.nanmedian(squares)
+        is_own = (stale >= self.options.factor**2) & (squares >= 1e-6 * np.nanmedian(squares))
         if self._losses.recent and self._losses.has_converged:
             # Near a loss of zero, one hard batch outruns every second moment, and training is none the worse.
-            is_own &= stale >= self.options.factor**2 * max(np.nanmedian(stale), 1) * 10
+            is_own &= stale >= self.options.factor**2 * np.clip(np.nanmedian(stale), 1, 100)
         if len(rows := np.flatnonzero(is_stale & (has_shrunk | is_own))):
             rows = rows[np.argsort(-stale[rows])]
             row, names = int(rows[0]), list(map(moments.subject, rows.tolist()))
             message = (
-                f"Adam's second moment of {and_others(names)} is stale: the gradient is {figure(stale[row] ** 0.5)} "
+                f"Adam's second moment is stale for {and_others(names)}: the gradient is {figure(stale[row] ** 0.5)} "
                 "times what it expects, so the update is too large."
             )
             rms = (squares[row] * (1 - beta[row] ** (updates[row] + 1)) / now[row]) ** 0.5

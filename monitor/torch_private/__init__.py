@@ -6,8 +6,6 @@ import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
-from itertools import accumulate
 from types import FrameType
 from typing import Any, TypeVar
 

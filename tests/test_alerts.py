@@ -1,0 +1,366 @@
+"""Tuning rules, and where alerts go."""
+
+import io
+import json
+import math
+import re
+import signal
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+
+from monitor import Alert, ConfigError, Finding, Rule, TrainerMon, TrainingStopped, delivery, open_run, rule
+from monitor.cli.main import main
+from monitor.notes import Notes
+from monitor.rules import RULES
+from tests.harness import REPOSITORY, background, data, events_in, mlp, sgd, train, wait_for
+
+SECRET = "T000-B000-sEcReT"
+
+
+def spiking_at(*steps, factor=1000):
+    def loss_of(model, step):
+        with model[0].register_forward_hook(lambda module, args, output: output * factor if step in steps else None):
+            return model(data(step)).square().mean() + 1
+
+    return loss_of
+
+
+@pytest.fixture
+def run_of(record):
+    def run(loss_of, steps=20, **config):
+        recording = record(model := mlp(), optimizer := sgd(model, 0.001), **config)
+        train(model, optimizer, steps, loss_of)
+        return recording.run
+
+    return run
+
+
+@contextmanager
+def webhook(*statuses, delay=0.0):
+    """Answers with these statuses, and then with 200. Yields its URL and the bodies that it accepted."""
+    accepted, waiting = [], list(statuses)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body, status = self.rfile.read(int(self.headers["Content-Length"])), waiting.pop(0) if waiting else 200
+            time.sleep(delay)
+            if status == 200 and self.headers["Content-Type"] == "application/json":
+                accepted.append(json.loads(body))
+            self.send_response(status)
+            self.send_header("Location", "/elsewhere")
+            self.end_headers()
+
+        def log_message(self, *args):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.waiting = waiting
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/{SECRET}", accepted
+        server.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def quick_and_direct(monkeypatch):
+    monkeypatch.setattr(delivery, "RETRY_SECONDS", (0.01, 0.01))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+def test_repeats_fold_into_one_alert(run_of):
+    (alert,) = run_of(spiking_at(20, 70, 120, factor=1e4), 125).alerts()
+    assert (alert.rule, alert.severity, alert.ranks, alert.kind, alert.name) == (
+        "spike",
+        "warning",
+        (0,),
+        "activation",
+        "0",
+    )
+    assert (alert.step, alert.last_step) == (20, 120)
+
+
+def test_the_steps_around_an_alert_are_stored_in_full(run_of):
+    run = run_of(spiking_at(155), 200, write_every=50)
+    steps = sorted(set(run.stats("grad")["step"].to_pylist()))
+    assert steps == [*range(101), *range(145, 166), *range(190, 200)]
+    written = [
+        event.step
+        for event in events_in(run.path / "rank0")
+        if any(v.tag == "activation.max/0" for v in event.summary.value)
+    ]
+    assert written == sorted(written) and set(range(151, 166)) <= set(written)
+
+
+@pytest.mark.parametrize(
+    ("alerts", "severity"),
+    [
+        ({}, "warning"),
+        ({"spike": False}, None),
+        ({"Spike": "OFF"}, None),
+        ({"spike": {"factor": 1e4}}, None),
+        ({"spike": {"exclude": "0"}}, None),
+        ({"spike": "error"}, "error"),
+        ({"spike": {"Severity": "Note", "factor": "2e1"}}, "note"),
+        (False, None),
+    ],
+)
+def test_a_rule_can_be_tuned_and_muted(run_of, alerts, severity):
+    found = run_of(spiking_at(15), alerts=alerts).alerts()
+    assert [alert.severity for alert in found] == [severity] * bool(severity)
+
+
+def test_a_stored_run_is_replayed_with_other_options(run_of, capsys, tmp_path):
+    run = run_of(spiking_at(15), alerts={"spike": False})
+    assert run.replay() == run.alerts() == []
+    assert run.replay({}) == run_of(spiking_at(15)).alerts()
+    (config := tmp_path / "strict.yaml").write_bytes(b"\xef\xbb\xbfalerts:\r\n  spike: error\r\n")
+    assert main(["diagnose", str(run.path), "-c", str(config), "--json"]) == 1
+    assert json.loads(capsys.readouterr().out)["verdict"]["severity"] == "error"
+
+
+def test_mistakes_under_alerts_are_all_reported_with_the_nearest_key():
+    alerts = {
+        "spiek": False,
+        "spike": {"facter": 3},
+        "dead_layer": {"steps": 0},
+        "stop_on": ["nonfinit", "straggler"],
+        "webhook": f"ftp://host/{SECRET}",
+        "thresholds": {"loss": {"above": 1}, "grad.nrom/*": {"above": 1}, "overview/loss": {}},
+    }
+    with pytest.raises(ConfigError) as caught:
+        TrainerMon(alerts=alerts)
+    text = str(caught.value)
+    assert len(caught.value.problems) == 9
+    for hint in (
+        'mean "spike"',
+        'mean "factor"',
+        "dead_layer.steps",
+        'mean "nonfinite"',
+        "compares ranks",
+        'mean "norm"',
+        "needs above",
+    ):
+        assert hint in text
+    assert SECRET not in text and caught.value.__cause__ is None
+
+
+def test_thresholds_guard_any_tag(record):
+    limits = {
+        "overview/val_*": {"above": 5, "severity": "error"},
+        "overview/lr": {"below": 0.01, "steps": 3},
+        "activation.max/2": {"above": 1e6},
+        "weight.count/*.bias": {"below": 10},
+    }
+    recording = record(model := mlp(), optimizer := sgd(model, 0.001), alerts={"thresholds": limits})
+    train(model, optimizer, 5)
+    recording.mon.flush()
+    recording.mon.log(val_loss=7)
+    found = [(alert.name, alert.step, alert.severity) for alert in recording.run.alerts()]
+    assert found == [("2.bias", 0, "warning"), ("overview/lr", 2, "warning"), ("overview/val_loss", 4, "error")]
+
+
+def test_a_threshold_that_matches_nothing_says_so(run_of):
+    (alert,) = run_of(spiking_at(), 101, alerts={"thresholds": {"grad.norm/block.*": {"above": 1}}}).alerts()
+    assert "matched no tag" in alert.message
+
+
+@pytest.fixture
+def own_rules():
+    before = set(RULES)
+    yield
+    for name in set(RULES) - before:
+        RULES.remove(name)
+
+
+def test_the_manuals_rule_works_and_takes_options(own_rules, run_of):
+    exec(
+        re.search(r"```python\n(from monitor import Finding.*?)```", (REPOSITORY / "docs/alerts.md").read_text(), re.S)[
+            1
+        ],
+        {},
+    )
+    run = run_of(spiking_at(), 3, alerts={"large_weight": {"limit": 0.3}})
+    RULES.remove("large_weight")
+    assert (run.diagnose().rule, run.diagnose().name) == ("large_weight", "0.weight")
+
+
+def test_a_rule_that_fails_is_reported_once_and_stops_no_other(own_rules, run_of, said):
+    @rule
+    class Broken(Rule):
+        def check(self, step):
+            yield Finding(1 / 0)
+
+    assert run_of(spiking_at(15), strict=False).diagnose().rule == "spike"
+    assert sum("the rule broken failed" in message for message in said()) == 1
+    with pytest.raises(ValueError, match="already a rule"):
+        rule(Broken)
+    with pytest.raises(TypeError, match="check"):
+        rule(type("Idle", (Rule,), {}))
+
+
+def test_an_alert_reaches_the_console_tensorboard_callbacks_and_the_webhook(record, said):
+    heard = []
+    with webhook() as (url, posts):
+        model = torch.nn.Sequential(*mlp())
+        recording = record(
+            {"<!channel> & co": model},
+            optimizer := sgd(model, 0.001),
+            alerts={"webhook": url, "callback": heard.append},
+        )
+        recording.mon.on_alert(lambda alert: heard.append(threading.current_thread()))
+        train(model, optimizer, 20, spiking_at(15))
+        recording.mon.flush()
+        assert isinstance(heard[0], Alert) and heard[1] is not threading.current_thread()
+        model.monitor = recording.mon
+        torch.save(recording.mon, saved := io.BytesIO())
+        run = recording.run
+
+    (alert,) = run.alerts()
+    assert len(heard) == 2 and heard[0].identity == alert.identity
+    assert sum(alert.message in message for message in said()) == 1
+    texts = [value for event in events_in(run.path / "rank0") for value in event.summary.value if "alerts" in value.tag]
+    assert b"spike at step 15" in texts[0].tensor.string_val[0] and texts[0].metadata.plugin_data.plugin_name == "text"
+    (post,) = posts
+    assert "&lt;!channel&gt; &amp; co.0" in post["text"] and "<" not in post["text"]
+    assert post["alert"]["name"] == "<!channel> & co.0"
+    stored = b"".join(path.read_bytes() for path in run.path.rglob("*") if path.is_file())
+    assert SECRET.encode() not in stored + saved.getvalue() + repr(recording.mon.config).encode()
+
+
+@pytest.mark.parametrize(
+    ("statuses", "arrives"), [((500, 429), True), ((500, 502, 503), False), ((404,), False), ((302,), False)]
+)
+def test_a_webhook_is_tried_three_times_unless_it_refuses(statuses, arrives, said):
+    with webhook(*statuses) as (url, posts):
+        assert delivery.post(url, Alert("spike", "warning", 1, (0,), "", "", "m", "a"), "run", Notes()) == arrives
+    assert len(posts) == arrives
+    assert len(said()) == (not arrives) and SECRET not in "".join(said())
+
+
+def test_training_goes_on_while_a_callback_and_a_webhook_are_stuck(record, said, monkeypatch):
+    monkeypatch.setattr(delivery, "TIMEOUT_SECONDS", 0.1)
+    entered, released = threading.Event(), threading.Event()
+
+    def callback(alert):
+        entered.set()
+        released.wait(60)
+        sys.exit("no")
+
+    with webhook(delay=0.5) as (url, _):
+        recording = record(
+            model := mlp(), optimizer := sgd(model, 0.001), alerts={"webhook": url, "callback": callback}
+        )
+        train(model, optimizer, 20, spiking_at(15))
+        assert entered.wait(30)
+        train(model, optimizer, 20, spiking_at())
+        wait_for(lambda: open_run(recording.mon.output_dir).last_step() == 39)
+        released.set()
+        recording.mon.close()
+    assert any("callback raised SystemExit" in message for message in said())
+    assert any("did not reach the webhook (TimeoutError)" in message for message in said())
+
+
+@pytest.mark.parametrize("stop_on", ["nonfinite", "error", ["warning"], "Spike, Nonfinite"])
+def test_stop_on_raises_within_a_step_with_everything_stored(record, stop_on):
+    recording = record(model := mlp(), optimizer := sgd(model), alerts={"stop_on": stop_on}, strict=False)
+    with pytest.raises(TrainingStopped, match="nonfinite at step 7") as caught:
+        train(model, optimizer, 100, spiking_at(7, factor=math.nan))
+    assert recording.mon.step <= 9
+    assert open_run(recording.mon.output_dir).diagnose().identity == caught.value.alert.identity
+
+
+def test_stop_on_leaves_other_alerts_alone(run_of):
+    assert run_of(spiking_at(15), alerts={"stop_on": "error"}).last_step() == 19
+
+
+def test_a_resume_supersedes_the_alerts_of_the_steps_that_it_repeats(record, run_of):
+    run = run_of(spiking_at(15))
+    with (path := next(run.path.glob("rank0/*/alerts.jsonl"))).open("ab") as file:
+        file.write(path.read_bytes()[:50])
+    assert run.diagnose().step == 15
+    recording = record(model := mlp(), optimizer := sgd(model), step=12, output_dir=run.path)
+    train(model, optimizer)
+    assert recording.run.alerts() == []
+
+
+def test_diagnose_gives_the_verdict_its_evidence_and_an_exit_status(run_of, capsys):
+    faulty, sound = run_of(spiking_at(7, factor=math.nan)), run_of(spiking_at())
+    assert main(["diagnose", str(faulty.path)]) == 1
+    words = " ".join(capsys.readouterr().out.split())
+    assert words.startswith("step 7, rank 0: 0 produced the first NaN (its input was finite).")
+    assert re.search(r"\d+ later findings follow from it\. Try: Look .* has 80 NaN", words)
+    assert main(["diagnose", str(faulty.path), "--json"]) == 1
+    result = json.loads(capsys.readouterr().out)
+    assert result == {"verdict": result["alerts"][0], "alerts": [faulty.diagnose().as_json()]}
+    assert main(["diagnose", str(sound.path), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == {"verdict": None, "alerts": []}
+    assert main(["diagnose", "nowhere"]) == 2
+
+
+@pytest.mark.slow
+def test_watch_neither_loses_nor_repeats_an_alert_across_restarts(record):
+    recording = record(model := mlp(), optimizer := sgd(model, 0.001))
+    train(model, optimizer, 20, spiking_at(15))
+    recording.mon.flush()
+
+    def watch_until(url, is_done):
+        command = [sys.executable, "-m", "monitor", "watch", str(recording.mon.output_dir), "--json", "--webhook", url]
+        with background(command) as process:
+            lines = [json.loads(process.stdout.readline())]
+            while "step" not in lines[-1]:
+                lines.append(json.loads(process.stdout.readline()))
+            wait_for(is_done)
+            process.send_signal(signal.SIGTERM)
+            lines += map(json.loads, process.stdout)
+            assert process.wait(30) == 0
+        return [line["alert"]["rule"] for line in lines if "alert" in line]
+
+    with webhook(404) as (url, posts):
+        assert watch_until(url, lambda: True) == ["spike"]
+        assert posts == []
+        train(model, optimizer, 2, spiking_at(0, factor=math.nan))
+        recording.mon.flush()
+        assert watch_until(url, lambda: len(posts) == 2) == ["nonfinite"]
+        assert watch_until(url, lambda: True) == []
+    assert [post["alert"]["rule"] for post in posts] == ["spike", "nonfinite"]
+    assert not any(SECRET.encode() in path.read_bytes() for path in recording.run.path.rglob("*") if path.is_file())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+def test_watch_draws_a_table_on_a_terminal(run_of):
+    import os
+    import pty
+    import subprocess
+
+    run, (ours, theirs) = run_of(spiking_at(15)), pty.openpty()
+    command = [sys.executable, "-m", "monitor", "watch", str(run.path)]
+    assert subprocess.run(command, stdout=theirs, env={**os.environ, "TERM": "xterm", "COLUMNS": "150"}).returncode == 1
+    os.close(theirs)
+    screen = re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]", "", os.read(ours, 1 << 16).decode())
+    os.close(ours)
+    loss = run.scalars("overview/loss")["value"][-1].as_py()
+    assert re.search(rf"rank +step +loss .* state\s+0 +20 +{loss:.3g} .* 1 +ended", screen)
+    assert "Verdict: step 15, rank 0" in screen
+
+
+def test_the_demo_plants_a_fault_and_shows_it_found(capsys):
+    assert main(["demo", "--fault", "Dead-Layer", "--no-serve", "-o", "run"]) == 0
+    assert "step 69, rank 0: body.4 has died" in capsys.readouterr().out
+    assert main(["demo", "--fault", "nonfinit", "--no-serve"]) == 2
+    assert 'Did you mean "nonfinite"' in capsys.readouterr().err
+
+
+def test_the_manual_has_every_rule_and_option():
+    manual = (REPOSITORY / "docs/rules.md").read_text()
+    for name in RULES:
+        entry = next(line for line in manual.splitlines() if line.startswith(f"| `{name}`"))
+        for option, field in RULES[name].Options.model_fields.items():
+            assert (
+                option in ("enabled", "severity", "exclude", "limits") or f"`{option}` ({field.default:g})" in entry
+            ), name

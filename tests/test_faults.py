@@ -1,0 +1,89 @@
+"""Each fault, planted in real training, is the verdict. Healthy training has none. `make bench-faults` runs longer."""
+
+import multiprocessing
+
+import pytest
+import torch
+
+import tests.ranks  # noqa: F401  It chooses what the fork server preloads.
+from benchmarks import healthy
+from benchmarks.faults import in_own_process, run_trial
+from monitor import open_run
+from monitor.demo.recipe import Recipe
+from monitor.demo.trial import FAULTS, Trial
+from monitor.demo.workloads import WORKLOADS
+from monitor.rules import RULES
+from tests.harness import assert_same_weights
+
+#: These depend on the clock or on the heap, so they get a process of their own.
+RESOURCE_RULES = ("memory_leak", "input_stall")
+
+
+def cases():
+    for fault in FAULTS.values():
+        is_slow = fault.ranks > 1 or fault.rule in RESOURCE_RULES
+        for workload in (
+            fault.workloads[-1:] if fault.hangs or fault.rule in ("input_stall", "straggler") else fault.workloads
+        ):
+            yield pytest.param(fault, workload, id=f"{fault.name}-{workload}", marks=[pytest.mark.slow] * is_slow)
+
+
+@pytest.mark.parametrize(("fault", "workload"), cases())
+def test_a_planted_fault_is_the_verdict(fault, workload, tmp_path):
+    trial = Trial(fault.name, workload, {"output_dir": tmp_path / "run", "strict": True}, 1, "forkserver")
+    if fault.rule in RESOURCE_RULES:
+        trial = in_own_process(run_trial, trial)
+    else:
+        list(trial.losses())
+
+    run = open_run(tmp_path / "run")
+    verdict = run.diagnose()
+    assert (verdict.rule, verdict.name) == (fault.rule, trial.place)
+    assert verdict.ranks == (fault.culprits or tuple(range(fault.ranks)))
+    assert fault.at <= verdict.step <= fault.at + fault.within
+    assert verdict.advice and verdict.message
+    assert [alert for alert in run.alerts() if alert.step < fault.at] == []
+    assert not fault.hangs or trial.hang_seconds < 30
+    replayed = [alert for alert in run.replay() if alert.rule == verdict.rule]
+    assert replayed[0].identity == verdict.identity
+
+
+def test_every_rule_has_a_planted_fault():
+    assert set(RULES) - {fault.rule for fault in FAULTS.values()} == {"threshold", "long_pause"}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (run.ranks > 1 or run.is_pretrained))
+        for name, run in healthy.RUNS.items()
+    ],
+)
+def test_a_healthy_run_raises_nothing(name, tmp_path):
+    steps = 12 if healthy.RUNS[name].is_pretrained else 100
+    config = {"output_dir": tmp_path / "run", "strict": True}
+    healthy.train(name, 3, steps, config, multiprocessing.get_context("forkserver"))
+
+    run = open_run(tmp_path / "run")
+    assert run.last_step() == steps - 1
+    assert run.alerts() == []
+    assert run.diagnose() is None
+
+
+@pytest.mark.parametrize("workload", ["gpt", "encoder", "mixture_gpt", "conv_net"])
+@pytest.mark.parametrize("precision", [None, torch.bfloat16])
+def test_training_is_bit_identical_with_all_features_and_rules(workload, precision, record):
+    def trained(is_monitored):
+        recipe = Recipe(WORKLOADS[workload])
+        recipe.precision, recipe.micro_batches = precision, 2
+        if precision and workload == "mixture_gpt":
+            recipe.precision = None  # its index_add takes one dtype
+        recording = is_monitored and record(recipe.model, recipe.optimizer, preset="full", features={"slow_every": 2})
+        losses = [recipe.train_step() for _ in range(4)]
+        assert not recording or recording.names("stable_rank")
+        return recipe.model, losses, torch.get_rng_state()
+
+    (ours, our_losses, our_state), (theirs, their_losses, their_state) = trained(True), trained(False)
+    assert_same_weights(ours, theirs)
+    assert our_losses == their_losses
+    assert torch.equal(our_state, their_state)

@@ -1,0 +1,265 @@
+"""Faults that show only across ranks, and jobs that hang, on real processes over gloo."""
+
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+
+import pytest
+import torch
+
+from benchmarks import healthy
+from monitor import TrainerMon, open_run
+from monitor.demo.faults import change_output, with_one_nan
+from monitor.demo.recipe import Recipe
+from monitor.demo.workloads import WORKLOADS
+from tests.harness import SCRIPT_START, background, events_in, run_python, wait_for
+from tests.ranks import on_ranks
+from tests.test_alerts import webhook
+
+pytestmark = pytest.mark.slow
+
+
+def trained(rank, strategy, plant, at=6, steps=10, **config):
+    recipe = healthy.RUNS[strategy].build(0, steps) if strategy in healthy.RUNS else Recipe(WORKLOADS["gpt"])
+    if strategy not in healthy.RUNS:
+        recipe.network = torch.nn.parallel.DistributedDataParallel(recipe.model)
+    model = recipe.model if strategy == "inner" else recipe.network
+    with TrainerMon(output_dir="run", strict=True, **config).monitor(model, recipe.optimizer):
+        for step in range(steps):
+            if step == at:
+                plant(recipe)
+            recipe.train_step()
+
+
+def verdict():
+    found = open_run("run").diagnose()
+    return found and (found.rule, found.name, found.step, found.ranks)
+
+
+def nan_on_rank_1(recipe):
+    change_output(recipe, "blocks.1.mlp_norm", with_one_nan if recipe.rank == 1 else lambda same: same)
+
+
+@pytest.mark.parametrize("strategy", ["fsdp2", "tensor_parallel"])
+def test_a_nan_is_traced_to_its_rank_under_sharding(strategy):
+    on_ranks(2, trained, strategy, nan_on_rank_1)
+    assert verdict() == ("nonfinite", "blocks.1.mlp_norm", 6, (1,))
+
+
+def flip_weights(recipe, names=("blocks.1.mlp_norm.weight",), amount=None):
+    for name in names if recipe.rank == 1 else ():
+        weight = recipe.model.get_parameter(name).data
+        weight.view(torch.int32).view(-1)[3] ^= amount or 1
+
+
+def flip_two_weights(recipe):
+    flip_weights(recipe, ["blocks.0.up.weight", "head.weight"], 1 << 20)
+
+
+def late(rank, *args):
+    trained(rank, *args, at=103, steps=125)
+
+
+def test_drift_in_a_step_without_rows_is_still_placed():
+    on_ranks(2, late, "inner", flip_weights)
+    assert verdict() == ("replica_drift", "blocks.1.mlp_norm.weight", 103, (0, 1))
+
+
+def test_drift_of_a_replicated_norm_under_tensor_parallelism_is_found():
+    on_ranks(2, trained, "tensor_parallel", flip_weights)
+    assert verdict() == ("replica_drift", "blocks.1.mlp_norm.weight", 6, (0, 1))
+
+
+def test_drift_in_several_parameters_names_them_from_the_rows():
+    on_ranks(3, trained, "plain", flip_two_weights)
+    assert verdict() == ("replica_drift", "blocks.0.up.weight", 6, (1,))
+    assert "head.weight" in open_run("run").diagnose().message
+
+
+def bypass(recipe):
+    recipe.network = recipe.model
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_bypassed_ddp_is_found_when_the_monitor_never_saw_the_wrapper(ranks):
+    on_ranks(ranks, trained, "inner", bypass)
+    assert verdict() == ("unsynced_gradients", "", 6, tuple(range(ranks)))
+
+
+def corrupt_after_reduction(recipe):
+    gradient, step = lambda: recipe.module("blocks.1.up").weight.grad, recipe.step
+    if recipe.rank == 1:
+        recipe.before_clipping = lambda: recipe.step == step and gradient().view(-1)[5].mul_(2.0**32)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_gradient_corrupted_after_the_reduction_names_its_rank_and_parameter(ranks):
+    on_ranks(ranks, trained, "plain", corrupt_after_reduction)
+    assert verdict() in [(rule, "blocks.1.up.weight", 6, (1,)) for rule in ("rank_outlier", "spike")]
+
+
+def share_data(recipe):
+    recipe.batches = recipe.workload.batches(5)
+
+
+def test_shared_data_is_found_under_fsdp_and_watch_writes_it_to_tensorboard(capsys):
+    from monitor.cli.main import main
+
+    on_ranks(2, trained, "fsdp2", share_data)
+    assert verdict() == ("duplicate_data", "(root)", 8, (0, 1))
+    assert main(["watch", "run"]) == 1
+    assert "warning: duplicate_data at step 8" in capsys.readouterr().out
+    tags = [value.tag for event in events_in(open_run("run").path / "merged") for value in event.summary.value]
+    assert sum("duplicate_data" in tag for tag in tags) == 1
+
+
+def cut_by_hand(rank):
+    """As Megatron does: the same names and data on each rank, and different shards of the weights."""
+    recipe = Recipe(WORKLOADS["gpt"], seed=rank)
+    recipe.batches = recipe.workload.batches(0)
+    with TrainerMon(output_dir="run", strict=True).monitor(recipe.model, recipe.optimizer):
+        for _ in range(6):
+            recipe.train_step()
+
+
+def test_shards_that_the_script_has_cut_itself_are_not_drifting_replicas():
+    on_ranks(2, cut_by_hand)
+    assert open_run("run").alerts() == []
+
+
+def nan_everywhere(rank, url):
+    os.environ["no_proxy"] = "127.0.0.1"
+    trained(
+        rank, "plain", lambda recipe: change_output(recipe, "head", lambda y: y * math.nan), alerts={"webhook": url}
+    )
+
+
+def test_what_all_ranks_find_is_one_alert_and_one_post():
+    with webhook() as (url, posts):
+        on_ranks(3, nan_everywhere, url)
+    assert verdict() == ("nonfinite", "head", 6, (0, 1, 2))
+    assert len(posts) == len(open_run("run").alerts()) == 1
+
+
+JOB = """
+import signal, datetime, torch.distributed as dist
+torch.set_num_threads(1)
+dist.init_process_group("gloo", timeout=datetime.timedelta(seconds={timeout}))
+rank, batches = dist.get_rank(), gpt.batches(shape, dist.get_rank())
+model = torch.nn.parallel.DistributedDataParallel(model)
+patience = dict.fromkeys(["rank_lost", "collective_mismatch", "long_pause"], dict(seconds=4))
+TrainerMon(output_dir="run", alerts=patience).monitor(model, optimizer)
+def average_loss():
+    dist.all_reduce(torch.ones(1))
+def count_tokens():
+    dist.all_reduce(torch.ones(1))
+def save_checkpoint():
+    time.sleep(600)
+for index in range(12):
+    step()
+    is_odd = index == 8 and rank == 1
+{body}
+"""
+
+
+def write_job(body, timeout=600):
+    with open("train.py", "w") as file:  # noqa: PTH123
+        file.write(SCRIPT_START + JOB.format(timeout=timeout, body="\n".join(f"    {line}" for line in body)))
+
+
+@contextmanager
+def job(port, *body, timeout=600):
+    write_job(body, timeout)
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
+    with ExitStack() as stack:
+        yield [
+            stack.enter_context(
+                background(
+                    [sys.executable, "train.py"], env={**os.environ, **shared, "RANK": rank}, stderr=subprocess.DEVNULL
+                )
+            )
+            for rank in "01"
+        ]
+
+
+def hang_alerts():
+    def found():
+        return os.path.exists("run/trainermon.json") and open_run("run").alerts()  # noqa: PTH110
+
+    return wait_for(found, 120)
+
+
+def test_a_skipped_collective_that_pairs_with_the_next_is_traced_back(free_port):
+    with job(free_port, "if not is_odd: average_loss()", "count_tokens()", "dist.barrier()"):
+        with background([sys.executable, "-m", "monitor", "watch", "run", "--wait", "--json"]) as watch:
+            told = next(line["alert"] for line in map(json.loads, watch.stdout) if "alert" in line)
+        result = run_python([sys.executable, "-m", "monitor", "diagnose", "run"], check=False)
+    assert (told["rule"], told["ranks"]) == ("collective_mismatch", [1])
+    assert told["name"].startswith("all_reduce at ") and told["name"].endswith("] average_loss")
+    assert result.returncode == 1 and "count_tokens" in result.stdout and "the stack of rank 1" in result.stdout
+    time.sleep(1)
+    assert open_run("run").diagnose().rule == "collective_mismatch", "it is still there after the job is killed"
+
+
+def test_a_mismatch_that_timed_out_is_read_afterwards(free_port):
+    with job(free_port, "dist.broadcast(torch.ones(1), 0) if is_odd else average_loss()", timeout=5) as ranks:
+        assert all(rank.wait(120) for rank in ranks)
+    found = open_run("run").diagnose()
+    assert (found.rule, found.ranks) == ("collective_mismatch", (1,))
+    assert "broadcast" in found.message and "average_loss" in found.name
+
+
+def test_a_long_checkpoint_is_a_note_that_says_who_waits_for_whom(free_port):
+    with job(free_port, "if is_odd: save_checkpoint()", "dist.barrier()"):
+        (note,) = hang_alerts()
+        assert open_run("run").diagnose() is None
+    assert (note.rule, note.severity, note.ranks) == ("long_pause", "note", (1,))
+    assert "save_checkpoint" in note.message and "rank 0 waits in barrier" in note.message
+
+
+def test_a_frozen_rank_is_lost_while_the_other_waits(free_port):
+    with job(free_port, "if is_odd: os.kill(os.getpid(), signal.SIGSTOP)"):
+        hang_alerts()
+        found = wait_for(lambda: open_run("run").diagnose())
+    assert (found.rule, found.ranks, found.step) == ("rank_lost", (1,), 9)
+    assert "rank 0 waits in all_reduce" in found.message
+
+
+@pytest.mark.parametrize(
+    ("ending", "words"),
+    [
+        ("os.kill(os.getpid(), signal.SIGKILL)", "was killed"),
+        ("raise KeyError('label')", "raised KeyError: 'label' at "),
+    ],
+)
+def test_a_rank_that_dies_under_torchrun_is_named_afterwards(free_port, ending, words):
+    write_job([f"if is_odd: {ending}"])
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port}"]
+    assert run_python([*launcher, "--local-addr=127.0.0.1", "train.py"], check=False).returncode
+    found = open_run("run").diagnose()
+    assert (found.rule, found.ranks, found.step) == ("rank_lost", (1,), 9)
+    assert words in found.message and "its last step was 8" in found.message
+
+
+def test_a_rank_that_ends_early_is_a_mismatch_or_a_loss_and_a_clean_end_is_neither(free_port):
+    with job(free_port, "if is_odd: break", "average_loss()") as ranks:
+        assert [rank.wait(120) != 0 for rank in ranks] == [True, False]
+    found = open_run("run").diagnose()
+    assert (found.rule, found.ranks) == ("collective_mismatch", (1,)) and "has exited" in found.message
+    with job(free_port, "average_loss()") as ranks:
+        assert [rank.wait(120) for rank in ranks] == [0, 0]
+    assert open_run("run").alerts() == []
+
+
+def test_a_job_whose_ranks_are_all_killed_blames_none(free_port):
+    with job(free_port, "if index == 8: time.sleep(1.5), open(f'ready{rank}', 'w'), time.sleep(600)") as ranks:
+        wait_for(lambda: {"ready0", "ready1"} <= set(os.listdir()), 120)  # noqa: PTH208
+        for rank in ranks:
+            rank.send_signal(signal.SIGKILL)
+            rank.wait()
+    assert open_run("run").diagnose() is None

@@ -1,0 +1,313 @@
+"""The ways in which a fault can look like another, or like health."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from monitor.demo.faults import change_output, with_one_nan
+from monitor.demo.recipe import Recipe
+from monitor.demo.workloads import WORKLOADS
+from tests.harness import Function, data, mlp, sgd, train
+
+
+@pytest.fixture
+def trained(record):
+    """`trained(workload, plant)` plants a fault before step `at`, and returns the run."""
+
+    def run(workload, plant, at=12, steps=16, prepare=lambda recipe: None, **config):
+        recipe = Recipe(WORKLOADS[workload])
+        prepare(recipe)
+        recording = record(recipe.model, recipe.optimizer, **config)
+        for step in range(steps):
+            if step == at:
+                plant(recipe)
+            recipe.train_step()
+        return recording.run
+
+    return run
+
+
+def place(run):
+    verdict = run.diagnose()
+    return verdict and (verdict.rule, verdict.name, verdict.step)
+
+
+def layered(function):
+    inner = Function(function, first=nn.Linear(6, 6), second=nn.Linear(6, 6), side=nn.Linear(6, 6))
+    return nn.Sequential(nn.Linear(6, 6), inner, nn.Linear(6, 2))
+
+
+@pytest.mark.parametrize("config", [{}, {"inputs": True}, {"kernel": "torch"}])
+def test_a_nan_made_between_two_children_is_their_parents(record, config):
+    model = layered(lambda self, x: self.second((self.first(x) - 100).log()))
+    recording = record(model, optimizer := sgd(model), **config)
+    train(model, optimizer)
+    assert place(recording.run) == ("nonfinite", "1", 0)
+
+
+def test_a_nan_is_not_blamed_on_the_first_module_that_gets_it(record):
+    model = Function(
+        lambda self, x: self.late(self.early(x) / 0 * 0), early=nn.Linear(6, 6), late=layered(lambda s, x: s.first(x))
+    )
+    recording = record(model, optimizer := sgd(model))
+    train(model, optimizer)
+    assert place(recording.run) == ("nonfinite", "(root)", 0)
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_a_root_at_zero_between_two_children_is_their_parents(record, is_checkpointed):
+    def forward(self, x):
+        return self.side(x) + self.second(self.first(x).relu().sqrt().abs() + (x * 0).sqrt())
+
+    model = layered(
+        lambda self, x: checkpoint(forward, self, x, use_reentrant=False) if is_checkpointed else forward(self, x)
+    )
+    recording = record(model, optimizer := sgd(model))
+    train(model, optimizer)
+    assert place(recording.run) == ("nonfinite", "1", 0)
+    assert "SqrtBackward" in recording.run.diagnose().message
+
+
+def test_without_the_graph_a_nan_in_backward_is_placed_from_the_rows(trained, monkeypatch):
+    """As on a GPU, where no row is known until the step has ended."""
+    monkeypatch.setattr("monitor.probes.origins.NonfiniteOrigins._trace", lambda *_: None)
+    for name in ("blocks.1.act", "blocks.1.up", "blocks.2.attn.out"):
+        run = trained("gpt", lambda recipe, name=name: change_output(recipe, name, lambda y: y + (y * 0).sqrt()))
+        assert place(run) == ("nonfinite", name, 12)
+
+
+@pytest.mark.parametrize(("change", "rule"), [(with_one_nan, "nonfinite"), (lambda y: 100 * y, "spike")])
+def test_a_fault_in_a_later_micro_batch_keeps_its_place(trained, change, rule):
+    def plant(recipe):
+        calls = iter([False, False, True])
+        change_output(recipe, "1.norm2", lambda output: change(output) if next(calls) else output)
+
+    # Its block's ReLU is called both before and after it, and has one row.
+    run = trained("conv_net", plant, prepare=lambda recipe: setattr(recipe, "micro_batches", 3))
+    assert place(run) == (rule, "1.norm2", 12)
+
+
+@pytest.mark.parametrize("at", [0, 3])
+def test_a_mask_of_minus_infinity_is_no_fault_and_hides_none(record, at):
+    mask = torch.zeros(5, 6).index_fill(1, torch.tensor(2), -math.inf)
+    masking = Function(lambda self, x, mask: x + mask)
+    model = Function(
+        lambda s, x, mask: s.b(s.masking(s.a(x), mask).softmax(-1)),
+        a=nn.Linear(6, 6),
+        masking=masking,
+        b=nn.Linear(6, 2),
+    )
+    recording = record(model, optimizer := sgd(model))
+
+    def loss_of(model, step):
+        if step == at:
+            assert step == 0 or (recording.mon.flush(), open_alerts(recording))[1] == []
+            model.b.register_forward_hook(lambda module, args, output: output * math.nan)
+        return model(data(step), mask).square().mean()
+
+    train(model, optimizer, 5, loss_of)
+    assert place(recording.run) == ("nonfinite", "b", at)
+
+
+def open_alerts(recording):
+    from monitor import open_run
+
+    return open_run(recording.mon.output_dir).alerts()
+
+
+def test_a_nan_in_the_loss_function_names_the_loss(record):
+    recording = record(model := mlp(), optimizer := sgd(model))
+    ignored = torch.full([5], -100)
+    train(model, optimizer, 2, lambda model, step: nn.functional.cross_entropy(model(data(step)), ignored))
+    assert place(recording.run) == ("nonfinite", "overview/loss", 0)
+
+
+def test_a_nan_from_the_optimizer_names_the_parameter(record):
+    model = nn.Embedding(4, 2).half()
+    recording = record(model, optimizer := torch.optim.Adam(model.parameters(), eps=1e-8))
+    train(model, optimizer, 2, lambda model, step: model(torch.tensor([step])).sum())
+    assert place(recording.run) == ("nonfinite", "weight", 0)
+
+
+def test_the_verdict_tells_how_an_output_grew_and_counts_what_follows(trained):
+    def plant(recipe):
+        change_output(
+            recipe, "0.0", lambda y: y * 1.13 ** (recipe.step - 20) if recipe.step < 51 else y * math.nan, True
+        )
+
+    run = trained("conv_net", plant, at=20, steps=56)
+    verdict = run.diagnose()
+    assert (verdict.name, verdict.step, verdict.last_step) == ("0.0", 51, 55)
+    growth = float(verdict.message.partition("grown ")[2].partition("-fold in 30 steps")[0])
+    assert growth == pytest.approx(1.13**30, rel=0.2)
+    bad = [row for row in run.stats().to_pylist() if row["nans"] + row["infs"]]
+    assert verdict.findings >= len(bad) > 300
+    assert len(run.alerts()) == 1
+
+
+def test_an_old_warning_does_not_stand_for_a_later_error(trained):
+    def plant(recipe):
+        change_output(
+            recipe, "1.conv1", lambda y: y * (100 if recipe.step == 12 else math.nan if recipe.step == 50 else 1), True
+        )
+
+    run = trained("conv_net", plant, steps=52)
+    assert [alert.rule for alert in run.alerts()] == ["spike", "nonfinite"]
+    assert place(run) == ("nonfinite", "1.conv1", 50)
+
+
+@pytest.mark.parametrize("workload", ["gpt", "conv_net", "perceptron", "encoder"])
+@pytest.mark.parametrize(("optimizer", "rate"), [(torch.optim.Adam, 1.0), (torch.optim.SGD, 50.0)])
+@pytest.mark.parametrize("at", [0, 30])
+def test_a_rate_far_too_high_is_divergence_even_if_it_ends_in_nan(trained, workload, optimizer, rate, at):
+    def prepare(recipe):
+        recipe.optimizer, recipe.clip_to = optimizer(recipe.model.parameters(), lr=rate / 1000), None
+
+    run = trained(workload, lambda recipe: recipe.optimizer.param_groups[0].update(lr=rate), at, at + 22, prepare)
+    assert place(run)[:2] == ("divergence", "overview/loss")
+
+
+def test_a_module_that_multiplies_the_gradient_is_named_and_not_the_one_before_it(trained):
+    def plant(recipe):
+        change_output(recipe, "blocks.1.up", lambda y: 100 * y - 99 * y.detach())
+
+    assert place(trained("gpt", plant)) == ("spike", "blocks.1.up", 12)
+
+
+def test_a_gradient_changed_after_backward_names_its_parameter(trained):
+    def plant(recipe):
+        weight, recipe.clip_to = recipe.module("blocks.1.up").weight, None
+        recipe.before_update = lambda: weight.grad.mul_(100 if recipe.step == 12 else 1)
+
+    run = trained("gpt", plant, prepare=lambda recipe: setattr(recipe, "clip_to", None))
+    assert place(run) == ("spike", "blocks.1.up.weight", 12)
+
+
+def test_a_functional_relu_that_dies_names_the_layer_before_it(record):
+    model = layered(lambda self, x: self.second(self.first(x).relu()) + self.side(x))
+    model[1].first.bias.data.fill_(-50)
+    recording = record(model, optimizer := sgd(model))
+    train(model, optimizer, 20)
+    assert place(recording.run) == ("dead_layer", "1.first", 9)
+
+
+def test_a_second_moment_that_was_shrunk_is_stale(trained):
+    def plant(recipe):
+        recipe.optimizer.state[recipe.module("body.3").weight]["exp_avg_sq"].mul_(1e-8)
+
+    assert place(trained("perceptron", plant)) == ("stale_moment", "body.3.weight", 12)
+
+
+def zero_through_data(recipe):
+    for parameter in recipe.model.parameters():
+        if parameter.grad is not None:
+            parameter.grad.data.zero_()
+
+
+CLEARINGS = {
+    "to none": lambda recipe: recipe.optimizer.zero_grad(),
+    "in place": lambda recipe: recipe.optimizer.zero_grad(set_to_none=False),
+    "by the model": lambda recipe: recipe.model.zero_grad(),
+    "through data": zero_through_data,
+}
+
+
+@pytest.mark.parametrize("clear", CLEARINGS.values(), ids=CLEARINGS)
+@pytest.mark.parametrize(
+    ("when", "rule"),
+    [
+        ("before_step", None),
+        ("after_update", None),
+        ("before_update", "discarded_gradient"),
+        ("before_forward", "discarded_gradient"),
+    ],
+)
+def test_gradients_may_be_cleared_in_any_way_but_only_between_steps(trained, clear, when, rule):
+    def prepare(recipe):
+        recipe.micro_batches, recipe.before_step = 2, lambda: None
+        setattr(recipe, when, lambda: clear(recipe))
+
+    verdict = place(trained("perceptron", None, at=-1, steps=4, prepare=prepare))
+    is_traceless = when == "before_forward" and clear is zero_through_data
+    assert verdict == (None if rule is None or is_traceless else (rule, "", 0))
+
+
+@pytest.mark.parametrize("monitored", ["both", "critic", "both models, one optimizer"])
+@pytest.mark.parametrize("clears_both", [False, True])
+def test_a_gan_is_healthy(record, monitored, clears_both):
+    maker, critic = nn.Linear(6, 6), mlp()
+    of_maker, of_critic = sgd(maker, 0.01), sgd(critic, 0.01)
+    models = critic if monitored == "critic" else {"maker": maker, "critic": critic}
+    recording = record(models, [of_critic, of_maker] if monitored == "both" else of_critic)
+    for step in range(25):
+        for optimizer, fake in ((of_critic, maker(data(step)).detach()), (of_maker, maker(data(step)))):
+            for each in (of_critic, of_maker) if clears_both else (optimizer,):
+                each.zero_grad()
+            critic(fake).square().mean().backward()
+            optimizer.step()
+    assert recording.run.alerts() == []
+
+
+def test_clipping_to_a_scaled_limit_is_right(trained):
+    def prepare(recipe):
+        recipe.use_float16(1024)
+        recipe.before_clipping, recipe.clip_to = lambda: None, 1024.0
+
+    assert trained("perceptron", None, at=-1, prepare=prepare).alerts() == []
+
+
+def test_a_part_left_in_eval_mode_is_named_and_a_frozen_batch_norm_is_not(trained):
+    assert place(trained("gpt", lambda recipe: recipe.module("blocks.1").eval())) == ("eval_mode", "blocks.1", 12)
+    assert "eval_mode" not in [
+        each.rule for each in trained("conv_net", lambda recipe: recipe.module("1.norm1").eval()).alerts()
+    ]
+
+
+def test_freezing_and_unused_layers_are_not_a_lost_gradient(trained):
+    def prepare(recipe):
+        recipe.model.unused = nn.Linear(2, 2)
+        recipe.optimizer = recipe.new_optimizer()
+
+    for preset in ("light", "default"):
+        run = trained(
+            "gpt", lambda recipe: recipe.module("blocks.0").requires_grad_(False), 8, 30, prepare, preset=preset
+        )
+        assert run.alerts() == []
+
+
+@pytest.mark.parametrize("is_loaded", [True, False])
+@pytest.mark.parametrize(
+    "make", [torch.optim.AdamW, torch.optim.RMSprop, lambda p: torch.optim.SGD(p, 0.1, 0.9), torch.optim.Adagrad]
+)
+def test_a_resume_is_a_fault_only_without_the_optimizers_state(record, make, is_loaded):
+    train(model := mlp(), old := make(model.parameters()), 10)
+    optimizer = make(model.parameters())
+    if is_loaded:
+        optimizer.load_state_dict(old.state_dict())
+    recording = record(model, optimizer, step=10)
+    train(model, optimizer, 3)
+    found = [(alert.rule, alert.step, alert.findings) for alert in recording.run.alerts()]
+    assert found[:1] == ([] if is_loaded else [("optimizer_reset", 10, 1)])
+
+
+def test_state_that_is_cleared_in_mid_run_is_a_reset(trained):
+    assert place(trained("perceptron", lambda recipe: recipe.optimizer.state.clear())) == ("optimizer_reset", "", 12)
+
+
+def test_one_hot_batches_with_equal_statistics_are_not_repeats(record):
+    recording = record(model := mlp(), optimizer := sgd(model))
+    train(model, optimizer, 8, lambda model, step: model(torch.eye(6).roll(step, 0)).square().mean())
+    assert recording.run.alerts() == []
+
+
+def test_rules_work_on_every_nth_step_and_under_the_light_preset(trained):
+    def plant(recipe):
+        change_output(recipe, "blocks.1.attn", torch.Tensor.detach, is_lasting=True)
+
+    assert place(trained("gpt", plant, steps=45, every=2))[0] == "no_gradient"
+    assert place(trained("gpt", plant, steps=30, preset="light"))[0] == "no_gradient"
+    run = trained("gpt", lambda recipe: change_output(recipe, "blocks.1.up", with_one_nan), preset="light")
+    assert place(run) == ("nonfinite", "overview/loss", 12)
