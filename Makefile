@@ -11,10 +11,10 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 SOURCES := pyproject.toml setup.py $(wildcard monitor/kernels/csrc/*)
 PEER := $(VENV)/peer
 
-.PHONY: demo test test-quick lint bench clean
+.PHONY: demo test test-quick lint bench bench-faults clean
 
 demo: $(VENV)/.package
-	$(BIN)/trainermon demo --steps $(STEPS) --ranks $(RANKS) $(if $(filter 0,$(SERVE)),--no-serve)
+	$(BIN)/trainermon demo --steps $(STEPS) --ranks $(RANKS) $(if $(FAULT),--fault $(FAULT)) $(if $(filter 0,$(SERVE)),--no-serve)
 
 test: lint
 	$(BIN)/pytest
@@ -30,6 +30,9 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.peer
 	$(BIN)/python -m benchmarks --peer $(PEER) $(BENCH)
+
+bench-faults: $(VENV)/.peer $(VENV)/.dev
+	$(BIN)/python -m benchmarks.faults --peer $(PEER) $(BENCH)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info monitor/kernels/*.so
