@@ -85,13 +85,16 @@ class Attachment:
         self.is_open, self._notes.is_muted = False, True
         self._uninstall()
 
+    def _close_at_exit(self) -> None:
+        self.close(is_exiting=True)
+
     def _attach(self, stack: ExitStack) -> None:
         _OPEN.append(self)
         stack.callback(_OPEN.remove, self)
         # A multiprocessing child leaves through os._exit, which runs these but not atexit's.
-        stack.callback(multiprocessing.util.Finalize(None, self.close, [True], exitpriority=100).cancel)
-        atexit.register(self.close, True)
-        stack.callback(atexit.unregister, self.close)
+        stack.callback(multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=100).cancel)
+        atexit.register(self._close_at_exit)
+        stack.callback(atexit.unregister, self._close_at_exit)
         for optimizer in self._target.optimizers.values():
             finalizer = weakref.finalize(optimizer, self._after_optimizer_is_freed)
             finalizer.atexit = False

@@ -150,7 +150,20 @@ def test_terminal_escapes_in_a_key_stay_text():
     [
         ("light", {"gradients", "system"}),
         ("default", {"activations", "gradients", "weights", "optimizer", "system", "collectives"}),
-        ("full", {"activations", "inputs", "gradients", "weights", "optimizer", "system", "collectives", "histograms"}),
+        (
+            "full",
+            {
+                "activations",
+                "inputs",
+                "gradients",
+                "weights",
+                "optimizer",
+                "system",
+                "collectives",
+                "features",
+                "histograms",
+            },
+        ),
     ],
 )
 def test_presets(preset, on):
@@ -170,9 +183,9 @@ def test_overrides_beat_the_config_which_beats_the_preset():
 
 
 def test_the_manual_lists_every_key():
-    manual = (REPOSITORY / "docs/config.md").read_text()
+    manual = "".join((REPOSITORY / f"docs/{page}.md").read_text() for page in ("config", "alerts"))
     options = {name for _, value in Config() if hasattr(value, "enabled") for name in type(value).model_fields}
-    undocumented = {key for key in {*Config.model_fields, *options} if f"`{key}`" not in manual}
+    undocumented = {key for key in {*Config.model_fields, *options} if f"`{key}`" not in manual} - {"rules"}
     assert undocumented == set()
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from monitor.demo.faults import change_output, with_one_nan
+from monitor.demo.faults import change_output, corrupt_batch, with_one_nan
 from monitor.demo.recipe import Recipe
 from monitor.demo.workloads import WORKLOADS
 from tests.harness import Function, data, mlp, sgd, train
@@ -311,3 +311,44 @@ def test_rules_work_on_every_nth_step_and_under_the_light_preset(trained):
     assert place(trained("gpt", plant, steps=30, preset="light"))[0] == "no_gradient"
     run = trained("gpt", lambda recipe: change_output(recipe, "blocks.1.up", with_one_nan), preset="light")
     assert place(run) == ("nonfinite", "overview/loss", 12)
+
+
+@pytest.mark.parametrize("at", [20, 35, 50])
+def test_a_batch_of_noise_is_a_spike_early_in_training(trained, at):
+    assert place(trained("gpt", corrupt_batch, at, at + 2)) == ("spike", "overview/loss", at)
+
+
+def test_a_rate_that_only_keeps_the_loss_above_its_start_is_divergence(trained):
+    run = trained("gpt", lambda recipe: recipe.optimizer.param_groups[0].update(lr=0.4), 0, 20)
+    assert place(run)[:2] == ("divergence", "overview/loss")
+
+
+@pytest.mark.parametrize("name", ["blocks.0.attn.qkv.weight", "blocks.2.mlp_norm.weight", "head.weight"])
+def test_one_parameters_gradient_that_jumps_is_a_spike(trained, name):
+    def plant(recipe):
+        recipe.model.get_parameter(name).register_hook(lambda gradient: gradient * (100 if recipe.step == 30 else 1))
+
+    assert place(trained("gpt", plant, 30, 33)) == ("spike", name, 30)
+
+
+@pytest.mark.parametrize(("chosen", "factor"), [(slice(None), 1e-3), (slice(2, 3), 0.025)])
+def test_gradients_that_come_back_after_a_quiet_time_leave_the_moment_stale(trained, chosen, factor):
+    def prepare(recipe):
+        for parameter in list(recipe.model.parameters())[chosen]:
+            parameter.register_hook(lambda gradient: gradient * (factor if recipe.step < 30 else 1))
+
+    verdict = place(trained("perceptron", None, -1, 40, prepare))
+    assert (verdict[0], verdict[2]) == ("stale_moment", 30)
+
+
+def test_a_moment_that_overflows_is_not_taken_for_one_that_shrank(trained):
+    def plant(recipe):
+        recipe.module("body.3").weight.register_hook(lambda gradient: gradient.index_fill(0, torch.tensor(1), 1e30))
+
+    run = trained("perceptron", plant, prepare=lambda recipe: setattr(recipe, "clip_to", None))
+    assert place(run) == ("spike", "body.3.weight", 12)
+
+
+def test_a_dead_relu_before_dropout_names_the_layer_that_feeds_it(trained):
+    run = trained("encoder", lambda recipe: recipe.module("1.linear1").bias.data.fill_(-50), steps=25)
+    assert place(run) == ("dead_layer", "1.linear1", 21)

@@ -113,7 +113,9 @@ def test_a_run_can_be_read_while_it_trains_and_new_names_can_appear(record):
 
 def test_a_resumed_run_supersedes_later_steps_and_deletes_nothing(record, short_segments, tmp_path):
     first = attempt(record, 0, 12)
-    files = {path: path.read_bytes() for path in tmp_path.glob("run/**/*") if path.is_file()}
+    files = {
+        path: path.read_bytes() for path in tmp_path.glob("run/**/*") if path.is_file() and path.stem != "heartbeat"
+    }
     second = attempt(record, 7, 10, seed=1)
     third = attempt(record, 5, 6, seed=2, preset="light")
     attempt(record, 0, 0)  # fails before its first step
@@ -201,6 +203,7 @@ def test_the_files_are_plain_arrow_streams(record, tmp_path):
         "key": "input/(root)",
         "shard": -1,
         "shards": 0,
+        "onset": 0,
         "moments": pytest.approx([float(each) for each in moments]),
     }
 

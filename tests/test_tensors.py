@@ -85,7 +85,9 @@ def returning(tensor):
 def test_an_unusual_tensor_is_measured_and_its_histogram_counts_its_finite_values(record, said, name, kernel):
     tensor, expected = MEASURED[name]()
     model = returning(tensor)
-    recording = record(model, optimizer := sgd(model), kernel=kernel, targets=["odd"], histograms=True)
+    recording = record(
+        model, optimizer := sgd(model), kernel=kernel, targets=["odd"], histograms=True, alerts={"near_overflow": False}
+    )
     train(model, optimizer, 1)
     row = recording.rows()[0, "activation", "odd"]
     assert_row(row, expected)

@@ -87,5 +87,5 @@ def test_forked_loader_workers_record_nothing_and_count_in_the_system_figures(re
     assert recording.scalar("overview/worker") == {}
     assert recording.scalar("system/workers")[0] == len(others) + 2
     assert recording.scalar("system/workers_rss_bytes")[0] > 2 * 20e6
-    assert len(list(recording.mon.output_dir.glob("rank0/*"))) == 2
+    assert len(list(recording.mon.output_dir.glob("rank0/*"))) == 3  # its events, its attempt and its heartbeat
     assert said() == []

@@ -170,7 +170,7 @@ class Config(Section):
     def _over_preset(cls, given: Any, validate: Any) -> Any:
         if not isinstance(given, Mapping):
             return validate(given)
-        given = cls._without_blanks(given)
+        given = cls.without_blanks(given)
         name = as_word(given.get("preset", "default"))
         preset = read_resource("yaml", f"{name}.yaml") if name in get_args(Preset) else {}
         config = validate(preset | given)

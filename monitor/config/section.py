@@ -27,7 +27,7 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
     @classmethod
-    def _without_blanks(cls, given: Mapping[Any, Any]) -> dict[str, Any]:
+    def without_blanks(cls, given: Mapping[Any, Any]) -> dict[str, Any]:
         """A key with no value keeps its default. An unknown one stays, to be reported."""
         return {k: v for k, v in tidy_keys(given).items() if v is not None or k not in cls.model_fields}
 
@@ -35,7 +35,7 @@ class Section(BaseModel):
     @classmethod
     def _as_mapping(cls, given: Any) -> Any:
         if isinstance(given, Mapping):
-            return cls._without_blanks(given)
+            return cls.without_blanks(given)
         if isinstance(given, cls) or "enabled" not in cls.model_fields:
             return given
         try:

@@ -70,9 +70,8 @@ def router_figures(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     totals = scores.sum(-1, keepdim=True)
     are_probabilities = (scores >= 0).all() & ((totals > 0) & (totals <= 1.01)).all()
     probabilities = torch.where(are_probabilities, scores / totals, scores.softmax(-1))
-    # Tokens whose scores tie, as all do under a router that starts at zero, are shared out.
-    is_first = probabilities == probabilities.amax(-1, keepdim=True)
-    load = (is_first / is_first.sum(-1, keepdim=True)).mean(0)
+    first = probabilities.argmax(-1, keepdim=True)
+    load = torch.zeros_like(probabilities).scatter_(1, first, 1).mean(0)
     return torch.special.entr(probabilities).sum(-1), load, probabilities.mean(0)
 
 
@@ -103,7 +102,7 @@ def _krylov_basis(matrix: Tensor, size: Tensor) -> Tensor:
         for _ in range(2):
             vector = torch.nn.functional.normalize(vector - basis @ vector @ basis, dim=0, eps=1e-30)
         # Once a matrix of low rank is exhausted, what is left is rounding, and may lie within the basis.
-        basis[index] = vector * ((basis @ vector).abs().amax() < 1e-4)
+        basis[index] = vector * ((basis @ vector).abs().amax() < 1e-6)
         vector = matrix @ (vector @ matrix / size) / size
     return basis
 

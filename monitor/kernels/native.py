@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 try:
@@ -48,6 +52,15 @@ def span_of(tensor: Tensor) -> Span | None:
     except (KeyError, RuntimeError):
         # Sparse, nested and batched tensors have no one address or shape. Asking first costs more.
         return None
+
+
+def as_integers(span: Span, width: int) -> NDArray[Any]:
+    """The same memory, for NumPy."""
+    address, _, sizes, strides = span
+    interface = {"data": (address, True), "typestr": f"<i{width}", "shape": tuple(sizes), "version": 3}
+    return np.asarray(
+        SimpleNamespace(__array_interface__=interface | {"strides": tuple(width * each for each in strides)})
+    )
 
 
 def connect(use_dlpack: bool = True) -> bool:

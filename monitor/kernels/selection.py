@@ -14,7 +14,7 @@ from torch import Tensor
 
 from monitor import torch_private
 from monitor.kernels import native, reference
-from monitor.kernels.sampling import sample_of
+from monitor.kernels.sampling import sample_grid, sample_of
 from monitor.kernels.unpacking import Unmeasurable, plain_pieces
 from monitor.stats.moments import COUNTS
 
@@ -88,6 +88,10 @@ class Kernels:
         """A number that changes with a sample of the values, and with their order."""
         if self.is_native and (copy := native.kernel.copy([tensor], FINGERPRINT_SAMPLE, 1)[0]):
             return float(zlib.crc32(copy))
+        if self.is_native and (span := native.span_of(tensor)) is not None:
+            # It has gaps, as `batch[:, :-1]` has, and torch would copy all of it to take a sample.
+            values = native.as_integers(span, tensor.element_size())
+            return float(zlib.crc32(values.flat[:: sample_grid(values.size, FINGERPRINT_SAMPLE)[1]].tobytes()))
         if (sample := _copy_sample(tensor, FINGERPRINT_SAMPLE)) is None:
             return None
         with torch_private.unobserved():

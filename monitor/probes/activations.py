@@ -35,7 +35,7 @@ class ActivationProbe:
         def tap_modules() -> None:
             for name, module in target.modules(self._options):
                 tap = Tap("activation", name, target, recorder, schedule, self._options.gradients, origins)
-                recorder.state("rectifier", name, isinstance(module, _RECTIFIERS))
+                recorder.state("rectifier", name, isinstance(module, _RECTIFIERS) - isinstance(module, nn.Dropout))
                 # For more than two dimensions, Linear returns a view of a product that nothing else sees.
                 tap.owns_base = getattr_static(module, "forward") is nn.Linear.forward
                 target.calls[module].on_exit.append(tap)

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from monitor import torch_private
 from monitor.config import Config
-from monitor.kernels import Value
+from monitor.kernels import Kernels, Value
 from monitor.loop import Backward, Target
 from monitor.recording import Recorder
 from monitor.recording.signals import SIGNAL
@@ -72,7 +71,7 @@ class SetupProbe:
 
     def _before_update(self, optimizer: Optimizer) -> None:
         self._state_facts()
-        count = _count_of(optimizer)
+        count = _count_of(optimizer, self._recorder.kernels)
         is_used = self._recorder.first_step >= USED_STEPS or self._counts.get(id(optimizer), 0) >= USED_STEPS
         if _state_of(optimizer):
             is_new = self._counts.get(id(optimizer), USED_STEPS) >= USED_STEPS
@@ -84,7 +83,7 @@ class SetupProbe:
         # Plain SGD never has any.
         if not any(_state_of(optimizer).values()):
             return
-        count, rows = _count_of(optimizer), self._recorder.rows
+        count, rows = _count_of(optimizer, self._recorder.kernels), self._recorder.rows
         if self._was_fresh:
             rows.signal(f"optimizer_reset/{type(optimizer).__name__}")
         if id(optimizer) not in self._counts and count is not None:
@@ -128,10 +127,9 @@ def _state_of(optimizer: Optimizer) -> dict[Any, Any]:
     return state
 
 
-def _count_of(optimizer: Optimizer) -> Value | None:
+def _count_of(optimizer: Optimizer, kernels: Kernels) -> Value | None:
     state = next(iter(_state_of(optimizer).values()), None)
     count = state.get("step") if isinstance(state, dict) else None
-    if isinstance(count, Tensor) and type(count) is Tensor and count.numel() == 1:
-        with torch_private.unobserved():
-            return float(count.numpy().item()) if count.is_cpu else count
+    if type(count) is Tensor and count.numel() == 1:
+        return kernels.value(count) if count.is_cpu else count
     return float(count) if isinstance(count, int | float) else None

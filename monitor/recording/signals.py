@@ -52,5 +52,6 @@ def job_signals(frame: Frame) -> dict[str, float]:
         portions = table.shares.portions(key_ids)[0]
         for portion, first in zip(*np.unique(portions, return_index=True), strict=True):
             if group := table.shares.replica_groups.get(table.shares[key_ids[first]].cut):
-                signals[f"applied_norm/{group}"] = float(np.hypot.reduce(norms[portions == portion]))
+                # Not the whole norm, which clipping makes the same on every rank.
+                signals[f"applied_norms/{group}"] = float(norms[portions == portion].sum())
     return signals

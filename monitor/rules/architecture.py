@@ -86,7 +86,9 @@ class RouterCollapse(Rule):
         experts = 1 / loads.moments.mean
         weights = step.rows("router_probability")
         # One over the sum of squared shares: how many experts would be as uneven if they shared the work equally.
-        in_use = 1 / (experts * np.fmin(loads.rms, weights.by_subject(weights.rms, loads.subjects)) ** 2)
+        # Scores that all tie look even, and send every token to the same experts.
+        evenness = np.where(weights.moments.std > 0, weights.rms, np.nan)
+        in_use = 1 / (experts * np.fmin(loads.rms, weights.by_subject(evenness, loads.subjects)) ** 2)
         has_collapsed = in_use <= np.minimum(np.maximum(2.1, experts / 6), experts / 1.8)
         for row in self._streaks.update(loads.ids, has_collapsed, step.number, self.options.steps)[:1].tolist():
             message = (

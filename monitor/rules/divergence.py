@@ -18,6 +18,8 @@ from monitor.rules.step import Step
 
 #: An update of this share of the weights is large whatever came before, and one below the second never is.
 LARGE_UPDATE, SMALL_UPDATE = 0.1, 0.003
+#: One of this share all but replaces them.
+HUGE_UPDATE = 0.25
 #: How many times the usual an update or a learning rate has to be, to count as a leap.
 LEAP = 8
 #: A loss rises within this many steps of the update that causes it.
@@ -31,13 +33,14 @@ class _Blow:
     step: int
     in_words: str
     is_leap: bool
+    is_huge: bool
 
 
 @rule
 class Divergence(Rule):
     class Options(base.Options):
         factor: Factor = 2
-        """How many times its usual value the loss has to be. After a leap in the updates, half as far above it."""
+        """How many times its usual value the loss has to be. After a very large update, less will do."""
         steps: Steps = 8
         """In how many steps, of at most twice as many. After a very large update, fewer do."""
 
@@ -66,7 +69,7 @@ class Divergence(Rule):
     def check(self, step: Step) -> Iterator[Finding]:
         if (loss := step.scalars.get(LOSS)) is None:
             return
-        if self._levels and (self._rise or not loss <= self._levels[-1] or loss > self._limit(None)):
+        if self._levels and (self._rise or not loss <= 1.2 * min(self._levels)):
             yield from self._follow_rise(step, loss)
         if not self._rise and math.isfinite(loss):
             self._losses.add(loss)
@@ -75,10 +78,17 @@ class Divergence(Rule):
 
     def _limit(self, blow: _Blow | None) -> float:
         losses, lowest = self._losses, min(self._levels)
-        rise = (self.options.factor - 1) * abs(lowest) / (2 if blow and blow.is_leap else 1)
-        noise = 4 * noise_of(losses.recent) if len(losses.recent) > 2 else 0
-        # Near zero a loss can double many times over, and the model still be far better than it was at first.
-        return max(lowest + max(rise, noise), losses.start * (lowest < 0.5 * losses.start) * 0.9)
+        rise = (
+            (self.options.factor - 1)
+            * abs(lowest)
+            / (4 if blow and blow.is_huge else 2 if blow and blow.is_leap else 1)
+        )
+        noise = 4 * noise_of(losses.recent) if len(losses.recent) > (8 if blow else 2) else 0
+        # Near zero a loss can double many times over, and a few hard batches take it back to where it began.
+        floor = losses.start * (
+            1.5 if lowest < 0.1 * losses.start else 0.9 if lowest < 0.5 * losses.start else -math.inf
+        )
+        return max(lowest + max(rise, noise), floor if losses.start > 0 else -math.inf)
 
     def _follow_rise(self, step: Step, loss: float) -> Iterator[Finding]:
         if not self._rise:
@@ -110,7 +120,10 @@ class Divergence(Rule):
         is_far = not loss <= 5 * max(abs(self._losses.start), abs(self._losses.usual))
         if not math.isfinite(loss):
             return self._blow.is_leap or self._high_steps > 0
-        return is_far or (self._blow.is_leap and self._high_steps >= 2)
+        # Without a warm-up, a sound run may throw its loss far up for a step or two.
+        if self._blow.is_leap:
+            return is_far or self._high_steps >= 2
+        return self._high_steps >= 3 and (is_far or self._blow.is_huge)
 
     def _note_update(self, step: Step) -> None:
         ratio, rate = step.scalars.get("overview/update_ratio", math.nan), step.scalars.get("overview/lr", math.nan)
@@ -121,9 +134,11 @@ class Divergence(Rule):
         size = f"the update of step {step.number} was {figure(100 * ratio)}% of the weights' norm"
         if rate >= LEAP * self._rate > 0 and len(self._losses.recent) > 3 and not ratio < SMALL_UPDATE:
             leap = f"the learning rate leapt from {figure(self._rate)} to {figure(rate)} in step {step.number}"
-            self._blows.append(_Blow(step.number, leap, True))
+            self._blows.append(_Blow(step.number, leap, True, ratio >= HUGE_UPDATE))
         elif is_leap or ratio >= LARGE_UPDATE:
-            self._blows.append(_Blow(step.number, f"{size}, at a learning rate of {figure(rate)}", is_leap))
+            self._blows.append(
+                _Blow(step.number, f"{size}, at a learning rate of {figure(rate)}", is_leap, ratio >= HUGE_UPDATE)
+            )
         if ratio > 0 and math.isfinite(ratio):
             self._updates.append(ratio)
         self._rate = rate

@@ -94,7 +94,7 @@ class DeadLayer(Rule):
         if is_zero.any() or is_negative.any():
             # A layer that starts at zero gives zeros too, but is no rectifier, and is not fed by negative values.
             follows_negative = np.roll(is_negative, 1) & (np.roll(moments.count, 1) == moments.count)
-            is_dead = is_zero & ((step.subjects.fact("rectifier", rows.subjects) > 0) | follows_negative)
+            is_dead = is_zero & (step.subjects.fact("rectifier", rows.subjects) + follows_negative > 0)
             # A functional ReLU has no row. It shows as an output that is all negative, and gets no gradient.
             gradients = step.rows("activation_grad")
             is_cut_off = gradients.by_subject(gradients.peak, rows.subjects) <= 1e-20

@@ -116,14 +116,14 @@ class UnsyncedGradients(Rule):
 
     def check_job(self, steps: JobSteps) -> Iterator[Finding]:
         is_said = np.nansum(steps.signal("unreduced"), axis=1) > 0
-        for columns, norms, rows in self._replicas.gradient_norms(steps, "applied_norm"):
+        for columns, norms, rows in self._replicas.gradient_norms(steps, "applied_norms"):
             for row in rows[~is_said[rows]].tolist():
                 if not _one_rank_stands_out(steps, columns, norms, row):
                     low, high = figure(np.nanmin(norms[row])), figure(np.nanmax(norms[row]))
                     yield Finding(
                         "the gradients were not averaged over the ranks: replicas apply different ones.",
                         phase=Phase.SETUP,
-                        evidence=[f"their norms run from {low} to {high}"],
+                        evidence=[f"the sums of their parameters' norms run from {low} to {high}"],
                         step=int(steps.steps[row]),
                         ranks=steps.ranks[columns].tolist(),
                     )
@@ -167,15 +167,17 @@ class RankOutlier(Rule):
             for row, column in np.argwhere(is_outlier).tolist():
                 detail = f"{figure(largest[row, column] / usual[row, 0])} times a usual rank's whole gradient"
                 yield self._finding(steps, row, columns[column], "grad_local", "largest_local", detail)
-        for columns, norms, rows in self._replicas.gradient_norms(steps, "applied_norm"):
+        for columns, norms, rows in self._replicas.gradient_norms(steps, "applied_norms"):
             for row in rows.tolist():
                 if _one_rank_stands_out(steps, columns, norms, row):
-                    given = np.sort(norms[row][~np.isnan(norms[row])])
-                    usual = given[(len(given) - 1) // 2]
-                    column = int(np.nanargmax(abs(norms[row] - usual)))
+                    if np.count_nonzero(~np.isnan(norms[row])) > 2:
+                        column = int(np.nanargmax(abs(norms[row] - np.nanmedian(norms[row]))))
+                    else:
+                        column = int(np.nanargmax(steps.signal("largest_applied")[row, columns] / norms[row]))
+                    usual = np.nanmedian(np.delete(norms[row], column))
                     detail = (
                         "the largest part of a gradient that differs from the other replicas' after the reduction "
-                        f"(a norm of {figure(norms[row, column])} against {figure(usual)})"
+                        f"(its norms add up to {figure(norms[row, column])}, against {figure(usual)})"
                     )
                     yield self._finding(steps, row, columns[column], "grad_applied", "largest_applied", detail)
 

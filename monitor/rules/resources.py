@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import product
 from statistics import median
 
 import numpy as np
@@ -159,12 +160,12 @@ class InputStall(Rule):
 @rule
 class Straggler(Rule):
     class Options(base.Options):
-        share: Fraction = 0.2
-        """Of a step's time, that the other ranks lose to it."""
+        share: Fraction = 0.4
+        """Of a step's time, that the other ranks lose to it. A third of it counts if it lasts ten times as long."""
         seconds: Positive = 0.01
         """The least loss in a step that counts."""
-        steps: Steps = 18
-        """In how many of the last steps, of a ninth more than this."""
+        steps: Steps = 24
+        """In how many of the last steps, of a twelfth more than this."""
 
     advice = (
         "Compare that rank's data_wait, forward, backward and optimizer seconds with the others'. Check its host for "
@@ -175,19 +176,21 @@ class Straggler(Rule):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self._hits = RecentHits(options.steps + options.steps // 9)
+        window = options.steps + options.steps // 12
+        self._tests = [(options.share, options.steps, RecentHits(window))]
+        self._tests.append((options.share / 3, 10 * options.steps, RecentHits(10 * window)))
 
     def check_job(self, steps: JobSteps) -> Iterator[Finding]:
         all_blocked, all_seconds = steps.signal("blocked_seconds"), steps.signal("step_seconds")
-        for columns in steps.peers():
+        for columns, (share, needed, recent) in product(steps.peers(), self._tests):
             blocked, ranks = all_blocked[:, columns], steps.ranks[columns]
             # The ranks' steps end at different moments, so the time outside collectives is steadier than that inside.
             busy, step_seconds = all_seconds[:, columns] - blocked, np.median(all_seconds[:, columns], axis=1)
             usual = np.sort(busy, axis=1)[:, [(len(columns) - 1) // 2]]
-            least = np.maximum(self.options.seconds, self.options.share * step_seconds)[:, None]
+            least = np.maximum(self.options.seconds, share * step_seconds)[:, None]
             is_slow = (busy - usual >= least) & (busy == busy.max(axis=1, keepdims=True))
             is_slow &= np.sort(blocked, axis=1)[:, [len(columns) // 2]] - blocked >= least / 2
-            hits = self._hits.first_with(tuple(ranks.tolist()), steps.steps, is_slow, self.options.steps)
+            hits = recent.first_with(tuple(ranks.tolist()), steps.steps, is_slow, needed)
             for column, (row, since, last) in hits.items():
                 lost = busy[row, column] - usual[row, 0]
                 message = (

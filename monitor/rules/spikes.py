@@ -27,6 +27,8 @@ RECENT_DECAY, LONG_DECAY = 0.9, 0.998
 MAX_RISE = 4
 #: One element strays further than the rms does.
 PEAK_ALLOWANCE = 4
+#: Of `factor`: how much a gradient has to rise from one layer to the next, unless it has risen by the second in all.
+HOP, EXPLOSION = 2 / 3, 100
 #: Fewer values than this are a loss or a gate, whose size varies freely.
 MIN_COUNT = 4
 #: Below this share of where it began, a loss is mostly near zero, and one hard example multiplies it.
@@ -87,10 +89,8 @@ class _Highs:
 @rule
 class Spike(Rule):
     class Options(base.Options):
-        factor: Factor = 10
-        """How many times its recent high an output's rms has to be."""
-        gradient_factor: Factor = 30
-        """The same for a gradient. Healthy training on small batches reaches 17."""
+        factor: Factor = 30
+        """How many times its recent high a layer's rms has to be. A pretrained output reaches 13 on its own."""
         deviations: Factor = 7
         """How many times its noise the loss has to rise."""
 
@@ -118,19 +118,20 @@ class Spike(Rule):
         losses = self._losses
         if len(losses.recent) < 5 or loss <= (highest := max(list(losses.recent)[-9:])):
             return False
-        usual, rise = losses.usual, loss - losses.usual
+        usual, rise, deviations = losses.usual, loss - losses.usual, self.options.deviations
         # One confident mistake in a small batch adds up to a nat or so.
-        if rise < max(abs(usual) * (0.4 if rise >= 1 else 2), 1.5 * (highest - usual)):
-            return False
-        if losses.has_converged and loss < 2 * losses.start:
+        least = abs(usual) * (0.4 if rise >= 1 else 2)
+        if losses.has_converged:
+            least = max(least, 2 * losses.start - usual)
+        elif rise >= 1 and loss >= losses.start > highest:
+            least, deviations = 0, deviations * 0.6  # no better than the model was at first
+        if rise < max(least, 1.5 * (highest - usual)):
             return False
         if min(losses.recent) <= 0:
-            return bool(rise >= self.options.deviations * noise_of(losses.recent))
+            return bool(rise >= deviations * noise_of(losses.recent))
         # Such losses are skewed, and evenly spread only as logarithms.
-        is_far = losses.has_converged and loss >= 10 * max(losses.start, max(losses.recent))
-        return bool(
-            is_far or math.log(loss / usual) >= self.options.deviations * noise_of(map(math.log, losses.recent))
-        )
+        noise = noise_of(map(math.log, losses.recent))
+        return bool(loss >= 20 * max(losses.recent) or math.log(loss / usual) >= deviations * noise)
 
     def _jumps(self, step: Step) -> tuple[Memory, Memory] | None:
         """By key: the factor over the recent high, and whether that is a spike. None if none can be."""
@@ -140,38 +141,48 @@ class Spike(Rule):
         recent, long = self._rms.exceeded(rows, rows.rms, is_young)
         peak_recent, peak_long = self._peak.exceeded(rows, rows.peak, is_young)
         jump = np.fmax(recent, peak_recent / PEAK_ALLOWANCE)
-        if not (
-            is_spike := (jump >= min(self.options.factor, self.options.gradient_factor)) & (seen >= FEW_STEPS)
-        ).any():
+        needed = self.options.factor
+        if not (is_spike := (jump >= needed) & (seen >= FEW_STEPS)).any():
             return None
-        is_forward = np.isin(rows.ids, step.rows(*FORWARD_KINDS).ids)
-        needed = np.where(is_forward, self.options.factor, self.options.gradient_factor)
         is_spike &= (jump >= needed * (1 + is_young)) & (rows.moments.count >= MIN_COUNT)
         is_spike &= np.fmax(long, peak_long / PEAK_ALLOWANCE) >= 3
         factors, spikes = Memory(), Memory()
         factors[rows.ids], spikes[rows.ids] = np.where(recent >= needed, recent, peak_recent), is_spike
         if not step.is_skipped:
-            self._drop_harmless_gradients(step, factors, spikes)
+            sizes = Memory()
+            sizes[rows.ids] = recent
+            self._drop_harmless_gradients(step, sizes, spikes)
         return factors, spikes
 
-    def _drop_harmless_gradients(self, step: Step, factors: Memory, spikes: Memory) -> None:
-        needed = 0.0
-        if self._losses.recent and self._losses.has_converged:
-            # A hard batch then raises every gradient alike. A layer's own spike is what it adds to that.
-            drivers = (
-                step.rows("activation_grad").ids[:1] if len(step.rows("activation_grad")) else step.rows("grad").ids
-            )
-            needed = self.options.gradient_factor * np.fmin.reduce(factors[drivers], initial=np.inf)
+    def _drop_harmless_gradients(self, step: Step, sizes: Memory, spikes: Memory) -> None:
+        """An odd batch can raise a healthy model's gradients several hundredfold, a few times over in each layer.
+
+        A fault does it in one hop. `sizes` are the factors by rms.
+        """
+        flowing, factor = step.rows("activation_grad"), self.options.factor
+        order = np.argsort(flowing.onsets)
+        before = np.empty(len(flowing))
+        before[order] = np.fmax.accumulate(np.nan_to_num([1, *sizes[flowing.ids[order]]], posinf=1))[:-1]
+        if len(flowing) and self._losses.recent and self._losses.has_converged:
+            before[order[0]] = np.inf  # a hard batch then raises even the loss's own gradient like this
+        has_other_ranks = len(step.rows("grad_local")) > 0
         for rows in filter(len, map(step.rows, _GRADIENT_KINDS)):
-            is_spike = (spikes[rows.ids] > 0) & (factors[rows.ids] >= needed)
+            own, kind = np.nan_to_num(sizes[rows.ids], posinf=1), rows.kind(0)
             # A gradient that is only noise, or that comes back from nothing, jumps without being large.
-            if rows.kind(0) == "activation_grad":
-                is_large = rows.rms >= np.median(rows.rms)
+            if kind == "activation_grad":
+                driven, is_large = before, rows.rms >= np.median(rows.rms)
             else:
-                calm = ~(factors[rows.ids] >= 3)
-                is_large = rows.rms >= 1.5 * rows.rms.max(where=calm, initial=0)
-                is_large |= rows.peak >= 10 * rows.peak.max(where=calm, initial=0)
-            spikes[rows.ids] = is_spike & is_large
+                is_explained = len(flowing) > 3 and (kind == "grad_local" or not has_other_ranks)
+                of_others = 3 * max(np.percentile(own, 75), 1)
+                driven = np.full(len(rows), before.max(where=before < np.inf, initial=1) if is_explained else of_others)
+                is_large = np.zeros(len(rows), bool)
+                for size, margin in ((rows.rms, 1.5), (rows.norm, 1.5), (rows.peak, 10)):
+                    is_large |= size >= margin * size.max(where=own < 3, initial=0)
+            is_abrupt = (own >= HOP * factor * driven) | ((own >= EXPLOSION * factor) & (driven < np.inf))
+            if kind != "activation_grad":
+                # One element that makes up much of the norm is no batch's doing.
+                is_abrupt |= (rows.peak >= rows.norm / 2) & (rows.moments.count >= 256) & (driven < 3)
+            spikes[rows.ids] = (spikes[rows.ids] > 0) & is_large & is_abrupt
 
     def _origin(self, step: Step, loss: float, has_jumped: bool, jumps: tuple[Memory, Memory] | None) -> Finding | None:
         factors, spikes = jumps or (Memory(), Memory())
@@ -203,7 +214,8 @@ class Spike(Rule):
         if has_jumped or (is_up and row is not None and rows.onsets[row] == rows.onsets.min()):
             return replace(of_loss, message=f"{self._loss_in_words(loss)}.")
         if row is not None:
-            gradients, is_high = spiking("grad_local" if len(step.rows("grad_local")) else "grad")
+            gradients = step.rows("grad_local" if len(step.rows("grad_local")) else "grad")
+            is_high = factors[gradients.ids] >= self.options.factor
             # Its own gradient has to be quite ordinary, or it is only the first to stay under the threshold.
             is_raised = factors[rows.ids] > math.sqrt(self.options.factor)
             maker = maker_in_backward(step, is_raised, row, gradients.names(np.flatnonzero(is_high)))
@@ -216,7 +228,9 @@ class Spike(Rule):
         for kind in _GRADIENT_KINDS[1:]:
             rows, is_spike = spiking(kind)
             if is_spike.any():
-                return of_row(rows, int(np.where(is_spike, factors[rows.ids], 0).argmax()))
+                finding = of_row(rows, int(np.where(is_spike, factors[rows.ids], 0).argmax()))
+                # That is no one layer's doing. If it has left Adam's moments stale, that says more.
+                return replace(finding, phase=Phase.UPDATE) if is_spike.mean() > 0.75 and len(rows) > 2 else finding
         return None
 
     def _loss_in_words(self, loss: float) -> str:

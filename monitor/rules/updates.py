@@ -23,12 +23,14 @@ from monitor.rules.base import (
     rule,
 )
 from monitor.rules.spikes import LossHistory
-from monitor.rules.step import Memory, Step, Streaks
+from monitor.rules.step import Memory, Rows, Step, Streaks, owner_of
 
 #: Steps before a second moment says what a gradient usually is.
 SETTLING_STEPS = 5
 #: In place of `factor`, for a moment that something has shrunk.
 SHRUNK_FACTOR = 3
+#: A third of `factor` is enough for a gradient that stays up for this many more steps.
+LASTING_STEPS = 4
 
 
 @rule
@@ -74,7 +76,7 @@ class StaleMoment(Rule):
 
     class Options(base.Options):
         factor: Factor = 60
-        """The gradient's rms, over the root of the second moment before this step. Healthy training reaches 38."""
+        """The gradient's rms, over the root of the second moment before this step."""
 
     advice = (
         "Lower beta2, to 0.95 or 0.99, so that the second moment keeps up; or clip the update, as StableAdamW and "
@@ -87,7 +89,10 @@ class StaleMoment(Rule):
         super().__init__(options)
         self._losses = LossHistory()
         self._updates, self._last, self._last_step = Memory(), Memory(np.nan), Memory(-2)
+        self._flow = Memory()
         self._is_first = True
+        #: What would be said, the gradient's rms, and for how many more steps that has to last.
+        self._suspect: tuple[Finding, float, int] | None = None
 
     def check(self, step: Step) -> Iterator[Finding]:
         if math.isfinite(loss := step.scalars.get(LOSS, math.nan)):
@@ -100,6 +105,13 @@ class StaleMoment(Rule):
         gradients = step.rows("grad_applied") if len(step.rows("grad_applied")) else step.rows("grad")
         ids, fact = moments.subjects, step.subjects.fact
         beta, squares, now = fact("beta2", ids), gradients.by_subject(gradients.rms**2, ids), moments.moments.mean
+        if not len(step.rows("grad_applied")):
+            # A stored run has gradients only as they were before clipping.
+            applied, whole = (step.scalars.get(f"overview/{tag}", 1.0) for tag in ("grad_norm_applied", "grad_norm"))
+            squares *= np.divide(applied, whole) ** 2
+        flowing = step.rows("activation_grad")
+        usual_flow = self._flow[flowing.ids]
+        self._flow[flowing.ids] = np.where(usual_flow > 0, 0.9 * usual_flow + 0.1 * flowing.rms, flowing.rms)
         if self._is_first:
             self._is_first, self._updates[ids] = False, max(step.signals.get("optimizer_steps", 1) - 1, 0)
         updates, last, gap = self._updates[ids], self._last[ids], step.number - self._last_step[ids]
@@ -109,18 +121,32 @@ class StaleMoment(Rule):
         before = np.maximum((now - (1 - beta) * squares) / beta, 1e-6 * now)
         stale = squares / np.maximum(before / (1 - beta**updates), fact("eps", ids) ** 2)
         is_stale = (stale >= min(self.options.factor, SHRUNK_FACTOR) ** 2) & (updates >= SETTLING_STEPS) & (beta > 0)
+        yield from self._follow_suspect(step, gradients)
         if not is_stale.any():
             return
+        # The mean leaves out what has overflowed.
+        is_stale &= moments.moments.infs + moments.moments.nans == 0
+        # An optimizer that clips or centres the gradient itself does not follow the recurrence.
+        is_stale &= now >= 0.98 * (1 - beta) * squares
         # Adam itself cannot do this. In 16 bits, the recurrence is too coarse to tell.
         has_shrunk = (before < 0.25 * last * beta ** (gap - 1)) & (
             (now < 0.5 * last) | (last > 1e-3 * now) & (fact("narrow", ids) == 0)
         )
         # A gradient that is only rounding noise, as a key's bias has, moves its weight by chance anyway.
-        is_own = (stale >= self.options.factor**2) & (squares >= 1e-6 * np.nanmedian(squares))
+        is_own = is_stale & (squares >= 1e-6 * np.nanmedian(squares))
+        # What an odd batch sends back to the module, on this rank or another, is gone with that batch.
+        local = step.rows("grad_local")
+        is_own &= ~(local.by_subject(local.norm, ids) < 0.3 * gradients.by_subject(gradients.norm, ids))
+        owners = step.subjects.ids_of([owner_of(moments.subject(row)) for row in np.flatnonzero(is_own).tolist()])
+        rise = np.nan_to_num(flowing.by_subject(flowing.rms / usual_flow, owners), nan=2, posinf=1)
+        unexplained = stale.copy()
+        unexplained[is_own] /= np.clip(rise, 1, 100) ** 2
         if self._losses.recent and self._losses.has_converged:
             # Near a loss of zero, one hard batch outruns every second moment, and training is none the worse.
             is_own &= stale >= self.options.factor**2 * np.clip(np.nanmedian(stale), 1, 100)
-        if len(rows := np.flatnonzero(is_stale & (has_shrunk | is_own))):
+        is_sure = (is_stale & has_shrunk) | (is_own & (unexplained >= self.options.factor**2))
+        is_suspect = is_own & (unexplained >= (self.options.factor / 3) ** 2) & (self._suspect is None)
+        if len(rows := np.flatnonzero(is_sure if is_sure.any() else is_suspect)):
             rows = rows[np.argsort(-stale[rows])]
             row, names = int(rows[0]), list(map(moments.subject, rows.tolist()))
             message = (
@@ -132,4 +158,16 @@ class StaleMoment(Rule):
             if has_shrunk[row]:
                 evidence.append(f"the moment fell from {figure(last[row])} to {figure(before[row])}, outside Adam")
             phase = Phase.SETUP if has_shrunk[row] else Phase.UPDATE
-            yield Finding(message, "state", names[0], None, phase, 0, len(names), evidence)
+            finding = Finding(message, "state", names[0], None, phase, 0, len(names), evidence, step=step.number)
+            if is_sure.any():
+                yield finding
+            else:
+                self._suspect = finding, float(squares[row]) ** 0.5, LASTING_STEPS
+
+    def _follow_suspect(self, step: Step, gradients: Rows) -> Iterator[Finding]:
+        """An odd batch raises a gradient for one step. One that stays up has left its moment behind."""
+        if self._suspect is not None:
+            (finding, rms, steps), self._suspect = self._suspect, None
+            if gradients.by_subject(gradients.rms, step.subjects.ids_of([finding.name]))[0] >= 0.4 * rms:
+                self._suspect = (finding, rms, steps - 1) if steps > 1 else None
+                yield from [finding] * (steps == 1)
