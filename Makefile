@@ -9,6 +9,7 @@ RANKS ?= 1
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 SOURCES := pyproject.toml setup.py $(wildcard monitor/kernels/csrc/*)
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 PEER := $(VENV)/peer
 
 .PHONY: demo test test-quick lint bench bench-faults clean
@@ -16,7 +17,7 @@ PEER := $(VENV)/peer
 demo: $(VENV)/.package
 	$(BIN)/trainermon demo --steps $(STEPS) --ranks $(RANKS) $(if $(FAULT),--fault $(FAULT)) $(if $(filter 0,$(SERVE)),--no-serve)
 
-test: lint
+test: lint $(VENV)/.browser
 	$(BIN)/pytest
 
 test-quick: $(VENV)/.dev
@@ -28,7 +29,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.peer
+bench: $(VENV)/.peer $(VENV)/.browser
 	$(BIN)/python -m benchmarks --peer $(PEER) $(BENCH)
 
 bench-faults: $(VENV)/.peer $(VENV)/.dev
@@ -49,6 +50,11 @@ $(VENV)/.package: $(VENV)/.torch $(SOURCES)
 $(VENV)/.dev: $(VENV)/.torch $(SOURCES)
 	$(PIP) install --quiet --editable ".[dev]"
 	touch $@ $(VENV)/.package
+
+# The dashboards are tested in the system's Chromium. CHROMIUM can name another.
+$(VENV)/.browser: $(VENV)/.dev
+	command -v $${CHROMIUM:-chromium} || { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq chromium; }
+	touch $@
 
 # msprobe, for comparison only. It lives in a folder of its own, which only the benchmarks put on the path.
 $(VENV)/.peer: $(VENV)/.package

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import collectives, kernel, memory, overhead, scale
+from benchmarks import board, collectives, kernel, memory, overhead, scale
 from monitor import TrainerMon
 
 PARTS = {
@@ -18,6 +18,7 @@ PARTS = {
     "calls": collectives.report_calls,
     "ranks": collectives.report_steps,
     "scale": scale.report,
+    "board": board.report,
 }
 
 

@@ -60,9 +60,10 @@ def test_the_one_liner_and_the_demo_run_on_the_c_kernel(tmp_path, source, origin
     shutil.rmtree(source)
     result = run_python([python, "-c", SCRIPT_START + ONE_LINER])
     assert (result.stdout[:2], result.stdout.split()[1], result.stderr) == ("c-", "41", "")
-    assert (
-        json.loads(run_python([trainermon, "demo", "--steps=3", "--no-serve", "--json"]).stdout)["kernel"][:2] == "c-"
-    )
+    demo = json.loads(run_python([trainermon, "demo", "--steps=3", "--no-serve", "--json"]).stdout)
+    assert demo["kernel"][:2] == "c-"
+    run_python([trainermon, "report", demo["output_dir"], "-o", "report.html"])
+    assert "board/vendor/uplot.js" in (tmp_path / "report.html").read_text()
 
 
 def test_without_a_compiler_the_install_works_and_says_so(tmp_path, source):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from monitor.cli.arguments import BadInput, add_address, add_json, whole_number
-from monitor.cli.serve import serve_until_stopped, start_tensorboard
+from monitor.cli.serve import TAB, serve_until_stopped, start_tensorboard
 from monitor.notes import did_you_mean, quoted
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ def _run(arguments: argparse.Namespace, stack: ExitStack) -> None:
     console.print(f"Recording to {mon.output_dir}")
     url = start_tensorboard(mon.output_dir, arguments.host, arguments.port) if arguments.serve else None
     if url:
-        console.print(f"TensorBoard: {url}")
+        console.print(f"TensorBoard: {url}{TAB}")
 
     if ranks > 1:
         stack.enter_context(joining_ranks(mon.output_dir))
@@ -122,7 +122,7 @@ def _run(arguments: argparse.Namespace, stack: ExitStack) -> None:
         }
         print(json.dumps(result | {"url": url}), flush=True)
     if url:
-        console.print(f"TensorBoard is still at {url}  (Ctrl-C stops it)")
+        console.print(f"TensorBoard is still at {url}{TAB}  (Ctrl-C stops it)")
         serve_until_stopped()
     else:
         console.print(f"To see the curves: trainermon serve {shlex.quote(str(mon.output_dir))}")

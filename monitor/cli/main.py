@@ -16,6 +16,7 @@ COMMANDS = {
     "serve": "show a run in TensorBoard",
     "watch": "follow a live job: join its ranks, compare them, and tell of each alert",
     "diagnose": "say what went wrong first, with the evidence and what to try",
+    "report": "write a run's dashboards as one HTML file that opens offline",
     "comm": "list a run's collectives by module and call site",
     "export": "write a run's statistics, scalars or collectives as Parquet or CSV",
 }

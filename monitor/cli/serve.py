@@ -16,6 +16,9 @@ from monitor.analysis.following import joining_ranks
 from monitor.cli.arguments import BadInput, add_address, add_json
 from monitor.notes import quoted
 
+#: After TensorBoard's address, it opens the TrainerMon tab.
+TAB = "#trainermon"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or a folder of runs")
@@ -27,7 +30,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if not arguments.run.is_dir():
         raise BadInput(f"{quoted(arguments.run)} is not a folder.")
     url = start_tensorboard(arguments.run, arguments.host, arguments.port)
-    print(json.dumps({"url": url}) if arguments.json else f"TensorBoard: {url}  (Ctrl-C stops it)", flush=True)
+    print(json.dumps({"url": url}) if arguments.json else f"TensorBoard: {url}{TAB}  (Ctrl-C stops it)", flush=True)
     with joining_ranks(arguments.run):
         serve_until_stopped()
     return 0

@@ -19,7 +19,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from monitor.notes import quoted
-from monitor.store.layout import SCHEMAS, RunError
+from monitor.store.layout import KEYED_TABLES, SCHEMAS, RunError
 
 #: Each message starts with this marker and the length of its header.
 _PREFIX, _MARKER = struct.Struct("<ii"), -1
@@ -42,6 +42,11 @@ class _Shape:
     offsets: Sequence[int] = ()
 
 
+def _dtype_of(arrow_type: pa.DataType) -> np.dtype[Any]:
+    """Arrow's `float` has 32 bits, and NumPy's 64."""
+    return np.dtype(np.float32 if arrow_type == pa.float32() else str(arrow_type))
+
+
 class _Table:
     """A schema, with the indices in place of each dictionary."""
 
@@ -52,7 +57,7 @@ class _Table:
         self.columns = {
             field.name: (
                 position,
-                np.dtype(str(getattr(field.type, "value_type", field.type))),
+                _dtype_of(getattr(field.type, "value_type", field.type)),
                 getattr(field.type, "list_size", 1),
             )
             for position, field in enumerate(self.plain)
@@ -93,7 +98,7 @@ class Stream:
     def __init__(self, path: str, table: str) -> None:
         self.path = path
         self._table = _TABLES[table]
-        self._has_one_step_a_batch = table == "stats"
+        self._has_one_step_a_batch = table in KEYED_TABLES
         self._start_afresh()
 
     def _start_afresh(self) -> None:

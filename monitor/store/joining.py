@@ -172,6 +172,11 @@ class Portions:
         return overview_of(whole).get(tag)
 
 
+def is_worst_case(tag: str) -> bool:
+    """Whether the job's value is the largest of its ranks', and not their mean."""
+    return tag.startswith("system/") or tag.endswith(("_seconds", "/skipped", "/monitor_overhead"))
+
+
 def join_scalars(
     window: Window, tags: list[str], portions: dict[int, Portions], gaps: Gaps
 ) -> dict[int, JoinedScalars]:
@@ -186,8 +191,7 @@ def join_scalars(
     joined = {step: JoinedScalars({}, set(), portions[step].wall_time) for step in sorted(window.ranks)}
     for group, count, mean, top in zip(*(each.tolist() for each in (groups, ranks, means, largest)), strict=True):
         step, tag = group // len(tags), tags[group % len(tags)]
-        is_worst_case = tag.startswith("system/") or tag.endswith(("_seconds", "/skipped", "/monitor_overhead"))
-        value = top if is_worst_case else mean
+        value = top if is_worst_case(tag) else mean
         if tag in _KINDS_OF_TAGS and window.world_sizes[step] > 1:
             value = portions[step].whole(tag, window.world_sizes[step], gaps)
         if value is not None:

@@ -32,6 +32,10 @@ SEGMENT_STEPS = 5000
 #: In `portions` and `signals`: when the step ended, in seconds since 1970.
 WALL_TIME = "wall_time"
 
+EXTREME_STATISTICS = ("count", "nans", "infs", "zeros", "min", "max", "mean", "std", "norm", "rms")
+#: The tables in which all rows of a batch have one step, and each a key of its own.
+KEYED_TABLES = ("stats", "extremes")
+
 _TEXT = pa.dictionary(pa.int32(), pa.string())
 _NAMED_VALUES = pa.schema({"step": pa.int64(), "name": _TEXT, "value": pa.float64()})
 SCHEMAS = {
@@ -45,6 +49,15 @@ SCHEMAS = {
             "shards": pa.int32(),
             "onset": pa.int32(),
             "moments": pa.list_(pa.float64(), len(COLUMNS)),
+        }
+    ),
+    # A batch is one block of steps, of which `step` is the first.
+    "extremes": pa.schema(
+        {
+            "step": pa.int64(),
+            "key": _TEXT,
+            "last_step": pa.int64(),
+            **dict.fromkeys(["low", "high"], pa.list_(pa.float32(), len(EXTREME_STATISTICS))),
         }
     ),
     "collectives": pa.schema(

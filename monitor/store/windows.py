@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from monitor.store.filters import NumberFilter
 from monitor.store.index import Stream
 from monitor.store.labels import Labels
-from monitor.store.layout import SCHEMAS
+from monitor.store.layout import KEYED_TABLES, SCHEMAS
 from monitor.store.survey import StoredAttempt
 
 #: About how many rows a window has. It never splits a step.
@@ -55,7 +55,7 @@ def read_windows(
     for attempt in attempts:
         for segment, stream in attempt.streams_of(table, steps):
             first, last = np.array(stream.first_steps, np.int64), np.array(stream.last_steps, np.int64)
-            is_wanted = steps.mask(first) if table == "stats" else steps.mask_of_spans(first, last)
+            is_wanted = steps.mask(first) if table in KEYED_TABLES else steps.mask_of_spans(first, last)
             batches = np.flatnonzero(is_wanted & (first < attempt.superseded_from))
             if len(batches) and stream.texts:
                 by_segment[segment.first_step].append(_Source(attempt, stream, batches, first[batches], last[batches]))
@@ -92,14 +92,14 @@ def _split(sources: list[_Source], most_rows: Callable[[_Source], NDArray[np.int
 
 class _Reader:
     def __init__(self, table: str, steps: NumberFilter, labels: Mapping[str, Labels]) -> None:
-        self._is_stats, self._steps, self._labels = table == "stats", steps, labels
+        self._is_keyed, self._steps, self._labels = table in KEYED_TABLES, steps, labels
         self._chooser = next(iter(labels))
         self._names = SCHEMAS[table].names
         self._table = table
 
     def most_rows(self, source: _Source) -> NDArray[np.int64]:
         sizes = np.array(source.stream.sizes, np.int64)[source.batches]
-        if not self._is_stats:
+        if not self._is_keyed:
             return sizes
         wanted = self._labels[self._chooser].ids_of(source.stream.texts[self._chooser]) >= 0
         return np.minimum(sizes, np.count_nonzero(wanted))
@@ -131,7 +131,7 @@ class _Reader:
         # A damaged index falls on the last entry, which is never wanted.
         ids = {name: each.ids_of(stream.texts[name]) for name, each in self._labels.items()}
         is_wanted = (ids[self._chooser] >= 0).take(batches.column(self._chooser).view(np.uint32), mode="clip")
-        if self._is_stats:
+        if self._is_keyed:
             written = source.first_steps[is_inside].tolist()
         else:
             steps = batches.column("step")
@@ -139,6 +139,8 @@ class _Reader:
             is_wanted &= is_due
             written = list(set(steps[is_due].tolist()))
         part = batches.take(self._names, is_wanted)
+        if self._is_keyed and not (is_due := self._steps.mask(part["step"])).all():
+            part = {name: column[is_due] for name, column in part.items()}  # their steps are damaged
         for name, numbers in ids.items():
             part[name] = numbers.take(part[name].view(np.uint32), mode="clip")
         part["rank"] = np.full(len(part["step"]), source.attempt.rank)

@@ -23,6 +23,7 @@ from monitor.records import Attempt, Collective, Frame, Place
 from monitor.stats import COLUMNS
 from monitor.stats.moments import Indices
 from monitor.store import layout
+from monitor.store.extremes import Block, Blocks, block_steps
 from monitor.store.files import append_whole, write_json
 from monitor.store.streams import StreamWriter, Texts, as_arrow
 
@@ -41,6 +42,7 @@ class StoreWriter:
         self._values: dict[str, list[tuple[int, Mapping[str, float]]]] = {
             table: [] for table in ("scalars", "portions", "signals")
         }
+        self._blocks = Blocks(block_steps(attempt.config.write_every, attempt.config.every), attempt.first_step)
         self._alerts: dict[object, Alert] = {}
         self._collectives: list[Collective] = []
 
@@ -54,6 +56,8 @@ class StoreWriter:
             self._add(
                 "stats", np.full(rows, frame.step), keys.column(frame.key_ids), *shares, as_arrow(onsets), moments
             )
+        for block in self._blocks.add(frame):
+            self._add_block(block)
         if frame.notes:
             messages = self._texts["notes", "message"].encode(list(frame.notes))
             self._add("notes", np.full(len(frame.notes), frame.step), messages)
@@ -96,6 +100,15 @@ class StoreWriter:
             lines = "".join(json.dumps(alert.as_json()) + "\n" for alert in self._alerts.values())
             append_whole(path, lines.encode(), is_new=not path.exists())
             self._alerts.clear()
+
+    def _add_block(self, block: Block) -> None:
+        key_ids = block.key_ids()
+        first, last = (np.full(len(key_ids), step, np.int64) for step in (block.first_step, block.last_step))
+        bounds = [
+            pa.FixedSizeListArray.from_arrays(as_arrow(each[key_ids]), each.shape[1])
+            for each in (block.low, block.high)
+        ]
+        self._add("extremes", first, self._texts["stats", "key"].column(key_ids), as_arrow(last), *bounds)
 
     def _batch_values(self) -> None:
         waiting, self._values = self._values, {table: [] for table in self._values}

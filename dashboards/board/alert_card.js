@@ -1,0 +1,55 @@
+// An alert in words, and the way to its place.
+
+import { h } from "./dom.js";
+import { steps, whole } from "./format.js";
+
+/** As ALERT_STEPS in monitor/board/report.py, which keeps these steps in full. */
+const STEPS_AROUND = 30;
+
+/** The selection that shows where an alert was raised, and a name for it. */
+function placeOf(alert, summary) {
+  const isSomeRanks = alert.ranks.length > 0 && alert.ranks.length < summary.ranks.length;
+  const around = { first: Math.max(0, alert.step - STEPS_AROUND), last: alert.step + STEPS_AROUND };
+  const when = { step: alert.step, rank: isSomeRanks ? alert.ranks[0] : undefined, ...around };
+  const kind = alert.kind === "module" ? "activation" : alert.kind;
+  if (Object.hasOwn(summary.kinds, kind) && alert.name) {
+    return [`Show ${alert.name}`, { view: "layers", kind, name: alert.name, search: undefined, ...when }];
+  }
+  if (summary.ranks.length > 1 && (isSomeRanks || alert.kind === "collective")) {
+    return ["Show the ranks", { view: "ranks", tag: alert.kind === "scalar" ? alert.name : undefined, ...when }];
+  }
+  return ["Show the curves", { view: "overview", ...when, rank: undefined }];
+}
+
+export const badge = (alert) => h("span", { class: `badge ${alert.severity}` }, alert.severity);
+export const sentence = (alert) => `Step ${whole(alert.step)}, ${alert.ranksInWords}: ${alert.message}`;
+
+export function goButton(app, alert, summary, look = "plain") {
+  const [text, selection] = placeOf(alert, summary);
+  return h("button", { class: look, onclick: () => app.select(selection) }, `${text} at step ${whole(alert.step)}`);
+}
+
+export function verdictCard(app, summary, hasEvidence) {
+  const { verdict, laterFindings } = summary;
+  if (!verdict) {
+    const [title, text] =
+      summary.last < 0
+        ? ["No step yet", "Curves appear as soon as the first optimizer step ends."]
+        : ["Healthy", `No error and no warning in ${steps(summary.first, summary.last)}.`];
+    return h("section", { class: "card verdict healthy" }, h("h2", {}, title), h("p", {}, text));
+  }
+  const later = laterFindings === 1 ? "1 later finding follows from it. " : laterFindings ? `${whole(laterFindings)} later findings follow from it. ` : "";
+  return h(
+    "section",
+    { class: `card verdict ${verdict.severity}` },
+    h("div", { class: "rule" }, badge(verdict), h("code", {}, verdict.rule), h("span", {}, `seen in ${steps(verdict.since, verdict.last_step)}`)),
+    h("h2", {}, sentence(verdict)),
+    h("p", {}, later, h("b", {}, "Try: "), verdict.advice),
+    hasEvidence && evidenceOf(verdict),
+    goButton(app, verdict, summary, "primary"),
+  );
+}
+
+export function evidenceOf(alert) {
+  return alert.evidence.length > 0 && h("ul", { class: "evidence" }, alert.evidence.map((line) => h("li", {}, line)));
+}

@@ -1,0 +1,30 @@
+import { verdictCard } from "./alert_card.js";
+import { Chart, curvesOf } from "./chart.js";
+import { fill, h } from "./dom.js";
+
+const CHARTS = {
+  Loss: /^overview\/(.*_)?loss$/,
+  "Gradient norm": /^overview\/grad_norm$/,
+  "Learning rate": /^overview\/lr(\/.*)?$/,
+  "Step time, in seconds": /^overview\/step_seconds$/,
+};
+
+export class OverviewView {
+  static title = "Overview";
+
+  constructor(app) {
+    this.app = app;
+    this.verdict = h("div");
+    this.charts = Object.entries(CHARTS).map(([title, tags]) => [new Chart(title, 210, app.zoom), tags]);
+    this.element = h("div", { class: "page" }, this.verdict, h("div", { class: "pairs" }, this.charts.map(([chart]) => chart.element)));
+  }
+
+  async show({ summary, runs, askBoth, curves }) {
+    const { verdict, laterFindings, first, last, kinds } = summary;
+    fill(this.verdict, [verdict, laterFindings, kinds, !verdict && [first, last]], () => verdictCard(this.app, summary, false));
+    const grids = await askBoth("scalars", { columns: 500 });
+    for (const [chart, tags] of this.charts) {
+      chart.show(curvesOf(grids, runs, (tag) => tags.test(tag), (tag) => tag.replace("overview/", "")), curves);
+    }
+  }
+}

@@ -1,0 +1,44 @@
+"""What a page can ask."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from monitor.store.layout import EXTREME_STATISTICS
+
+MAX_COLUMNS = 2000
+#: JavaScript counts exactly up to here.
+MAX_STEP = 2**53
+
+Step = Annotated[int, Field(ge=0, le=MAX_STEP)]
+
+
+class Query(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    run: str
+    #: None is the whole job.
+    rank: Annotated[int, Field(ge=0, lt=10**9)] | None = None
+    first: Step = 0
+    last: Step = MAX_STEP
+    columns: Annotated[int, Field(ge=1, le=MAX_COLUMNS)] = 400
+    kind: str | None = None
+    #: Its own rows and those of its parameters, of every kind.
+    module: str | None = None
+    stat: str = "rms"
+    tag: str = "overview/step_seconds"
+
+    @field_validator("stat")
+    @classmethod
+    def _is_stored(cls, stat: str) -> str:
+        if stat not in EXTREME_STATISTICS:
+            raise ValueError(f"should be one of {', '.join(EXTREME_STATISTICS)}")
+        return stat
+
+    @model_validator(mode="after")
+    def _is_in_order(self) -> Query:
+        if self.first > self.last:
+            raise ValueError("the first step should not be after the last")
+        return self

@@ -1,0 +1,109 @@
+"""The runs in a log folder, and what is remembered of each between requests."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from pathlib import Path
+
+from monitor.analysis.findings import Findings
+from monitor.analysis.run import open_run
+from monitor.board.query import Query
+from monitor.notes import Notes
+from monitor.store import RunError, layout
+from monitor.store.filters import NumberFilter
+from monitor.store.survey import StoredAttempt, Surveyor
+
+SEARCH_SECONDS = 3.0
+#: The requests for one view follow its summary, and should see the same steps.
+SURVEY_SECONDS = 3.0
+#: Each keeps an index of its files.
+MAX_FOLLOWED = 16
+
+
+class FollowedRun:
+    """Its readers are not thread-safe. Hold `lock`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.lock = threading.Lock()
+        self.findings = Findings(path, Notes())
+        self._surveyor = Surveyor(path)
+        self._attempts: list[StoredAttempt] = []
+        self._steps = range(0)
+        self._surveyed_at = -SURVEY_SECONDS
+
+    def survey(self) -> list[StoredAttempt]:
+        open_run(self.path)  # which refuses a damaged manifest and a newer format
+        attempts = [each for each in self._surveyor.survey() if each.first_step < each.superseded_from]
+        first = min((each.first_step for each in attempts), default=0)
+        # Rows can be a step ahead of the scalars: those of the step in which a job crashed.
+        last = max((each.last_step() for each in attempts), default=-1)
+        self._attempts, self._steps, self._surveyed_at = attempts, range(first, last + 1), time.monotonic()
+        return attempts
+
+    def attempts(self, rank: int | None = None) -> list[StoredAttempt]:
+        if time.monotonic() >= self._surveyed_at + SURVEY_SECONDS:
+            self.survey()
+        chosen = [each for each in self._attempts if rank in (None, each.rank)]
+        if rank is not None and not chosen:
+            raise RunError(f"Rank {rank} has recorded nothing in this run.")
+        return chosen
+
+    def steps(self, query: Query | None = None) -> range:
+        """The run's, within those asked for. Call `attempts` first."""
+        steps = self._steps
+        return range(max(steps.start, query.first), min(steps.stop, query.last + 1)) if query else steps
+
+
+def as_filter(steps: range) -> NumberFilter:
+    return NumberFilter(steps, "steps")
+
+
+class Runs:
+    def __init__(self, logdir: Path | None) -> None:
+        self._logdir = logdir
+        self._lock = threading.Lock()
+        self._paths: dict[str, Path] = {}
+        self._followed: dict[str, FollowedRun] = {}
+        self._search_at = 0.0
+
+    def names(self) -> list[str]:
+        """Relative to the log folder, the newest first."""
+        with self._lock:
+            if self._logdir is not None and (started := time.monotonic()) >= self._search_at:
+                self._paths = _search(self._logdir)
+                # A folder of checkpoints and data sets can take long to walk.
+                self._search_at = time.monotonic() + max(SEARCH_SECONDS, 20 * (time.monotonic() - started))
+            return list(self._paths)
+
+    def find(self, name: str) -> FollowedRun | None:
+        if name not in self._paths:
+            self.names()
+        with self._lock:
+            if name not in self._paths:
+                return None
+            run = self._followed.pop(name) if name in self._followed else FollowedRun(self._paths[name])
+            self._followed[name] = run
+            if len(self._followed) > MAX_FOLLOWED:
+                del self._followed[next(iter(self._followed))]
+            return run
+
+
+def _search(logdir: Path) -> dict[str, Path]:
+    """Follows no link, as one could lead out of the folder."""
+    found = []
+    for parent, children, files in os.walk(logdir):
+        if layout.MANIFEST in files:
+            children.clear()
+            try:
+                found.append((-Path(parent, layout.MANIFEST).stat().st_mtime, Path(parent)))
+            except OSError:
+                continue  # it is being deleted
+    return {name_of(path, logdir): path for _, path in sorted(found)}
+
+
+def name_of(run: Path, logdir: Path) -> str:
+    name = run.resolve().name if run == logdir else run.relative_to(logdir).as_posix()
+    return name.encode(errors="backslashreplace").decode()

@@ -1,0 +1,87 @@
+"""Scalars over steps: the job's, and each rank's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from monitor.board.grids import Grid
+from monitor.board.query import Query
+from monitor.board.runs import FollowedRun, as_filter
+from monitor.shares import PARTIAL
+from monitor.store import queries
+from monitor.store.joining import REPLICA_TOLERANCE, is_worst_case
+from monitor.store.labels import Labels
+from monitor.store.survey import StoredAttempt
+from monitor.store.windows import Window, read_windows
+
+GRADIENT_NORM = "overview/grad_norm"
+#: No scalar, but a signal: each step's time inside collectives.
+BLOCKED = "blocked_seconds"
+_OVERVIEW_TAGS = ("overview/loss", GRADIENT_NORM, "overview/lr", "overview/step_seconds")
+
+
+def job_scalars(run: FollowedRun, query: Query) -> dict[str, Any]:
+    """The overview's curves, joined as `run.scalars(merged=True)` joins them, but over whole columns."""
+    attempts, steps = run.attempts(query.rank), run.steps(query)
+    tags = Labels(lambda tag: tag in _OVERVIEW_TAGS or tag.startswith("overview/lr/") or tag.endswith("_loss"))
+    grid = Grid(steps, query.columns, len(_OVERVIEW_TAGS))
+    is_shared = [query.rank is None and each.world_size > 1 for each in attempts]
+    for window in queries.scalar_windows(attempts, as_filter(steps), tags):
+        at, ids, values = (window.columns[name] for name in ("step", "name", "value"))
+        if any(is_shared) and len(window):
+            groups, position = np.unique((at - at[0]) * len(tags.texts) + ids, return_inverse=True)
+            largest = np.full(len(groups), -np.inf)
+            with np.errstate(all="ignore"):
+                np.maximum.at(largest, position, values)
+                means = np.bincount(position, values) / np.bincount(position)
+            at, ids = groups // len(tags.texts) + at[0], groups % len(tags.texts)
+            values = np.where(np.array(list(map(is_worst_case, tags.texts)))[ids], largest, means)
+            is_alone = np.isin(at, [step for step, size in window.world_sizes.items() if size == 1])
+            is_kept = is_alone | (ids != tags.add(GRADIENT_NORM))
+            at, ids, values = at[is_kept], ids[is_kept], values[is_kept]
+        grid.add(ids, at, values)
+    if any(is_shared):
+        _add_gradient_norms(grid, tags.add(GRADIENT_NORM), attempts, steps)
+    return grid.as_json(tags.texts)
+
+
+def _add_gradient_norms(grid: Grid, row: int, attempts: Sequence[StoredAttempt], steps: range) -> None:
+    portions = Labels(lambda label: label.startswith("grad/"))
+    for window in read_windows(attempts, "portions", as_filter(steps), {"name": portions}):
+        if len(window):
+            at, norms = _whole_norms(window, portions)
+            grid.add(np.full(len(at), row), at, norms)
+
+
+@np.errstate(all="ignore")
+def _whole_norms(window: Window, portions: Labels) -> tuple[Any, Any]:
+    """Of the steps in which all ranks gave their portions, and replicas agree."""
+    at, ranks, labels, values = (window.columns[name] for name in ("step", "rank", "name", "value"))
+    steps, step_of = np.unique(at, return_inverse=True)
+    _, firsts, piece_of = np.unique(step_of * len(portions.texts) + labels, return_index=True, return_inverse=True)
+    is_counted = ~np.isfinite(values)
+    is_counted[firsts] = True
+    norms = np.sqrt(np.bincount(step_of, np.where(is_counted, values, 0) ** 2))
+    is_wrong = abs(values - values[firsts][piece_of]) > REPLICA_TOLERANCE * values[firsts][piece_of]
+    is_wrong = (is_wrong & np.isfinite(values)) | (labels == portions.add(f"grad/{PARTIAL.cut}"))
+    is_new_rank = (np.diff(step_of, prepend=-1) != 0) | (np.diff(ranks, prepend=-1) != 0)
+    is_whole = np.bincount(step_of, is_new_rank) >= [window.world_sizes[step] for step in steps.tolist()]
+    is_whole &= np.bincount(step_of, is_wrong) == 0
+    return steps[is_whole], norms[is_whole]
+
+
+def by_rank(run: FollowedRun, query: Query) -> dict[str, Any]:
+    """One tag, with a row for each rank."""
+    attempts, steps, tags = run.attempts(), run.steps(query), Labels(lambda tag: tag == query.tag)
+    ranks = np.unique([each.rank for each in attempts])
+    grid = Grid(steps, query.columns, len(ranks))
+    if query.tag == BLOCKED:
+        windows = read_windows(attempts, "signals", as_filter(steps), {"name": tags})
+    else:
+        windows = queries.scalar_windows(attempts, as_filter(steps), tags)
+    for window in windows:
+        grid.add(ranks.searchsorted(window.columns["rank"]), window.columns["step"], window.columns["value"])
+    return grid.as_json(list(map(str, ranks.tolist())))

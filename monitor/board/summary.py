@@ -1,0 +1,127 @@
+"""What every view needs of a run: its extent, its verdict and what it has recorded."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from monitor.alerts import Alert, ranks_in_words
+from monitor.analysis.merged_run import PATIENCE_SECONDS
+from monitor.board.layers import PARAMETER_KINDS
+from monitor.board.query import Query
+from monitor.board.runs import FollowedRun, as_filter
+from monitor.board.scalars import BLOCKED
+from monitor.heartbeat import STUCK_SECONDS, Heartbeat
+from monitor.records import FEATURE_KINDS
+from monitor.rules import diagnose
+from monitor.store.heartbeats import read_heartbeats
+from monitor.store.labels import Labels
+from monitor.store.layout import EXTREME_STATISTICS
+from monitor.store.survey import StoredAttempt
+from monitor.store.windows import read_windows
+
+MAX_ALERTS, MAX_NOTES = 500, 50
+#: Kinds and tags are looked for on this many ranks, which are spread out since pipeline stages differ.
+SAMPLED_RANKS, SAMPLED_BATCHES = 4, 16
+
+
+def summary(run: FollowedRun, query: Query) -> dict[str, Any]:
+    attempts, steps = run.survey(), run.steps()
+    newest = max(attempts, key=lambda each: each.job, default=None)
+    current = [each for each in attempts if newest and each.job in (newest.job, 0)]
+    files = [stat for each in current for stat in each.newest_files("stats", "scalars")]
+    is_writing = time.time() < max((stat.st_mtime for stat in files), default=0) + PATIENCE_SECONDS
+    running = [each.last_step() for each in current if each.ended_at is None and is_writing]
+    # Ranks are compared only in steps that all of them have written.
+    diagnosis = diagnose(run.findings.alerts(attempts, min(running, default=None)))
+    beats = [beat for beat in run.findings.beats if not beat.has_closed]
+    is_live = any(beat.age_seconds < PATIENCE_SECONDS and beat.is_process_alive is not False for beat in beats)
+    has_ended = bool(current) and all(each.ended_at is not None for each in current)
+    ranks = sorted({each.rank for each in attempts})
+    chosen = {ranks[i] for i in np.linspace(0, len(ranks) - 1, min(len(ranks), SAMPLED_RANKS), dtype=int).tolist()}
+    sampled = [each for each in attempts if each.rank in chosen]
+    config = newest.config if newest else {}
+    return {
+        "state": "ended" if has_ended else "live" if is_live or (running and not beats) else "stopped",
+        "first": steps.start,
+        "last": steps.stop - 1,
+        "bytes": sum(stat.st_size for stat in files),
+        "spacing": max(int(config.get(key, 1)) for key in ("write_every", "every")),
+        "ranks": ranks,
+        "kinds": {kind: FEATURE_KINDS.get(kind, EXTREME_STATISTICS) for kind in _kinds(sampled, steps)},
+        "parameterKinds": PARAMETER_KINDS,
+        "tags": _tags(sampled),
+        "verdict": diagnosis.verdict and _as_json(diagnosis.verdict),
+        "laterFindings": diagnosis.later_findings,
+        "effects": list(map(_as_json, diagnosis.effects[:MAX_ALERTS])),
+        "others": list(map(_as_json, diagnosis.others[:MAX_ALERTS])),
+        "unlisted": sum(max(0, len(each) - MAX_ALERTS) for each in (diagnosis.effects, diagnosis.others)),
+        "notes": _notes(sampled),
+    }
+
+
+def heartbeats(run: FollowedRun, query: Query) -> list[dict[str, Any]]:
+    """Each rank's last sign of life, the most worrying first."""
+    rows = [
+        {
+            "rank": beat.rank,
+            "host": beat.host,
+            "step": beat.step,
+            "state": _state_of(beat),
+            "age": beat.age_seconds,
+            "idle": beat.idle_seconds,
+            "call": f"{beat.calls[-1].op} #{beat.calls[-1].seq}" if beat.calls else "",
+            "where": beat.error or beat.site or (beat.calls[-1].site if beat.calls else ""),
+        }
+        for beat in read_heartbeats(run.path)
+    ]
+    urgency = ["failed", "dead", "silent", "stuck", "waiting", "training", "ended"]
+    return sorted(rows, key=lambda row: (urgency.index(str(row["state"])), row["step"], row["rank"]))
+
+
+def _state_of(beat: Heartbeat) -> str:
+    if beat.has_closed:
+        return "failed" if beat.error else "ended"
+    if beat.is_process_alive is False:
+        return "dead"
+    if beat.age_seconds >= 2 * STUCK_SECONDS:
+        return "silent"
+    return "training" if beat.idle_seconds < STUCK_SECONDS else "waiting" if beat.is_communicating else "stuck"
+
+
+def _as_json(alert: Alert) -> dict[str, Any]:
+    return alert.as_json() | {"ranksInWords": ranks_in_words(alert.ranks)}
+
+
+def _kinds(attempts: Sequence[StoredAttempt], steps: range) -> list[str]:
+    """In order of execution. A file's dictionary also has keys that never get a row, so batches are looked into."""
+    kinds: dict[str, None] = {}
+    for attempt in attempts:
+        streams = [stream for _, stream in attempt.streams_of("stats", as_filter(steps)) if stream.texts]
+        for stream in dict.fromkeys(each for each in streams[:1] + streams[-1:] if each.sizes):
+            keys = stream.texts["key"]
+            batches = np.unique(np.linspace(0, len(stream.sizes) - 1, SAMPLED_BATCHES, dtype=int))
+            ids, firsts = np.unique(stream.read(batches.tolist()).column("key"), return_index=True)
+            texts = keys.to_pylist()
+            ids = ids[np.argsort(firsts)]
+            kinds |= {texts[key].partition("/")[0]: None for key in ids[(ids >= 0) & (ids < len(texts))].tolist()}
+    return list(kinds)
+
+
+def _tags(attempts: Sequence[StoredAttempt]) -> list[str]:
+    tags = Labels()
+    for attempt in attempts:
+        for _, entry in attempt.files.get("scalars", [])[-1:]:
+            if texts := attempt.stream("scalars", entry).texts:
+                tags.ids_of(texts["name"])
+    return [BLOCKED] * any(each.files.get("collectives") for each in attempts) + sorted(tags.texts)
+
+
+def _notes(attempts: Sequence[StoredAttempt]) -> list[str]:
+    messages = Labels()
+    for _ in read_windows(attempts, "notes", as_filter(range(2**62)), {"message": messages}):
+        pass
+    return messages.texts[:MAX_NOTES]

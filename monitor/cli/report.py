@@ -1,0 +1,36 @@
+"""`trainermon report RUN -o report.html`"""
+
+from __future__ import annotations
+
+import argparse
+import json
+from pathlib import Path
+
+from monitor.analysis.run import open_run
+from monitor.board.report import report
+from monitor.cli.arguments import BadInput, add_json, add_run
+from monitor.notes import printable, quoted
+from monitor.store.files import replacing
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run(parser)
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="an .html file")
+    parser.add_argument("--with", dest="other", metavar="RUN", help="another run, to lay over the curves")
+    add_json(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    output: Path = arguments.output
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise BadInput(f"the name of {quoted(output)} should end in .html, or a browser will not open it.")
+    page = report([open_run(path).path for path in (arguments.run, arguments.other) if path is not None]).encode()
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(output) as temporary:
+            temporary.write_bytes(page)
+    except OSError as error:
+        raise BadInput(f"cannot write {quoted(output)}: {error.strerror or error}.") from None
+    result = {"output": str(output), "bytes": len(page)}
+    print(json.dumps(result) if arguments.json else printable(f"Wrote {output} ({len(page) / 1e6:.1f} MB)"))
+    return 0

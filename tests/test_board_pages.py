@@ -1,0 +1,296 @@
+"""The tab and the report in Chromium, on real runs. Each test also fails on a console error or an outside request."""
+
+import re
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect
+from torch import nn
+
+from benchmarks.browser import address_of, chromium, tensorboard
+from monitor import TrainerMon, open_run
+from monitor.cli.main import main
+from monitor.demo.trial import Trial
+from tests.harness import Function, data, mlp, sgd, train
+
+pytestmark = pytest.mark.slow
+expect.set_options(timeout=30_000)
+
+MARKUP = "<img src=x onerror=alert(1)>"
+VIEWS = ("Overview", "Layers", "Ranks", "Communication", "Alerts")
+
+
+@pytest.fixture(scope="module")
+def logs(tmp_path_factory):
+    """`nan` is the newest, and so the one that the landing page shows."""
+    folder = tmp_path_factory.mktemp("logs")
+    for name, steps in [("sweep/healthy", 30), ("damaged", 2)]:
+        model = mlp()
+        with TrainerMon(output_dir=folder / name).monitor(model, optimizer := sgd(model)):
+            train(model, optimizer, steps)
+    (folder / "damaged/trainermon.json").write_text("{")
+
+    model = nn.Sequential(mlp())
+    model.add_module(MARKUP, Function(lambda _, x: x / 0))
+    with TrainerMon(output_dir=folder / MARKUP).monitor(model, optimizer := sgd(model)):
+        train(model, optimizer, 3, lambda model, step: model(data(step)).mean())
+
+    list(Trial("float16_overflow", "gpt", {"output_dir": folder / "overflow"}).losses())
+    list(Trial("slow_rank", "perceptron", {"output_dir": folder / "slow"}, 1, "forkserver").losses())
+    return folder
+
+
+@pytest.fixture(scope="module")
+def planted(logs):
+    trial = Trial("nan_in_forward", "gpt", {"output_dir": logs / "nan"})
+    list(trial.losses())
+    return trial.place, trial.fault.at
+
+
+@pytest.fixture(scope="module")
+def url(logs, planted):
+    with tensorboard(logs, "--path_prefix=/team/board") as address:
+        yield address
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as launched:
+        yield launched
+
+
+@contextmanager
+def watched(browser, address, **options):
+    context = browser.new_context(viewport={"width": 1500, "height": 900}, **options)
+    page, problems = context.new_page(), []
+    inside = (re.match(r"http://[^/]+/|file:.*?\.html", address)[0], "data:", "blob:")
+
+    def admit(route):
+        if route.request.url.startswith(inside):
+            return route.continue_()
+        problems.append(route.request.url)
+        return route.abort()
+
+    def hear(message):
+        # TensorBoard's own page asks for its fonts without the path prefix.
+        if message.type == "error" and "/font-roboto/" not in message.location["url"]:
+            problems.append(message.text)
+
+    context.route("**/*", admit)
+    page.on("console", hear)
+    page.on("pageerror", lambda error: problems.append(str(error)))
+    page.on("dialog", lambda dialog: problems.append("a script ran") or dialog.dismiss())
+    page.goto(address)
+    try:
+        yield page, page.frame_locator("iframe") if address.startswith("http") else page, problems
+    finally:
+        context.close()
+    assert problems == []
+
+
+def drawn(tab):
+    expect(tab.locator("main")).to_have_attribute("aria-busy", "false")
+    expect(tab.locator(".problem")).to_be_hidden()
+
+
+def open_view(tab, title):
+    tab.get_by_role("tab", name=title).click()
+    drawn(tab)
+
+
+def selection(page):
+    return dict(re.findall(r"(?:p\.trainermon\.|#|&)(\w+)=([^&]*)", page.evaluate("decodeURIComponent(location.hash)")))
+
+
+def drag(page, canvas, start, end):
+    box = canvas.bounding_box()
+    page.mouse.move(box["x"] + start * box["width"], box["y"] + 9)
+    page.mouse.down()
+    page.mouse.move(box["x"] + end * box["width"], box["y"] + 9, steps=3)
+    page.mouse.up()
+
+
+def nonfinite_pixels(tab):
+    return tab.locator(".heatmap canvas").evaluate("""canvas => {
+        const hex = getComputedStyle(document.documentElement).getPropertyValue("--nonfinite").trim();
+        const wanted = [1, 3, 5].map(at => parseInt(hex.slice(at, at + 2), 16));
+        const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+        return data.filter((_, at) => at % 4 === 0 && wanted.every((each, i) => data[at + i] === each)).length;
+    }""")
+
+
+def assert_shows_the_nan(tab, name, step):
+    expect(tab.locator("aside h2")).to_have_text(name)
+    expect(tab.locator("[aria-current]")).to_have_attribute("title", name)
+    expect(tab.locator("aside .plot").first).to_have_attribute(
+        "aria-label", re.compile(f"NaN or Inf from step {step}$")
+    )
+    assert nonfinite_pixels(tab) > 0
+
+
+def test_a_nan_is_two_clicks_from_the_landing_page(browser, url, planted):
+    name, step = planted
+    with watched(browser, url) as (page, tab, _):
+        page.get_by_role("tab", name="TrainerMon").click()
+        expect(tab.locator(".verdict h2")).to_contain_text(f"Step {step}, rank 0: {name} produced the first NaN")
+        tab.get_by_role("button", name=f"Show {name} at step {step}").click()
+        assert_shows_the_nan(tab, name, step)
+        link = page.url
+    with watched(browser, link) as (_, tab, _):
+        assert_shows_the_nan(tab, name, step)
+
+
+def test_new_steps_appear_and_the_zoom_stays(browser, tmp_path):
+    model = mlp()
+    with TrainerMon(output_dir="live").monitor(model, optimizer := sgd(model)) as mon:
+        train(model, optimizer, 40)
+        mon.flush()
+        with tensorboard(tmp_path / "live") as url, watched(browser, address_of(url, view="layers")) as (page, tab, _):
+            expect(tab.locator(".status")).to_contain_text("Live · step 39")
+            drawn(tab)
+            tab.locator("body").evaluate("() => window.wasNotReloaded = true")
+            drag(page, tab.locator(".heatmap canvas"), 0.26, 0.51)
+            expect(tab.get_by_label("last step")).to_have_value("20")
+
+            train(model, optimizer, 20)
+            expect(tab.locator(".status")).to_contain_text("Live · step 59")
+            assert [selection(page)[key] for key in ("first", "last")] == ["10", "20"]
+            tab.get_by_role("application").press("End")
+            expect(tab.locator(".readout")).to_contain_text("step 20:")
+
+            tab.get_by_role("button", name="All").click()
+            drawn(tab)
+            train(model, optimizer, 10)
+            expect(tab.locator(".tick").last).to_have_text("60")
+            assert tab.locator("body").evaluate("() => window.wasNotReloaded")
+
+
+@pytest.mark.parametrize("theme", ["light", "dark"])
+@pytest.mark.parametrize("run", ["nan", "slow"])
+def test_every_view_draws_in_tensorboards_theme(browser, url, run, theme):
+    with watched(browser, address_of(url, run=run), color_scheme=theme) as (_, tab, _):
+        for title in VIEWS:
+            open_view(tab, title)
+            expect(tab.locator("main .card, main .empty").first).to_be_visible()
+        red = int(re.findall(r"\d+", tab.locator("body").evaluate("body => getComputedStyle(body).color"))[0])
+        assert (red > 128) == (theme == "dark")
+
+
+def test_a_healthy_run_says_so_and_empty_views_are_explained(browser, url):
+    with watched(browser, address_of(url, run="sweep/healthy")) as (_, tab, _):
+        expect(tab.locator(".verdict h2")).to_have_text("Healthy")
+        for title, words in [("Ranks", "no ranks to compare"), ("Communication", "No collectives")]:
+            open_view(tab, title)
+            expect(tab.locator(".empty")).to_contain_text(words)
+        open_view(tab, "Layers")
+        assert nonfinite_pixels(tab) == 0
+        tab.get_by_label("Search layers").fill("nothing")
+        expect(tab.locator(".empty")).to_contain_text("No layer matches “nothing”")
+
+
+def test_the_slow_rank_comes_first_and_is_waited_for(browser, url, logs):
+    (culprit,) = open_run(logs / "slow").diagnose().ranks
+    with watched(browser, address_of(url, run="slow", view="ranks")) as (_, tab, _):
+        expect(tab.locator(".labels .name").first).to_have_text(f"rank {culprit}")
+        expect(tab.locator("table").first.locator("td").first).to_have_text(f"rank {culprit}")
+        expect(tab.locator("table").last).to_contain_text("ended")
+        open_view(tab, "Communication")
+        expect(tab.locator(".totals")).to_contain_text(f"{len(open_run(logs / 'slow').collectives(ranks=0)):,} calls")
+
+
+def test_effects_are_folded_under_their_cause(browser, url):
+    with watched(browser, address_of(url, run="overflow", view="alerts")) as (_, tab, _):
+        effect = tab.locator(".verdict .alert").first
+        expect(tab.locator(".verdict h2")).to_contain_text("produced the first")
+        expect(effect).to_be_hidden()
+        tab.get_by_text("of this cause").click()
+        expect(effect).to_be_visible()
+
+
+def test_the_keyboard_reaches_views_folds_and_curves(browser, url, logs):
+    first = open_run(logs / "nan").stats("activation", steps=0).to_pylist()[0]
+    with watched(browser, address_of(url, run="nan")) as (page, tab, _):
+        drawn(tab)
+        tab.get_by_role("tab", name="Overview").press("ArrowRight")
+        heatmap = tab.get_by_role("application")
+        heatmap.press("Home")
+        expect(tab.locator(".readout")).to_contain_text(f"{first['name']}, step 0: ")
+        shown = float(re.search(r": ([\d.e-]+)", tab.locator(".readout").text_content())[1])
+        assert shown == pytest.approx(first["rms"], rel=1e-3)
+        heatmap.press("Enter")
+        expect(tab.locator("aside h2")).to_have_text(first["name"])
+
+        rows = tab.locator(".labels > div")
+        for _ in range(rows.evaluate_all("rows => rows.findIndex(row => row.title === 'blocks')")):
+            heatmap.press("ArrowDown")
+        heatmap.press("Space")
+        expect(tab.locator(".labels [title^='blocks.']")).to_have_count(0)
+        tab.get_by_label("Search layers").fill("1 UP")
+        expect(rows).to_have_count(1)
+        page.go_back()
+        expect(tab.get_by_role("tab", name="Overview")).to_have_attribute("aria-selected", "true")
+
+
+def test_two_runs_share_the_curves(browser, url):
+    with watched(browser, address_of(url, run="nan")) as (page, tab, _):
+        drawn(tab)
+        tab.get_by_label("Overlay").select_option("sweep/healthy")
+        expect(tab.locator(".series").first).to_contain_text(re.compile("nan: loss.*sweep/healthy: loss"))
+        assert selection(page)["other"] == "sweep/healthy"
+
+
+def assert_markup_is_text(tab):
+    tab.get_by_role("button", name=f"Show {MARKUP} at step 0").click()
+    expect(tab.locator("aside h2")).to_have_text(MARKUP)
+    for title in VIEWS:
+        open_view(tab, title)
+        expect(tab.locator("img")).to_have_count(0)
+
+
+def test_markup_in_a_name_stays_text(browser, url):
+    with watched(browser, address_of(url, run=MARKUP)) as (_, tab, _):
+        expect(tab.get_by_label("Run", exact=True)).to_have_value(MARKUP)
+        assert_markup_is_text(tab)
+
+
+def test_a_damaged_run_is_explained_and_the_others_still_open(browser, url):
+    with watched(browser, address_of(url, run="damaged")) as (_, tab, problems):
+        expect(tab.locator(".problem")).to_contain_text("trainermon.json")
+        tab.get_by_label("Run", exact=True).select_option("sweep/healthy")
+        expect(tab.locator(".verdict h2")).to_have_text("Healthy")
+        problems[:] = [each for each in problems if "422" not in each]
+
+
+def report_of(run, *options):
+    """Of a copy that is then deleted, so the file has nothing to fall back on."""
+    copy = shutil.copytree(run, Path(run.name))
+    assert main(["report", str(copy), "-o", "report.html", *options]) == 0
+    shutil.rmtree(copy)
+    return Path("report.html").absolute().as_uri()
+
+
+def test_a_report_shows_the_same_offline(browser, logs, planted):
+    name, step = planted
+    address = report_of(logs / "nan", "--with", str(logs / "sweep/healthy"))
+    with watched(browser, address, offline=True) as (page, _, _):
+        expect(page.locator(".series").first).to_contain_text(re.compile("nan: loss.*healthy: loss"))
+        page.get_by_role("button", name=f"Show {name} at step {step}").click()
+        assert_shows_the_nan(page, name, step)
+        page.reload()
+        assert_shows_the_nan(page, name, step)
+
+
+def test_a_report_has_every_view_of_a_job(browser, logs):
+    with watched(browser, report_of(logs / "slow"), offline=True) as (page, _, _):
+        for title in VIEWS:
+            open_view(page, title)
+            expect(page.locator("main .card").first).to_be_visible()
+            expect(page.locator(".empty")).to_have_count(0)
+
+
+def test_markup_in_a_report_stays_text(browser, logs):
+    with watched(browser, report_of(logs / MARKUP), offline=True) as (page, _, _):
+        assert page.title() == f"{MARKUP} - TrainerMon"
+        assert_markup_is_text(page)
