@@ -51,6 +51,20 @@ def test_a_nan_is_traced_to_its_rank_under_sharding(strategy):
     assert verdict() == ("nonfinite", "blocks.1.mlp_norm", 6, (1,))
 
 
+def broadcast_slowly(rank):
+    recipe = Recipe(WORKLOADS["conv_net"])
+    recipe.network = torch.nn.parallel.DistributedDataParallel(recipe.model)
+    recipe.before_forward = lambda: time.sleep(0.2 * (rank == 0))
+    with TrainerMon(output_dir="run", strict=True).monitor(recipe.network, recipe.optimizer):
+        for _ in range(16):
+            recipe.train_step()
+
+
+def test_waiting_for_ddps_buffers_is_no_input_stall():
+    on_ranks(2, broadcast_slowly)
+    assert [alert.ranks for alert in open_run("run").alerts() if alert.rule == "input_stall"] == [(0,)]
+
+
 def flip_weights(recipe, names=("blocks.1.mlp_norm.weight",), amount=None):
     for name in names if recipe.rank == 1 else ():
         weight = recipe.model.get_parameter(name).data

@@ -4,7 +4,7 @@ import psutil
 import pytest
 import torch
 
-from monitor.loop import steps
+from monitor.loop import calls, steps
 from monitor.probes import timing
 from tests.harness import Function, data, mlp, sgd, train
 
@@ -13,7 +13,7 @@ from tests.harness import Function, data, mlp, sgd, train
 @pytest.mark.parametrize("preset", ["default", "light"])
 def test_step_time_is_split_into_its_phases(record, monkeypatch, preset, closure):
     clock = [0.0]
-    for module in (timing, steps):
+    for module in (timing, steps, calls):
         monkeypatch.setattr(module, "perf_counter", lambda: clock[0])
 
     def spend(seconds):

@@ -64,6 +64,10 @@ class ModuleCalls(CallStack[Call]):
         self._events = events
         self._gradients = gradients
         self._watched: dict[int, WatchedModule] = {}
+        self._wrappers: set[int] = set()
+        self._wrapper_entered_at = 0.0
+        #: When the latest pass began, by `perf_counter`. DDP and FSDP communicate before they call their module.
+        self.pass_started_at = 0.0
         self._schedules: list[Schedule] = []
         self._is_following = False
         #: Called before each micro-batch's first call, and may change what is watched.
@@ -76,8 +80,9 @@ class ModuleCalls(CallStack[Call]):
         stack.callback(self.listen, False)
 
     def watch(self, modules: Iterable[Named[nn.Module]]) -> None:
-        watched = {}
+        watched, self._wrappers = {}, set()
         for each in modules:
+            self._wrappers.update(map(id, each.wrappers))
             watched[id(each.item)] = entry = WatchedModule(each.name, each.root)
             # These two hide the call of the module itself, and have the same inputs and outputs.
             for wrapper in each.wrappers:
@@ -110,6 +115,8 @@ class ModuleCalls(CallStack[Call]):
 
     def enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if id(module) not in self._watched:
+            if id(module) in self._wrappers and not (self._wrapper_entered_at or self._running.calls):
+                self._wrapper_entered_at = perf_counter()
             return
         started, listener = perf_counter(), None
         try:
@@ -136,6 +143,7 @@ class ModuleCalls(CallStack[Call]):
             is_wrapped = outer.module is not module and self._watched.get(id(outer.module)) is watched
             is_heard = outer.rows is not None and not is_wrapped
             return Call(module, watched if is_heard and not self._is_transformed() else None, outer.rows)
+        self.pass_started_at, self._wrapper_entered_at = self._wrapper_entered_at or perf_counter(), 0.0
         if torch_private.graph_task_id() >= 0:
             return Call(module, watched, self._recorder.rows)
         is_training = module.training or watched.root.training

@@ -23,7 +23,7 @@ class TimingProbe:
         self._cost_mark = (0.0, 0.0)
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
-        self._recorder = recorder
+        self._recorder, self._calls = recorder, target.calls
         target.events.evaluated.subscribe(self._after_evaluation)
         target.events.forward_started.subscribe(self._before_forward)
         target.events.backward_ended.subscribe(self._after_backward)
@@ -41,7 +41,7 @@ class TimingProbe:
             self._lap(None, perf_counter())
 
     def _before_forward(self) -> None:
-        self._lap("data_wait", perf_counter())
+        self._lap("data_wait", max(self._mark, self._calls.pass_started_at))
         self._has_forward = True
 
     def _after_backward(self, backward: Backward) -> None:
