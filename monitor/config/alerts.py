@@ -111,7 +111,7 @@ class AlertOptions(_Delivery):
             return validate(given)
         checked = _current_schema().model_validate(given)
         own = {name: getattr(checked, name) for name in _Delivery.model_fields}
-        options = {name: getattr(checked, name) for name in checked.model_fields_set - own.keys()}
+        options = {name: getattr(checked, name) for name in sorted(checked.model_fields_set - own.keys())}
         return validate(own | {"rules": {name: each.model_dump(exclude_unset=True) for name, each in options.items()}})
 
     @classmethod
