@@ -59,6 +59,16 @@ def test_a_view_gets_its_own_gradient_when_its_base_has_other_uses(record):
     compare(record, lambda: Function(forward, fc=nn.Linear(6, 6), flat=nn.Flatten(), own=Reshaping()))
 
 
+@pytest.mark.parametrize("change", [lambda y: y, torch.relu_, lambda y: y[:, 1:], lambda y: y.transpose(0, 1)])
+@pytest.mark.parametrize("then", [nn.Tanh, nn.Identity])
+def test_a_block_that_hands_on_its_last_layers_output(record, change, then):
+    def build():
+        block = Function(lambda self, x: change(self.fc(x)), fc=nn.Linear(6, 6))
+        return nn.Sequential(block, then(), nn.Linear(6, 2))
+
+    compare(record, build)
+
+
 def test_an_overwritten_view_of_someone_elses_tensor_gets_a_note_and_no_wrong_row(record, said):
     model = nn.Sequential(nn.Linear(6, 6), nn.LayerNorm(6), nn.Flatten(), nn.ReLU(inplace=True), nn.Linear(30, 1))
     recording = record(model, optimizer := sgd(model))

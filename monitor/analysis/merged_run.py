@@ -211,7 +211,7 @@ class MergedRun:
 
     def _write(self, frame: Frame) -> None:
         assert self._file is not None
-        self._file.add_event(Event(wall_time=frame.wall_time, step=frame.step, summary=self._encoder.encode(frame)))
+        self._file.add_encoded_summary(self._encoder.encode(frame), frame.step, frame.wall_time)
 
     def _flush(self) -> None:
         assert self._file is not None and self._progress is not None

@@ -39,6 +39,8 @@ class GradientHooks:
         self.scaling = scaling
         #: The nodes of views that their maker has vouched for, as other modules may pass them on.
         self._whole_views: set[int] = set()
+        #: The latest view that alone can reach its base, by its id and its node's number.
+        self._sole_view = 0, 0
         self._attachers: dict[int, Callable[[Any], None]] = {}
         self._on_leaves: dict[tuple[Receiver, int], tuple[weakref.ref[Tensor], RemovableHandle]] = {}
 
@@ -65,8 +67,12 @@ class GradientHooks:
         base_node = None if base is None else base.grad_fn
         if base is None or base_node is None:
             self._hook(node, tensor.output_nr, receiver, is_recomputed)
-        elif owns_base:
-            self._whole_views.add(torch_private.node_number(node))
+            return
+        number = torch_private.node_number(node)
+        # Most attention and MLP blocks return their last Linear's output as it is.
+        if owns_base or self._sole_view == (id(tensor), number):
+            self._sole_view = id(tensor), number
+            self._whole_views.add(number)
             self._hook(base_node, base.output_nr, receiver, is_recomputed)
         else:
             # Writing to a view, as an in-place ReLU does, cuts the view's node out of the graph. Only the
@@ -74,8 +80,8 @@ class GradientHooks:
             is_same = tensor.numel() == base.numel() and 0 not in tensor.stride()
             is_new = first_node is None or torch_private.node_number(base_node) >= first_node
             if is_same and is_new and first_node is not None:
-                self._whole_views.add(torch_private.node_number(node))
-            is_known = (is_same and is_new) or torch_private.node_number(node) in self._whole_views
+                self._whole_views.add(number)
+            is_known = (is_same and is_new) or number in self._whole_views
             fallback = receiver if is_known or callable(receiver) else _Lost(self.recorder, receiver)
             is_overwritten = _overwrite_detector(tensor)
             node.register_prehook(_NodeHook(self, receiver, tensor.output_nr, lambda: not is_overwritten()))

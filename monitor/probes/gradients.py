@@ -69,7 +69,7 @@ class GradientProbe:
             if reached := {i: holdings[i] for i in self._target.positions_of(owner) if backward.reached[i]}:
                 if earlier := self._unclipped.get(id(owner)):
                     reached = dict(sorted((earlier.reached | reached).items()))
-                self._measure_unclipped(owner, reached, backward.scale)
+                self._measure_unclipped(owner, reached, backward.scale, [backward.marks[i] for i in reached])
 
     def _after_reduction(self, is_ready: bool) -> None:
         """A script that reduces by hand may go on to divide, so its gradients are read when they are next used."""
@@ -94,10 +94,13 @@ class GradientProbe:
                     self._measure_unclipped(owner, pending.reached, self._target.scaling.on_gradients_of(owner))
                 self._unclipped[id(owner)].marks = None
 
-    def _measure_unclipped(self, owner: Optimizer | None, reached: dict[int, Holding], scale: Value) -> None:
+    def _measure_unclipped(
+        self, owner: Optimizer | None, reached: dict[int, Holding], scale: Value, marks: list[Hashable] | None = None
+    ) -> None:
         rows = Rows(self._recorder)
         self._measure(rows, self._grad_ids, list(reached), scale)
-        self._unclipped[id(owner)] = _Unclipped(rows, reached, [holding.mark() for holding in reached.values()])
+        marks = marks or [holding.mark() for holding in reached.values()]
+        self._unclipped[id(owner)] = _Unclipped(rows, reached, marks)
 
     def _before_update(self, optimizer: Optimizer) -> None:
         pending = self._unclipped.pop(id(optimizer), None)

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard.writer import FileWriter, SummaryWriter
 
 from monitor import torch_private
@@ -38,7 +39,8 @@ class _DirectFileWriter(FileWriter):
 
 class DirectSummaryWriter(SummaryWriter):
     def __init__(self, folder: Path, first_step: int) -> None:
-        self._direct = _DirectFileWriter(EventFile(folder, first_step))
+        self.file = EventFile(folder, first_step)
+        self._direct = _DirectFileWriter(self.file)
         super().__init__(str(folder))
 
     def _get_file_writer(self) -> FileWriter:
@@ -71,8 +73,7 @@ class TensorBoardSink:
             self._has_layout = True
             self._writer.add_custom_scalars(custom_scalars_layout(self._statistics))
         if frame.scalars or len(frame.key_ids):
-            summary = self._encoder.encode(frame)
-            torch_private.file_writer_of(self._writer).add_summary(summary, frame.step, frame.wall_time)
+            self._add_summary(self._encoder.encode(frame), frame)
         if frame.alerts:
             torch_private.file_writer_of(self._writer).add_summary(
                 alert_text(frame.alerts), frame.step, frame.wall_time
@@ -90,3 +91,10 @@ class TensorBoardSink:
     def close(self) -> None:
         """The user's own writer stays open, and ours holds no file."""
         self._stack.close()
+
+    def _add_summary(self, summary: bytes, frame: Frame) -> None:
+        if isinstance(self._writer, DirectSummaryWriter):
+            self._writer.file.add_encoded_summary(summary, frame.step, frame.wall_time)
+        else:
+            file_writer = torch_private.file_writer_of(self._writer)
+            file_writer.add_summary(Summary.FromString(summary), frame.step, frame.wall_time)

@@ -71,14 +71,14 @@ class SummaryEncoder:
         self._features = {each: _RowEncoder(each) for each in dict.fromkeys(FEATURE_KINDS.values())}
 
     @np.errstate(over="ignore")
-    def encode(self, frame: Frame) -> Summary:
-        summary = Summary.FromString(self._encode_rows(frame) if len(frame.key_ids) else b"")
+    def encode(self, frame: Frame) -> bytes:
+        summary = Summary()
         numbers = np.array(list(frame.scalars.values()), np.float32).tolist()
         for tag, number in zip(frame.scalars, numbers, strict=True):
             summary.value.add(tag=_encodable(tag), simple_value=number)
         if frame.histograms:
             self._add_histograms(frame, summary)
-        return summary
+        return b"".join([self._encode_rows(frame) if len(frame.key_ids) else b"", summary.SerializeToString()])
 
     def _encode_rows(self, frame: Frame) -> bytes:
         table = frame.key_table

@@ -9,12 +9,15 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import google_crc32c
+from google.protobuf.wrappers_pb2 import BytesValue
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.tensorflow_stub import pywrap_tensorflow
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from monitor.patching import SharedPatch, wrapped
 from monitor.store.files import append_whole
+
+_SUMMARY_FIELD = Event(summary={}).SerializeToString()[:1]
 
 
 def _use_compiled_checksum(stack: ExitStack) -> None:
@@ -39,6 +42,12 @@ class EventFile:
 
     def add_event(self, event: Event) -> None:
         self._pending.append(event.SerializeToString())
+
+    def add_encoded_summary(self, summary: bytes, step: int, wall_time: float) -> None:
+        """Parsing thousands of values, only to serialise them again, would double the cost of writing them."""
+        # A message is framed as bytes are. Only the first byte differs, which names the field.
+        field = _SUMMARY_FIELD + BytesValue(value=summary).SerializeToString()[1:] if summary else b""
+        self._pending.append(Event(wall_time=wall_time, step=step).SerializeToString() + field)
 
     def flush(self) -> None:
         events, self._pending = self._pending, []
