@@ -14,7 +14,7 @@ TURN_STEPS = {"compute": 1, "launch": 10}
 TARGETS = {"compute": 0.04, "launch": 0.5}
 COLUMNS = "workload", "arm", "median (quartiles)", "in total", "pairs", "plain step", "target"
 PAIRS = 100
-PEER_PAIRS = 10
+PEER_PAIRS = {"compute": 10, "launch": 3}
 #: Without these, glibc returns memory between steps, and page faults swamp a difference of a few percent.
 STEADY_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
 
@@ -60,6 +60,6 @@ def report(arguments: argparse.Namespace) -> None:
             for arm in peer:
                 arm.ask("attach")
                 arm.ask("train", 2)
-                seconds = take_turns([arm, plain], steps, PEER_PAIRS)
+                seconds = take_turns([arm, plain], steps, PEER_PAIRS[workload])
                 arm.ask("check")
                 summarise(workload, "msprobe", *seconds.T)
