@@ -11,6 +11,8 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 SOURCES := pyproject.toml setup.py $(wildcard monitor/kernels/csrc/*)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 PEER := $(VENV)/peer
+# Idle OpenMP threads spin, and would take the other worker's core. Tests of threading ask for their own.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: demo test test-quick lint bench bench-faults clean
 
@@ -18,10 +20,11 @@ demo: $(VENV)/.package
 	$(BIN)/trainermon demo --steps $(STEPS) --ranks $(RANKS) $(if $(FAULT),--fault $(FAULT)) $(if $(filter 0,$(SERVE)),--no-serve)
 
 test: lint $(VENV)/.browser
-	$(BIN)/pytest
+	$(BIN)/python -m compileall -q monitor tests benchmarks
+	$(PYTEST)
 
 test-quick: $(VENV)/.dev
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

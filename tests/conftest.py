@@ -28,6 +28,15 @@ def isolated(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def two_threads():
+    """`make test` gives torch one thread, and the kernel takes as many as torch has."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
 def record(tmp_path):
     """`record(model, optimizer, **config)` attaches a strict monitor, which is closed with the test."""
     recordings = []

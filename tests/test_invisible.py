@@ -12,6 +12,8 @@ from torch import nn
 
 from tests.harness import MODELS, assert_same_weights, build, data, mlp, run_python, sgd, train
 
+pytestmark = pytest.mark.usefixtures("two_threads")
+
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("autocast", [False, True], ids=["float32", "bf16_autocast"])

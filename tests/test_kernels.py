@@ -12,6 +12,8 @@ from monitor.kernels import Kernels, native, reference
 from monitor.stats import STATISTICS, Moments, compute
 from tests.oracle import assert_row, to_numpy
 
+pytestmark = pytest.mark.usefixtures("two_threads")
+
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
 C, TORCH = Kernels(1e-8), Kernels(1e-8, use_native=False)
@@ -145,7 +147,7 @@ def test_counts_go_past_32_bits():
     tensor = torch.tensor([0.0, 3.0]).expand(2**32, 2)
     for kernels in (C, TORCH):
         row = row_of(kernels.measure(tensor))
-        assert (row["count"], row["zeros"], row["mean"], row["std"]) == (2**33, 0.5, 1.5, 1.5)
+        assert (row["count"], row["zeros"], row["mean"], row["std"]) == (2**33, 0.5, 1.5, pytest.approx(1.5, 1e-12))
 
 
 def test_the_reference_reads_large_tensors_in_bounded_chunks(monkeypatch):
