@@ -145,9 +145,10 @@ def test_threads_change_no_bit():
 
 def test_counts_go_past_32_bits():
     tensor = torch.tensor([0.0, 3.0]).expand(2**32, 2)
-    for kernels in (C, TORCH):
+    # On some processors, torch's float64 square root is off in the last bit.
+    for kernels, std in ((C, 1.5), (TORCH, pytest.approx(1.5, rel=0, abs=4 * math.ulp(1.5)))):
         row = row_of(kernels.measure(tensor))
-        assert (row["count"], row["zeros"], row["mean"], row["std"]) == (2**33, 0.5, 1.5, pytest.approx(1.5, 1e-12))
+        assert (row["count"], row["zeros"], row["mean"], row["std"]) == (2**33, 0.5, 1.5, std)
 
 
 def test_the_reference_reads_large_tensors_in_bounded_chunks(monkeypatch):
