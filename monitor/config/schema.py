@@ -62,6 +62,11 @@ class TensorOptions(TargetedOptions):
     """Also measure the gradients that flow back into these tensors."""
 
 
+class ActivationOptions(TensorOptions):
+    compiled: bool = False
+    """Also record inside `torch.compile`, by adding an operator to its graphs. This can change the bits."""
+
+
 class GradientOptions(TargetedOptions):
     applied: bool = False
     """Also write `grad_applied`, the gradient after clipping, for each parameter."""
@@ -136,6 +141,8 @@ class Config(Section):
     """Measure every Nth step, counted from `start_step`."""
     write_every: Count = 10
     """After the first 100 steps, write per-layer rows every Nth step."""
+    max_overhead: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    """The most time that the monitor may add, such as 0.02. The dearest probes are then measured less often."""
     start_step: Step = 0
     stop_step: Step | None = None
     """The first step that is no longer recorded."""
@@ -143,7 +150,7 @@ class Config(Section):
     """The statistics that become TensorBoard tags. The store keeps all."""
     eps: float = Field(default=1e-8, ge=0, allow_inf_nan=False)
     """|x| < eps counts as zero. With 0, only exact zeros do."""
-    activations: TensorOptions = TensorOptions()
+    activations: ActivationOptions = ActivationOptions()
     inputs: TensorOptions = TensorOptions(enabled=False)
     gradients: GradientOptions = GradientOptions()
     weights: WeightOptions = WeightOptions()
