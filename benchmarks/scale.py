@@ -13,6 +13,7 @@ import numpy as np
 
 from benchmarks.tables import heading, row
 from monitor import Config, Frame, Moments, open_run
+from monitor.analysis.findings import Findings
 from monitor.analysis.merged_run import MergedRun
 from monitor.notes import Notes
 from monitor.records import Attempt, KeyTable
@@ -48,15 +49,17 @@ class Job:
             writer.flush()
 
 
-_followed: list[MergedRun] = []
+_followed: list[tuple[MergedRun, Findings]] = []
 
 
 def join(folder: Path) -> tuple[float, int, int]:
     """What `watch` does each second: the time, the last joined step, and the process's peak memory so far."""
     if not _followed:
-        _followed.append(MergedRun(folder, Notes()))
-    started = time.perf_counter()
-    step = _followed[0].update().step
+        _followed.append((MergedRun(folder, Notes()), Findings(folder, Notes())))
+    (merged, findings), started = _followed[0], time.perf_counter()
+    step = merged.update().step
+    findings.alerts(merged.attempts, merged.ready)
+    findings.tell_ranks(merged.running)
     return time.perf_counter() - started, step, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
@@ -67,7 +70,7 @@ def read_history(folder: Path, merged: bool) -> tuple[float, int]:
 
 
 def drop_from_page_cache(folder: Path) -> None:
-    for path in folder.rglob("*.arrows") if hasattr(os, "posix_fadvise") else ():
+    for path in filter(Path.is_file, folder.rglob("*")) if hasattr(os, "posix_fadvise") else ():
         with path.open("rb") as file:
             os.fdatasync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -13,10 +13,11 @@ import numpy as np
 from monitor.alerts import Alert
 from monitor.config.alerts import AlertOptions
 from monitor.heartbeat import Heartbeat
-from monitor.notes import Notes
+from monitor.notes import Notes, quoted
 from monitor.rules import Judge, in_order
 from monitor.rules.job import JobFacts, JobSteps
-from monitor.store import queries
+from monitor.store import layout, queries
+from monitor.store.alerted import AlertedSteps
 from monitor.store.filters import NumberFilter
 from monitor.store.frames import stored_frames
 from monitor.store.heartbeats import read_heartbeats
@@ -41,11 +42,25 @@ class Findings:
         self.beats: list[Heartbeat] = []
         self._run, self._notes, self._options = run, notes, options
         self._jobs: dict[tuple[int, int, int], _Job] = {}
+        self._alerted: dict[int, AlertedSteps] = {}
+        self._hangs: list[Alert] = []
 
     def alerts(self, attempts: Sequence[StoredAttempt], ready: int | None = None) -> list[Alert]:
         """Ranks are compared up to the step `ready`, by default all the way."""
         found = [alert for attempt in attempts for alert in attempt.alerts()]
-        return in_order([*found, *self._across_ranks(attempts, ready), *self._of_heartbeats(attempts)])
+        return in_order([*found, *self.across_ranks(attempts, ready), *self._of_heartbeats(attempts)])
+
+    def tell_ranks(self, running: Sequence[StoredAttempt]) -> None:
+        """Has them store the steps around what `alerts` last found across ranks. They tell each other of their own."""
+        for key in {_job_of(attempt) for attempt in running} & self._jobs.keys():
+            alerted = self._alerted.setdefault(key[0], AlertedSteps(self._run, key[0]))
+            try:
+                alerted.post(alert.step for alert in [*self._jobs[key].judge.alerts, *self._hangs])
+            except OSError as error:
+                self._notes.say(
+                    f"cannot write to {quoted(self._run / layout.ALERTED_FOLDER)} ({error.strerror}), so the ranks "
+                    "do not store the steps around alerts across ranks in full. Let this user write there."
+                )
 
     def replayed(self, attempts: Sequence[StoredAttempt]) -> list[Alert]:
         """As `alerts`, but with each rank's own rules run again on what was stored."""
@@ -55,17 +70,18 @@ class Findings:
             for frame in stored_frames(attempt):
                 judge.check(frame, attempt.rank)
             found += judge.alerts
-        return in_order([*found, *self._across_ranks(attempts, None), *self._of_heartbeats(attempts)])
+        return in_order([*found, *self.across_ranks(attempts, None), *self._of_heartbeats(attempts)])
 
     def _judge_for(self, attempt: StoredAttempt | None) -> Judge:
         options = self._options or AlertOptions.from_stored(attempt and attempt.config.get("alerts"))
         return Judge(options.rule_options(), self._notes.failure)
 
-    def _across_ranks(self, attempts: Sequence[StoredAttempt], ready: int | None) -> list[Alert]:
+    def across_ranks(self, attempts: Sequence[StoredAttempt], ready: int | None) -> list[Alert]:
+        """Only those that comparing the ranks' signals gives."""
         by_job: dict[tuple[int, int, int], list[StoredAttempt]] = defaultdict(list)
         for attempt in attempts:
             if attempt.world_size > 1:
-                by_job[attempt.job, attempt.first_step, attempt.superseded_from].append(attempt)
+                by_job[_job_of(attempt)].append(attempt)
         self._jobs = {key: self._jobs.get(key) or _Job(self._judge_for(each[0])) for key, each in by_job.items()}
         for key, job in self._jobs.items():
             job.catch_up(by_job[key], ready)
@@ -74,7 +90,12 @@ class Findings:
     def _of_heartbeats(self, attempts: Sequence[StoredAttempt]) -> list[Alert]:
         self.beats = read_heartbeats(self._run)
         newest = max(attempts, key=lambda attempt: attempt.job, default=None)
-        return self._judge_for(newest).check_heartbeats(self.beats) if self.beats else []
+        self._hangs = self._judge_for(newest).check_heartbeats(self.beats) if self.beats else []
+        return self._hangs
+
+
+def _job_of(attempt: StoredAttempt) -> tuple[int, int, int]:
+    return attempt.job, attempt.first_step, attempt.superseded_from
 
 
 class _Job:

@@ -1,4 +1,4 @@
-"""Keeps the `merged` run of every job under a folder up to date, from a thread."""
+"""Follows every job under a folder from a thread: writes its `merged` run, and tells its ranks of alerts."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from monitor.analysis.merged_run import MergedRun
+from monitor.analysis.findings import Findings
+from monitor.analysis.merged_run import MergedRun, Status
 from monitor.analysis.run import open_run
 from monitor.notes import Notes, quoted
 from monitor.store import RunError, layout
@@ -45,24 +46,37 @@ def joining_ranks(folder: Path) -> Iterator[None]:
         thread.join()
 
 
+class _Followed:
+    def __init__(self, run: Path, notes: Notes) -> None:
+        self.merged, self._findings = MergedRun(run, notes), Findings(run, notes)
+
+    def update(self) -> Status:
+        status = self.merged.update()
+        # A process that has taken `merged` does this too, perhaps by rules of its own.
+        if self.merged.running and not status.is_taken:
+            self._findings.alerts(self.merged.attempts, self.merged.ready)
+            self._findings.tell_ranks(self.merged.running)
+        return status
+
+
 def _follow(folder: Path, stopping: threading.Event) -> None:
     notes = Notes()
-    runs: dict[Path, MergedRun] = {}
+    runs: dict[Path, _Followed] = {}
     due_at: dict[Path, float] = {}
     search_at, is_last = 0.0, False
     while not is_last:
         is_last = stopping.is_set()
         if is_last or not runs or time.monotonic() >= search_at:
             search_at = time.monotonic() + REST_SECONDS
-            runs |= {path: MergedRun(path, notes) for path in _runs_under(folder) if path not in runs}
-        for path, merged in runs.items():
+            runs |= {path: _Followed(path, notes) for path in _runs_under(folder) if path not in runs}
+        for path, followed in runs.items():
             if time.monotonic() >= due_at.get(path, 0):
-                status = update_or_say(merged.update, path, notes)
+                status = update_or_say(followed.update, path, notes)
                 is_resting = status is None or status.has_ended or status.world_size == 1
                 due_at[path] = time.monotonic() + REST_SECONDS * is_resting
         stopping.wait(POLL_SECONDS)
-    for merged in runs.values():
-        merged.close()
+    for followed in runs.values():
+        followed.merged.close()
 
 
 def _runs_under(folder: Path) -> Iterator[Path]:

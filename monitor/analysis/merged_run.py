@@ -20,12 +20,13 @@ from monitor.notes import Notes
 from monitor.records import Frame, KeyTable
 from monitor.stats import STATISTICS, Moments
 from monitor.store import layout, queries
+from monitor.store.alerted import AlertedSteps
 from monitor.store.files import replacing
 from monitor.store.filters import NumberFilter
-from monitor.store.joining import Gaps, JoinedScalars, join_stats
+from monitor.store.joining import JOINED_COLUMNS, Gaps, JoinedScalars, join_stats
 from monitor.store.labels import Labels
 from monitor.store.survey import StoredAttempt, Surveyor
-from monitor.store.windows import read_windows
+from monitor.store.windows import catalogues, read_windows
 from monitor.summaries import FAST_CHECKSUM, EventFile, SummaryEncoder, alert_text
 
 #: How long a step waits for ranks that have not written it. They may be dead, or not monitored at all.
@@ -64,7 +65,9 @@ class MergedRun:
         self.attempts: list[StoredAttempt] = []
         #: The last step that all ranks have written, or have been waited for long enough.
         self.ready = -1
-        self._folder = run / layout.MERGED_FOLDER
+        #: The attempts of a job of several ranks that may still write rows.
+        self.running: list[StoredAttempt] = []
+        self._run, self._folder = run, run / layout.MERGED_FOLDER
         self._notes = notes
         self._surveyor = Surveyor(run)
         self._stack = ExitStack()
@@ -77,9 +80,11 @@ class MergedRun:
         self._sightings: deque[tuple[float, int]] = deque()
         self._overdue_step = -1
         self._joined_state: object = None
+        self._awaits_rows = False
 
     def update(self) -> Status:
         attempts = self.attempts = self._surveyor.survey()
+        self.running = []
         if not attempts:
             return Status()
         newest = max(reversed(attempts), key=lambda attempt: attempt.job)
@@ -94,12 +99,14 @@ class MergedRun:
         has_ended = not running and (is_complete or is_quiet)
         if max(each.world_size for each in attempts) == 1:
             return Status(1, 1, furthest, has_ended)
+        self.running = [each for each in current.values() if each.ended_at is None and not is_quiet]
         is_open = self._open(attempts, newest)
         slowest = min(running, default=furthest) if is_complete else newest.first_step - 1
         ready = self.ready = furthest if is_quiet else max(slowest, self._overdue(furthest))
         if not is_open:
             return Status(newest.world_size, len(current), -1, has_ended, is_taken=True)
-        if (state := (ready, has_ended, newest.job, sum(stat.st_size for stat in files))) != self._joined_state:
+        state = ready, has_ended, newest.job, sum(stat.st_size for stat in files)
+        if state != self._joined_state or self._awaits_rows:
             self._join(attempts, sorted(last_steps.values()), ready, has_ended)
             self._joined_state = state
         return Status(newest.world_size, len(current), ready, has_ended)
@@ -151,6 +158,7 @@ class MergedRun:
     def _join(self, attempts: list[StoredAttempt], last_steps: list[int], ready: int, has_ended: bool) -> None:
         assert self._progress is not None
         progress, gaps, times = self._progress, Gaps(), {}
+        self._awaits_rows = False
         stop = sys.maxsize if has_ended else ready + 1
         try:
             for joined in queries.joined_scalars(attempts, _span(progress.scalars, stop), Labels(), gaps):
@@ -191,7 +199,7 @@ class MergedRun:
         if not has_ended:
             steps = _span(self._progress.rows, self._last_due_step(attempts, steps, last_steps) + 1)
         labels = Labels()
-        for window in read_windows(attempts, "stats", steps, {"key": labels}):
+        for window in read_windows(attempts, "stats", steps, {"key": labels}, JOINED_COLUMNS):
             row_steps, keys, moments = join_stats(window, labels.texts, gaps)
             key_ids = np.array([self._key_table.id_of(*text.partition("/")[::2]) for text in labels.texts], np.int32)
             for step in sorted(window.ranks):
@@ -200,13 +208,17 @@ class MergedRun:
 
     def _last_due_step(self, attempts: list[StoredAttempt], steps: NumberFilter, last_steps: list[int]) -> int:
         """Ranks write the rows of their last steps late, each as it closes. All that got so far are waited for."""
-        standing = [np.empty(0, np.int64)]
-        for attempt in attempts:
-            for _, stream in attempt.streams_of("stats", steps):
-                written = np.array(stream.first_steps, np.int64)
-                standing.append(written[(written < attempt.superseded_from) & steps.mask(written)])
-        found, counts = np.unique(np.concatenate(standing), return_counts=True)
+        written = [each.first_steps for each in catalogues(attempts, "stats", steps)]
+        found, counts = np.unique(np.concatenate([np.empty(0, np.int64), *written]), return_counts=True)
         is_due = counts >= len(last_steps) - np.searchsorted(last_steps, found)
+        # The steps around an alert come from each rank as it hears of it, and a later step must not overtake them.
+        awaited = found[~is_due & (found > self._overdue_step)]
+        self._awaits_rows = bool(len(awaited)) and any(
+            AlertedSteps(self._run, job).seconds_since_last() < PATIENCE_SECONDS
+            for job in {each.job for each in self.running}
+        )
+        if self._awaits_rows:
+            is_due &= found < awaited[0]
         return int(found[is_due].max(initial=-1))
 
     def _write(self, frame: Frame) -> None:

@@ -21,7 +21,7 @@ from monitor.rules import RULES, diagnose
 from monitor.stats import STATISTICS, Moments, compute
 from monitor.store import layout, queries
 from monitor.store.filters import NumberFilter, Numbers, Words, word_pattern
-from monitor.store.joining import Gaps, join_stats
+from monitor.store.joining import JOINED_COLUMNS, Gaps, join_stats
 from monitor.store.labels import Labels, text_column
 from monitor.store.layout import RunError
 from monitor.store.streams import as_arrow
@@ -91,7 +91,8 @@ class Run:
     ) -> Iterator[pa.Table]:
         """The rows of `stats`, in at least one table. With `gaps`, what is left out goes there, and nothing warns."""
         labels, found = queries.key_labels(kind, name), gaps or Gaps()
-        for window in read_windows(self._attempts(ranks), "stats", NumberFilter(steps, "steps"), {"key": labels}):
+        attempts, stored = self._attempts(ranks), JOINED_COLUMNS if merged else ["moments"]
+        for window in read_windows(attempts, "stats", NumberFilter(steps, "steps"), {"key": labels}, stored):
             if merged:
                 row_steps, keys, moments = join_stats(window, labels.texts, found)
             else:
@@ -107,7 +108,7 @@ class Run:
                 "kind": text_column([part[0] for part in parts], keys),
                 "name": text_column([part[2] for part in parts], keys),
             }
-            yield pa.table(columns | {each: np.ascontiguousarray(compute(each, moments)) for each in STATISTICS})
+            yield pa.table(columns | {each: _as_column(compute(each, moments)) for each in STATISTICS})
         if gaps is None:
             found.warn(stacklevel=2)
 
@@ -206,6 +207,11 @@ def _is_stalling(beats: list[Heartbeat]) -> bool:
     running = [beat for beat in beats if not beat.has_closed]
     is_live = len(beats) > 1 and any(beat.age_seconds < STUCK_SECONDS for beat in running)
     return is_live and any(max(beat.idle_seconds, beat.age_seconds) >= 1.5 * BEAT_SECONDS for beat in running)
+
+
+def _as_column(values: np.typing.NDArray[Any]) -> pa.Array:
+    """A user's statistic may be of any type."""
+    return as_arrow(values) if values.dtype.kind in "iuf" and values.ndim == 1 else pa.array(values)
 
 
 def _as_table(window: Window, labels: Mapping[str, Labels]) -> pa.Table:

@@ -15,7 +15,7 @@ from monitor.records import ROOT
 from monitor.stats import Moments, compute
 from monitor.stats.moments import Indices
 from monitor.store.filters import NumberFilter
-from monitor.store.joining import Gaps, join_stats
+from monitor.store.joining import JOINED_COLUMNS, Gaps, join_stats
 from monitor.store.labels import Labels
 from monitor.store.layout import EXTREME_STATISTICS
 from monitor.store.survey import StoredAttempt
@@ -65,7 +65,7 @@ def layer_grids(
     is_covered[:1] = False  # only rows tell the order of execution
     wanted = NumberFilter(written[~is_covered].tolist(), "steps") if blocks else as_filter(steps)
     gaps, order = Gaps(), dict[int, None]()
-    for window in read_windows(attempts, "stats", wanted, {"key": keys}):
+    for window in read_windows(attempts, "stats", wanted, {"key": keys}, JOINED_COLUMNS if is_joined else ["moments"]):
         at, key_ids, moments = window.columns["step"], window.columns["key"], Moments(window.columns["moments"])
         if is_joined:
             at, key_ids, moments = join_stats(window, keys.texts, gaps)
@@ -102,7 +102,7 @@ def _whole_blocks(attempts: Sequence[StoredAttempt], steps: range) -> dict[int, 
     for attempt in attempts:
         for _, stream in attempt.streams_of("extremes", as_filter(steps)):
             if stream.texts and stream.first_steps:
-                length = int(stream.read([0]).column("last_step")[0]) - stream.first_steps[0]
+                length = int(stream.batches([0]).column("last_step")[0]) - stream.first_steps[0]
                 stop = min(steps.stop, attempt.superseded_from) - length
                 blocks.update({first: first + length for first in stream.first_steps if steps.start <= first < stop})
     return blocks

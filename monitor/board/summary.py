@@ -104,7 +104,7 @@ def _kinds(attempts: Sequence[StoredAttempt], steps: range) -> list[str]:
         for stream in dict.fromkeys(each for each in streams[:1] + streams[-1:] if each.sizes):
             keys = stream.texts["key"]
             batches = np.unique(np.linspace(0, len(stream.sizes) - 1, SAMPLED_BATCHES, dtype=int))
-            ids, firsts = np.unique(stream.read(batches.tolist()).column("key"), return_index=True)
+            ids, firsts = np.unique(stream.batches(batches.tolist()).column("key"), return_index=True)
             texts = keys.to_pylist()
             ids = ids[np.argsort(firsts)]
             kinds |= {texts[key].partition("/")[0]: None for key in ids[(ids >= 0) & (ids < len(texts))].tolist()}

@@ -111,6 +111,7 @@ class _Watcher:
         status = self._merged.update()
         attempts = self._merged.attempts
         self.alerts = self._findings.alerts(attempts, None if status.has_ended else self._merged.ready)
+        self._findings.tell_ranks(self._merged.running)
         starts = sorted(
             {(each.job, each.first_step) for each in attempts}
             | {(b.job, 0) for b in self._findings.beats if not attempts}

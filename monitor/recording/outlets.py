@@ -24,7 +24,8 @@ class Outlets:
         self._builders = builders
         self._notes = attempt.notes
         self._sinks: dict[str, Sink] = {}
-        self._thinning = Thinning(attempt.config.write_every, max(attempt.first_step, attempt.config.start_step))
+        first_step = max(attempt.first_step, attempt.config.start_step)
+        self._thinning = Thinning(attempt.config.write_every, first_step, attempt.world_size > 1)
         self._last: Frame | None = None
         #: Under `strict`, the first failure, for the training thread to raise.
         self.error: Exception | None = None
@@ -66,8 +67,9 @@ class Outlets:
         if alerts:
             stopping = filter(self._attempt.config.alerts.stops_on, alerts)
             self.stopping_alert = self.stopping_alert or next(stopping, None)
-            for held in self._thinning.keep_around(frame.step):
-                self._pass_on(held)
+            self._thinning.keep_around(frame.step)
+        for held in self._thinning.release_alerted(frame.step):
+            self._pass_on(held)
         frame = frame.with_rows(frame.key_table.is_listed(frame.key_ids))
         self._pass_on(replace(self._thinning.thin(frame), notes=self._notes.take_unstored(), alerts=alerts))
 
@@ -76,6 +78,7 @@ class Outlets:
             self._pass_on(frame)
 
     def flush(self, is_asked_for: bool = False) -> None:
+        self._heed_alerts_elsewhere()
         updated: tuple[Alert, ...] = ()
         if self._judge is not None and (is_asked_for or time.monotonic() >= self._update_alerts_at):
             updated = tuple(self._judge.take_changed())
@@ -88,8 +91,15 @@ class Outlets:
                 sink.flush()
 
     def close(self) -> None:
+        self._heed_alerts_elsewhere()  # first, so that the held rows go out in order
         self.write_held_rows()
         self.flush(is_asked_for=True)
+        if self._thinning.has_begun:
+            # Only now that the last steps are on disk, since a job that has crashed may be killed at any moment.
+            for name, sink in self._sinks.items():
+                with self.guarded(name):
+                    getattr(sink, "await_alerted_steps", lambda: None)()
+            self.flush()
         for name, sink in self._sinks.items():
             with self.guarded(name):
                 getattr(sink, "close", lambda: None)()
@@ -99,6 +109,24 @@ class Outlets:
         for name, sink in self._sinks.items():
             with self.guarded(name):
                 getattr(sink, "settle", lambda: None)()
+
+    def _heed_alerts_elsewhere(self) -> None:
+        """Asks the sinks that hear from other ranks and from `watch`."""
+        if self._last is None or not self._thinning.has_begun:
+            return
+        steps: list[int] = []
+        for name, sink in self._sinks.items():
+            with self.guarded(name):
+                steps += getattr(sink, "take_alerted_steps", list)()
+        for step in steps:
+            if not self._thinning.keep_around(step):
+                self._notes.say(
+                    f"this rank heard of an alert at step {step} too late to store all the steps around it. Narrow "
+                    "targets, lower write_every or, in a large job, keep `trainermon watch` running from the start.",
+                    topic="late alert",
+                )
+        for held in self._thinning.release_alerted(self._last.step + 1):
+            self._pass_on(held)
 
     def _after_rule_failed(self, part: str, error: Exception) -> None:
         with self.guarded(part):

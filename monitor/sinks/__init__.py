@@ -8,6 +8,7 @@ from typing import TypeVar
 from monitor.records import Attempt, Sink
 from monitor.registry import Registry
 from monitor.sinks.alerts import AlertSink
+from monitor.sinks.relay import AlertRelay
 from monitor.sinks.tensorboard import TensorBoardSink
 from monitor.store.writer import StoreWriter
 
@@ -22,6 +23,7 @@ def sink(cls: SinkClass) -> SinkClass:
     return cls
 
 
+SINKS.add(AlertRelay)
 SINKS.add(StoreWriter)
 SINKS.add(TensorBoardSink)
 SINKS.add(AlertSink)

@@ -33,6 +33,8 @@ class NumberFilter:
             self._singles = np.unique(np.array(list(map(operator.index, singles)), np.int64))
         except TypeError:
             raise TypeError(f"{argument} should be a whole number, a range or a list, not {wanted!r}.") from None
+        #: No wanted number is below this.
+        self.lowest: int = min([*(span.start for span in self._ranges), *self._singles[:1].tolist()], default=0)
 
     def overlaps(self, first: int, last: int) -> bool:
         """Whether any wanted number is from `first` to `last`."""

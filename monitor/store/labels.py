@@ -18,14 +18,21 @@ class Labels:
         self.texts: list[str] = []
         self._is_wanted = is_wanted
         self._ids: dict[str, int] = {}
-        self._by_dictionary: dict[int, tuple[pa.Array, NDArray[np.int32]]] = {}
+        self._by_dictionary: dict[int, tuple[pa.Array, NDArray[np.int32], int]] = {}
 
     def ids_of(self, dictionary: pa.Array) -> NDArray[np.int32]:
         """-1 for a text that is not wanted, and in one more entry at the end."""
-        if id(dictionary) not in self._by_dictionary:
+        return self._known(dictionary)[1]
+
+    def wanted_in(self, dictionary: pa.Array) -> int:
+        return self._known(dictionary)[2]
+
+    def _known(self, dictionary: pa.Array) -> tuple[pa.Array, NDArray[np.int32], int]:
+        if (known := self._by_dictionary.get(id(dictionary))) is None:
             ids = [self._ids[text] if text in self._ids else self.add(text) for text in dictionary.to_pylist()]
-            self._by_dictionary[id(dictionary)] = dictionary, np.array([*ids, -1], np.int32)
-        return self._by_dictionary[id(dictionary)][1]
+            known = dictionary, np.array([*ids, -1], np.int32), len(ids) - ids.count(-1)
+            self._by_dictionary[id(dictionary)] = known
+        return known
 
     def add(self, text: str) -> int:
         if text not in self._ids:

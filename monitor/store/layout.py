@@ -26,6 +26,8 @@ ALERTS_FILE = "alerts.jsonl"
 HEARTBEAT_FILE = "heartbeat.json"
 #: An empty file for each alert that some rank has taken to the webhook.
 POSTED_FOLDER = "posted"
+#: In it, a folder for each job, with an empty file for each step that has an alert.
+ALERTED_FOLDER = "alerted"
 #: The TensorBoard run of all ranks together.
 MERGED_FOLDER = "merged"
 SEGMENT_STEPS = 5000
@@ -40,7 +42,7 @@ _TEXT = pa.dictionary(pa.int32(), pa.string())
 _NAMED_VALUES = pa.schema({"step": pa.int64(), "name": _TEXT, "value": pa.float64()})
 SCHEMAS = {
     # A batch is one step. A key is "kind/name". Uncompressed, with a row's moments side by side, so that
-    # a reader maps the file and touches one page for one name.
+    # a reader touches one page for one name.
     "stats": pa.schema(
         {
             "step": pa.int64(),
@@ -81,6 +83,7 @@ SCHEMAS = {
 }
 
 _SEGMENT = re.compile(r"([a-z]+)\.(\d+)-(\d+)\.(\d+)\.arrows")
+_NUMBER = re.compile(r"0|[1-9][0-9]{0,8}")
 
 
 class RunError(ValueError):
@@ -123,9 +126,12 @@ def attempt_folder(run: Path, rank: int, number: int) -> Path:
 
 def numbered_folders(parent: str | Path, prefix: str) -> dict[int, str]:
     """`rank0`, `rank1` and so on, in order."""
-    pattern = re.compile(rf"{prefix}(0|[1-9][0-9]{{0,8}})")
-    found = ((pattern.fullmatch(entry.name), entry) for entry in os.scandir(parent))
-    return dict(sorted((int(match[1]), entry.path) for match, entry in found if match and entry.is_dir()))
+    found = [
+        (int(match[0]), entry.path)
+        for entry in os.scandir(parent)
+        if entry.name.startswith(prefix) and (match := _NUMBER.fullmatch(entry.name, len(prefix))) and entry.is_dir()
+    ]
+    return dict(sorted(found))
 
 
 def write_manifest(run: Path, rank: int) -> None:

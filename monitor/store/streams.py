@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from monitor.stats.moments import Indices
 from monitor.store.files import append_whole
 from monitor.store.layout import SCHEMAS, SEGMENT_STEPS, Segment
+from monitor.store.repeats import RepeatWriter
 
 
 def as_arrow(numbers: NDArray[Any]) -> pa.Array:
@@ -57,37 +58,63 @@ class Texts:
         return self.column(self.ids_of(texts))
 
 
+class Pending(NamedTuple):
+    #: The first. All of a batch's steps must be in one segment.
+    step: int
+    batch: pa.RecordBatch
+    #: See `RepeatWriter.add`.
+    repeated: bytes | None = None
+
+
 class StreamWriter:
-    """Holds batches until `flush`. All of a batch's steps must be in one segment."""
+    """Holds batches until `flush`."""
 
     def __init__(self, table: str) -> None:
-        self.pending: list[pa.RecordBatch] = []
+        self.pending: list[Pending] = []
         self._table = table
         self._parts = 0
         self._segment: Segment | None = None
+        self._path = Path()
+        self._file_bytes = 0
         self._buffer = io.BytesIO()
         self._encoder: pa.ipc.RecordBatchStreamWriter = None
+        self._repeats: RepeatWriter | None = None
 
     def flush(self, folder: Path) -> None:
         pending, self.pending = self.pending, []
-        for _, group in groupby(pending, key=lambda batch: batch.column(0)[0].as_py() // SEGMENT_STEPS):
+        for _, group in groupby(pending, key=lambda each: each.step // SEGMENT_STEPS):
             self._append(folder, list(group))
 
-    def _append(self, folder: Path, batches: list[pa.RecordBatch]) -> None:
-        step = batches[0].column(0)[0].as_py()
+    def finish(self) -> None:
+        """For when the current file gets no more."""
+        if self._repeats is not None:
+            self._repeats.flush()
+
+    def _append(self, folder: Path, batches: list[Pending]) -> None:
+        step = batches[0].step
         # Unset until the write has worked: later batches build on the dictionary in a lost one.
         segment, self._segment = self._segment, None
         is_new = segment is None or not segment.first_step <= step <= segment.last_step
         if segment is None or is_new:
             segment = Segment.around(self._table, step, self._parts)
-            self._parts += 1
-            self._buffer = io.BytesIO()
-            options = pa.ipc.IpcWriteOptions(emit_dictionary_deltas=True)
-            self._encoder = pa.ipc.new_stream(self._buffer, SCHEMAS[self._table], options=options)
-        for batch in batches:
-            self._encoder.write_batch(batch)
+            self._begin(folder / segment.file_name)
+        ends = []
+        for each in batches:
+            self._encoder.write_batch(each.batch)
+            ends.append(self._file_bytes + self._buffer.tell())
         data = self._buffer.getvalue()
         self._buffer.seek(0)
         self._buffer.truncate()
-        append_whole(folder / segment.file_name, data, is_new)
-        self._segment = segment
+        append_whole(self._path, data, is_new)
+        self._segment, self._file_bytes = segment, ends[-1]
+        if self._repeats is not None:
+            for each, end in zip(batches, ends, strict=True):
+                self._repeats.add(each.repeated, end, each.step)
+
+    def _begin(self, path: Path) -> None:
+        self.finish()
+        self._parts += 1
+        self._path, self._file_bytes, self._buffer = path, 0, io.BytesIO()
+        options = pa.ipc.IpcWriteOptions(emit_dictionary_deltas=True)
+        self._encoder = pa.ipc.new_stream(self._buffer, SCHEMAS[self._table], options=options)
+        self._repeats = RepeatWriter(path) if self._table == "stats" else None

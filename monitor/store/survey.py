@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import sys
@@ -70,8 +71,8 @@ class StoredAttempt:
     def last_step(self) -> int:
         """The last that has scalars, which are written after a step's other tables. -1 if none has."""
         for _, entry in reversed(self.files.get("scalars", ())):
-            if steps := self.stream("scalars", entry).last_steps:
-                return min(max(steps), self.superseded_from - 1)
+            if (stream := self.stream("scalars", entry)).last_steps:
+                return min(stream.last_step, self.superseded_from - 1)
         return -1
 
 
@@ -113,9 +114,15 @@ class Surveyor:
         attempt = self._known[identity] = known.get(identity) or _described(folder, rank, description.path)
         attempt.ended_at = entries[layout.ENDED_FILE].stat().st_mtime if layout.ENDED_FILE in entries else None
         attempt.files, attempt.has_alerts = defaultdict(list), layout.ALERTS_FILE in entries
-        for segment, name in sorted((segment, name) for name in entries if (segment := Segment.parse(name))):
+        for segment, name in _segments_among(frozenset(entries)):
             attempt.files[segment.table].append((segment, entries[name]))
         return attempt
+
+
+@functools.lru_cache(maxsize=16)
+def _segments_among(names: frozenset[str]) -> list[tuple[Segment, str]]:
+    """In order. Most ranks have files of the same names."""
+    return sorted((segment, name) for name in names if (segment := Segment.parse(name)))
 
 
 def _described(folder: str, rank: int, path: str) -> StoredAttempt:

@@ -25,7 +25,8 @@ from monitor.stats.moments import Indices
 from monitor.store import layout
 from monitor.store.extremes import Block, Blocks, block_steps
 from monitor.store.files import append_whole, write_json
-from monitor.store.streams import StreamWriter, Texts, as_arrow
+from monitor.store.repeats import MIN_SKIPPED_BYTES
+from monitor.store.streams import Pending, StreamWriter, Texts, as_arrow
 
 
 class StoreWriter:
@@ -47,15 +48,8 @@ class StoreWriter:
         self._collectives: list[Collective] = []
 
     def write(self, frame: Frame) -> None:
-        if rows := len(frame.key_ids):
-            keys, table = self._texts["stats", "key"], frame.key_table
-            keys.extend([f"{kind}/{name}" for kind, name in table.keys[len(keys) :]])
-            shares = map(as_arrow, table.shares.columns(frame.key_ids))
-            onsets = (np.arange(rows) if frame.onsets is None else frame.onsets).astype(np.int32)
-            moments = pa.FixedSizeListArray.from_arrays(as_arrow(frame.moments.matrix), len(COLUMNS))
-            self._add(
-                "stats", np.full(rows, frame.step), keys.column(frame.key_ids), *shares, as_arrow(onsets), moments
-            )
+        if len(frame.key_ids):
+            self._add_rows(frame)
         for block in self._blocks.add(frame):
             self._add_block(block)
         if frame.notes:
@@ -90,6 +84,7 @@ class StoreWriter:
             raise
 
     def close(self) -> None:
+        self._streams["stats"].finish()
         if self._folder is not None:
             (self._folder / layout.ENDED_FILE).touch()
 
@@ -100,6 +95,18 @@ class StoreWriter:
             lines = "".join(json.dumps(alert.as_json()) + "\n" for alert in self._alerts.values())
             append_whole(path, lines.encode(), is_new=not path.exists())
             self._alerts.clear()
+
+    def _add_rows(self, frame: Frame) -> None:
+        keys, table, rows = self._texts["stats", "key"], frame.key_table, len(frame.key_ids)
+        keys.extend([f"{kind}/{name}" for kind, name in table.keys[len(keys) :]])
+        shares = table.shares.columns(frame.key_ids)
+        onsets = (np.arange(rows) if frame.onsets is None else frame.onsets).astype(np.int32)
+        moments = pa.FixedSizeListArray.from_arrays(as_arrow(frame.moments.matrix), len(COLUMNS))
+        columns = keys.column(frame.key_ids), *map(as_arrow, shares), as_arrow(onsets), moments
+        repeated = None
+        if frame.moments.matrix.nbytes >= MIN_SKIPPED_BYTES // 2:
+            repeated = b"".join(each.astype(np.int32, copy=False).tobytes() for each in (frame.key_ids, *shares))
+        self._add("stats", np.full(rows, frame.step), *columns, repeated=repeated)
 
     def _add_block(self, block: Block) -> None:
         key_ids = block.key_ids()
@@ -142,9 +149,9 @@ class StoreWriter:
                     columns.append(as_arrow(np.array(values, str(field.type))[of_call]))
             self._add("collectives", _column(calls, "step", np.int64), *columns)
 
-    def _add(self, table: str, steps: Indices, *columns: pa.Array) -> None:
+    def _add(self, table: str, steps: Indices, *columns: pa.Array, repeated: bytes | None = None) -> None:
         batch = pa.RecordBatch.from_arrays([as_arrow(steps.astype(np.int64)), *columns], schema=layout.SCHEMAS[table])
-        self._streams[table].pending.append(batch)
+        self._streams[table].pending.append(Pending(int(steps[0]), batch, repeated))
 
     def _write_manifest(self) -> None:
         layout.write_manifest(self._attempt.folder, self._attempt.rank)
