@@ -14,7 +14,7 @@ PEER := $(VENV)/peer
 # Idle OpenMP threads spin, and would take the other worker's core. Tests of threading ask for their own.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-quick lint bench bench-faults clean
+.PHONY: demo test test-quick test-gpu lint bench bench-gpu bench-faults clean
 
 demo: $(VENV)/.package
 	$(BIN)/trainermon demo --steps $(STEPS) --ranks $(RANKS) $(if $(FAULT),--fault $(FAULT)) $(if $(filter 0,$(SERVE)),--no-serve)
@@ -26,6 +26,10 @@ test: lint $(VENV)/.browser
 test-quick: $(VENV)/.dev
 	$(PYTEST) -m "not slow"
 
+test-gpu: $(VENV)/.dev
+	$(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'torch sees no CUDA device')"
+	$(PYTEST) -m gpu
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -34,6 +38,9 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.peer $(VENV)/.browser
 	$(BIN)/python -m benchmarks --peer $(PEER) $(BENCH)
+
+bench-gpu: $(VENV)/.peer
+	$(BIN)/python -m benchmarks.gpu --peer $(PEER) $(BENCH)
 
 bench-faults: $(VENV)/.peer $(VENV)/.dev
 	$(BIN)/python -m benchmarks.faults --peer $(PEER) $(BENCH)

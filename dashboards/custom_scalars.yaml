@@ -15,4 +15,7 @@ Layers:
   Update norms: ['^update\.norm/']
 System:
   Memory in bytes: ['^system/(workers_)?rss_bytes$']
+  GPU memory in bytes: ['^system/device_(peak_|reserved_)?bytes$']
+  GPU utilisation in percent: ['^system/device_utilization_percent$']
+  GPU throttling: ['^system/device_(throttled|power_capped)$']
   CPU in percent of a core: ['^system/(workers_)?cpu_percent$']

@@ -25,6 +25,7 @@ from monitor.probes import PROBES
 from monitor.probes.manual import ManualProbe
 from monitor.pulse import Pulse
 from monitor.recording import Recorder, Writer
+from monitor.recording.accounts import FIXED
 from monitor.recording.frames import PendingStep
 from monitor.records import Attempt
 from monitor.sinks import SINKS
@@ -104,6 +105,7 @@ class Attachment:
                 PROBES[name](self._config).attach(self._target, self.recorder, stack)
             except Exception as error:
                 self._notes.failure(name, error)
+            self.recorder.account = self.recorder.accounts[FIXED]
         self._steps.attach(stack)
         if self._config.alerts.stop_on:
             self.recorder.between_steps = self._stop_if_asked

@@ -77,7 +77,8 @@ class Pulse:
     def _beat(self) -> Heartbeat:
         attempt, recorder, now = self._attempt, self._recorder, time.monotonic()
         groups = [list(calls) for calls in list(recorder.recent_collectives.values())]
-        progress = recorder.step, recorder.hook_seconds, [calls[-1].order for calls in groups if calls]
+        spent = recorder.hook_seconds + sum(account.seconds for account in list(recorder.accounts.values()))
+        progress = recorder.step, spent, [calls[-1].order for calls in groups if calls]
         if progress != self._progress:
             self._progress, self._progress_at = progress, now
         details = dict(self._ending)

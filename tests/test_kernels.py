@@ -10,12 +10,11 @@ from hypothesis import strategies as st
 
 from monitor.kernels import Kernels, native, reference
 from monitor.stats import STATISTICS, Moments, compute
+from tests.awkward import FLOATS, INTEGERS, filled, strided
 from tests.oracle import assert_row, to_numpy
 
 pytestmark = pytest.mark.usefixtures("two_threads")
 
-FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
-INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
 C, TORCH = Kernels(1e-8), Kernels(1e-8, use_native=False)
 
 
@@ -44,29 +43,6 @@ def check(tensor, scale=1.0):
     assert_row(theirs, to_numpy(tensor) / scale)
 
 
-@st.composite
-def filled(draw, count, dtype):
-    generator = np.random.default_rng(draw(st.integers(0, 2**32)))
-    if not dtype.is_floating_point:
-        return torch.from_numpy(generator.integers(-(2**40), 2**40, count) * generator.integers(0, 2, count)).to(dtype)
-    reach = {torch.float16: 4, torch.float64: 290}.get(dtype, 37)
-    magnitude = 10.0 ** draw(st.sampled_from([0, 0, -8, -reach, reach]) | st.integers(-reach, reach))
-    values = generator.standard_normal(count)
-    shape = draw(st.sampled_from(["normal", "offset", "constant", "relu", "two values", "drifting", "outlier"]))
-    values = {
-        "normal": values,
-        "offset": 1 + values * 10.0 ** -draw(st.integers(1, 7)),
-        "constant": np.full(count, 0.7),
-        "relu": np.maximum(values, 0),
-        "two values": np.where(values > 0, 0.1, -0.3),
-        "drifting": values * np.logspace(0, -30, count),
-        "outlier": np.where(np.arange(count) == count // 3, 1, values * 1e-12),
-    }[shape] * magnitude
-    for special in draw(st.lists(st.sampled_from([math.nan, math.inf, -math.inf, -0.0]), max_size=3)):
-        values[generator.random(count) < draw(st.sampled_from([1e-4, 0.01, 0.5, 1]))] = special
-    return torch.from_numpy(values).to(dtype)
-
-
 EDGES = [edge + offset for edge in (8, 16, 32, 4096, 16384, 32768, 65536) for offset in (-1, 0, 1)]
 
 
@@ -88,12 +64,8 @@ def test_any_length_at_any_alignment(dtype, data):
 @settings(max_examples=60)
 @given(data=st.data())
 def test_any_strides(dtype, data):
-    sizes = data.draw(st.lists(st.integers(0, 7), max_size=3)) + data.draw(st.lists(st.integers(1, 600), max_size=1))
-    sizes = data.draw(st.permutations(sizes))
-    strides = [data.draw(st.sampled_from([0, 1, 1, 2, 3, *sizes, 601])) for _ in sizes]
-    offset = data.draw(st.integers(0, 9))
-    extent = offset + 1 + sum(max(size - 1, 0) * stride for size, stride in zip(sizes, strides, strict=True))
-    check(data.draw(filled(extent, dtype)).as_strided(sizes, strides, offset))
+    values, layout = data.draw(strided(dtype))
+    check(values.as_strided(*layout))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

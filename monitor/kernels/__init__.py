@@ -1,7 +1,9 @@
-"""Tensor in, rows of moments out: in C on the CPU, and in torch operations anywhere."""
+"""Tensor in, rows of moments out: in C on the CPU, in Triton on CUDA, and in torch operations anywhere."""
 
+from monitor.kernels.clock import Stretch
+from monitor.kernels.device_rows import DeviceRows
 from monitor.kernels.selection import Block, Kernels, Sample, Value
 from monitor.kernels.transfer import Transfer
 from monitor.kernels.unpacking import Unmeasurable
 
-__all__ = ["Block", "Kernels", "Sample", "Transfer", "Unmeasurable", "Value"]
+__all__ = ["Block", "DeviceRows", "Kernels", "Sample", "Stretch", "Transfer", "Unmeasurable", "Value"]

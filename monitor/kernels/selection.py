@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
+import warnings
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,13 +14,15 @@ import torch
 from torch import Tensor
 
 from monitor import torch_private
-from monitor.kernels import native, reference
+from monitor.kernels import native, reference, streams
+from monitor.kernels.device_rows import DeviceRows
+from monitor.kernels.on_gpu import GpuKernel, GpuSample
 from monitor.kernels.sampling import sample_grid, sample_of
 from monitor.kernels.unpacking import Unmeasurable, plain_pieces
 from monitor.stats.moments import COUNTS
 
-#: Rows of moments: float64 bytes from the C kernel, or a matrix that is still on its device.
-Block = bytes | Tensor
+#: Rows of moments: float64 bytes from the C kernel, or still on a device, from Triton or from torch operations.
+Block = bytes | DeviceRows | Tensor
 #: A number on the host, or a 0-d tensor that is still on its device.
 Value = float | Tensor
 FINGERPRINT_SAMPLE = 4096
@@ -34,14 +37,16 @@ class Sample:
     native_positions: list[int]
     native_copy: bytes
     other_copies: dict[int, Tensor]
+    gpu_copies: Sequence[GpuSample] = ()
 
 
 class Kernels:
-    """The C kernel for CPU tensors, where it is built and wanted, and torch operations for the rest."""
+    """The C kernel for CPU tensors and Triton for CUDA ones, where they work and are wanted. Else torch operations."""
 
-    def __init__(self, eps: float, use_native: bool = True) -> None:
+    def __init__(self, eps: float, use_native: bool = True, say: Callable[[str], object] = warnings.warn) -> None:
         self.is_native = use_native and native.IS_BUILT
         self._eps = max(eps, math.ulp(0))
+        self.gpu = GpuKernel(self._eps, say) if use_native else None
         #: The row of `tensor / scale` if the C kernel can take the tensor as it is, else None. Runs no Python code.
         self.measure_plain: Callable[[Tensor, Value], bytes | None] = lambda tensor, scale: None
         if self.is_native:
@@ -57,6 +62,8 @@ class Kernels:
             return row
         with torch_private.unobserved():
             pieces = plain_pieces(tensor)
+            if self.gpu is not None and len(pieces) == 1 and (rows := self.gpu.measure(pieces[0], scale)):
+                return rows
             block, others = self.measure_many(pieces, scale)
             if not others:
                 return block
@@ -74,6 +81,8 @@ class Kernels:
 
     @staticmethod
     def share(hits: Tensor, count: int) -> Block:
+        if hits.is_cuda:
+            streams.note_current(hits.get_device())
         with torch_private.unobserved():
             return reference.share(hits, count)
 
@@ -112,9 +121,13 @@ class Kernels:
         native_copy, others = b"", list(range(len(tensors)))
         if self.is_native:
             native_copy, others = native.kernel.copy(list(tensors), limit, torch.get_num_threads())
-        other_copies = {i: copy for i in others if (copy := _copy_sample(tensors[i], limit)) is not None}
+        if not others:
+            return Sample(tensors, limit, list(range(len(tensors))), native_copy, {})
+        gpu_copies = self.gpu.sample(tensors, limit) if self.gpu is not None else []
+        left = sorted(set(others).difference(*(each.positions for each in gpu_copies)))
+        other_copies = {i: copy for i in left if (copy := _copy_sample(tensors[i], limit)) is not None}
         positions = sorted(set(range(len(tensors))).difference(others))
-        return Sample(tensors, limit, positions, native_copy, other_copies)
+        return Sample(tensors, limit, positions, native_copy, other_copies, gpu_copies)
 
     def changes(self, sample: Sample) -> list[tuple[list[int], Block]]:
         """The positions and rows of the change since `sample`, with counts scaled up to whole tensors."""
@@ -124,6 +137,9 @@ class Kernels:
             threads = torch.get_num_threads()
             rows, _ = native.kernel.measure_change(tensors, sample.limit, sample.native_copy, self._eps, threads)
             blocks.append((sample.native_positions, rows))
+        for copy in sample.gpu_copies:
+            if self.gpu is not None and (launched := self.gpu.measure_changes(sample.tensors, copy)):
+                blocks.append((copy.positions, launched))
         with torch_private.unobserved():
             for position, before in sample.other_copies.items():
                 piece = _only_piece(sample.tensors[position])

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from monitor import torch_private
+from monitor.kernels import streams
 from monitor.stats import Column
 
 
@@ -21,22 +24,49 @@ class Transfer:
         for position, tensor in enumerate(tensors):
             positions[tensor.device].append(position)
         self._sizes = np.array([tensor.numel() for tensor in tensors])
-        self._copies: list[tuple[list[int], Tensor, torch.Event | None]] = []
-        for device, group in positions.items():
-            with torch_private.unobserved():
-                joined = torch.cat([tensors[position].flatten() for position in group])
-                # Other backends have no event that would say when the copy is done.
-                has_events = device.type in ("cuda", "xpu")
-                copy = joined.to("cpu", non_blocking=has_events)
-            done = torch.get_device_module(device).current_stream(device).record_event() if has_events else None
-            self._copies.append((group, copy, done))
+        with torch_private.unobserved():
+            self._copies = [
+                (device, group, *_start_copy([tensors[position] for position in group], device))
+                for device, group in positions.items()
+            ]
+
+    def has_arrived(self) -> bool:
+        for device, _, _, done in self._copies:
+            with _beside_training(device):
+                if done is not None and not done.query():
+                    return False
+        return True
 
     def wait(self) -> list[Column]:
         """The tensors' values, flattened, in their first order."""
         arrays: dict[int, Column] = {}
-        for group, copy, done in self._copies:
+        for device, group, copy, done in self._copies:
             if done is not None:
-                done.synchronize()
+                with _beside_training(device):
+                    done.synchronize()
             parts = np.split(copy.numpy().astype(np.float64), np.cumsum(self._sizes[group])[:-1])
             arrays.update(zip(group, parts, strict=True))
         return [arrays[position] for position in range(len(arrays))]
+
+
+def _start_copy(tensors: list[Tensor], device: torch.device) -> tuple[Tensor, Any]:
+    """The copy on the host, and the event after which it is valid."""
+    if device.type == "cuda":
+        with streams.after_all_results(device.index) as stream:
+            for tensor in tensors:
+                tensor.record_stream(stream)
+            copy = _joined(tensors).to("cpu", non_blocking=True)
+            # A blocking event lets its waiter sleep. The usual kind spins, and takes a core from the data loader.
+            return copy, stream.record_event(torch.cuda.Event(blocking=True))
+    # Other backends have no event that would say when the copy is done.
+    has_events = device.type == "xpu"
+    copy = _joined(tensors).to("cpu", non_blocking=has_events)
+    return copy, torch.get_device_module(device).current_stream(device).record_event() if has_events else None
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+def _beside_training(device: torch.device) -> AbstractContextManager[None]:
+    return streams.beside_training(device.index) if device.type == "cuda" else nullcontext()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from monitor import torch_private
+from monitor.kernels import streams
 
 _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
@@ -38,8 +39,10 @@ def plain_pieces(tensor: Tensor) -> list[Tensor]:
         raise Unmeasurable("meta tensors")
     if torch_private.is_transformed(tensor):
         raise Unmeasurable("tensors inside torch.func transforms")
-    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise Unmeasurable("tensors inside CUDA graphs")
+    if tensor.is_cuda:
+        if streams.is_capturing():
+            raise Unmeasurable("tensors inside CUDA graphs")
+        streams.note_current(tensor.get_device())
     if tensor.is_quantized or tensor.is_mkldnn:
         raise Unmeasurable("quantized and MKL-DNN tensors")
     tensor = tensor.detach()

@@ -61,6 +61,7 @@ class ModuleCalls(CallStack[Call]):
         super().__init__()
         self.has_forward = False
         self._recorder = recorder
+        self._account = recorder.accounts["activations"]
         self._events = events
         self._gradients = gradients
         self._watched: dict[int, WatchedModule] = {}
@@ -72,6 +73,8 @@ class ModuleCalls(CallStack[Call]):
         self._is_following = False
         #: Called before each micro-batch's first call, and may change what is watched.
         self.before_forward: Callable[[], None] = lambda: None
+        #: Called when a pass begins at a wrapper around the model.
+        self.before_wrapper: Callable[[], None] = lambda: None
         #: Whether passes are now the optimizer's own business, as in a line search.
         self.is_paused: Callable[[], bool] = lambda: False
 
@@ -117,6 +120,7 @@ class ModuleCalls(CallStack[Call]):
         if id(module) not in self._watched:
             if id(module) in self._wrappers and not (self._wrapper_entered_at or self._running.calls):
                 self._wrapper_entered_at = perf_counter()
+                self.before_wrapper()
             return
         started, listener = perf_counter(), None
         try:
@@ -135,7 +139,7 @@ class ModuleCalls(CallStack[Call]):
                     listener(call, args)
         except Exception as error:
             self._recorder.notes.failure(owner_name(listener or self.enter), error)
-        self._recorder.hook_seconds += perf_counter() - started
+        self._account.seconds += perf_counter() - started
 
     def _start_call(self, module: nn.Module, outer: Call | None) -> Call:
         watched = self._watched[id(module)]
@@ -181,7 +185,7 @@ class ModuleCalls(CallStack[Call]):
                 self._keep_if_trained_on(call.rows, output)
         except Exception as error:
             self._recorder.notes.failure(owner_name(listener or self.exit), error)
-        self._recorder.hook_seconds += perf_counter() - started
+        self._account.seconds += perf_counter() - started
 
     def _keep_if_trained_on(self, rows: Rows, output: Any) -> None:
         """Only the graph holds these rows, so they go with it if no backward pass comes."""

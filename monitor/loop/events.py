@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from monitor.kernels import Value
 from monitor.recording import Recorder
+from monitor.recording.accounts import Account
 
 Arguments = ParamSpec("Arguments")
 
@@ -26,19 +27,20 @@ class Event(Generic[Arguments]):
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._listeners: list[Callable[Arguments, None]] = []
+        self._listeners: list[tuple[Callable[Arguments, None], Account]] = []
 
     def subscribe(self, listener: Callable[Arguments, None]) -> None:
-        self._listeners.append(listener)
+        self._listeners.append((listener, self._recorder.account))
 
     def emit(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
-        for listener in self._listeners:
-            started = perf_counter()
+        started = perf_counter()
+        for listener, account in self._listeners:
             try:
                 listener(*args, **kwargs)
             except Exception as error:
                 self._recorder.notes.failure(owner_name(listener), error)
-            self._recorder.hook_seconds += perf_counter() - started
+            account.seconds += (now := perf_counter()) - started
+            started = now
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,7 @@ class GradientHooks:
         self.first_nonfinite: Any = None
         self.recorder = recorder
         self.scaling = scaling
+        self._account = recorder.accounts["activations"]
         #: The nodes of views that their maker has vouched for, as other modules may pass them on.
         self._whole_views: set[int] = set()
         #: The latest view that alone can reach its base, by its id and its node's number.
@@ -115,13 +116,14 @@ class GradientHooks:
         try:
             if isinstance(receiver, int):
                 row = recorder.rows.measure(receiver, gradient, self.scaling.scale)
-                if row and not row.startswith(NONE_NONFINITE, NONFINITE_AT) and self.first_nonfinite is None:
+                is_faulty = type(row) is bytes and not row.startswith(NONE_NONFINITE, NONFINITE_AT)
+                if is_faulty and self.first_nonfinite is None:
                     self.first_nonfinite = torch_private.current_node()
             else:
                 receiver()
         except Exception as error:
             recorder.notes.failure("measuring a gradient", error)
-        recorder.hook_seconds += perf_counter() - started
+        self._account.seconds += perf_counter() - started
 
     def _follow_leaf(self, leaf: Tensor, receiver: Receiver) -> None:
         known = self._on_leaves.get((receiver, id(leaf)))

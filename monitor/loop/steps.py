@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from monitor import torch_private
-from monitor.kernels import Value
+from monitor.kernels import Value, streams
 from monitor.loop.events import Backward, Clipping
 from monitor.loop.interception import BACKWARD_PASSES, INTERCEPTION, guarded
 from monitor.loop.scaling import innermost
@@ -131,20 +131,21 @@ class StepTracker:
         target.calls.listen(True)
 
     def before_clipping(self, clipping: Clipping) -> None:
-        if not self.is_trying_weights:
+        if not (self.is_trying_weights or self._is_capturing()):
             self._events.clipping.emit(clipping)
 
     def after_stage_reduction(self) -> None:
         self._events.gradients_reduced.emit(True)
 
     def after_scale(self, scale: Tensor) -> None:
-        self._target.scaling.announce(scale)
+        if not self._is_capturing():
+            self._target.scaling.announce(scale)
 
     def after_unscale(self, optimizer: Any) -> None:
         self._target.scaling.mark_unscaled(innermost(optimizer))
 
     def before_scaler_step(self, optimizer: Any) -> None:
-        if innermost(optimizer) in self._target.optimizers.values():
+        if innermost(optimizer) in self._target.optimizers.values() and not self._is_capturing():
             self._awaited_by_scaler = id(innermost(optimizer))
 
     def after_scaler_step(self, optimizer: Any) -> None:
@@ -166,6 +167,8 @@ class StepTracker:
     def _before_optimizer(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._call is not None:
             self._call.depth += 1
+            return None
+        if self._is_capturing():
             return None
         self._start_call(optimizer)
         # args[0] is the optimizer itself.
@@ -233,7 +236,16 @@ class StepTracker:
 
     def _is_paused(self) -> bool:
         self._abandon_failed_call()
-        return self.is_trying_weights
+        return self.is_trying_weights or self._is_capturing()
+
+    def _is_capturing(self) -> bool:
+        """Nothing runs during a capture, and a replay runs no Python, so there is nothing to follow."""
+        if is_capturing := streams.is_capturing():
+            self.notes.say(
+                "what runs inside a CUDA graph is not recorded, and a step that is replayed whole is not seen at all. "
+                "Keep optimizer.step() outside the graph to record gradients, weights and optimizer state."
+            )
+        return is_capturing
 
     def _abandon_failed_call(self) -> None:
         """An optimizer that raised ran no post-hook. The script has gone on, so that attempt is over."""

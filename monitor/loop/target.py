@@ -77,6 +77,12 @@ class Target:
         """By label, which is empty if there is only one."""
         return {label: found for label, ref in self._optimizers.items() if (found := ref()) is not None}
 
+    @property
+    def cuda_device(self) -> int | None:
+        """That of the first parameter."""
+        first = self.holdings[0].parameter if self.holdings else None
+        return first.get_device() if first is not None and first.is_cuda else None
+
     def modules(self, options: TargetedOptions | None = None) -> list[tuple[str, nn.Module]]:
         """The name and module of each that the config, or `options` in its place, chooses."""
         selection = self.selection(options)

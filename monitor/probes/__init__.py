@@ -9,8 +9,10 @@ from monitor.config import Config
 from monitor.probes.activations import ActivationProbe
 from monitor.probes.awaited import AwaitedProbe
 from monitor.probes.collectives import CollectiveProbe
+from monitor.probes.cost import CostProbe
 from monitor.probes.coverage import CoverageProbe
 from monitor.probes.features import FeatureProbe
+from monitor.probes.gpu import GpuProbe
 from monitor.probes.gradients import GradientProbe
 from monitor.probes.histograms import HistogramProbe
 from monitor.probes.inputs import InputProbe
@@ -42,6 +44,7 @@ def probe(cls: ProbeClass) -> ProbeClass:
 
 # Listeners run in this order. Timing comes last, so that a step's time includes the monitor's own.
 for _builtin in (
+    CostProbe,
     HistogramProbe,
     InputProbe,
     ActivationProbe,
@@ -59,6 +62,7 @@ for _builtin in (
     FeatureProbe,
     OverviewProbe,
     SystemProbe,
+    GpuProbe,
     TimingProbe,
 ):
     PROBES.add(_builtin)

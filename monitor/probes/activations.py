@@ -83,7 +83,7 @@ class Tap:
             row = call.rows.measure(key_ids[0], tensor)
             if (origins := self._origins) is not None:
                 origins.spans.append((self._name, call.first_node, torch_private.next_node_number()))
-                if not (row and row.startswith(NONE_NONFINITE, NONFINITE_AT)):
+                if not (type(row) is bytes and row.startswith(NONE_NONFINITE, NONFINITE_AT)):
                     origins.suspect(call, tensor, row)
                 if tensor.dtype is not self._dtype and tensor.is_floating_point():
                     self._dtype = tensor.dtype

@@ -111,7 +111,7 @@ class StepLedger(Ledger):
                     self._recorder.rows.measure(key_ids[min(position, MAX_ROWS_OF_A_CALL)], tensor)
         except Exception as error:
             self.notes.failure("measuring a collective", error)
-        self._recorder.hook_seconds += perf_counter() - started
+        self._schedule.account.seconds += perf_counter() - started
 
     def _keys(self, flight: Flight, site: str, side: str, tensors: int) -> list[int]:
         key_ids = self._key_ids[flight.operation.name, site, side]

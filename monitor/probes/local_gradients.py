@@ -85,7 +85,7 @@ class LocalGradientProbe:
                     self._rows.measure(key_id, gradient, target.scaling.scale)
         except Exception as error:
             self._recorder.notes.failure(type(self).__name__, error)
-        self._recorder.hook_seconds += perf_counter() - started
+        self._schedule.account.seconds += perf_counter() - started
 
     def _after_backward(self, backward: Backward) -> None:
         holdings = self._target.holdings

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from monitor import torch_private
+from monitor.kernels import DeviceRows
 from monitor.loop import Backward, Call, Target
 from monitor.recording import Recorder
 from monitor.recording.signals import SUSPECT_INPUT
@@ -42,8 +43,8 @@ class NonfiniteOrigins:
         target.events.backward_ended.subscribe(self._after_backward)
         target.events.step_started.subscribe(self._measured.clear)
 
-    def suspect(self, call: Call, output: Tensor, row: bytes | None) -> None:
-        if row is not None:
+    def suspect(self, call: Call, output: Tensor, row: bytes | DeviceRows | None) -> None:
+        if isinstance(row, bytes):
             # Only where a stretch of faulty outputs begins. The calls around it may have got the fault as input.
             has_nans = bool(Moments.from_bytes(row).nans[0])
             is_first = len(self.spans) < 2 or self.spans[-2] is not self._last_faulty or has_nans > self._had_nans
@@ -52,18 +53,22 @@ class NonfiniteOrigins:
                 if each.watched is not None and each.watched.name not in self._measured:
                     self._measured.add(each.watched.name)
                     self._measure_input(each, output)
-        elif not output.is_cpu:
-            # A device cannot be asked without a wait, so every input is measured that is not the last output.
+        elif row is not None or not output.is_cpu:
+            # A device cannot be asked without a wait, so it gets every input that is not the last output.
             last, self._last_output = self._last_output, id(output)
             if call.args and id(call.args[0]) != last and not torch_private.own_children(call.module):
-                self._measure_input(call, output)
+                self._measure_input(call, output, row)
 
-    def _measure_input(self, call: Call, output: Tensor) -> None:
+    def _measure_input(self, call: Call, output: Tensor, only_if: DeviceRows | None = None) -> None:
         tensors = [each for each in call.args if isinstance(each, Tensor)]
         tensor = next((each for each in tensors if each.is_floating_point()), tensors[0] if tensors else None)
         # An input that was overwritten says nothing.
         if tensor is not None and tensor is not output and call.rows is not None and call.watched is not None:
-            call.rows.measure(self._recorder.key(SUSPECT_INPUT, call.watched.name, False), tensor)
+            key_id = self._recorder.key(SUSPECT_INPUT, call.watched.name, False)
+            if only_if is None:
+                call.rows.measure(key_id, tensor)
+            else:
+                call.rows.measure_if_faulty(key_id, tensor, only_if)
 
     def _after_backward(self, backward: Backward) -> None:
         if backward.first_nonfinite is not None and (found := self._trace(backward.roots, backward.first_nonfinite)):

@@ -107,7 +107,8 @@ class SetupProbe:
             state("narrow", named.name, parameter.dtype in (torch.bfloat16, torch.float16))
             state("beta2", named.name, beta2)
             state("eps", named.name, eps)
-        state("asynchronous", "", any(not parameter.is_cpu for parameter in self._parameters))
+        # On CUDA, phases are timed by the device itself.
+        state("asynchronous", "", any(not (each.is_cpu or each.is_cuda) for each in self._parameters))
 
 
 def _settings_of(group: dict[str, Any]) -> tuple[bool, float, float]:

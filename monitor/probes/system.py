@@ -9,7 +9,6 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 import psutil
-import torch
 
 from monitor.config import Config
 from monitor.loop import Target
@@ -49,19 +48,7 @@ class SystemProbe:
         self._workers: dict[psutil.Process, psutil.Process] = {}
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
-        self._target, self._recorder, self._schedule = target, recorder, recorder.schedule(self._options)
-        recorder.sample_on_writer(self._schedule, self._sample)
-        target.events.step_ending.subscribe(self._measure_device)
-
-    def _measure_device(self, is_finished: bool) -> None:
-        """Always at the same point of a step. These are the allocator's own counts, so nothing waits for the device."""
-        recorder, holdings = self._recorder, self._target.holdings
-        if self._schedule.due and recorder.step % MEMORY_STEPS == 0 and holdings and holdings[0].parameter.is_cuda:
-            device = holdings[0].parameter.device
-            used = torch.cuda.memory_allocated(device)
-            recorder.rows.set("system/device_bytes", used)
-            recorder.rows.set("system/device_free_bytes", torch.cuda.get_device_properties(device).total_memory - used)
-            recorder.rows.signal("memory/device", used)
+        recorder.sample_on_writer(recorder.schedule(self._options), self._sample)
 
     def _sample(self) -> dict[str, float]:
         (then, cpu_then), (now, cpu_now) = self._cpu_mark, (time.monotonic(), time.process_time())

@@ -1,72 +1,93 @@
-"""Where a step's time goes, by the host's clock, and how much of it is the monitor's."""
+"""Where a step's time goes: by CUDA events for a model on a GPU, and otherwise by the host's clock."""
 
 from __future__ import annotations
 
 from contextlib import ExitStack
 from time import perf_counter
+from typing import NamedTuple
 
+import torch
 from torch.optim import Optimizer
 
 from monitor.config import Config
-from monitor.kernels import Value
+from monitor.kernels import Stretch, Value, clock, streams
 from monitor.loop import Backward, Target
 from monitor.recording import Recorder
+
+
+class _Moment(NamedTuple):
+    on_host: float
+    device: int | None = None
+    event: torch.cuda.Event | None = None
+
+    def until(self, later: _Moment) -> float | Stretch:
+        if self.device is None or self.device != later.device or self.event is None or later.event is None:
+            return later.on_host - self.on_host
+        return Stretch(self.device, self.event, later.event)
 
 
 class TimingProbe:
     """Each stretch of time is named by the event that ends it. Evaluation counts only in the whole step."""
 
     def __init__(self, config: Config) -> None:
-        self._mark = self._step_mark = self._stepped_at = perf_counter()
         self._has_forward = False
         self._has_backward = False
-        self._cost_mark = (0.0, 0.0)
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
-        self._recorder, self._calls = recorder, target.calls
+        self._recorder, self._target = recorder, target
+        self._mark = self._step_mark = self._stepped_at = self._entered_at = self._backward_at = self._now()
+        target.calls.before_wrapper = self._before_wrapper
         target.events.evaluated.subscribe(self._after_evaluation)
         target.events.forward_started.subscribe(self._before_forward)
+        target.events.backward_started.subscribe(self._before_backward)
         target.events.backward_ended.subscribe(self._after_backward)
         target.events.optimizer_ended.subscribe(self._after_optimizer)
         target.events.step_ending.subscribe(self._before_step_ends)
 
-    def _lap(self, phase: str | None, now: float) -> None:
+    def _now(self, on_host: float | None = None) -> _Moment:
+        on_host = on_host or perf_counter()
+        if (device := self._target.cuda_device) is None or streams.is_capturing():
+            return _Moment(on_host)
+        return _Moment(on_host, device, clock.mark(device))
+
+    def _lap(self, phase: str | None, now: _Moment) -> None:
         if phase is not None:
-            self._recorder.rows.add(f"overview/{phase}_seconds", now - self._mark)
+            self._recorder.rows.add_seconds(f"overview/{phase}_seconds", self._mark.until(now))
         self._mark = now
+
+    def _before_wrapper(self) -> None:
+        self._entered_at = self._now()
 
     def _after_evaluation(self) -> None:
         # Once a step is under way, a no_grad pass is part of it: a teacher's, or a line search's.
         if not (self._has_forward or self._has_backward):
-            self._lap(None, perf_counter())
+            self._lap(None, self._now())
 
     def _before_forward(self) -> None:
-        self._lap("data_wait", max(self._mark, self._calls.pass_started_at))
+        started_at = max(self._mark.on_host, self._target.calls.pass_started_at)
+        self._lap("data_wait", self._entered_at if self._entered_at.on_host >= started_at else self._now(started_at))
         self._has_forward = True
 
+    def _before_backward(self) -> None:
+        self._backward_at = self._now()
+
     def _after_backward(self, backward: Backward) -> None:
-        self._lap("forward" if self._has_forward else None, backward.started_at)
-        self._lap("backward", perf_counter())
+        self._lap("forward" if self._has_forward else None, self._backward_at)
+        self._lap("backward", self._now())
         self._has_forward, self._has_backward = False, True
 
     def _after_optimizer(self, optimizer: Optimizer, skipped: Value) -> None:
-        self._lap("optimizer", now := perf_counter())
+        self._lap("optimizer", now := self._now())
         self._has_forward = self._has_backward = False
         self._stepped_at = now
 
     def _before_step_ends(self, is_finished: bool) -> None:
         if not is_finished:
             return
-        recorder, now = self._recorder, perf_counter()
         if self._has_forward or self._has_backward:
             # One optimizer has run twice, and only now is it clear that the step ended with its last run.
-            now = max(self._stepped_at, self._step_mark)
+            now = max(self._stepped_at, self._step_mark, key=lambda moment: moment.on_host)
         else:
-            self._lap("optimizer", now)
-        seconds, self._step_mark = now - self._step_mark, now
-        costs = recorder.hook_seconds, recorder.writer_seconds
-        in_hooks, in_writer = (total - before for total, before in zip(costs, self._cost_mark, strict=True))
-        self._cost_mark = costs
-        recorder.rows.set("overview/step_seconds", seconds)
-        if seconds > in_hooks:
-            recorder.rows.set("overview/monitor_overhead", (in_hooks + in_writer) / (seconds - in_hooks))
+            self._lap("optimizer", now := self._now())
+        self._recorder.rows.add_seconds("overview/step_seconds", self._step_mark.until(now))
+        self._step_mark = now

@@ -29,6 +29,8 @@ class PendingStep:
     samplers: Sequence[Callable[[], Mapping[str, float]]] = ()
     collectives: tuple[Collective, ...] = ()
     facts: Mapping[str, float] = field(default_factory=dict)
+    #: The scalars that say what the monitor cost.
+    costs: Callable[[Measurements], Mapping[str, float]] | None = None
 
     @property
     def size(self) -> int:
@@ -60,6 +62,9 @@ def build_frame(
     if "overview/skipped" in measured.sums:
         # A sum over optimizers and devices.
         totals["overview/skipped"] = float(measured.sums["overview/skipped"] > 0)
+
+    if pending.costs is not None:
+        totals |= pending.costs(measured)
 
     scalars = {**measured.sums, **totals, **sampled, **measured.values}
     signals = {tag[len(SIGNAL) :]: scalars.pop(tag) for tag in list(scalars) if tag.startswith(SIGNAL)}

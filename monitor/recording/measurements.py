@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from monitor.kernels import Block, Transfer, Value
+from monitor.kernels import Block, DeviceRows, Stretch, Transfer, Value
+from monitor.kernels.device_rows import Windows
 from monitor.stats import COLUMNS, Column, Moments
 from monitor.stats.moments import Indices
 
@@ -28,6 +31,11 @@ class Measurements:
     #: As in `Frame`, and the number of measurements that they count among.
     onsets: Indices | None
     span: int
+    #: The time that the Triton kernel took, under the first key of each launch.
+    device_seconds: dict[int, float] = field(default_factory=dict)
+
+    def has_arrived(self) -> bool:
+        return True
 
     def wait(self) -> Measurements:
         return self
@@ -52,6 +60,8 @@ def combine(parts: Sequence[Measurements | InTransit]) -> Measurements:
         combined.values.update(part.values)
         for tag, value in part.sums.items():
             combined.sums[tag] = combined.sums.get(tag, 0.0) + value
+        for key_id, seconds in part.device_seconds.items():
+            combined.device_seconds[key_id] = combined.device_seconds.get(key_id, 0.0) + seconds
         for key_id, counts in part.histograms.items():
             combined.histograms[key_id] = combined.histograms.get(key_id, 0) + counts
     return combined
@@ -63,16 +73,19 @@ class InTransit:
     def __init__(
         self,
         blocks: list[tuple[Sequence[int], Block]],
-        scalars: list[tuple[str, Value, bool]],
+        scalars: list[tuple[str, Value | Stretch, bool]],
         histograms: list[tuple[int, Tensor]],
     ) -> None:
         self._key_ids = [key_ids for key_ids, _ in blocks]
-        self._blocks = [block if type(block) is bytes else None for _, block in blocks]
-        self._scalars = [(tag, value if type(value) is float else None, adds) for tag, value, adds in scalars]
+        #: The type stands in for a block that is on its way.
+        self._blocks = [block if type(block) is bytes else type(block) for _, block in blocks]
+        self._scalars = [(tag, None if isinstance(value, Tensor) else value, adds) for tag, value, adds in scalars]
         self._histogram_ids = [key_id for key_id, _ in histograms]
         on_devices = [value for _, value, _ in scalars if isinstance(value, Tensor)]
         on_devices += [counts for _, counts in histograms]
-        if None in self._blocks:
+        self._windows = Windows()
+        if set(map(type, self._blocks)) - {bytes}:
+            on_devices += self._windows.cut([block for _, block in blocks if type(block) is DeviceRows])
             on_devices += [block for _, block in blocks if isinstance(block, Tensor)]
         self._transfer = Transfer(on_devices) if on_devices else None
 
@@ -81,12 +94,19 @@ class InTransit:
         """About how many rows' worth of memory this holds."""
         return sum(map(len, self._key_ids)) + len(self._scalars) + 512 * len(self._histogram_ids)
 
+    def has_arrived(self) -> bool:
+        if self._transfer is not None and not self._transfer.has_arrived():
+            return False
+        return all(value.is_over() for _, value, _ in reversed(self._scalars) if isinstance(value, Stretch))
+
     def wait(self) -> Measurements:
         arrived = iter(self._transfer.wait() if self._transfer else ())
         sums: dict[str, float] = {}
         values: dict[str, float] = {}
         for tag, known, adds in self._scalars:
             value = float(next(arrived)[0]) if known is None else known
+            if isinstance(value, Stretch):
+                value = value.seconds()
             if adds:
                 sums[tag] = sums.get(tag, 0.0) + value
             else:
@@ -94,9 +114,17 @@ class InTransit:
         histograms: dict[int, Column] = {}
         for key_id in self._histogram_ids:
             histograms[key_id] = histograms.get(key_id, 0) + next(arrived)
-        rows = b"".join([next(arrived).tobytes() if block is None else block for block in self._blocks])
+        launches, device_seconds = iter(self._windows.split(arrived)), defaultdict[int, float](float)
+        blocks: list[Any] = self._blocks.copy()
+        for position, block in enumerate(blocks if self._transfer else ()):
+            if block is DeviceRows:
+                blocks[position], seconds = next(launches)
+                device_seconds[self._key_ids[position][0]] += seconds
+            elif type(block) is not bytes:
+                blocks[position] = next(arrived).tobytes()
+        rows = b"".join(blocks)
         key_ids = np.fromiter(chain.from_iterable(self._key_ids), np.int32, len(rows) // (8 * len(COLUMNS)))
         parts = Moments.from_bytes(rows)
         merged_ids, merged = parts.merged_by(key_ids)
         onsets = None if merged is parts else parts.first_to_stand_out(key_ids)
-        return Measurements(merged_ids, merged, sums, values, histograms, onsets, len(key_ids))
+        return Measurements(merged_ids, merged, sums, values, histograms, onsets, len(key_ids), device_seconds)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 from torch import Tensor
@@ -13,12 +13,16 @@ from torch import Tensor
 from monitor.config import Config, ProbeOptions
 from monitor.kernels import Kernels, Value
 from monitor.notes import Notes
+from monitor.recording.accounts import FIXED, Account, section_of
 from monitor.recording.frames import PendingStep
+from monitor.recording.measurements import Measurements
 from monitor.recording.pieces import LocalPieces
 from monitor.recording.rows import Rows
 from monitor.records import FACT, Collective, KeyTable
 
 RECENT_COLLECTIVES = 256
+#: Takes each section's seconds on the training thread, the sections that were due, and the step's results.
+Settlement = Callable[[Mapping[str, float], Collection[str], Measurements], Mapping[str, float]]
 
 
 @dataclass
@@ -28,6 +32,7 @@ class Schedule:
     kinds: Sequence[str]
     every: int | None  # None for a probe that is off
     due: bool = False
+    account: Account = field(default_factory=Account)
 
 
 class Recorder:
@@ -37,7 +42,7 @@ class Recorder:
         self.config = config
         self.notes = notes
         self.step = step
-        self.kernels = Kernels(config.eps, use_native=config.kernel == "auto")
+        self.kernels = Kernels(config.eps, config.kernel == "auto", notes.say)
         self.key_table = KeyTable()
         self.key = self.key_table.id_of
         self.pieces = LocalPieces(self.key_table)
@@ -51,7 +56,13 @@ class Recorder:
         self.backward_collectives = 0
         #: Called once a step has ended, from where an exception reaches the script.
         self.between_steps: Callable[[], None] = lambda: None
-        #: The monitor's own time so far, on the training thread and on the writer thread.
+        #: The monitor's own time in this step, by config section.
+        self.accounts: dict[str, Account] = defaultdict(Account, {FIXED: Account()})
+        #: Whom a new listener's time is charged to: the section of the schedule that its probe has made.
+        self.account = self.accounts[FIXED]
+        #: Set from the writer thread, and followed from the next step on.
+        self.planned_spacings: Mapping[str, int] = {}
+        #: Time on the training thread that no account has, and all of the writer thread's.
         self.hook_seconds = 0.0
         self.writer_seconds = 0.0
 
@@ -61,6 +72,7 @@ class Recorder:
         self._schedules: list[Schedule] = []
         self._samplers: list[tuple[Schedule, Callable[[], Mapping[str, float]]]] = []
         self._settled: Rows | None = None
+        self._settlement: Settlement | None = None
         self._facts: dict[str, float] = {}
         self._new_facts: dict[str, float] = {}
         self._ever_logged: set[str] = set()
@@ -69,11 +81,25 @@ class Recorder:
 
     def schedule(self, options: ProbeOptions | None = None, *kinds: str) -> Schedule:
         """When to measure the given kinds. Without options, the top-level `every` decides."""
+        self.account = self.accounts[section_of(options, self.config)]
+        self.account.kinds.update(kinds)
         options = options or ProbeOptions()
-        schedule = Schedule(kinds, (options.every or self.config.every) if options.enabled else None)
+        every = (options.every or self.config.every) if options.enabled else None
+        schedule = Schedule(kinds, every, account=self.account)
         self._schedules.append(schedule)
         self._update_schedules()
         return schedule
+
+    def every_by_section(self) -> dict[str, int]:
+        """As configured, before any spacing."""
+        return {
+            name: min((each.every for each in self._schedules if each.account is account and each.every), default=1)
+            for name, account in self.accounts.items()
+        }
+
+    def settle_accounts(self, settlement: Settlement) -> None:
+        """Adds the scalars that it returns, on the writer thread, to the step that is ending."""
+        self._settlement = settlement
 
     def sample_on_writer(self, schedule: Schedule, sampler: Callable[[], Mapping[str, float]]) -> None:
         """Adds scalars that are read off the training thread, as each step arrives there."""
@@ -131,9 +157,16 @@ class Recorder:
             self._update_schedules()
         try:
             finish()
+            started = time.perf_counter()
             if self._is_recorded(self.step):
                 self._submit(self._pending_step(has_begun))
+            else:
+                self._close_accounts()
+            self.hook_seconds += time.perf_counter() - started
         finally:
+            if not following:  # else the next step has begun, under the old ones
+                for name, account in self.accounts.items():
+                    account.spacing = self.planned_spacings.get(name, 1)
             self.step += 1
             self.rows = following
             self._logged_in_last_step, self._logged = self._logged, set()
@@ -153,8 +186,18 @@ class Recorder:
         samplers = [sampler for schedule, sampler in self._samplers if schedule.due and has_begun]
         collectives = self.rows.take_collectives(self.step)
         facts, self._new_facts = self._new_facts, {}
-        parts = self.rows.send()
-        return PendingStep(self.step, time.time(), self.key_table, parts, not_due, samplers, collectives, facts)
+        parts, costs = self.rows.send(), self._close_accounts()
+        return PendingStep(self.step, time.time(), self.key_table, parts, not_due, samplers, collectives, facts, costs)
+
+    def _close_accounts(self) -> Callable[[Measurements], Mapping[str, float]] | None:
+        seconds = {name: account.seconds for name, account in self.accounts.items()}
+        seconds[FIXED] += self.hook_seconds
+        self.hook_seconds = 0.0
+        for account in self.accounts.values():
+            account.seconds = 0.0
+        due = {id(schedule.account) for schedule in self._schedules if schedule.due}
+        settlement, self._settlement = self._settlement, None
+        return settlement and partial(settlement, seconds, [n for n, each in self.accounts.items() if id(each) in due])
 
     def _is_recorded(self, step: int) -> bool:
         stop = self._stop_step
@@ -166,5 +209,5 @@ class Recorder:
     def _update_schedules(self) -> None:
         offsets = [step - self.config.start_step for step in self._possible_steps() if self._is_recorded(step)]
         for schedule in self._schedules:
-            every = schedule.every
-            schedule.due = every is not None and any(offset % every == 0 for offset in offsets)
+            every = (schedule.every or 0) * schedule.account.spacing
+            schedule.due = every > 0 and 0 in [offset % every for offset in offsets]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from monitor import torch_private
-from monitor.kernels import Block, Sample, Unmeasurable, Value
+from monitor.kernels import Block, DeviceRows, Sample, Stretch, Unmeasurable, Value
 from monitor.notes import quoted
 from monitor.recording.measurements import InTransit, Measurements, combine
 from monitor.recording.signals import SIGNAL
@@ -38,16 +38,19 @@ class Rows:
         self._kernels = recorder.kernels
         self._earlier: list[Measurements | InTransit] = []
         self._blocks: list[tuple[Sequence[int], Block]] = []
-        self._scalars: list[tuple[str, Value, bool]] = []
+        self._scalars: list[tuple[str, Value | Stretch, bool]] = []
         self._histograms: list[tuple[int, Tensor]] = []
         self._moved_to: Rows | None = None
 
     def __bool__(self) -> bool:
         return bool(self._blocks or self._scalars or self._earlier or self.collectives)
 
-    def measure(self, key_id: int, tensor: Tensor, scale: Value = 1.0) -> bytes | None:
-        """Measures `tensor / scale`. Rows of one key merge. Returns the row if it is already on the host."""
-        if row := self._kernels.measure_plain(tensor, scale):
+    def measure(self, key_id: int, tensor: Tensor, scale: Value = 1.0) -> bytes | DeviceRows | None:
+        """Measures `tensor / scale`. Rows of one key merge. Returns the row if it is on the host, or from Triton."""
+        row: bytes | DeviceRows | None = self._kernels.measure_plain(tensor, scale)
+        if row is None and self._kernels.gpu is not None:
+            row = self._kernels.gpu.measure(tensor, scale)
+        if row is not None:
             self._blocks.append(((key_id,), row))
         elif (measured := self._measure_any(key_id, tensor, scale)) is not None:
             tensor, row = measured
@@ -61,14 +64,20 @@ class Rows:
         if tensors and torch_private.as_distributed(tensors[0]):
             key_ids, tensors = self.local_pieces(key_ids, tensors)
         block, others = self._kernels.measure_many(tensors, scale)
-        if others:
-            for key_id, tensor in zip(key_ids, tensors, strict=True):
-                self.measure(key_id, tensor, scale)
+        if not others:
+            self._add_many(key_ids, tensors, block, scale)
             return
-        self._blocks.append((key_ids, block))
-        for inspector in self._recorder.inspectors:
-            for key_id, tensor in zip(key_ids, tensors, strict=True):
-                inspector(self, key_id, tensor, scale)
+        left = set(range(len(tensors)))
+        for positions, rows in self._kernels.gpu.measure_many(tensors, scale) if self._kernels.gpu else ():
+            self._add_many([key_ids[i] for i in positions], [tensors[i] for i in positions], rows, scale)
+            left.difference_update(positions)
+        for position in sorted(left):
+            self.measure(key_ids[position], tensors[position], scale)
+
+    def measure_if_faulty(self, key_id: int, tensor: Tensor, row: DeviceRows) -> None:
+        """The device reads the tensor only if `row` has a NaN or Inf. Otherwise the new row is empty."""
+        if self._kernels.gpu and (launched := self._kernels.gpu.measure(tensor, 1.0, only_if=row)):
+            self._blocks.append(((key_id,), launched))
 
     def add_share(self, key_id: int, hits: Tensor, count: int) -> None:
         """The row of `count` values of which `hits` are 1 and the rest 0. Its mean is their share."""
@@ -94,6 +103,9 @@ class Rows:
     def add(self, tag: str, value: Value, scale: Value = 1.0) -> None:
         """Adds `value / scale` to a scalar. Only a tensor takes a scale."""
         self._add_scalar(tag, value, scale, adds=True)
+
+    def add_seconds(self, tag: str, seconds: float | Stretch) -> None:
+        self._scalars.append((tag, seconds, True))
 
     def signal(self, name: str, value: Value = 1.0) -> None:
         """Tells the rules something about this step. Values of one name add up."""
@@ -135,8 +147,16 @@ class Rows:
                 taken[position] = replace(call)  # it is still in flight, and may change yet
         return tuple(taken)
 
-    def _measure_any(self, key_id: int, tensor: Tensor, scale: Value) -> tuple[Tensor, bytes | None] | None:
-        """Returns the part of the tensor that was measured, if any was, and its row if that is on the host."""
+    def _add_many(self, key_ids: Sequence[int], tensors: Sequence[Tensor], block: Block, scale: Value) -> None:
+        self._blocks.append((key_ids, block))
+        for inspector in self._recorder.inspectors:
+            for key_id, tensor in zip(key_ids, tensors, strict=True):
+                inspector(self, key_id, tensor, scale)
+
+    def _measure_any(
+        self, key_id: int, tensor: Tensor, scale: Value
+    ) -> tuple[Tensor, bytes | DeviceRows | None] | None:
+        """Returns the part of the tensor that was measured, if any was, and what `measure` returns."""
         if (local := self._recorder.pieces.of(key_id, tensor)) is None:
             return None
         local, is_filled = torch_private.as_awaited(local) or (local, True)
@@ -153,7 +173,7 @@ class Rows:
         if count == 1 and isinstance(block, Tensor) and block.is_cpu and block.dtype == torch.float64:
             with torch_private.unobserved():
                 return local, block.numpy().tobytes()
-        return local, block if type(block) is bytes and count == 1 else None
+        return local, block if count == 1 and not isinstance(block, Tensor) else None
 
     def _measure_late(self, key_id: int, tensor: Tensor, scale: Value) -> None:
         rows = self

@@ -21,7 +21,8 @@ def input_signals(frame: Frame) -> dict[str, float]:
     code = frame.key_table.code_of(SUSPECT_INPUT)
     if code < 0 or math.isfinite(frame.scalars.get("overview/loss", 0) + frame.scalars.get("overview/grad_norm", 0)):
         return {}
-    rows = np.flatnonzero(frame.key_table.kind_codes(frame.key_ids) == code)
+    # A GPU leaves the row empty where the module's output was finite.
+    rows = np.flatnonzero((frame.key_table.kind_codes(frame.key_ids) == code) & (frame.moments.count > 0))
     if not len(counts := (frame.moments.nans + frame.moments.infs)[rows]):
         return {}
     # Where every input is measured, those around the first fault are the ones that tell.

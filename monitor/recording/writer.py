@@ -17,6 +17,7 @@ from monitor.records import Attempt, Frame, Sink
 MAX_QUEUED_ROWS = 1_000_000
 STEP_ROWS = 100
 FLUSH_SECONDS = 1.0
+SHORTEST_POLL_SECONDS, LONGEST_POLL_SECONDS = 0.001, 0.02
 #: A job this quiet may be hung and about to be killed, so its last steps are written in full.
 QUIET_SECONDS, QUIET_STEPS = 30.0, 10
 #: How long `flush` and `close` wait for a writer that gets nowhere.
@@ -106,10 +107,7 @@ class Writer:
             try:
                 item = self._queue.get(timeout=FLUSH_SECONDS)
             except queue.Empty:
-                self._release_newest()
-                if time.monotonic() > self._quiet_at:
-                    self._outlets.write_held_rows()
-                self._flush_sinks()
+                self._while_idle()
                 continue
             if isinstance(item, tuple):
                 with self._outlets.guarded("the writer thread"):
@@ -128,6 +126,21 @@ class Writer:
         self._outlets.close()
         self._stopped.set()
 
+    def _while_idle(self) -> None:
+        self._release_newest()
+        if time.monotonic() > self._quiet_at:
+            self._outlets.write_held_rows()
+        self._flush_sinks()
+
+    def _await_devices(self, pending: PendingStep) -> None:
+        """Asks, and does not block: if a GPU hangs, the steps before this one must still be written."""
+        started = idle_at = time.monotonic()
+        while not all(part.has_arrived() for part in pending.parts):
+            if (now := time.monotonic()) > idle_at + FLUSH_SECONDS:
+                idle_at = now
+                self._while_idle()
+            time.sleep(min(SHORTEST_POLL_SECONDS + (now - started) / 4, LONGEST_POLL_SECONDS))
+
     def _flush_sinks(self) -> None:
         self._outlets.flush()
         self._flush_at = time.monotonic() + FLUSH_SECONDS
@@ -143,6 +156,7 @@ class Writer:
         with self._judged:
             self._judged_before = pending.step
             self._judged.notify()
+        self._await_devices(pending)
         frame = build_frame(pending, sampled, self._has_other_ranks, self._notes.has_failed)
         if self._newest is not None:
             frame = replace(self._newest, scalars={**self._newest.scalars, **frame.scalars})

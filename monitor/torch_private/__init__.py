@@ -42,6 +42,9 @@ view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 forward_hooks: Callable[[nn.Module], object] = operator.attrgetter("_forward_hooks")
 frame_above: Callable[[int], FrameType] = sys._getframe
 is_in_function_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+#: These two are missing from a build without CUDA. The public ones take ten times as long.
+current_raw_stream: Callable[[int], int] = vars(torch._C).get("_cuda_getCurrentRawStream", int)
+current_cuda_device: Callable[[], int] = vars(torch._C).get("_cuda_getDevice", int)
 is_transformed: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 
 

@@ -62,7 +62,7 @@ class AttentionFeatures:
             self._recorder.notes.failure("measuring an attention", error)
         finally:
             self._is_measuring = False
-        self._recorder.hook_seconds += perf_counter() - started
+        self._schedule.account.seconds += perf_counter() - started
 
     def _of_fused(self, arguments: Mapping[str, Any]) -> Figures:
         query, key, mask = arguments["query"], arguments["key"], arguments.get("attn_mask", arguments.get("attn_bias"))

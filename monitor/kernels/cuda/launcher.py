@@ -1,0 +1,177 @@
+"""Launches the Triton programs on the stream that training is using. Nothing here waits for the device."""
+
+from __future__ import annotations
+
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from monitor import torch_private
+from monitor.kernels import streams
+from monitor.kernels.cuda import programs
+from monitor.kernels.cuda.reductions import FLOAT64, TILE, WARPS
+from monitor.kernels.device_rows import ROW_WIDTH, DeviceRows
+from monitor.kernels.sampling import sample_grid
+from monitor.kernels.spans import Span
+
+SLAB_ROWS = 4096
+#: A lane adds up one value of each tile in float32, so more tiles than this in a part would lose digits.
+MAX_TILES = 64
+PROGRAMS_PER_PROCESSOR = 2
+_TILE: int = TILE.value
+
+
+@dataclass(frozen=True)
+class DeviceSample:
+    copy: Tensor
+    limit: int
+    counts: list[int]
+
+
+class _Workspace:
+    """The memory of one stream. It is allocated there, so that the allocator never hands it on too early."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.stream = None if programs.IS_INTERPRETED else torch.cuda.current_stream(device)
+        self._device = device
+        self._taking = threading.Lock()
+        self._taken = self._rows = self._parts = self._tensors = 0
+
+    def take(self, rows: int, parts: int) -> tuple[DeviceRows, int, int]:
+        """Rows for the result, and the addresses of room for the parts' rows and of a zero for each tensor."""
+        with self._taking:
+            if self._taken + rows > self._rows:
+                self._taken, self._rows = 0, max(rows, SLAB_ROWS)
+                self._slab = self._zeros(self._rows, ROW_WIDTH)
+                self._slab_at = self._slab.data_ptr()
+            if parts > self._parts or rows > self._tensors:
+                self._parts, self._tensors = max(2 * parts, self._parts), max(2 * rows, self._tensors)
+                self._scratch = self._zeros(8 * self._parts + self._tensors)
+                self._scratch_at = self._scratch.data_ptr()
+            first = self._taken
+            self._taken = first + rows
+            taken = DeviceRows(self._slab, first, rows, self._slab_at + 8 * ROW_WIDTH * first)
+            return taken, self._scratch_at, self._scratch_at + 64 * self._parts
+
+    def _zeros(self, *shape: int) -> Tensor:
+        with torch_private.unobserved():
+            return torch.zeros(shape, dtype=torch.float64, device=self._device)
+
+
+class Launcher:
+    """Of one device. Under Triton's interpreter that is the CPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._index = device, device.index
+        self._workspaces: dict[int, _Workspace] = {}
+        self._programs = PROGRAMS_PER_PROCESSOR
+        if not programs.IS_INTERPRETED:
+            self._programs *= torch.cuda.get_device_properties(device).multi_processor_count
+        self._measure_tensor, self._measure_list, self._copy_samples = (
+            self._compiled(each) for each in (programs.measure_tensor, programs.measure_list, programs.copy_samples)
+        )
+
+    def measure(self, span: Span, eps: float, scale: float | Tensor, only_if: DeviceRows | None = None) -> DeviceRows:
+        """If `only_if` is finite, nothing is read, and the row is empty."""
+        stream, workspace = self._workspace()
+        part_size = self._part_size(span[2])
+        parts = -(-span[2] // part_size) or 1
+        row, partials, tickets = workspace.take(1, parts)
+        divisor, scale = self._divisor(scale)
+        condition = only_if.address if only_if is not None and only_if.slab is row.slab else 0
+        self._measure_tensor(
+            parts, stream, *span, condition, part_size, _bits(eps), *divisor, row.address, partials, tickets
+        )
+        return row
+
+    def measure_list(self, spans: Sequence[Span], eps: float, scale: float | Tensor) -> DeviceRows:
+        """One launch, for spans without gaps."""
+        return self._measure_table(np.array([span[:4] for span in spans], np.int64), eps, scale)
+
+    def sample(self, spans: Sequence[Span], limit: int) -> DeviceSample:
+        counts = [span[2] for span in spans]
+        with torch_private.unobserved():
+            size = sum(sample_grid(count, limit)[0] for count in counts)
+            sample = DeviceSample(torch.empty(size, dtype=torch.float64, device=self._device), limit, counts)
+        self._copy(spans, sample, as_change=False)
+        return sample
+
+    def measure_changes(self, spans: Sequence[Span], sample: DeviceSample, eps: float) -> DeviceRows:
+        """The spans must have the sample's counts. Uses the sample up."""
+        table = self._copy(spans, sample, as_change=True)
+        codes = np.full(len(table), FLOAT64.value)
+        return self._measure_table(np.column_stack([table[:, 4], codes, table[:, 2], sample.counts]), eps, 1.0)
+
+    def _copy(self, spans: Sequence[Span], sample: DeviceSample, as_change: bool) -> NDArray[np.int64]:
+        table = np.array([(*span[:2], *sample_grid(span[2], sample.limit), 0) for span in spans], np.int64)
+        table[:, 4] = sample.copy.data_ptr() + 8 * (table[:, 2].cumsum() - table[:, 2])
+        uploaded = self._upload(table)
+        self._copy_samples(len(table), self._workspace()[0], uploaded.data_ptr(), int(as_change))
+        return table
+
+    def _measure_table(self, table: NDArray[np.int64], eps: float, scale: float | Tensor) -> DeviceRows:
+        stream, workspace = self._workspace()
+        # Several rounds of programs even out the tensors' sizes.
+        part_size = self._part_size(int(table[:, 2].sum()) // 8)
+        parts = np.maximum(-(-table[:, 2] // part_size), 1)
+        uploaded, all_parts = self._upload(np.column_stack([table, parts.cumsum() - parts, parts])), int(parts.sum())
+        rows, partials, tickets = workspace.take(len(table), all_parts)
+        divisor, scale = self._divisor(scale)
+        arguments = uploaded.data_ptr(), len(table), part_size, _bits(eps), *divisor, rows.address, partials, tickets
+        self._measure_list(all_parts, stream, *arguments)
+        return rows
+
+    def _part_size(self, count: int) -> int:
+        return _TILE * min(-(-count // (_TILE * self._programs)) or 1, MAX_TILES)
+
+    def _divisor(self, scale: float | Tensor) -> tuple[tuple[int, int], float | Tensor]:
+        """The two arguments, and what the caller must keep until it has launched."""
+        if not isinstance(scale, Tensor):
+            return (_bits(scale), 0), scale
+        if scale.dtype is not torch.float64 or scale.device != self._device:
+            with torch_private.unobserved():
+                scale = scale.to(self._device, torch.float64, non_blocking=True)
+        return (0, scale.data_ptr()), scale
+
+    def _workspace(self) -> tuple[int, _Workspace]:
+        stream = 0 if self._index is None else torch_private.current_raw_stream(self._index)
+        workspace = self._workspaces.get(stream) or self._workspaces.setdefault(stream, _Workspace(self._device))
+        if workspace.stream is not None:
+            streams.WRITTEN_ON[self._index, stream] = workspace.stream
+        return stream, workspace
+
+    def _upload(self, table: NDArray[np.int64]) -> Tensor:
+        with torch_private.unobserved():
+            return streams.to_device(torch.from_numpy(table), self._device)
+
+    def _compiled(self, program: Any) -> Callable[..., None]:
+        """Takes the number of programs, the stream and the arguments."""
+        if programs.IS_INTERPRETED:
+            return lambda count, stream, *arguments: program[(count,)](*arguments)
+        with torch.cuda.device(self._device):
+            kernel = program.warmup(*[0] * len(program.arg_names), grid=(1,), num_warps=WARPS)
+            kernel[1, 1, 1]  # loads it on this device
+        return partial(_launch, kernel, self._index)
+
+
+def _launch(kernel: Any, device: int, count: int, stream: int, *arguments: int) -> None:
+    """Going through the compiled kernel spares Triton its look at each argument."""
+    if torch_private.current_cuda_device() == device:
+        kernel[count, 1, 1](*arguments, stream=stream)
+    else:
+        with torch.cuda.device(device):
+            kernel[count, 1, 1](*arguments, stream=stream)
+
+
+@lru_cache(maxsize=16)
+def _bits(value: float) -> int:
+    bits: int = struct.unpack("q", struct.pack("d", value))[0]
+    return bits

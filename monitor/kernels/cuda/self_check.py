@@ -1,0 +1,62 @@
+"""Holds the Triton kernel to the torch-ops kernel, once for each device, before anything relies on it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from monitor import torch_private
+from monitor.kernels import reference, streams
+from monitor.kernels.cuda.launcher import Launcher
+from monitor.kernels.cuda.reductions import TILE
+from monitor.kernels.sampling import sample_of
+from monitor.kernels.spans import Span, span_of
+from monitor.kernels.transfer import Transfer
+from monitor.stats import COLUMNS
+
+_EPS, _SCALE, _LIMIT = 1e-3, 4.0, 1000
+
+
+@functools.cache
+def checked_launcher(device: torch.device) -> Launcher:
+    """Raises if Triton cannot compile for the device, or gets a number wrong. This waits for the device."""
+    launcher = Launcher(device)
+    with torch_private.unobserved():
+        values = torch.from_numpy(np.random.default_rng(0).normal(0.1, 1, 3 * TILE.value + 100))
+        faulty = values.clone()
+        faulty[[5, TILE.value + 5, -1]] = values.new_tensor([math.nan, -math.inf, math.inf])
+        dense = [values.float(), values.bfloat16(), values.half(), values, faulty.float(), (100 * values).long()]
+        gapped = values.float()[: 60 * 70].view(60, 70)
+
+        def cases(on: torch.device) -> list[Tensor]:
+            *moved, matrix = (streams.to_device(each, on) for each in (*dense, gapped))
+            return [*moved, moved[1][3:], matrix[1:, ::3]]
+
+        ours, theirs = cases(device), cases(values.device)
+        found = [launcher.measure(span, _EPS, _SCALE) for span in _spans(ours)]
+        found.append(launcher.measure_list(_spans(ours[:-1]), _EPS, _SCALE))
+        expected = [reference.measure(each, _EPS, _SCALE) for each in theirs + theirs[:-1]]
+
+        sample = launcher.sample(_spans(ours[:1]), _LIMIT)
+        found.append(launcher.measure_changes(_spans(ours[1:2]), sample, _EPS))
+        change = sample_of(theirs[1], _LIMIT).double() - sample_of(theirs[0], _LIMIT).double()
+        expected.append(reference.measure(change, _EPS))
+        expected[-1][:, :4] = (expected[-1][:, :4] * (len(values) / len(change))).round()
+
+        arrived = Transfer([rows.slab[rows.first : rows.first + len(rows), : len(COLUMNS)] for rows in found]).wait()
+        got, wanted = np.concatenate(arrived).reshape(-1, len(COLUMNS)), torch.cat(expected).numpy()
+    if (is_wrong := ~np.isclose(got, wanted, rtol=1e-5, atol=1e-9)).any():
+        row, column = np.argwhere(is_wrong)[0]
+        raise ArithmeticError(
+            f"its self-check gave a {COLUMNS[column]} of {got[row, column]} for {wanted[row, column]}"
+        )
+    return launcher
+
+
+def _spans(tensors: Sequence[Tensor]) -> list[Span]:
+    return [span for span in map(span_of, tensors) if span is not None]

@@ -1,0 +1,116 @@
+"""Sends CUDA tensors to the Triton kernel, for as long as that works on their device."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from monitor.kernels import streams
+from monitor.kernels.device_rows import DeviceRows
+from monitor.kernels.spans import Span, has_no_gaps, span_of
+
+if TYPE_CHECKING:
+    from monitor.kernels.cuda import DeviceSample, Launcher
+
+#: Under Triton's interpreter, the tests make this the CPU.
+DEVICE_TYPE = "cuda"
+
+
+@dataclass(frozen=True)
+class GpuSample:
+    positions: list[int]
+    device: torch.device
+    copy: DeviceSample
+
+
+class GpuKernel:
+    """What it cannot take, it leaves to the torch-ops kernel."""
+
+    def __init__(self, eps: float, say: Callable[[str], object]) -> None:
+        self._eps, self._say = eps, say
+        #: None for a device that is not served.
+        self._launchers: dict[torch.device, Launcher | None] = {}
+
+    def serves(self, device: torch.device) -> bool:
+        """The first time, this compiles the kernel and checks it, which waits for the device."""
+        if device.type != DEVICE_TYPE or streams.is_capturing():
+            return False
+        if device not in self._launchers:
+            self._launchers[device] = None
+            self._launchers[device] = self._attempt(device, _checked_launcher, device)
+        return self._launchers[device] is not None
+
+    def measure(self, tensor: Tensor, scale: float | Tensor, only_if: DeviceRows | None = None) -> DeviceRows | None:
+        launcher = self._launchers.get(device := tensor.device)
+        if launcher is None and not self.serves(device):
+            return None
+        if (span := span_of(tensor)) is None or streams.is_capturing():
+            return None
+        rows: DeviceRows | None = self._attempt(device, self._launcher(device).measure, span, self._eps, scale, only_if)
+        return rows
+
+    def measure_many(self, tensors: Sequence[Tensor], scale: float | Tensor) -> list[tuple[list[int], DeviceRows]]:
+        """The positions and rows of those that it took, in one launch for each device."""
+        launches = [
+            (positions, self._attempt(device, self._launcher(device).measure_list, spans, self._eps, scale))
+            for device, (positions, spans) in self._by_device(tensors).items()
+        ]
+        return [(positions, rows) for positions, rows in launches if rows is not None]
+
+    def sample(self, tensors: Sequence[Tensor], limit: int) -> list[GpuSample]:
+        samples = [
+            GpuSample(positions, device, self._attempt(device, self._launcher(device).sample, spans, limit))
+            for device, (positions, spans) in self._by_device(tensors).items()
+        ]
+        return [sample for sample in samples if sample.copy is not None]
+
+    def measure_changes(self, tensors: Sequence[Tensor], sample: GpuSample) -> DeviceRows | None:
+        """None if the tensors have since been moved or freed."""
+        _, spans = self._by_device([tensors[position] for position in sample.positions]).get(sample.device, ((), ()))
+        if [span[2] for span in spans] != sample.copy.counts:
+            return None
+        measure = self._launcher(sample.device).measure_changes
+        rows: DeviceRows | None = self._attempt(sample.device, measure, spans, sample.copy, self._eps)
+        return rows
+
+    def _launcher(self, device: torch.device) -> Launcher:
+        launcher = self._launchers[device]
+        assert launcher is not None
+        return launcher
+
+    def _by_device(self, tensors: Sequence[Tensor]) -> dict[torch.device, tuple[list[int], list[Span]]]:
+        devices = [tensor.device for tensor in tensors]
+        served = {device for device in set(devices) if self.serves(device)}
+        found: dict[torch.device, tuple[list[int], list[Span]]] = defaultdict(lambda: ([], []))
+        for position, device in enumerate(devices if served else ()):
+            if device in served and (span := span_of(tensors[position])) is not None and has_no_gaps(span):
+                positions, spans = found[device]
+                positions.append(position)
+                spans.append(span)
+        return found
+
+    def _attempt(self, device: torch.device, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except torch.OutOfMemoryError:
+            raise  # torch operations would need more
+        except Exception as error:
+            self._launchers[device] = None
+            reason = next(iter(str(error).strip().splitlines()), "")
+            self._say(
+                f"the Triton kernel does not work on {device} ({type(error).__name__}: {reason}), so its tensors are "
+                "measured with torch operations, which is much slower. Install the Triton that came with this torch, "
+                "and a C compiler, or set `kernel: torch` to accept this."
+            )
+            return None
+
+
+def _checked_launcher(device: torch.device) -> Launcher:
+    from monitor.kernels.cuda import checked_launcher
+
+    return checked_launcher(device)

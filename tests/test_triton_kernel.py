@@ -1,0 +1,161 @@
+"""The Triton kernel against float64 NumPy. Without a GPU, test_triton_builds.py runs this under the interpreter."""
+
+import math
+import os
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from monitor.kernels import DeviceRows, Kernels, on_gpu, selection
+from monitor.recording import measurements
+from monitor.recording.measurements import InTransit
+from monitor.stats import STATISTICS, compute
+from tests.awkward import FLOATS, INTEGERS, filled, strided
+from tests.harness import Function, assert_same_weights, data, mlp, sgd, train
+from tests.oracle import Oracle, assert_row, to_numpy
+
+IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = torch.device("cpu") if IS_INTERPRETED else torch.device("cuda", 0)
+EXAMPLES, LONGEST = (5, 40_000) if IS_INTERPRETED else (60, 6_000_000)
+pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning:triton"), *[pytest.mark.gpu] * (not IS_INTERPRETED)]
+
+
+@pytest.fixture(autouse=True)
+def through_triton(monkeypatch):
+    monkeypatch.setattr(on_gpu, "DEVICE_TYPE", DEVICE.type)
+    if IS_INTERPRETED:  # else the C kernel would take CPU tensors first
+        monkeypatch.setattr(selection, "native", SimpleNamespace(IS_BUILT=False))
+
+
+def kernel(eps=1e-8):
+    return Kernels(eps, say=pytest.fail).gpu
+
+
+def arrived(launch):
+    assert type(launch) is DeviceRows
+    moments = InTransit([(range(len(launch)), launch)], [], []).wait().moments
+    return [{name: compute(name, moments)[row] for name in STATISTICS} for row in range(len(launch))]
+
+
+def check(tensor, scale=1.0):
+    (row,) = arrived(kernel().measure(tensor, scale))
+    assert_row(row, to_numpy(tensor) / float(scale))
+
+
+@pytest.mark.parametrize("dtype", FLOATS + INTEGERS, ids=str)
+@settings(max_examples=EXAMPLES)
+@given(data=st.data())
+def test_any_length_at_any_alignment(dtype, data):
+    edges = [tiles * 8192 + offset for tiles in (1, 2, 3) for offset in (-1, 0, 1, 7)]
+    longest = LONGEST if dtype in FLOATS[:3] else LONGEST // 20
+    count = data.draw(st.sampled_from([each for each in edges if each < longest] or [257]) | st.integers(1, longest))
+    offset = data.draw(st.integers(0, 9))
+    check(data.draw(filled(count + offset, dtype)).to(DEVICE)[offset:])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.bool], ids=str)
+@settings(max_examples=2 * EXAMPLES)
+@given(data=st.data())
+def test_any_strides(dtype, data):
+    values, layout = data.draw(strided(dtype))
+    tensor = values.to(DEVICE).as_strided(*layout)
+    if (launch := kernel().measure(tensor, 1.0)) is None:
+        assert tensor.dim() > 3 or not tensor.numel()
+    else:
+        assert_row(*arrived(launch), tensor)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_the_ends_of_the_range(dtype):
+    info = torch.finfo(dtype)
+    for value in (info.max, info.tiny, info.tiny * info.eps * (2**20 if dtype is torch.float64 else 1)):
+        check(torch.tensor([value, -value, 0, value] * 2050, dtype=dtype, device=DEVICE))
+
+
+def test_a_loss_scale_is_divided_out_before_zeros_are_counted_also_from_the_device():
+    tensor = (torch.randn(9000) * 1e-8 * 65536).to(DEVICE)
+    check(tensor, 65536.0)
+    check(tensor, torch.tensor(65536.0, device=DEVICE))
+
+
+def test_the_zero_threshold_is_exact_where_float32_cannot_hold_it():
+    near = torch.tensor(1e-8)
+    check(torch.stack([near, near.nextafter(near * 2), near.nextafter(near * 0)]).repeat(3000).to(DEVICE))
+
+
+def test_a_list_of_any_sizes_and_dtypes_takes_one_launch():
+    sizes = [1, 0, 17, 8192, LONGEST, 300, 20_000]
+    tensors = [torch.randn(size).to(DEVICE, FLOATS[at % 4]) for at, size in enumerate(sizes)]
+    tensors[4][-1] = math.nan
+    tensors += [tensors[3][::2], tensors[5].view(20, 15).T]
+    ((positions, launch),) = kernel().measure_many(tensors, 2.0)
+    assert positions == [0, 1, 2, 3, 4, 5, 6, 8]
+    for position, row in zip(positions, arrived(launch), strict=True):
+        assert_row(row, to_numpy(tensors[position]) / 2, position)
+
+
+def test_a_tensor_can_be_read_only_if_another_was_not_finite():
+    gpu, tensor = kernel(), torch.randn(9000).to(DEVICE)
+    finite, faulty = gpu.measure(tensor, 1.0), gpu.measure(tensor.log(), 1.0)
+    assert arrived(gpu.measure(tensor, 1.0, only_if=finite))[0]["count"] == 0
+    assert_row(*arrived(gpu.measure(tensor, 1.0, only_if=faulty)), tensor)
+
+
+def loss_of(model, step):
+    return model(data(step).to(DEVICE)).square().mean()
+
+
+def test_a_monitored_run_is_true_and_bit_identical_with_one_transfer_a_step(record, monkeypatch, said):
+    transfers, transfer = [], measurements.Transfer
+    monkeypatch.setattr(measurements, "Transfer", lambda tensors: transfers.append(tensors) or transfer(tensors))
+    twin, model = mlp().to(DEVICE), mlp().to(DEVICE)
+    oracle = Oracle(twin, sgd(twin, momentum=0.9)).train(2, loss_of)
+    recording = record(model, optimizer := sgd(model, momentum=0.9))
+    train(model, optimizer, 2, loss_of)
+    oracle.assert_matches(recording.rows())
+    assert_same_weights(model, twin)
+    # One stretch of the kernel's buffer, and single numbers. Torch operations would give a matrix for each tensor.
+    assert [sum(tensor.numel() > 1 for tensor in each) for each in transfers] == [1, 1]
+    assert not said()
+
+
+def test_a_nan_is_placed_in_the_code_between_two_modules_or_in_a_module(record):
+    def verdict_of(between, middle):
+        model = Function(lambda self, x: self.b(between(self.a(x))), a=torch.nn.Linear(6, 3), b=middle).to(DEVICE)
+        recording = record(model, optimizer := sgd(model), weights=False)
+        train(model, optimizer, 1, loss_of)
+        return str(recording.run.diagnose())
+
+    assert "b produced the first NaN" in verdict_of(torch.neg, Function(lambda self, x: x.log()))
+    assert "b produced the first NaN" not in verdict_of(torch.log, torch.nn.Tanh())
+
+
+@pytest.mark.parametrize("fault", ["wrong result", "failing launch"])
+def test_a_kernel_that_does_not_work_is_replaced_and_reported(record, monkeypatch, said, fault):
+    from monitor.kernels.cuda import Launcher, checked_launcher
+
+    measure = Launcher.measure
+    if fault == "wrong result":
+        monkeypatch.setattr(on_gpu, "_checked_launcher", checked_launcher.__wrapped__)
+        monkeypatch.setattr(Launcher, "measure", lambda self, span, eps, scale: measure(self, span, eps, 1.001 * scale))
+    else:
+        checked_launcher(DEVICE)
+        monkeypatch.setattr(Launcher, "measure_list", lambda *_: 1 / 0)
+    twin, model = mlp().to(DEVICE), mlp().to(DEVICE)
+    oracle = Oracle(twin, sgd(twin)).train(2, loss_of)
+    recording = record(model, optimizer := sgd(model))
+    train(model, optimizer, 2, loss_of)
+    oracle.assert_matches(recording.rows())
+    (note,) = said()
+    assert ("self-check gave a" if fault == "wrong result" else "ZeroDivisionError") in note
+    assert "measured with torch operations" in note
+
+
+def test_results_do_not_depend_on_which_program_finishes_first():
+    gpu, tensor = kernel(), torch.randn(LONGEST).to(DEVICE)
+    rows = [arrived(gpu.measure(tensor, 1.0)) for _ in range(EXAMPLES)]
+    np.testing.assert_equal(rows, rows[:1] * EXAMPLES)
