@@ -7,9 +7,11 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.utils import clip_grad_norm_
 
+from monitor import TrainerMon
 from monitor.demo import gpt
-from tests.harness import TINY, Function, assert_same_weights, data, gpt_loss, mlp, sgd, train
+from tests.harness import TINY, Function, Recording, assert_same_weights, data, gpt_loss, mlp, sgd, train
 from tests.oracle import Oracle
+from tests.ranks import on_ranks
 
 pytestmark = pytest.mark.slow
 
@@ -78,6 +80,9 @@ def test_as_many_graphs_as_without_the_monitor_and_one_note(record, said, caplog
         seen = {key: row for key, row in rows.items() if key[1].startswith("activation")}
         for key, row in seen.items():
             assert row["count"] == sum(part.size for part in oracle.values[key]), (attach, key)
+        assert "activations: {compiled: true}" in said()[0]
+        if style in (wrap, in_place):
+            assert (4, "activation_grad", "(root)") in seen, attach
         if style is block_by_block:
             assert (4, "activation_grad", "blocks.2") in seen, attach
         assert len(said()) == 1, (attach, said())
@@ -137,3 +142,66 @@ def test_log_and_watch_inside_a_full_graph_break_nothing(record, said):
     train(torch.compile(model, fullgraph=True, backend="eager"), optimizer)
     assert recording.steps("grad") == [0, 1]
     assert said() == ["trainermon: log() and watch() record nothing inside torch.compile. Call them outside it."]
+
+
+def test_closing_and_attaching_again_compile_nothing_also_with_dynamic_shapes(record):
+    optimizer, counter = sgd(model := mlp()), CompileCounterWithBackend("eager")
+    compiled = wrap(model, backend=counter, dynamic=True)
+    for is_monitored in (True, True, False, True):
+        recording = record(model, optimizer) if is_monitored else None
+        train(compiled, optimizer, 2, lambda model, step: model(data(step, 4 + step, 6)).sum())
+        assert recording is None or recording.steps("grad") == [0, 1]
+    assert counter.frame_count == 1
+
+
+def test_a_compiled_optimizer_step_is_one_graph_and_is_recorded(record):
+    def loss_of(model, step):
+        return model(data(step)).square().mean()
+
+    oracle = Oracle(twin := mlp(), sgd(twin, momentum=0.9))
+    optimizer, counter = sgd(model := mlp(), momentum=0.9), CompileCounterWithBackend("eager")
+    twins_counter = CompileCounterWithBackend("eager")
+    for step in range(3):
+        oracle.optimizer.zero_grad()
+        loss_of(twin, step).backward()
+        oracle.keep_gradients()
+        oracle.take_step(torch.compile(oracle.optimizer.step, backend=twins_counter))
+    torch.compiler.reset()
+    recording = record(model, optimizer)
+    optimizer.step = torch.compile(optimizer.step, backend=counter)
+    train(model, optimizer, 3, loss_of)
+    assert (counter.frame_count, counter.op_count) == (twins_counter.frame_count, twins_counter.op_count)
+    oracle.assert_matches(recording.rows())
+
+
+def test_a_monitored_model_can_be_exported(record):
+    record(model := mlp(), optimizer := sgd(model))
+    train(model, optimizer, 1)
+    assert torch.equal(torch.export.export(model, (data(0),), strict=True).module()(data(0)), model(data(0)))
+
+
+def _compiled_ddp(rank):
+    def run(activations):
+        torch.compiler.reset()
+        optimizer, counter = sgd(model := mlp()), CompileCounterWithBackend("aot_eager")
+        # Buckets this small make the compiler cut the graph at each layer.
+        compiled = torch.compile(torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-5), backend=counter)
+        mon = activations and TrainerMon(strict=True, output_dir=f"run{len(activations)}", activations=activations)
+        recording = mon and Recording(mon.monitor(compiled, optimizer))
+        train(compiled, optimizer, 3)
+        return model, (counter.frame_count, counter.op_count), recording and recording.rows(ranks=[rank])
+
+    # Both ranks have the same batches, so their mean gradient is that of one process.
+    oracle = Oracle(twin := mlp(), sgd(twin)).train(3, lambda model, step: model(data(step)).square().mean())
+    (plain, graphs, _), (model, monitored_graphs, rows) = run(None), run({"enabled": True})
+    assert monitored_graphs == graphs
+    assert_same_weights(model, plain)
+    oracle.assert_matches(rows, ["grad", "weight"])
+    model, tapped_graphs, rows = run({"enabled": True, "compiled": True})
+    assert tapped_graphs[0] == graphs[0]
+    assert_same_weights(model, plain)
+    oracle.assert_matches(rows, ["input", "activation", "activation_grad", "grad", "weight"])
+
+
+def test_compiled_ddp_keeps_its_graphs_with_and_without_the_tap():
+    on_ranks(2, _compiled_ddp)

@@ -18,6 +18,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from monitor import torch_private
 from monitor.patching import SharedPatch
+from monitor.torch_private import compiler
 
 
 class CallListener(Protocol):
@@ -61,11 +62,15 @@ class GlobalHooks:
 
     def _prepare(self, stack: ExitStack) -> None:
         stack.enter_context(torch_private.hide_global_hooks(_before_forward, _after_forward))
+        stack.enter_context(compiler.unguard_global_hooks(_before_forward, _after_forward))
+        stack.enter_context(compiler.allow_strict_export())
 
 
 GLOBAL_HOOKS = GlobalHooks()
 
 
+# The outermost module of a compiled call runs its hooks outside the graph, so its output can be measured.
+@compiler.only_inlined
 def _before_forward(module: nn.Module, args: tuple[Any, ...]) -> None:
     if is_compiling():
         _mark_traced()
@@ -73,6 +78,7 @@ def _before_forward(module: nn.Module, args: tuple[Any, ...]) -> None:
         _enter(module, args)
 
 
+@compiler.only_inlined
 def _after_forward(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
     if not is_compiling():
         _exit(module, output)

@@ -9,6 +9,7 @@ from monitor.config import Config
 from monitor.probes.activations import ActivationProbe
 from monitor.probes.awaited import AwaitedProbe
 from monitor.probes.collectives import CollectiveProbe
+from monitor.probes.compiled import CompiledProbe
 from monitor.probes.cost import CostProbe
 from monitor.probes.coverage import CoverageProbe
 from monitor.probes.features import FeatureProbe
@@ -48,6 +49,7 @@ for _builtin in (
     HistogramProbe,
     InputProbe,
     ActivationProbe,
+    CompiledProbe,
     CoverageProbe,
     LocalGradientProbe,
     GradientProbe,

@@ -16,11 +16,13 @@ from monitor.notes import some_of
 from monitor.recording import Recorder
 
 _OTHERS_ARE = "Their weights, gradients and optimizer state are recorded."
+_REMEDY = "Set `activations: {compiled: true}` to record inside torch.compile, which can change the bits."
 
 
 class CoverageProbe:
     def __init__(self, config: Config) -> None:
         self._options = config.activations if config.activations.enabled else config.inputs
+        self._is_tapped = config.activations.enabled and config.activations.compiled
         self._checked_when_traced: bool | None = None
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
@@ -47,17 +49,17 @@ class CoverageProbe:
                 "activations inside nn.DataParallel are not recorded when it spreads over several GPUs, as it "
                 f"runs copies of the modules. {_OTHERS_ARE} DistributedDataParallel hides nothing."
             )
-        elif eager and (GLOBAL_HOOKS.were_traced or any(map(_is_compiled, modules))):
+        elif eager and not self._is_tapped and (GLOBAL_HOOKS.were_traced or any(map(_is_compiled, modules))):
             say(
                 f"activations of {some_of(eager)} are not recorded, as they ran only inside torch.compile, if at "
-                f"all. {_OTHERS_ARE} Compile block by block to see each block's output.",
+                f"all. {_OTHERS_ARE} {_REMEDY}",
                 topic="compiled",
             )
         elif eager and len(unseen) == len(chosen):
+            compiled = "" if self._is_tapped else f" It also happens in a function compiled earlier. {_REMEDY}"
             say(
                 f"no activations were recorded in step {self._recorder.step}, as none of {some_of(eager)} was seen "
-                "to run. That happens inside a function that torch.compile compiled earlier, under no_grad, and "
-                f"when only `forward` is called. {_OTHERS_ARE}",
+                f"to run. {_OTHERS_ARE} That happens under no_grad, and when only `forward` is called.{compiled}",
                 topic="compiled",
             )
 
