@@ -19,13 +19,15 @@ PEER_CONFIG = {
     "mv_distribution": True,
     "ops": ["min", "max", "mean", "norm", "zeros", "nans"],
 }
+#: The benchmarked configs, by the label that they have in tables.
+CONFIGS: dict[str, dict[str, Any]] = {"default": {}, "`light`": {"preset": "light"}, "`every: 10`": {"every": 10}}
 
 
 class Trainer:
     """The child's side. Its methods are what the parent can ask for.
 
     Args:
-        kind: `plain`; `imported`, which is plain with the monitor's libraries loaded; `msprobe`; or a preset.
+        kind: `plain`; `imported`, which is plain with the monitor's libraries loaded; `msprobe`; or one of `CONFIGS`.
     """
 
     def __init__(self, workload: str, kind: str, folder: Path) -> None:
@@ -68,8 +70,12 @@ class Trainer:
                 self._mon.close()
             if self._kind != "imported":
                 self._attempts += 1
-                self._mon = TrainerMon(self._kind, output_dir=self._folder / str(self._attempts), strict=True)
+                self._mon = TrainerMon(CONFIGS[self._kind], output_dir=self._folder / str(self._attempts), strict=True)
                 self._mon.monitor(self._model, self._optimizer)
+
+    def detach(self) -> None:
+        self._mon.close()
+        self._mon = None
 
     def train(self, steps: int) -> float:
         """Seconds until the steps are on disk, so that the writer thread cannot hide in another arm's turn."""
@@ -89,9 +95,17 @@ class Trainer:
             from monitor import open_run
 
             run = open_run(self._mon.output_dir)
-            assert len(run.scalars("overview/grad_norm", self._rank)) == self._mon.step
+            measured = range(0, self._mon.step, self._mon.config.every)
+            assert run.scalars("overview/grad_norm", self._rank)["step"].to_pylist() == list(measured)
             assert bool(run.collectives()) == bool(run.stats("comm")) == self._is_distributed
             assert len(run.stats(steps=0)) > 0 == len(run.notes())
+
+    def own_figure(self, steps: int) -> float:
+        """The mean of `overview/monitor_overhead` over the last steps."""
+        from monitor import open_run
+
+        values = open_run(self._mon.output_dir).scalars("overview/monitor_overhead", self._rank)["value"]
+        return float(values.to_numpy()[-steps:].mean())
 
     def peak_bytes(self) -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.arm import PEER_CONFIG
+from benchmarks.arm import CONFIGS, PEER_CONFIG
 from benchmarks.kernel import peer_statistics
 from benchmarks.tables import heading, row, spread, verdict
 from monitor import TrainerMon, open_run
@@ -24,12 +24,7 @@ from monitor.kernels import Kernels
 from monitor.recording.thinning import FIRST_STEPS
 
 SHAPES = {"1B": gpt.Shape(layers=20, width=2048, heads=16, context=2048, batch=8), "launch": gpt.SHAPES["launch"]}
-ARMS: dict[str, dict[str, Any]] = {
-    "default": {},
-    "`light`": {"preset": "light"},
-    "`every: 10`": {"every": 10},
-    "`max_overhead: 0.03`": {"max_overhead": 0.03},
-}
+ARMS = CONFIGS | {"`max_overhead: 0.03`": {"max_overhead": 0.03}}
 TARGETS = {("1B", "default"): 0.03}
 #: Steps before a turn is timed, and in it. The writer's work matters only where the host is the bottleneck.
 TURNS = {"1B": (2, 10), "launch": (FIRST_STEPS, 50)}

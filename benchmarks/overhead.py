@@ -6,14 +6,20 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from benchmarks.arm import Arm, start
+from benchmarks.arm import CONFIGS, Arm, start
 from benchmarks.tables import heading, row, spread, verdict
 from monitor.recording.thinning import FIRST_STEPS
 
 TURN_STEPS = {"compute": 1, "launch": 10}
-TARGETS = {"compute": 0.04, "launch": 0.5}
-COLUMNS = "workload", "arm", "median (quartiles)", "in total", "pairs", "plain step", "target"
+TARGETS = {
+    "compute": dict(zip(CONFIGS, (0.03, 0.01, 0.005), strict=True)),
+    "launch": dict(zip(CONFIGS, (0.2, 0.05, 0.03), strict=True)),
+}
+FIRST_STEPS_TARGETS = {"compute": 0.04, "launch": 0.5}
+COLUMNS = "workload", "arm", "median (quartiles)", "in total", "own figure", "pairs", "plain step", "target"
 PAIRS = 100
+#: Turns with no monitor, before the others and again after them. Two processes differ by a few percent as they are.
+BARE_TURNS = 30
 PEER_PAIRS = {"compute": 10, "launch": 3}
 #: Without these, glibc returns memory between steps, and page faults swamp a difference of a few percent.
 STEADY_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
@@ -29,11 +35,13 @@ def take_turns(arms: list[Arm], steps: int, rounds: int) -> np.ndarray:
     return seconds
 
 
-def summarise(workload: str, label: str, ours: np.ndarray, plain: np.ndarray, target: float | None = None) -> None:
+def summarise(
+    workload: str, label: str, ours: np.ndarray, plain: np.ndarray, target: float | None = None, own: str = ""
+) -> None:
     added, total = ours / plain - 1, ours.sum() / plain.sum() - 1
     plain_step = f"{1000 * np.median(plain) / TURN_STEPS[workload]:.0f} ms"
-    outcome = verdict(max(np.median(added), total), target, "+.0%")
-    row(f"`{workload}`", label, spread(added, "+.1%"), f"{total:+.1%}", len(added), plain_step, outcome)
+    outcome = verdict(max(np.median(added), total), target, "+.1%")
+    row(f"`{workload}`", label, spread(added, "+.1%"), f"{total:+.1%}", own, len(added), plain_step, outcome)
 
 
 def report(arguments: argparse.Namespace) -> None:
@@ -41,25 +49,38 @@ def report(arguments: argparse.Namespace) -> None:
     for workload in arguments.workloads:
         steps = TURN_STEPS[workload]
         with ExitStack() as stack:
-            kinds = ["default", "plain", "plain"] + ["msprobe"] * bool(arguments.peer)
-            ours, plain, control, *peer = arms = [stack.enter_context(start(workload, k, STEADY_MALLOC)) for k in kinds]
+            default, light, sparse = CONFIGS
+            # The plain arm is in the middle, so that no other is far from it in time.
+            kinds = [default, sparse, "plain", light, "plain"]
+            arms = [stack.enter_context(start(workload, kind, STEADY_MALLOC)) for kind in kinds]
+            monitored, plain, control = {kind: arms[kinds.index(kind)] for kind in CONFIGS}, 2, 4
             take_turns(arms, steps, 3)
+            bare = take_turns(arms, steps, BARE_TURNS)
 
-            # Where 100 steps make few turns, the monitor is attached afresh until there are enough.
-            first = []
-            for _ in range(PAIRS * steps // FIRST_STEPS):
-                ours.ask("attach")
-                first.append(take_turns([ours, plain], steps, FIRST_STEPS // steps))
-            summarise(workload, "default, first 100 steps", *np.concatenate(first).T, TARGETS[workload])
-
-            steady = take_turns([ours, plain, control], steps, PAIRS)
-            ours.ask("check")
-            summarise(workload, "default, steady state", steady[:, 0], steady[:, 1], TARGETS[workload])
-            summarise(workload, "no monitor (control)", steady[:, 2], steady[:, 1])
-
-            for arm in peer:
+            for arm in monitored.values():
                 arm.ask("attach")
-                arm.ask("train", 2)
-                seconds = take_turns([arm, plain], steps, PEER_PAIRS[workload])
+            first = take_turns([monitored[default], arms[plain]], steps, FIRST_STEPS // steps)
+            for kind in (light, sparse):
+                monitored[kind].ask("train", FIRST_STEPS)
+            steady = take_turns(arms, steps, PAIRS)
+            own = {kind: arm.ask("own_figure", PAIRS * steps) for kind, arm in monitored.items()}
+            for arm in monitored.values():
                 arm.ask("check")
+                arm.ask("detach")
+
+            bare = np.concatenate([bare, take_turns(arms, steps, BARE_TURNS)])
+            paces = np.median(bare / bare[:, [plain]], axis=0)
+            steady /= paces
+            label = "default, first 100 steps"
+            summarise(workload, label, first[:, 0] / paces[0], first[:, 1], FIRST_STEPS_TARGETS[workload])
+            for kind, target in TARGETS[workload].items():
+                summarise(workload, kind, steady[:, kinds.index(kind)], steady[:, plain], target, f"{own[kind]:+.1%}")
+            summarise(workload, "no monitor (control)", steady[:, control], steady[:, plain])
+
+            if arguments.peer:
+                peer = stack.enter_context(start(workload, "msprobe", STEADY_MALLOC))
+                peer.ask("attach")
+                peer.ask("train", 2)
+                seconds = take_turns([peer, arms[plain]], steps, PEER_PAIRS[workload])
+                peer.ask("check")
                 summarise(workload, "msprobe", *seconds.T)

@@ -160,7 +160,7 @@ class Config(Section):
     features: FeatureOptions = FeatureOptions(enabled=False)
     histograms: HistogramOptions = HistogramOptions(enabled=False)
     kernel: Annotated[Literal["auto", "torch"], BeforeValidator(as_word)] = "auto"
-    """`torch` uses torch operations even where the C kernel would serve."""
+    """`torch` uses torch operations even where the C or the Triton kernel would serve."""
     strict: bool = False
     """Raise the monitor's own failures rather than report them."""
 

@@ -127,9 +127,13 @@ class ModuleCalls(CallStack[Call]):
             calls = self._running.calls
             if calls and calls[0].module is module:
                 self._unwind_if_interrupted(calls)
-            call = self._start_call(module, calls[-1] if calls else None)
-            if not self.is_listening:
-                return
+            if calls:
+                call = self._start_inner_call(module, calls[-1])
+            else:
+                call = self._start_pass(module)
+                if not self.is_listening:
+                    return
+                started = perf_counter()  # what a pass begins with is charged elsewhere
             calls.append(call)
             if call.watched is not None:
                 call.args, call.watched.last_step = args, self._recorder.step
@@ -141,12 +145,14 @@ class ModuleCalls(CallStack[Call]):
             self._recorder.notes.failure(owner_name(listener or self.enter), error)
         self._account.seconds += perf_counter() - started
 
-    def _start_call(self, module: nn.Module, outer: Call | None) -> Call:
+    def _start_inner_call(self, module: nn.Module, outer: Call) -> Call:
         watched = self._watched[id(module)]
-        if outer is not None:
-            is_wrapped = outer.module is not module and self._watched.get(id(outer.module)) is watched
-            is_heard = outer.rows is not None and not is_wrapped
-            return Call(module, watched if is_heard and not self._is_transformed() else None, outer.rows)
+        is_wrapped = outer.module is not module and self._watched.get(id(outer.module)) is watched
+        is_heard = outer.rows is not None and not is_wrapped
+        return Call(module, watched if is_heard and not self._is_transformed() else None, outer.rows)
+
+    def _start_pass(self, module: nn.Module) -> Call:
+        watched = self._watched[id(module)]
         self.pass_started_at, self._wrapper_entered_at = self._wrapper_entered_at or perf_counter(), 0.0
         if torch_private.graph_task_id() >= 0:
             return Call(module, watched, self._recorder.rows)
@@ -163,8 +169,9 @@ class ModuleCalls(CallStack[Call]):
     def _start_training_pass(self) -> None:
         self._recorder.rows.compact()
         if not self.has_forward:
-            self.has_forward = True
+            self.has_forward, started = True, perf_counter()
             self.before_forward()
+            self._recorder.hook_seconds += perf_counter() - started
             self._events.forward_started.emit()
         if not self._is_following:
             self.is_listening = False

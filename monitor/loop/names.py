@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import gc
+import operator
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, Generic, TypeVar
@@ -62,14 +64,12 @@ class Census:
         self._slots: list[Any] = []
         for prefix, model in models.items():
             self._visit(model, prefix + ROOT, prefix, _unwrap(model)[0], ())
-        self._contents = list(self._current_contents())
+        self._contents = gc.get_referents(*self._slots)
 
     def is_current(self) -> bool:
-        """Costs a few nanoseconds for each module and parameter."""
-        return self._contents == list(self._current_contents())
-
-    def _current_contents(self) -> Iterator[int]:
-        return map(id, chain.from_iterable(self._slots))
+        """The collector lists what the dicts hold in one call, where a loop would make an iterator for each."""
+        contents = gc.get_referents(*self._slots)
+        return len(contents) == len(self._contents) and all(map(operator.is_, contents, self._contents))
 
     def _visit(self, module: nn.Module, name: str, prefix: str, root: nn.Module, above: tuple[int, ...]) -> None:
         module, wrappers = _unwrap(module)
@@ -81,10 +81,10 @@ class Census:
             for holding, places in chain.from_iterable(map(managed_by, [*wrappers, module])):
                 for owner, key in places:
                     self._sharded.setdefault(id(owner), {}).setdefault(key, holding)
-            # Views of a plain dict stay live. A scripted module's are copies, and it cannot change.
+            # A plain dict stays live. A scripted module's are copies, and it cannot change.
             if isinstance(children, dict):
                 is_swapped = id(module) in self._sharded or any(map(fsdp.is_flat_unit, wrappers))
-                self._slots += [children.values()] if is_swapped else [children.values(), parameters.values()]
+                self._slots += [children] if is_swapped else [children, parameters]
         self.modules[id(module)].names.append(name)
         sharded = self._sharded.get(id(module), {})
         for key, held in {**dict(parameters.items()), **sharded}.items():

@@ -97,8 +97,10 @@ class StepTracker:
         target.gradients.start_pass()
         started.previous_scale = target.scaling.start_backward()
         self._events.backward_started.emit()
+        marking_at = perf_counter()
         started.marks = target.gradient_marks()
         started.started_at = perf_counter()
+        self._recorder.hook_seconds += started.started_at - marking_at
         return started
 
     def after_backward(self, started: _StartedBackward | None, roots: Sequence[Any], has_failed: bool) -> None:
@@ -109,8 +111,9 @@ class StepTracker:
         if started.marks is None:
             return
         first_nonfinite, target.gradients.first_nonfinite = target.gradients.first_nonfinite, None
-        marks = target.gradient_marks()
+        marking_at, marks = perf_counter(), target.gradient_marks()
         reached = [now is not None and now != before for before, now in zip(started.marks, marks, strict=False)]
+        self._recorder.hook_seconds += perf_counter() - marking_at
         # Other models train in this process too, and their losses are not ours.
         if not any(reached) and not (has_failed and target.calls.has_forward):
             target.scaling.scale = started.previous_scale

@@ -50,6 +50,15 @@ def by_prefix(models: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
     return {f"{label}." if label else "": model for label, model in models.items()}
 
 
+def _present(
+    tensors: list[Tensor | None], positions: Sequence[int], key_ids: list[int]
+) -> tuple[list[int], list[Tensor]]:
+    found = [each for each in tensors if each is not None]
+    if len(found) < len(tensors):
+        positions = [position for position, each in zip(positions, tensors, strict=True) if each is not None]
+    return [key_ids[position] for position in positions], found
+
+
 class Target:
     """Holds optimizers weakly: once they are gone no step can follow, and the models are let go too."""
 
@@ -70,6 +79,8 @@ class Target:
         self._is_counted = False
         self._owned: dict[int, list[int]] = {}
         self._group_sizes: list[int] = []
+        #: The parameters, unless FSDP has a hand in any. Reading them directly takes a third of the time.
+        self._plain: list[nn.Parameter] = []
         self._released: list[weakref.ref[nn.Parameter]] = []
 
     @property
@@ -129,6 +140,8 @@ class Target:
         is_first, self._is_counted, self._group_sizes = not self._is_counted, True, sizes
         self._census = Census(self._models)
         self.holdings = [each.item for each in self.named_parameters()]
+        is_plain = all(type(each) is Holding for each in self.holdings)
+        self._plain = [each.parameter for each in self.holdings if is_plain]
         self._assign_owners()
         self._find_ranks_with_the_same_data()
         self.calls.watch(self.named_modules())
@@ -149,9 +162,23 @@ class Target:
 
     def gradient_marks(self) -> list[Hashable]:
         """Of `holdings` or, after `release`, of the parameters that have outlived their optimizers."""
+        if self._plain:
+            return torch_private.gradient_write_marks(self._plain)
         if self.holdings:
             return [holding.mark() for holding in self.holdings]
         return [torch_private.write_mark(parameter.grad) for ref in self._released if (parameter := ref()) is not None]
+
+    def gradients_at(self, positions: Sequence[int], key_ids: list[int]) -> tuple[list[int], list[Tensor]]:
+        """The keys and gradients of those of `holdings` that have one."""
+        if plain := self._plain:
+            return _present([plain[i].grad for i in positions], positions, key_ids)
+        return _present([self.holdings[i].gradient() for i in positions], positions, key_ids)
+
+    def weights_at(self, positions: Sequence[int], key_ids: list[int]) -> tuple[list[int], list[Tensor]]:
+        """The keys and weights of those of `holdings` that this rank has a part of."""
+        if plain := self._plain:
+            return [key_ids[i] for i in positions], [plain[i] for i in positions]
+        return _present([self.holdings[i].weight() for i in positions], positions, key_ids)
 
     def _find_ranks_with_the_same_data(self) -> None:
         """Under tensor parallelism, an output that is a plain tensor may still be a replica."""

@@ -89,7 +89,7 @@ class GradientProbe:
         """Some loops divide or reduce gradients by hand between backward and clipping."""
         for owner in self._owners():
             if (pending := self._unclipped.get(id(owner))) and pending.marks is not None:
-                marks = [holding.mark() for holding in pending.reached.values()]
+                marks = list(map(self._target.gradient_marks().__getitem__, pending.reached))
                 if pending.is_outdated or (marks != pending.marks and None not in marks):
                     self._measure_unclipped(owner, pending.reached, self._target.scaling.on_gradients_of(owner))
                 self._unclipped[id(owner)].marks = None
@@ -125,6 +125,4 @@ class GradientProbe:
                 self._recorder.rows.extend(pending.rows)
 
     def _measure(self, rows: Rows, key_ids: list[int], positions: list[int], scale: Value) -> None:
-        holdings = self._target.holdings
-        found = {i: grad for i in positions if (grad := holdings[i].gradient()) is not None}
-        rows.measure_many([key_ids[i] for i in found], list(found.values()), scale)
+        rows.measure_many(*self._target.gradients_at(positions, key_ids), scale)

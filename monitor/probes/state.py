@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -30,6 +32,7 @@ class StateProbe:
         target.events.step_ending.subscribe(self._measure)
 
     def _name_parameters(self) -> None:
+        self._shortcut: _Shortcut | None = None
         # A flat parameter of FSDP1 has one state for several names.
         self._key_ids: dict[int, list[_KeyIds]] = {}
         for holding, name in zip(self._target.holdings, self._target.parameter_names(self._options), strict=True):
@@ -39,14 +42,25 @@ class StateProbe:
     def _measure(self, is_finished: bool) -> None:
         if not (is_finished and self._schedule.due):
             return
+        # ZeroRedundancyOptimizer keeps its state in an inner optimizer.
+        tables = [getattr(each, "optim", each).state for each in self._target.optimizers.values()]
+        states = list(chain.from_iterable(table.values() for table in tables))
+        values, outline = [], None
+        if set(map(type, states)) <= {dict}:
+            values = list(chain.from_iterable(map(dict.values, states)))
+            parameters = list(map(id, chain.from_iterable(tables)))
+            outline = parameters, list(map(len, states)), list(chain.from_iterable(states)), list(map(type, values))
+        if self._shortcut is not None and self._shortcut.outline == outline:
+            self._recorder.rows.measure_many(self._shortcut.key_ids, [values[i] for i in self._shortcut.positions])
+            return
+
         found: dict[int, Tensor] = {}
-        for optimizer in self._target.optimizers.values():
-            # ZeroRedundancyOptimizer keeps its state in an inner optimizer.
-            for parameter, state in getattr(optimizer, "optim", optimizer).state.items():
-                if type(state) is dict or isinstance(state, Mapping):
-                    for key_ids in self._key_ids.get(id(parameter), ()):
-                        self._collect(state, key_ids, found)
+        for parameter, state in chain.from_iterable(table.items() for table in tables):
+            if isinstance(state, Mapping):
+                for key_ids in self._key_ids.get(id(parameter), ()):
+                    self._collect(state, key_ids, found)
         self._recorder.rows.measure_many(list(found), list(found.values()))
+        self._shortcut = _Shortcut.to(found, values, outline)
 
     def _collect(self, state: Mapping[Any, Any], key_ids: _KeyIds, found: dict[int, Tensor]) -> None:
         for key, value in state.items():
@@ -55,6 +69,24 @@ class StateProbe:
             # `step` is a counter, and the same for every parameter.
             elif key != "step" and (part := key_ids.holding.state(value)) is not None:
                 found[key_ids[key]] = part
+
+
+@dataclass(frozen=True)
+class _Shortcut:
+    """Where the measured tensors are among all values, for as long as the state has this outline."""
+
+    outline: object
+    key_ids: list[int]
+    positions: list[int]
+
+    @staticmethod
+    def to(found: dict[int, Tensor], values: list[Any], outline: object) -> _Shortcut | None:
+        """None if a tensor is shared, cut out of another, or could be inside another value."""
+        places = {id(value): position for position, value in enumerate(values) if isinstance(value, Tensor)}
+        is_flat = len(places) + sum(isinstance(value, int | float | str | None) for value in values) == len(values)
+        if outline is None or not is_flat or any(id(tensor) not in places for tensor in found.values()):
+            return None
+        return _Shortcut(outline, list(found), [places[id(tensor)] for tensor in found.values()])
 
 
 class _KeyIds(dict[Any, int]):

@@ -1,4 +1,4 @@
-"""Memory and CPU figures of this process, its loader workers and the host. Read on the writer thread."""
+"""Memory and CPU figures of this process, its loader workers and the host. Most are read on the writer thread."""
 
 from __future__ import annotations
 
@@ -48,13 +48,20 @@ class SystemProbe:
         self._workers: dict[psutil.Process, psutil.Process] = {}
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
-        recorder.sample_on_writer(recorder.schedule(self._options), self._sample)
+        self._recorder, self._schedule = recorder, recorder.schedule(self._options)
+        recorder.sample_on_writer(self._schedule, self._sample)
+        target.events.step_ending.subscribe(self._read_cpu_time)
+
+    def _read_cpu_time(self, is_finished: bool) -> None:
+        """The writer takes quick steps in batches, so its clock says nothing of any one of them."""
+        if is_finished and self._schedule.due:
+            (then, cpu_then), (now, cpu_now) = self._cpu_mark, (time.monotonic(), time.process_time())
+            self._cpu_mark = now, cpu_now
+            self._recorder.rows.set("system/cpu_percent", 100 * (cpu_now - cpu_then) / max(now - then, 1e-9))
 
     def _sample(self) -> dict[str, float]:
-        (then, cpu_then), (now, cpu_now) = self._cpu_mark, (time.monotonic(), time.process_time())
-        self._cpu_mark = now, cpu_now
-        memory = self._process.memory_info()
-        figures = {"rss_bytes": memory.rss, "cpu_percent": 100 * (cpu_now - cpu_then) / max(now - then, 1e-9)}
+        now, memory = time.monotonic(), self._process.memory_info()
+        figures: dict[str, float] = {"rss_bytes": memory.rss}
         signals = {"memory/process": _own_bytes(memory)}
         if self._samples % MEMORY_STEPS == 0:
             is_eager = self._samples < EAGER_STEPS or _forked_at > self._searched_at

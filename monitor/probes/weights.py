@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from contextlib import ExitStack
 
-from torch import Tensor
 from torch.optim import Optimizer
 
 from monitor import torch_private
@@ -39,16 +37,16 @@ class WeightProbe:
     def _name_parameters(self) -> None:
         self._weight_ids = self._target.parameter_keys("weight", self._options)
         self._update_ids = self._target.parameter_keys("update", self._options)
-        self._is_distributed = any(torch_private.as_distributed(each.parameter) for each in self._target.holdings)
+        self._parameters = [each.parameter for each in self._target.holdings]
+        self._is_distributed = any(map(torch_private.as_distributed, self._parameters))
         if not self._weight_ids:
             self._before = None
 
     def _take_sample(self, optimizer: Optimizer) -> None:
         self._before = None
         if self._schedule.due:
-            holdings = self._target.holdings
-            positions = [i for i in self._target.positions_of(optimizer) if holdings[i].parameter.requires_grad]
-            key_ids, weights = self._weights(self._update_ids, positions)
+            positions = [i for i in self._target.positions_of(optimizer) if self._parameters[i].requires_grad]
+            key_ids, weights = self._target.weights_at(positions, self._update_ids)
             if self._is_distributed:
                 key_ids, weights = self._recorder.rows.local_pieces(key_ids, weights)
             self._before = key_ids, self._recorder.kernels.sample(weights, self._options.sample)
@@ -60,9 +58,4 @@ class WeightProbe:
 
     def _measure_weights(self, is_finished: bool) -> None:
         if is_finished and self._schedule.due:
-            self._recorder.rows.measure_many(*self._weights(self._weight_ids, range(len(self._weight_ids))))
-
-    def _weights(self, key_ids: list[int], positions: Iterable[int]) -> tuple[list[int], list[Tensor]]:
-        holdings = self._target.holdings
-        found = {key_ids[i]: weight for i in positions if (weight := holdings[i].weight()) is not None}
-        return list(found), list(found.values())
+            self._recorder.rows.measure_many(*self._target.weights_at(range(len(self._weight_ids)), self._weight_ids))

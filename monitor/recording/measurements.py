@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -76,15 +77,16 @@ class InTransit:
         scalars: list[tuple[str, Value | Stretch, bool]],
         histograms: list[tuple[int, Tensor]],
     ) -> None:
-        self._key_ids = [key_ids for key_ids, _ in blocks]
+        self._key_ids = list(map(itemgetter(0), blocks))
         #: The type stands in for a block that is on its way.
-        self._blocks = [block if type(block) is bytes else type(block) for _, block in blocks]
+        self._blocks: list[Any] = list(map(itemgetter(1), blocks))
         self._scalars = [(tag, None if isinstance(value, Tensor) else value, adds) for tag, value, adds in scalars]
         self._histogram_ids = [key_id for key_id, _ in histograms]
         on_devices = [value for _, value, _ in scalars if isinstance(value, Tensor)]
         on_devices += [counts for _, counts in histograms]
         self._windows = Windows()
         if set(map(type, self._blocks)) - {bytes}:
+            self._blocks = [block if type(block) is bytes else type(block) for block in self._blocks]
             on_devices += self._windows.cut([block for _, block in blocks if type(block) is DeviceRows])
             on_devices += [block for _, block in blocks if isinstance(block, Tensor)]
         self._transfer = Transfer(on_devices) if on_devices else None
@@ -115,7 +117,7 @@ class InTransit:
         for key_id in self._histogram_ids:
             histograms[key_id] = histograms.get(key_id, 0) + next(arrived)
         launches, device_seconds = iter(self._windows.split(arrived)), defaultdict[int, float](float)
-        blocks: list[Any] = self._blocks.copy()
+        blocks = self._blocks.copy()
         for position, block in enumerate(blocks if self._transfer else ()):
             if block is DeviceRows:
                 blocks[position], seconds = next(launches)

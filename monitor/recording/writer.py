@@ -5,6 +5,7 @@ from __future__ import annotations
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -17,6 +18,9 @@ from monitor.records import Attempt, Frame, Sink
 MAX_QUEUED_ROWS = 1_000_000
 STEP_ROWS = 100
 FLUSH_SECONDS = 1.0
+#: Quick steps are taken several at a time, as waking the thread to cold caches costs more than a step's work does.
+#: The step's number decides, so that ranks pause together.
+BATCH_STEPS = 10, 5, 2, 1
 SHORTEST_POLL_SECONDS, LONGEST_POLL_SECONDS = 0.001, 0.02
 #: A job this quiet may be hung and about to be killed, so its last steps are written in full.
 QUIET_SECONDS, QUIET_STEPS = 30.0, 10
@@ -37,7 +41,9 @@ class Writer:
         self._report_cost = report_cost
         self._has_other_ranks = attempt.world_size > 1
         self._outlets = Outlets(attempt, sinks)
-        self._queue: queue.SimpleQueue[tuple[PendingStep, int] | threading.Event | None] = queue.SimpleQueue()
+        self._queue: deque[tuple[PendingStep, int] | threading.Event | None] = deque()
+        self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._submitted_at = 0.0
         # Each counter is written by one thread only, so there is no lock for training to wait on.
         self._rows_submitted = self._rows_taken = 0
         self._dropped_steps = 0
@@ -62,11 +68,17 @@ class Writer:
             return
         size = max(pending.size, STEP_ROWS)
         self._rows_submitted += size
-        self._submitted_step = pending.step
-        self._queue.put((pending, size))
+        self._queue.append((pending, size))
+        if pending.step != self._submitted_step:
+            seconds, self._submitted_at = pending.wall_time - self._submitted_at, pending.wall_time
+            self._submitted_step = pending.step
+            batch = next((steps for steps in BATCH_STEPS if steps * seconds < FLUSH_SECONDS), 1)
+            if (pending.step + 1) % batch == 0 or self._rows_submitted - self._rows_taken > MAX_QUEUED_ROWS // 10:
+                self._wake_ups.put(None)
 
     def take_stopping_alert(self) -> Alert | None:
         """For `alerts.stop_on` only. Waits a moment for the rules to have seen all but the newest step."""
+        self._wake_ups.put(None)
         with self._judged:
             is_prompt = self._judged.wait_for(lambda: self._judged_before >= self._submitted_step, self._rule_patience)
         self._rule_patience = RULE_PATIENCE_SECONDS * is_prompt
@@ -75,15 +87,16 @@ class Writer:
 
     def flush(self) -> None:
         flushed = threading.Event()
-        self._queue.put(flushed)
+        self._queue.append(flushed)
         self._wait_for(flushed)
 
     def close(self) -> None:
-        self._queue.put(None)
+        self._queue.append(None)
         if self._wait_for(self._stopped):
             self._thread.join()
 
     def _wait_for(self, event: threading.Event) -> bool:
+        self._wake_ups.put(None)
         taken = None
         while taken != self._rows_taken and not event.is_set():
             taken = self._rows_taken
@@ -104,16 +117,14 @@ class Writer:
     def _run(self) -> None:
         self._outlets.open()
         while True:
-            try:
-                item = self._queue.get(timeout=FLUSH_SECONDS)
-            except queue.Empty:
-                self._while_idle()
+            if not self._queue:
+                self._sleep()
                 continue
-            if isinstance(item, tuple):
+            if isinstance(item := self._queue.popleft(), tuple):
                 with self._outlets.guarded("the writer thread"):
                     self._take(item[0])
                 self._rows_taken += item[1]
-                if time.monotonic() > self._flush_at:
+                if time.monotonic() > self._flush_at + FLUSH_SECONDS * bool(self._queue):
                     self._flush_sinks()
                 self._report_cost(time.thread_time())
                 continue
@@ -121,10 +132,18 @@ class Writer:
             if item is None:
                 break
             self._outlets.flush(is_asked_for=True)
+            self._flush_at = time.monotonic() + FLUSH_SECONDS
             self._outlets.settle()
             item.set()
         self._outlets.close()
         self._stopped.set()
+
+    def _sleep(self) -> None:
+        try:
+            self._wake_ups.get(timeout=FLUSH_SECONDS)
+        except queue.Empty:
+            if not self._queue:
+                self._while_idle()
 
     def _while_idle(self) -> None:
         self._release_newest()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import Any, TypeVar
@@ -79,6 +79,11 @@ def version(tensor: Tensor) -> int:
 def write_mark(tensor: Tensor | None) -> tuple[int, int] | None:
     """Changes when the tensor is replaced or written to."""
     return None if tensor is None else (id(tensor), tensor._version)
+
+
+def gradient_write_marks(parameters: list[nn.Parameter]) -> list[Hashable]:
+    """`write_mark` of each one's gradient, without a call for each."""
+    return [None if (gradient := each.grad) is None else (id(gradient), gradient._version) for each in parameters]
 
 
 def after_backward_nodes(callback: Callable[[], None]) -> None:

@@ -78,7 +78,8 @@ static inline double widen_half(uint16_t half)
     }                                                                          \
     break
 
-void widen(const char *data, Dtype dtype, int64_t stride, size_t count, double *out)
+static inline __attribute__((always_inline)) void widen_spaced(const char *data, Dtype dtype, int64_t stride,
+                                                               size_t count, double *out)
 {
     switch (dtype) {
     case FLOAT32: WIDEN_EACH(float, item);
@@ -91,6 +92,15 @@ void widen(const char *data, Dtype dtype, int64_t stride, size_t count, double *
     case INT8: WIDEN_EACH(int8_t, item);
     default: WIDEN_EACH(uint8_t, item);
     }
+}
+
+void widen(const char *data, Dtype dtype, int64_t stride, size_t count, double *out)
+{
+    /* With a constant stride the compiler makes vector code. */
+    if (stride == 1)
+        widen_spaced(data, dtype, 1, count, out);
+    else
+        widen_spaced(data, dtype, stride, count, out);
 }
 
 /* The textbook two passes in double, for blocks with NaN or Inf and for the ends of tensors. */

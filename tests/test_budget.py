@@ -1,0 +1,95 @@
+"""`max_overhead`, and the figure that it rests on."""
+
+import sys
+import time
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import monitor.probes  # noqa: F401  (so that `slow_loss` finds every clock)
+from monitor.recording.budget import SPACINGS, Budget, StepCost
+from monitor.recording.rows import Rows
+from tests.harness import assert_same_weights, data, mlp, sgd, train
+
+STEP_SECONDS = 100
+
+
+def simulate(limit, fixed, costs, steps=300, budget=None):
+    """A plain step takes one second. Returns the budget, and every plan that it made."""
+    budget, spacings, plans = budget or Budget(limit, dict.fromkeys(costs, 1)), {}, []
+    for step in range(steps):
+        due = {name: seconds for name, seconds in costs.items() if step % spacings.get(name, 1) == 0}
+        if plan := budget.observe(StepCost(1.0, fixed, due)):
+            spacings = plan.spacings
+            plans.append(plan)
+    return budget, plans
+
+
+shares = st.floats(1e-4, 0.5)
+
+
+@given(limit=st.floats(0.005, 0.2), costs=st.dictionaries(st.sampled_from("abcde"), shares, min_size=1))
+def test_steady_costs_get_one_plan_that_fits_and_spaces_dearer_sections_further(limit, costs):
+    _, plans = simulate(limit, limit / 2, costs)
+    if limit / 2 + sum(costs.values()) <= limit:
+        assert not plans
+        return
+    (plan,) = plans
+    spacings = {name: plan.spacings.get(name, 1) for name in costs}
+    assert limit / 2 + sum(costs[name] / spacings[name] for name in costs) == pytest.approx(plan.overhead)
+    assert plan.overhead <= limit
+    assert set(spacings.values()) <= set(SPACINGS)
+    assert all(spacings[a] >= spacings[b] for a in costs for b in costs if costs[a] > 1.001 * costs[b])
+
+
+def test_spacing_is_taken_back_when_probes_get_cheaper():
+    budget, plans = simulate(0.02, 0.001, {"activations": 0.1})
+    assert plans[-1].spacings == {"activations": 10}
+    assert simulate(0.02, 0.001, {"activations": 0.001}, budget=budget)[1][-1].spacings == {}
+
+
+def test_a_limit_below_the_fixed_cost_does_not_turn_the_probes_off():
+    (plan,) = simulate(0.01, 0.03, {"activations": 0.02})[1]
+    assert plan.spacings == {"activations": 10}
+    assert plan.overhead == pytest.approx(0.032)
+
+
+@pytest.fixture
+def slow_loss(monkeypatch):
+    """On a clock that the test moves on, a step takes `STEP_SECONDS`, and each single tensor a quarter of that."""
+    skipped, measure = [0.0], Rows.measure
+
+    def measure_slowly(*args):
+        skipped[0] += STEP_SECONDS / 4
+        return measure(*args)
+
+    def loss_of(model, step):
+        skipped[0] += STEP_SECONDS
+        return model(data(step)).square().mean()
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith("monitor.") and hasattr(module, "perf_counter"):
+            monkeypatch.setattr(module, "perf_counter", lambda: time.perf_counter() + skipped[0])
+    monkeypatch.setattr(Rows, "measure", measure_slowly)
+    return loss_of
+
+
+def test_the_dearest_probe_is_spaced_out_the_others_are_not_and_the_user_is_told(record, said, slow_loss):
+    twin, model = mlp(), mlp()
+    train(twin, sgd(twin), 60)
+    recording = record(model, optimizer := sgd(model), max_overhead=0.9, write_every=1, alerts=False)
+    train(model, optimizer, 60, slow_loss)
+    spacing = recording.scalar("system/every/activations")[max(recording.steps("activation"))]
+    assert spacing > 1
+    assert [step for step in recording.steps("activation") if step >= 40] == list(range(40, 60, int(spacing)))
+    assert recording.steps("grad") == list(range(60))
+    assert f"activations every {spacing:.0f} steps" in said()[-1]
+    assert_same_weights(model, twin)
+
+
+def test_the_figure_is_the_monitors_time_as_a_share_of_the_rest(record, slow_loss):
+    recording = record(model := mlp(), optimizer := sgd(model), write_every=1)
+    train(model, optimizer, 12, slow_loss)
+    tensors = sum(len(recording.rows(kind, steps=5)) for kind in ("input", "activation", "activation_grad"))
+    assert recording.scalar("overview/monitor_overhead")[5] == pytest.approx(tensors / 4, rel=0.1)
