@@ -19,7 +19,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 demo: $(VENV)/.package
 	$(BIN)/trainermon demo --steps $(STEPS) --ranks $(RANKS) $(if $(FAULT),--fault $(FAULT)) $(if $(filter 0,$(SERVE)),--no-serve)
 
-test: lint $(VENV)/.browser
+test: lint $(VENV)/.browser $(VENV)/.peer
 	$(BIN)/python -m compileall -q monitor tests benchmarks
 	$(PYTEST)
 
@@ -66,7 +66,7 @@ $(VENV)/.browser: $(VENV)/.dev
 	command -v $${CHROMIUM:-chromium} || { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq chromium; }
 	touch $@
 
-# msprobe, for comparison only. It lives in a folder of its own, which only the benchmarks put on the path.
+# msprobe, for comparison only. It has a folder of its own, which only benchmarks and its oracle test put on the path.
 $(VENV)/.peer: $(VENV)/.package
 	$(PIP) install --quiet einops openpyxl pytz tqdm pandas matplotlib
 	$(PIP) install --quiet --no-deps --upgrade --target $(PEER) mindstudio-probe==26.2.0

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from monitor.analysis.run import Run, open_run
     from monitor.comm_debug import CommDebugMode
     from monitor.config import Config, ConfigError
+    from monitor.msprobe.v2 import TrainerMonitorV2
     from monitor.probes import probe
     from monitor.records import Frame, Key
     from monitor.rules import Finding, Rule, rule
@@ -39,6 +40,7 @@ _HOMES = {
     "Run": "analysis.run",
     "RunError": "store",
     "TrainerMon": "trainer",
+    "TrainerMonitorV2": "msprobe.v2",
     "TrainingStopped": "alerts",
     "open_run": "analysis.run",
     "probe": "probes",
@@ -62,6 +64,7 @@ __all__ = [
     "Run",
     "RunError",
     "TrainerMon",
+    "TrainerMonitorV2",
     "TrainingStopped",
     "open_run",
     "probe",

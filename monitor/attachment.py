@@ -7,15 +7,19 @@ import multiprocessing.util
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
 from monitor.alerts import Alert, TrainingStopped
+from monitor.claims import Claim
 from monitor.config import Config
+from monitor.config.msprobe import settled
 from monitor.launch import RunFolder, can_agree, is_recorded, job_number
 from monitor.loop import StepTracker, Target
 from monitor.loop.interception import guarded
@@ -27,40 +31,55 @@ from monitor.pulse import Pulse
 from monitor.recording import Recorder, Writer
 from monitor.recording.accounts import FIXED
 from monitor.recording.frames import PendingStep
-from monitor.records import Attempt
+from monitor.records import Attempt, Probe
+from monitor.reloading import ConfigFile, ConfigWatcher
 from monitor.sinks import SINKS
 
 #: Keeps each monitor alive after its caller has dropped it.
 _OPEN: list[Attachment] = []
 
 
+@dataclass(frozen=True)
+class Owner:
+    """What a `TrainerMon` brings along."""
+
+    notes: Notes
+    folder: RunFolder
+    summary_writer: Any
+    callbacks: Sequence[Callable[[Alert], object]]
+    #: Besides the registered ones.
+    probes: Sequence[Callable[[Config], Probe]]
+    #: The file to reload, if any.
+    file: ConfigFile | None
+    on_config_change: Callable[[Config], None]
+
+
 class Attachment:
     def __init__(
         self,
         config: Config,
-        notes: Notes,
-        folder: RunFolder,
+        owner: Owner,
         first_step: int,
-        summary_writer: Any,
         models: Mapping[str, nn.Module],
         optimizers: Mapping[str, Optimizer],
-        callbacks: Sequence[Callable[[Alert], object]],
     ) -> None:
-        _close_abandoned()
+        self.claim = Claim.of(config, models.values())
+        _close_earlier(self.claim, owner.notes)
         self.is_open = True
         self.is_abandoned = False
-        self._config, self._notes, self._folder, self._callbacks = config, notes, folder, callbacks
-        self._first_step, self._summary_writer = first_step, summary_writer
+        self._config, self._owner, self._notes, self._first_step = config, owner, owner.notes, first_step
+        self._edits: deque[Config] = deque(maxlen=1)
+        self._probes = ExitStack()
+        self._retiring: threading.Thread | None = None
         # Now if possible: by the time the monitor closes, the process group and its store may be gone.
         self._attempt = self._find_place() if can_agree() else None
         self._sinks = {name: SINKS[name] for name in SINKS}
         self._writer: Writer | None = None
         self._pulse: Pulse | None = None
         self._is_rank_settled = False
-        self.recorder = Recorder(config, notes, first_step, self._submit)
+        self.recorder = Recorder(config, self._notes, first_step, self._submit)
         self._target = Target(models, optimizers, self.recorder)
         self._steps = StepTracker(self._target, self.recorder)
-        self.manual = ManualProbe(self._target, self.recorder, self._steps)
         with ExitStack() as stack:
             self._attach(stack)
             self._installed = stack.pop_all()
@@ -69,6 +88,11 @@ class Attachment:
         if writer := self._started_writer():
             writer.flush()
 
+    def change_config(self, config: Config) -> None:
+        """Now if no step is under way, and else once it has ended."""
+        self._edits.append(config)
+        self._apply_edit()
+
     def close(self, is_exiting: bool = False) -> None:
         if not self.is_open:
             return
@@ -76,6 +100,7 @@ class Attachment:
         if self._pulse is not None:
             self._pulse.close(is_exiting)
         with ExitStack() as last:
+            last.callback(self._await_retirement)
             last.callback(self._close_writer)
             last.callback(self._target.release)
             last.callback(self._uninstall)
@@ -100,18 +125,81 @@ class Attachment:
             finalizer = weakref.finalize(optimizer, self._after_optimizer_is_freed)
             finalizer.atexit = False
             stack.callback(finalizer.detach)
-        for name in PROBES:
-            try:
-                PROBES[name](self._config).attach(self._target, self.recorder, stack)
-            except Exception as error:
-                self._notes.failure(name, error)
-            self.recorder.account = self.recorder.accounts[FIXED]
+        if (file := self._owner.file) is not None:
+            stack.callback(ConfigWatcher(file, self._config, self._notes, self._edits).close)
+            if self._config.ranks is not None and (find_rank() or (0, 1))[0] not in self._config.ranks:
+                self.recorder.stop()
+        stack.callback(lambda: self._probes.close())
+        self._attach_probes()
         self._steps.attach(stack)
-        if self._config.alerts.stop_on:
-            self.recorder.between_steps = self._stop_if_asked
+        self.recorder.between_steps = self._between_steps
+        self._start_pulse()
+
+    def _attach_probes(self) -> None:
+        """The old ones go last, so that what both share stays installed: the count of collectives, for one."""
+        with self._probes:
+            self._probes = ExitStack()
+            self._target.events.clear()
+            self._target.calls.forget_schedules()
+            self.manual = ManualProbe(self._target, self.recorder, self._steps)
+            extras = [(build.__name__, build) for build in self._owner.probes]
+            for name, build in [*extras, *((name, PROBES[name]) for name in PROBES)]:
+                try:
+                    build(self._config).attach(self._target, self.recorder, self._probes)
+                except Exception as error:
+                    self._notes.failure(name, error)
+                self.recorder.account = self.recorder.accounts[FIXED]
         # A job can hang before its first step has ended.
         self._target.events.forward_started.subscribe(self._start_pulse)
-        self._start_pulse()
+
+    def _between_steps(self) -> None:
+        if self._edits:
+            self._apply_edit()
+        if self._config.alerts.stop_on:
+            self._stop_if_asked()
+
+    def _apply_edit(self) -> None:
+        if not (self.is_open and self._steps.is_at_edge):
+            return
+        step, edited = self.recorder.step, self._edits.pop()
+        if (config := settled(edited, step, len(self._target.models))) == self._config:
+            return
+        changed = ", ".join(key for key, value in config if value != getattr(self._config, key))
+        self._config = config
+        self._owner.on_config_change(edited)
+        self.recorder.reconfigure(config)
+        self._attach_probes()
+        attempt = self._attempt = replace(self._attempt or self._find_place(), config=config)
+        if not is_recorded(config, attempt.rank, attempt.world_size, self._notes):
+            self.recorder.stop()
+            self._retire()
+        elif self._writer is not None:
+            self._writer.reconfigure(config)
+        else:
+            self._await_retirement()
+            self._attempt, self._is_rank_settled = replace(attempt, first_step=step), False
+        self._steps.restart()
+        self._notes.say(f"the config has changed from step {step} on: {changed}.")
+        for warning in config.warnings():
+            self._notes.say(warning)
+
+    def _retire(self) -> None:
+        """This rank no longer records. Training does not wait for its last steps to be written."""
+        pulse, writer, self._pulse, self._writer = self._pulse, self._writer, None, None
+
+        def close() -> None:
+            if pulse is not None:
+                pulse.close(is_exiting=False)
+            if writer is not None:
+                writer.close()
+
+        if pulse or writer:
+            self._retiring = threading.Thread(target=close, name="trainermon-closer")
+            self._retiring.start()
+
+    def _await_retirement(self) -> None:
+        if self._retiring is not None:
+            self._retiring.join()
 
     def _start_pulse(self) -> None:
         if self._pulse is None and self._attempt is None and can_agree():
@@ -143,7 +231,7 @@ class Attachment:
         if writer := self._started_writer():
             writer.submit(pending)
         else:
-            self.is_abandoned = True
+            self.is_abandoned = self._owner.file is None
             self.recorder.stop()
 
     def _started_writer(self) -> Writer | None:
@@ -157,11 +245,9 @@ class Attachment:
         return self._writer
 
     def _find_place(self) -> Attempt:
-        folder, (rank, world_size), step = self._folder.settle(), find_rank() or (0, 1), self._first_step
-        job = job_number(folder, step)
-        return Attempt(
-            self._config, folder, rank, world_size, step, self._notes, self._summary_writer, job, self._callbacks
-        )
+        owner, place, step = self._owner, find_rank() or (0, 1), self._first_step
+        job = job_number(folder := owner.folder.settle(), step)
+        return Attempt(self._config, folder, *place, step, self._notes, owner.summary_writer, job, owner.callbacks)
 
     def _report_writer_cost(self, seconds: float) -> None:
         self.recorder.writer_seconds = seconds
@@ -182,10 +268,17 @@ class Attachment:
         writer.close()
 
 
-def _close_abandoned() -> None:
+def open_count() -> int:
+    return len(_OPEN)
+
+
+def _close_earlier(claim: Claim, notes: Notes) -> None:
     for attachment in list(_OPEN):
         if attachment.is_abandoned:
             attachment.close()
+        elif claim.replaces(attachment.claim):
+            attachment.close()
+            notes.say("this monitor replaces an earlier one, which is now closed.")
 
 
 def _forget_all() -> None:

@@ -26,7 +26,7 @@ _times_agreed: Counter[str] = Counter()
 def is_recorded(config: Config, rank: int, world_size: int, notes: Notes) -> bool:
     if config.ranks is None:
         return True
-    if rank == 0 and config.ranks[-1] >= world_size:
+    if rank == 0 and max(config.ranks, default=0) >= world_size:
         missing = next(each for each in config.ranks if each >= world_size)
         existing = "only rank 0" if world_size == 1 else f"ranks 0 to {world_size - 1}"
         outcome = "Nothing is recorded" if missing == config.ranks[0] else "The others are recorded"

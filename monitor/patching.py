@@ -27,6 +27,24 @@ def wrapped(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]
             setattr(owner, name, original)
 
 
+@contextmanager
+def wrapped_method(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """Makes one object's method call `around(method, *args)`."""
+    method, is_own, is_open = getattr(owner, name), name in vars(owner), True
+
+    @functools.wraps(method)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return around(method, *args, **kwargs) if is_open else method(*args, **kwargs)
+
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        is_open = False
+        if vars(owner).get(name) is replacement:
+            setattr(owner, name, method) if is_own else delattr(owner, name)
+
+
 class SharedPatch(Generic[Member]):
     """Runs `install` when the first member joins, and undoes it when the last one leaves."""
 

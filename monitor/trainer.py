@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -13,14 +14,18 @@ from torch import nn
 from torch.optim import Optimizer
 
 from monitor.alerts import Alert
-from monitor.attachment import Attachment
-from monitor.config import ConfigSource, load_config
+from monitor.attachment import Attachment, Owner
+from monitor.config import Config, ConfigSource, load_config
+from monitor.config.loading import file_of
+from monitor.config.msprobe import settled
 from monitor.kernels import Kernels, native
 from monitor.launch import RunFolder, is_recorded
 from monitor.loop.ranks import find_rank
 from monitor.loop.target import Models, Optimizers, by_label
+from monitor.msprobe.calls import MsprobeCalls
 from monitor.notes import Notes
 from monitor.probes.manual import ManualProbe
+from monitor.reloading import ConfigFile, stamp_of
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard.writer import SummaryWriter
@@ -28,22 +33,28 @@ if TYPE_CHECKING:
 Callback = TypeVar("Callback", bound=Callable[[Alert], object])
 
 
-class TrainerMon:
+class TrainerMon(MsprobeCalls):
     """Records a training run, without changing it.
 
     >>> mon = TrainerMon({"output_dir": "runs/exp1"}).monitor(model, optimizer)
 
     Args:
         config: Nothing, a dict, a `Config`, a preset's name, or the path of a YAML or JSON file.
+        others: What msprobe's constructor takes after its config.
         overrides: Config keys that replace those in `config`.
 
     Raises:
         ConfigError: With every mistake in the config.
     """
 
-    def __init__(self, config: ConfigSource = None, **overrides: Any) -> None:
+    def __init__(self, config: ConfigSource = None, *others: Any, **overrides: Any) -> None:
+        config = self._take_arguments(config, others, overrides)
+        path = file_of(config)
+        self._file = None if path is None else ConfigFile(path.absolute(), overrides, stamp_of(path))
         self.config = load_config(config, **overrides)
         self._notes = Notes(self.config.strict)
+        for warning in self.config.warnings():
+            self._notes.say(warning)
         self._folder = RunFolder(self.config, self._notes)
         self._attachment: Attachment | None = None
         self._was_attached = False
@@ -68,13 +79,14 @@ class TrainerMon:
         if self._attachment is not None and self._attachment.is_open:
             raise RuntimeError("This monitor is already attached. Pass all models to one call, or close() it first.")
         self._was_attached = True
-        place = find_rank()
-        if place is not None and not is_recorded(self.config, *place, self._notes):
+        config, place = settled(self.config, step, len(models)), find_rank()
+        file = self._file if config.reload else None
+        if file is None and place is not None and not is_recorded(config, *place, self._notes):
             return self
-        self._say_what_is_missing(step)
-        self._attachment = Attachment(
-            self.config, self._notes, self._folder, step, writer, models, optimizers, self._callbacks
-        )
+        self._say_what_is_missing(config, step)
+        on_change = partial(setattr, self, "config")
+        owner = Owner(self._notes, self._folder, writer, self._callbacks, [self._table_probe], file, on_change)
+        self._attachment = Attachment(config, owner, step, models, optimizers)
         return self
 
     @property
@@ -150,15 +162,19 @@ class TrainerMon:
             self._notes.failure(f"{method.__name__}()", error)
         self._attachment.recorder.hook_seconds += perf_counter() - started
 
-    def _say_what_is_missing(self, step: int) -> None:
-        config = self.config
+    def _change_config(self, config: Config) -> None:
+        self.config = config
+        if self._attachment is not None and self._attachment.is_open:
+            self._attachment.change_config(config)
+
+    def _say_what_is_missing(self, config: Config, step: int) -> None:
         if config.kernel == "auto" and not native.IS_BUILT:
             self._notes.say(
                 "the C kernel is not built, so CPU tensors are measured with torch operations, which is much "
                 "slower. Install a C compiler (gcc or clang) and reinstall trainermon."
             )
-        if reserved := config.reserved_keys_set():
-            self._notes.say(f"{', '.join(reserved)}: accepted, but this version does not act on it yet.")
+        if config.reload and self._file is None:
+            self._notes.say("reload has no effect, as the config was not given as a file. Pass the file's path.")
         if config.stop_step is not None and step >= config.stop_step:
             self._notes.say(f"nothing is recorded, as step {step} is not before stop_step ({config.stop_step}).")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 
 from monitor import __version__
@@ -13,6 +13,8 @@ from monitor.notes import printable
 
 COMMANDS = {
     "demo": "train a small GPT under the monitor, with live TensorBoard",
+    "run": "run a training script under the monitor, with no edit to it",
+    "config": "check a config file, convert one of msprobe's, or print the schema",
     "serve": "show a run in TensorBoard",
     "watch": "follow a live job: join its ranks, compare them, and tell of each alert",
     "diagnose": "say what went wrong first, with the evidence and what to try",
@@ -32,13 +34,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         if words[:1] == [name]:
             module = import_module(f"monitor.cli.{name}")
             module.add_arguments(command)
-            command.set_defaults(execute=module.execute)
+            own = 1 + getattr(module, "count_own", len)(words[1:])
+            command.set_defaults(execute=module.execute, passed_on=words[own:])
+            words = words[:own]
     arguments = parser.parse_args(words)
 
     from monitor import ConfigError, RunError
 
     try:
-        status: int = arguments.execute(arguments)
+        outcome: int | Callable[[], None] = arguments.execute(arguments)
     except (BadInput, ConfigError, RunError) as error:
         print(
             f"trainermon {arguments.command}: " + "\n".join(map(printable, str(error).split("\n"))),
@@ -47,4 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
-    return status
+    if isinstance(outcome, int):
+        return outcome
+    outcome()  # a user's script, whose exceptions and signals are its own
+    return 0

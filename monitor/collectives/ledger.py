@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from itertools import count
 from threading import get_ident
@@ -28,11 +28,11 @@ UNRECORDED = "(a site that is not recorded)"
 class Ledger(ABC):
     """A subclass says, in `follow`, where each record goes."""
 
-    def __init__(self, options: CollectiveOptions, notes: Notes) -> None:
+    def __init__(self, options: CollectiveOptions, notes: Notes, order: Iterator[int] | None = None) -> None:
         self.notes = notes
         self.locator = Locator(notes)
         self.sites = SiteFinder(options)
-        self._order = count()
+        self._order = order or count()
         self._places = _Places()
 
     def install(self, stack: ExitStack) -> None:

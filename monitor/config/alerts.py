@@ -90,13 +90,13 @@ def _with_a_key_for(rules: tuple[tuple[str, type[Options]], ...]) -> type[_Deliv
     return create_model("alerts", __base__=_Delivery, **keys)
 
 
-def _current_schema() -> type[_Delivery]:
+def current_schema() -> type[_Delivery]:
     return _with_a_key_for(tuple((name, RULES[name].Options) for name in RULES))
 
 
 def keys_under(path: Sequence[str]) -> list[str]:
     if not path:
-        return list(_current_schema().model_fields)
+        return list(current_schema().model_fields)
     return list((RULES[path[0]].Options if path[0] in RULES else Limit).model_fields)
 
 
@@ -109,7 +109,7 @@ class AlertOptions(_Delivery):
     def _gather_rules(cls, given: Any, validate: Any) -> Any:
         if isinstance(given, cls) or (isinstance(given, Mapping) and not given):
             return validate(given)
-        checked = _current_schema().model_validate(given)
+        checked = current_schema().model_validate(given)
         own = {name: getattr(checked, name) for name in _Delivery.model_fields}
         options = {name: getattr(checked, name) for name in sorted(checked.model_fields_set - own.keys())}
         return validate(own | {"rules": {name: each.model_dump(exclude_unset=True) for name, each in options.items()}})

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from monitor.config import msprobe
 from monitor.config.alerts import keys_under
 from monitor.config.schema import Config
 from monitor.notes import did_you_mean, printable, quoted
@@ -41,17 +42,18 @@ class ConfigError(ValueError):
         return "\n".join(lines if len(lines) == 1 else [f"{len(lines)} mistakes in the config:", *lines])
 
 
-def explain(error: ValidationError) -> list[str]:
+def explain(error: ValidationError, within: str = "") -> list[str]:
+    """`within` names the section that was checked, where that is not the whole config."""
     details = error.errors()
-    problems = [_explain_one(detail) for detail in details[:MAX_LISTED]]
+    problems = [_explain_one(detail, within) for detail in details[:MAX_LISTED]]
     return problems + [f"and {len(details) - MAX_LISTED} more."] * (len(details) > MAX_LISTED)
 
 
-def _explain_one(detail: Any) -> str:
+def _explain_one(detail: Any, within: str) -> str:
     path = [part for part in detail["loc"] if isinstance(part, str)]
     given = detail["input"]
     if detail["type"] == "extra_forbidden":
-        message = f"unknown key.{_nearest_key(path)}"
+        message = f"unknown key.{_nearest_key([within, *path] if within else path)}"
     elif detail["type"] == "value_error":
         message = str(detail["ctx"]["error"])
     elif path[:2] == ["alerts", "webhook"]:
@@ -68,6 +70,8 @@ def _nearest_key(path: list[str]) -> str:
     if path[0] == "alerts" and len(path) > 1:
         keys = keys_under(path[1:-1])
         return did_you_mean(path[-1], keys, cutoff=0.6) or f" The keys here are {', '.join(keys)}."
+    if path[0] == "msprobe" and len(path) > 1:
+        return did_you_mean(path[-1], msprobe.ALL_KEYS, cutoff=0.6)
     section: Any = Config
     for name in path[:-1]:
         section = section.model_fields[name].annotation

@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from monitor.config.alerts import AlertOptions
+from monitor.config.msprobe import MsprobeOptions
 from monitor.config.section import Section
 from monitor.config.values import (
     Count,
@@ -169,6 +170,9 @@ class Config(Section):
 
     trace: TraceOptions = TraceOptions()
     reload: bool = False
+    """Follow edits to the config's file while training."""
+    msprobe: MsprobeOptions | None = None
+    """For msprobe's tables and rules. One of its config files fills this in."""
 
     _given: dict[str, Any] = PrivateAttr(default_factory=dict)
 
@@ -198,5 +202,9 @@ class Config(Section):
 
     def reserved_keys_set(self) -> list[str]:
         """Keys of the contract that this version checks but does not act on."""
-        reserved = ("trace", "reload")
-        return [key for key in reserved if getattr(self, key) != Config.model_fields[key].default]
+        return ["trace"] * (self.trace != TraceOptions())
+
+    def warnings(self) -> list[str]:
+        """About what is accepted, and has no effect."""
+        reserved = [f"{key}: accepted, but this version does not act on it yet." for key in self.reserved_keys_set()]
+        return reserved + ([] if self.msprobe is None else self.msprobe.warnings())

@@ -108,6 +108,9 @@ class ModuleCalls(CallStack[Call]):
         """On other steps the hooks come off at the first call of each micro-batch."""
         self._schedules.append(schedule)
 
+    def forget_schedules(self) -> None:
+        self._schedules = []
+
     def listen(self, is_listening: bool) -> None:
         """Starts a micro-batch afresh, and forgets calls that a KeyboardInterrupt left open."""
         self._unwind(self._running.calls, 0)

@@ -32,6 +32,9 @@ class Event(Generic[Arguments]):
     def subscribe(self, listener: Callable[Arguments, None]) -> None:
         self._listeners.append((listener, self._recorder.account))
 
+    def clear(self) -> None:
+        self._listeners = []
+
     def emit(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
         started = perf_counter()
         for listener, account in self._listeners:
@@ -94,3 +97,7 @@ class Events:
         self.optimizer_ended: Event[[Optimizer, Value]] = Event(recorder)
         #: The last chance to add to the step. With False if no optimizer ran, as after a crash.
         self.step_ending: Event[[bool]] = Event(recorder)
+
+    def clear(self) -> None:
+        for event in vars(self).values():
+            event.clear()

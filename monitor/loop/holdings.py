@@ -114,14 +114,14 @@ class FlatHolding(Holding):
         part = self._part
         if part.in_shard is None:
             return None
-        return _window(tensor, part.in_shard) if part.original is None and tensor.dim() == 1 else tensor
+        return window_of(tensor, part.in_shard) if part.original is None and tensor.dim() == 1 else tensor
 
     def accumulator(self) -> Tensor | None:
         return self._part.flat
 
     def local_gradient(self) -> Tensor | None:
         gradient = self._part.flat.grad
-        return None if gradient is None else _window(gradient, self._part.in_whole)
+        return None if gradient is None else window_of(gradient, self._part.in_whole)
 
     def is_local_gradient_spent(self) -> bool:
         gradient = self._part.flat.grad
@@ -132,7 +132,7 @@ class FlatHolding(Holding):
         return None if gradient is None else (write_mark(gradient), write_mark(self.parameter.grad))
 
 
-def _window(flat: Tensor, window: slice) -> Tensor:
+def window_of(flat: Tensor, window: slice) -> Tensor:
     with torch_private.unobserved():
         return flat.detach()[window]
 

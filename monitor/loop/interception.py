@@ -96,6 +96,11 @@ def _wrap_backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
     return run_monitored_backward  # type: ignore[no-any-return]
 
 
+def run_as_backward(roots: Sequence[Any], run: Callable[[], Any]) -> Any:
+    """For a pass that goes around `torch.autograd.backward`."""
+    return _wrap_backward(lambda *args, **kwargs: run())(roots, accumulate_grad=True)
+
+
 def _wrap_clipping(clip: Callable[..., Any]) -> Callable[..., Any]:
     def clip_monitored(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import gc
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import chain
 from typing import Any, Generic, TypeVar
 
@@ -13,6 +14,7 @@ from torch import nn
 
 from monitor import torch_private
 from monitor.loop.holdings import Holding, managed_by
+from monitor.loop.managed import ManagedOptimizer, lineage
 from monitor.records import ROOT
 from monitor.torch_private import fsdp
 
@@ -34,9 +36,31 @@ class Named(Generic[Item]):
         return self.names[0]
 
 
+_WRAPPERS = {
+    ("torch", "DataParallel"),
+    ("torch", "DistributedDataParallel"),
+    ("deepspeed", "DeepSpeedEngine"),
+    ("megatron", "_BaseDataParallel"),
+    ("megatron", "Float16Module"),
+}
+
+
+@lru_cache(maxsize=1024)
+def _wraps_a_module(kind: type) -> bool:
+    return not _WRAPPERS.isdisjoint(lineage(kind))
+
+
+def _key_in_whole_model(key: str, child: nn.Module) -> str:
+    """Megatron's pipeline stages each count their layers from 0. A layer knows its place among all, from 1."""
+    if key.isdecimal() and type(child).__module__.startswith("megatron.") and "layer_number" in vars(child):
+        return str(vars(child)["layer_number"] - 1)
+    return key
+
+
 def _wrapped_child(module: nn.Module) -> nn.Module | None:
     children = torch_private.own_children(module)
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+    kind: type = type(module)
+    if _wraps_a_module(kind):
         return children["module"]
     return next((children[name] for name in torch_private.WRAPPED_CHILDREN if name in children), None)
 
@@ -54,9 +78,11 @@ class Census:
 
     Args:
         models: Each model by the prefix of its names, such as `""` or `"critic."`.
+        managed: The optimizers that say themselves how parameters are held.
     """
 
-    def __init__(self, models: Mapping[str, nn.Module]) -> None:
+    def __init__(self, models: Mapping[str, nn.Module], managed: Sequence[ManagedOptimizer] = ()) -> None:
+        self._managed = managed
         self.modules: dict[int, Named[nn.Module]] = {}
         self.parameters: dict[int, Named[Holding]] = {}
         #: FSDP swaps and removes these in their modules as it runs, so they are taken from FSDP itself.
@@ -89,8 +115,13 @@ class Census:
         sharded = self._sharded.get(id(module), {})
         for key, held in {**dict(parameters.items()), **sharded}.items():
             if held is not None and key != torch_private.FLAT_PARAMETER:
-                holding = held if isinstance(held, Holding) else Holding(held)
+                holding = held if isinstance(held, Holding) else self._holding_of(held)
                 self.parameters.setdefault(id(held), Named(holding, root)).names.append(prefix + key)
         for key, child in children.items():
             if child is not None:
-                self._visit(child, prefix + key, f"{prefix}{key}.", root, (*above, id(module)))
+                name = prefix + _key_in_whole_model(key, child)
+                self._visit(child, name, f"{name}.", root, (*above, id(module)))
+
+    def _holding_of(self, parameter: nn.Parameter) -> Holding:
+        owners = [each for each in self._managed if id(parameter) in each.holdings] or self._managed
+        return (owners[0].holding_of(parameter) if owners else None) or Holding(parameter)

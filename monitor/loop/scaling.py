@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -25,9 +27,9 @@ class LossScaling:
         self._announced: Value | None = None
         self._unscaled: set[int] = set()
 
-    def announce(self, scale: Tensor) -> None:
+    def announce(self, scale: Value) -> None:
         """A scaler has scaled some loss, which may turn out to be another model's."""
-        self._announced = self._kernels.value(scale)
+        self._announced = self._copy(scale)
 
     def start_backward(self) -> Value:
         """Returns the scale to go back to if the pass is not ours."""
@@ -47,6 +49,17 @@ class LossScaling:
 
     def on_gradients_of(self, optimizer: Optimizer | None) -> Value:
         return 1.0 if id(optimizer) in self._unscaled else self.scale
+
+    @contextmanager
+    def replaced(self, scale: Value) -> Iterator[None]:
+        previous, self.scale = self.scale, self._copy(scale)
+        try:
+            yield
+        finally:
+            self.scale = previous
+
+    def _copy(self, scale: Value) -> Value:
+        return self._kernels.value(scale) if isinstance(scale, Tensor) else scale
 
     def end_step(self) -> None:
         self.scale = 1.0

@@ -45,7 +45,9 @@ def check_globs(config: Config, modules: Collection[str], parameters: Collection
     for prefix, section, what, names in sections:
         for key in ("targets", "exclude"):
             for glob in getattr(section, key) or ():
-                if not any(map(_pattern([glob], root_brings_all=True).match, names)):
+                # Excluding the children of a module that has none is no mistake.
+                stem = glob.removesuffix(".*") if key == "exclude" else glob
+                if not any(map(_pattern([stem], root_brings_all=True).match, names)):
                     notes.say(f"{prefix}{key}: {quoted(glob)} matches no {what}.{_advice(glob, everything)}")
         selection = Selection(config, section if isinstance(section, TargetedOptions) else TargetedOptions())
         if section.exclude and not any(selection.includes([name]) for name in names):

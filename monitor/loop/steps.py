@@ -17,6 +17,7 @@ from monitor import torch_private
 from monitor.kernels import Value, streams
 from monitor.loop.events import Backward, Clipping
 from monitor.loop.interception import BACKWARD_PASSES, INTERCEPTION, guarded
+from monitor.loop.managed import ManagedOptimizer, follow_engine
 from monitor.loop.scaling import innermost
 from monitor.loop.target import Target
 from monitor.recording import Recorder
@@ -61,6 +62,11 @@ class StepTracker:
         return not (self._backward_passes or self._target.calls.has_forward or self._call)
 
     @property
+    def is_at_edge(self) -> bool:
+        """Whether every optimizer has finished the last step, and nothing of the next has run."""
+        return self.is_between_steps and not self._stepped
+
+    @property
     def is_trying_weights(self) -> bool:
         return self._call is not None and self._call.has_gradients
 
@@ -68,14 +74,23 @@ class StepTracker:
         stack.enter_context(BACKWARD_PASSES.joined(self))
         stack.enter_context(INTERCEPTION.joined(self))
         for optimizer in {id(each): each for each in self._target.optimizers.values()}.values():
+            if isinstance(optimizer, ManagedOptimizer):
+                optimizer.follow(self, stack)
+                continue
             stack.enter_context(optimizer.register_step_pre_hook(self._pre_hook))
             stack.enter_context(optimizer.register_step_post_hook(self._post_hook))
+        for model in self._target.models:
+            follow_engine(model, self, stack)
         self._target.calls.attach(stack)
         self._target.calls.before_forward = self._target.refresh
         self._target.calls.is_paused = self._is_paused
         stack.callback(self._target.gradients.release_leaves)
         stack.callback(setattr, self._target.gradients, "is_listening", False)
-        self._target.refresh()
+        self.restart()
+
+    def restart(self) -> None:
+        """Tells the probes of the model, and of the step that is about to begin."""
+        self._target.recount()
         self._start_step()
 
     def finish(self) -> None:
@@ -95,6 +110,9 @@ class StepTracker:
         if not target.calls.has_forward:
             target.refresh()
         target.gradients.start_pass()
+        for optimizer in target.managed:
+            if isinstance(scale := optimizer.loss_scale(), Tensor) or scale != 1:
+                target.scaling.announce(scale)
         started.previous_scale = target.scaling.start_backward()
         self._events.backward_started.emit()
         marking_at = perf_counter()
@@ -158,6 +176,22 @@ class StepTracker:
             self._start_call(optimizer)
             self._finalise_gradients(optimizer)
             self._end_call(optimizer, skipped=1.0)
+
+    def start_managed_step(self, optimizer: ManagedOptimizer) -> None:
+        if self._call is not None:
+            self._end_failed_call()
+        self._start_call(optimizer)
+
+    def finalise_managed_gradients(self, optimizer: ManagedOptimizer, divisor: Value) -> None:
+        """The update will use its gradients, as they are now, over `divisor`."""
+        if self._call is not None and not self._call.has_gradients:
+            with self._target.scaling.replaced(divisor):
+                self._finalise_gradients(optimizer)
+
+    def end_managed_step(self, optimizer: ManagedOptimizer, skipped: float) -> None:
+        if self._call is not None:
+            self.finalise_managed_gradients(optimizer, 1.0)  # after an overflow, when there are none left
+            self._end_call(optimizer, skipped)
 
     @torch.compiler.disable
     def _pre_hook(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -254,9 +288,12 @@ class StepTracker:
         """An optimizer that raised ran no post-hook. The script has gone on, so that attempt is over."""
         call = self._call
         if call is not None and not call.is_in_closure and not torch_private.is_in_optimizer_step():
-            self._call, self._backward_passes = None, 0
-            self._recorder.rows.set("overview/skipped", 1.0)
-            self._end_step(has_next_begun=True)
+            self._end_failed_call()
+
+    def _end_failed_call(self) -> None:
+        self._call, self._backward_passes = None, 0
+        self._recorder.rows.set("overview/skipped", 1.0)
+        self._end_step(has_next_begun=True)
 
     def _end_step(self, has_next_begun: bool = False) -> None:
         self._stepped.clear()

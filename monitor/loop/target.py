@@ -16,8 +16,9 @@ from monitor.loop.calls import ModuleCalls
 from monitor.loop.events import Events
 from monitor.loop.gradient_hooks import GradientHooks
 from monitor.loop.holdings import Holding
+from monitor.loop.managed import ManagedOptimizer, steppable
 from monitor.loop.names import Census, Named
-from monitor.loop.scaling import LossScaling, innermost
+from monitor.loop.scaling import LossScaling
 from monitor.loop.selection import Selection, check_globs
 from monitor.recording import Recorder
 from monitor.recording.pieces import lowest_rank_along
@@ -36,7 +37,7 @@ def by_label(given: Any, kind: type, argument: str, call: str = "monitor(model, 
     else:
         labelled = {"": given}
     if kind is Optimizer:
-        labelled = {label: innermost(value) for label, value in labelled.items()}
+        labelled = {label: steppable(value) for label, value in labelled.items()}
     wrong = [type(value).__name__ for value in labelled.values() if not isinstance(value, kind)]
     if wrong or not labelled:
         found = wrong[0] if wrong else f"an empty {type(given).__name__}"
@@ -75,6 +76,8 @@ class Target:
         self._recorder = recorder
         self._models = by_prefix(models)
         self._optimizers = {label: weakref.ref(optimizer) for label, optimizer in optimizers.items()}
+        #: The stand-ins among the optimizers, which nothing else would keep alive.
+        self.managed = [each for each in optimizers.values() if isinstance(each, ManagedOptimizer)]
         self._census = Census({})
         self._is_counted = False
         self._owned: dict[int, list[int]] = {}
@@ -87,6 +90,11 @@ class Target:
     def optimizers(self) -> dict[str, Optimizer]:
         """By label, which is empty if there is only one."""
         return {label: found for label, ref in self._optimizers.items() if (found := ref()) is not None}
+
+    @property
+    def models(self) -> list[nn.Module]:
+        """As they were given, with their wrappers."""
+        return list(self._models.values())
 
     @property
     def cuda_device(self) -> int | None:
@@ -138,7 +146,7 @@ class Target:
         if self._is_counted and sizes == self._group_sizes and self._census.is_current():
             return
         is_first, self._is_counted, self._group_sizes = not self._is_counted, True, sizes
-        self._census = Census(self._models)
+        self._census = Census(self._models, self.managed)
         self.holdings = [each.item for each in self.named_parameters()]
         is_plain = all(type(each) is Holding for each in self.holdings)
         self._plain = [each.parameter for each in self.holdings if is_plain]
@@ -151,10 +159,15 @@ class Target:
             check_globs(self._recorder.config, modules, parameters, self._recorder.notes)
         self.events.model_changed.emit()
 
+    def recount(self) -> None:
+        """For probes that are new, and have yet to hear of the model."""
+        self._is_counted = False
+        self.refresh()
+
     def release(self) -> None:
         """Drops every strong reference to the user's objects, in the probes too."""
         self._released = [weakref.ref(holding.parameter) for holding in self.holdings]
-        self._models, self._optimizers = {}, {}
+        self._models, self._optimizers, self.managed = {}, {}, []
         self._census = Census({})
         self._group_sizes = [-1]
         self.refresh()
@@ -182,6 +195,9 @@ class Target:
 
     def _find_ranks_with_the_same_data(self) -> None:
         """Under tensor parallelism, an output that is a plain tensor may still be a replica."""
+        for optimizer in self.managed:
+            if len(ranks := optimizer.ranks_with_the_same_data()) > 1:
+                self._recorder.key_table.shares[None] = Share(min(ranks), OWN.shards)
         for holding in self.holdings:
             if dimensions := holding.tensor_parallel_dimensions():
                 mesh = getattr(holding.parameter, "device_mesh", None)

@@ -41,7 +41,7 @@ class CollectiveProbe:
 class StepLedger(Ledger):
     def __init__(self, target: Target, recorder: Recorder) -> None:
         self._options = recorder.config.collectives
-        super().__init__(self._options, recorder.notes)
+        super().__init__(self._options, recorder.notes, recorder.collective_order)
         self._recorder = recorder
         self._is_open = True
         #: The places that `log_only` has listed.

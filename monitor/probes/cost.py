@@ -34,6 +34,7 @@ class CostProbe:
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
         self._target, self._recorder = target, recorder
+        self._writer_seconds = recorder.writer_seconds
         target.events.backward_ended.subscribe(self._ask_device)
         target.events.step_ending.subscribe(self._before_step_ends)
 

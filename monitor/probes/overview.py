@@ -29,8 +29,8 @@ class OverviewProbe:
             if root.numel() == 1:
                 self._recorder.rows.add("overview/loss", root, backward.scale)
                 self._needs_advice = False
-            elif has_other_ranks():
-                self._needs_advice = False  # a pipeline stage, of which only the last has the loss
+        # Of a pipeline's stages, only the last has the loss.
+        self._needs_advice = self._needs_advice and not has_other_ranks()
         self._recorder.rows.set("overview/loss_scale", backward.scale)
 
     def _set_rates(self, optimizer: Optimizer) -> None:

@@ -85,7 +85,7 @@ class SetupProbe:
             return
         count, rows = _count_of(optimizer, self._recorder.kernels), self._recorder.rows
         if self._was_fresh:
-            rows.signal(f"optimizer_reset/{type(optimizer).__name__}")
+            rows.signal(f"optimizer_reset/{type(getattr(optimizer, 'original', optimizer)).__name__}")
         if id(optimizer) not in self._counts and count is not None:
             rows.set(f"{SIGNAL}optimizer_steps", count)
         self._counts[id(optimizer)] = count if isinstance(count, float) else 0
@@ -103,8 +103,9 @@ class SetupProbe:
         for named in target.named_parameters():
             parameter = named.item.parameter
             is_moving, beta2, eps = by_parameter.get(id(parameter), (False, 0.0, 0.0))
-            state("trained", named.name, is_moving and parameter.requires_grad and named.item.weight() is not None)
-            state("narrow", named.name, parameter.dtype in (torch.bfloat16, torch.float16))
+            weight = named.item.weight()
+            state("trained", named.name, is_moving and parameter.requires_grad and weight is not None)
+            state("narrow", named.name, weight is not None and weight.dtype in (torch.bfloat16, torch.float16))
             state("beta2", named.name, beta2)
             state("eps", named.name, eps)
         # On CUDA, phases are timed by the device itself.

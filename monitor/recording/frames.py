@@ -15,6 +15,8 @@ from monitor.records import Collective, Frame, KeyTable
 from monitor.shares import NORM_TAGS, overview_of
 from monitor.stats import Moments, compute
 
+Reader = Callable[[Frame], Frame]
+
 
 @dataclass(frozen=True)
 class PendingStep:
@@ -31,6 +33,7 @@ class PendingStep:
     facts: Mapping[str, float] = field(default_factory=dict)
     #: The scalars that say what the monitor cost.
     costs: Callable[[Measurements], Mapping[str, float]] | None = None
+    readers: Sequence[Reader] = ()
 
     @property
     def size(self) -> int:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from monitor.alerts import Alert
+from monitor.config import Config
 from monitor.notes import quoted
 from monitor.recording.thinning import Thinning
 from monitor.records import Attempt, Frame, Sink
@@ -57,6 +58,16 @@ class Outlets:
         for name, build in self._builders.items():
             with self.guarded(name):
                 self._sinks[name] = build(self._attempt)
+
+    def reconfigure(self, config: Config) -> None:
+        self._attempt = replace(self._attempt, config=config)
+        self._thinning.write_every = config.write_every
+        if self._judge is not None:
+            with self.guarded("the rules"):
+                self._judge.reconfigure(config.alerts.rule_options())
+        for name, sink in self._sinks.items():
+            with self.guarded(name):
+                getattr(sink, "reconfigure", lambda attempt: None)(self._attempt)
 
     def write(self, frame: Frame) -> None:
         self._last = frame.without_rows().only_rows()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -14,7 +15,7 @@ from monitor.config import Config, ProbeOptions
 from monitor.kernels import Kernels, Value
 from monitor.notes import Notes
 from monitor.recording.accounts import FIXED, Account, section_of
-from monitor.recording.frames import PendingStep
+from monitor.recording.frames import PendingStep, Reader
 from monitor.recording.measurements import Measurements
 from monitor.recording.pieces import LocalPieces
 from monitor.recording.rows import Rows
@@ -54,6 +55,7 @@ class Recorder:
         #: This rank's last collectives in each group, recorded or not, for its heartbeat.
         self.recent_collectives: dict[str, deque[Collective]] = defaultdict(partial(deque, maxlen=RECENT_COLLECTIVES))
         self.backward_collectives = 0
+        self.collective_order = itertools.count()
         #: Called once a step has ended, from where an exception reaches the script.
         self.between_steps: Callable[[], None] = lambda: None
         #: The monitor's own time in this step, by config section.
@@ -71,6 +73,7 @@ class Recorder:
         self._stop_step = config.stop_step
         self._schedules: list[Schedule] = []
         self._samplers: list[tuple[Schedule, Callable[[], Mapping[str, float]]]] = []
+        self._readers: list[Reader] = []
         self._settled: Rows | None = None
         self._settlement: Settlement | None = None
         self._facts: dict[str, float] = {}
@@ -104,6 +107,18 @@ class Recorder:
     def sample_on_writer(self, schedule: Schedule, sampler: Callable[[], Mapping[str, float]]) -> None:
         """Adds scalars that are read off the training thread, as each step arrives there."""
         self._samplers.append((schedule, sampler))
+
+    def read_on_writer(self, reader: Reader) -> None:
+        """Passes the frame of the step that is ending through `reader`, before the rules see it."""
+        self._readers.append(reader)
+
+    def reconfigure(self, config: Config) -> None:
+        """Between steps. Forgets what the probes have asked for, as new ones are about to be attached."""
+        self.config, self._stop_step = config, config.stop_step
+        self._schedules, self._samplers, self.inspectors, self.planned_spacings = [], [], [], {}
+        self._new_facts = dict(self._facts)  # the rules may be new
+        for account in self.accounts.values():
+            account.spacing = 1
 
     def inspect(self, inspector: Callable[[Rows, int, Tensor, Value], None], is_on: bool) -> None:
         self.inspectors = [each for each in self.inspectors if each != inspector] + [inspector] * is_on
@@ -168,12 +183,13 @@ class Recorder:
                 for name, account in self.accounts.items():
                     account.spacing = self.planned_spacings.get(name, 1)
             self.step += 1
-            self.rows = following
+            self.rows, self._readers = following, []
             self._logged_in_last_step, self._logged = self._logged, set()
             self._update_schedules()
 
     def stop(self) -> None:
         self._stop_step = self.step
+        self._update_schedules()
 
     @property
     def is_recording(self) -> bool:
@@ -187,7 +203,8 @@ class Recorder:
         collectives = self.rows.take_collectives(self.step)
         facts, self._new_facts = self._new_facts, {}
         parts, costs = self.rows.send(), self._close_accounts()
-        return PendingStep(self.step, time.time(), self.key_table, parts, not_due, samplers, collectives, facts, costs)
+        contents = parts, not_due, samplers, collectives, facts, costs, self._readers
+        return PendingStep(self.step, time.time(), self.key_table, *contents)
 
     def _close_accounts(self) -> Callable[[Measurements], Mapping[str, float]] | None:
         seconds = {name: account.seconds for name, account in self.accounts.items()}

@@ -39,7 +39,7 @@ class Thinning:
     def __init__(self, write_every: int, first_step: int, has_other_ranks: bool = False) -> None:
         #: Whether the first steps are over. Until then, no alert changes what any rank writes.
         self.has_begun = False
-        self._write_every = write_every
+        self.write_every = write_every
         self._begins_at = self._dense_until = first_step + FIRST_STEPS
         self._window = -1
         self._written_in_window: set[int] = set()
@@ -60,7 +60,7 @@ class Thinning:
         self.has_begun |= frame.step >= self._begins_at
         if not len(frame.key_ids):
             return frame
-        window = frame.step // self._write_every
+        window = frame.step // self.write_every
         if window != self._window:
             self._window, self._written_in_window = window, set()
         kinds = set(np.flatnonzero(np.bincount(frame.key_table.kind_codes(frame.key_ids))).tolist())

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from monitor.alerts import Alert
+from monitor.config import Config
 from monitor.recording.frames import PendingStep, build_frame
 from monitor.recording.outlets import Outlets
 from monitor.records import Attempt, Frame, Sink
@@ -41,7 +42,7 @@ class Writer:
         self._report_cost = report_cost
         self._has_other_ranks = attempt.world_size > 1
         self._outlets = Outlets(attempt, sinks)
-        self._queue: deque[tuple[PendingStep, int] | threading.Event | None] = deque()
+        self._queue: deque[tuple[PendingStep, int] | threading.Event | Config | None] = deque()
         self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._submitted_at = 0.0
         # Each counter is written by one thread only, so there is no lock for training to wait on.
@@ -75,6 +76,10 @@ class Writer:
             batch = next((steps for steps in BATCH_STEPS if steps * seconds < FLUSH_SECONDS), 1)
             if (pending.step + 1) % batch == 0 or self._rows_submitted - self._rows_taken > MAX_QUEUED_ROWS // 10:
                 self._wake_ups.put(None)
+
+    def reconfigure(self, config: Config) -> None:
+        """For the steps that are submitted from now on."""
+        self._queue.append(config)
 
     def take_stopping_alert(self) -> Alert | None:
         """For `alerts.stop_on` only. Waits a moment for the rules to have seen all but the newest step."""
@@ -131,6 +136,9 @@ class Writer:
             self._release_newest()
             if item is None:
                 break
+            if isinstance(item, Config):
+                self._outlets.reconfigure(item)
+                continue
             self._outlets.flush(is_asked_for=True)
             self._flush_at = time.monotonic() + FLUSH_SECONDS
             self._outlets.settle()
@@ -177,6 +185,9 @@ class Writer:
             self._judged.notify()
         self._await_devices(pending)
         frame = build_frame(pending, sampled, self._has_other_ranks, self._notes.has_failed)
+        for reader in pending.readers:
+            with self._outlets.guarded("writing a table"):
+                frame = reader(frame)
         if self._newest is not None:
             frame = replace(self._newest, scalars={**self._newest.scalars, **frame.scalars})
         self._newest = frame

@@ -26,9 +26,9 @@ LOSS = "overview/loss"
 #: What goes wrong once a model's numbers have gone wrong.
 NUMERICAL_FAULTS = frozenset(
     {
-        "attention_logits", "dead_layer", "divergence", "lost_update", "near_overflow", "no_gradient", "nonfinite",
-        "rank_outlier", "replica_drift", "router_collapse", "skipped_steps", "spike", "stale_moment", "threshold",
-        "vanishing_gradient",
+        "anomaly", "attention_logits", "dead_layer", "divergence", "lost_update", "near_overflow", "no_gradient",
+        "nonfinite", "rank_outlier", "replica_drift", "router_collapse", "skipped_steps", "spike", "stale_moment",
+        "threshold", "vanishing_gradient",
     }
 )  # fmt: skip
 

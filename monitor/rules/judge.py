@@ -29,17 +29,23 @@ class Judge:
 
     def __init__(self, options: Mapping[str, Options], on_failure: OnFailure) -> None:
         self._on_failure = on_failure
-        self._rules = {name: RULES[name](each) for name, each in options.items() if each.enabled}
-        self._by_method = {
-            method: [name for name, each in self._rules.items() if each.has(method)]
-            for method in ("check", "check_job", "check_heartbeats")
-        }
+        self._rules: dict[str, Rule] = {}
+        self.reconfigure(options)
         self._past = Past()
         self._last_step = -1
         self._alerts: list[Alert] = []
         self._latest: dict[tuple[object, ...], int] = {}
         self._counts: Counter[str] = Counter()
         self._changed: set[int] = set()
+
+    def reconfigure(self, options: Mapping[str, Options]) -> None:
+        """A rule whose options stay the same keeps what it has learnt."""
+        kept = {name: each for name, each in self._rules.items() if each.options == options.get(name)}
+        self._rules = {name: kept.get(name) or RULES[name](each) for name, each in options.items() if each.enabled}
+        self._by_method = {
+            method: [name for name, each in self._rules.items() if each.has(method)]
+            for method in ("check", "check_job", "check_heartbeats")
+        }
 
     @property
     def alerts(self) -> list[Alert]:

@@ -130,3 +130,16 @@ class Threshold(Rule):
             if self._steps == watch.patience and not watch.has_matched:
                 message = f"the threshold on {watch.tag} has matched no tag so far, so it guards nothing."
                 yield Finding(message, "scalar", watch.tag, advice="Check the tag against those in TensorBoard.")
+
+
+@rule
+class Anomaly(Rule):
+    """Passes on the signals `anomaly/<check>/<statistic>/<table>/<name>` of checks that a config has brought along."""
+
+    advice = "This check is your own, under the config's `alert`. Raise its threshold if the value is healthy."
+    precedence = 9
+
+    def check(self, step: Step) -> Iterator[Finding]:
+        for signal, value in step.named_signals("anomaly").items():
+            check, statistic, table, name = signal.split("/", 3)
+            yield Finding(f"{check}: the {statistic} of {name} in {table} is {figure(value)}.", table, name)

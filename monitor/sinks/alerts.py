@@ -22,6 +22,9 @@ class AlertSink:
         self._attempt, self._options = attempt, attempt.config.alerts
         self._callbacks, self._webhook = Courier("callback", attempt.notes), Courier("webhook", attempt.notes)
 
+    def reconfigure(self, attempt: Attempt) -> None:
+        self._options = attempt.config.alerts
+
     def write(self, frame: Frame) -> None:
         for alert in frame.alerts:
             line = printable(f"{alert.severity}: {alert.rule} at {alert} Try: {alert.advice}")

@@ -9,10 +9,13 @@ from monitor.store.alerted import AlertedSteps
 
 class AlertRelay:
     def __init__(self, attempt: Attempt) -> None:
+        self._unposted: set[int] = set()
+        self.reconfigure(attempt)
+
+    def reconfigure(self, attempt: Attempt) -> None:
         is_needed = attempt.world_size > 1 and attempt.config.write_every > 1
         self._alerted = AlertedSteps(attempt.folder, attempt.job) if is_needed else None
         self._lookout = Lookout(attempt) if is_needed else None
-        self._unposted: set[int] = set()
 
     def write(self, frame: Frame) -> None:
         if frame.alerts and self._alerted is not None:

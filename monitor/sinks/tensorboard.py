@@ -62,6 +62,11 @@ class TensorBoardSink:
         self._stack = ExitStack()
         self._stack.enter_context(FAST_CHECKSUM.joined(self))
 
+    def reconfigure(self, attempt: Attempt) -> None:
+        if attempt.config.stats != self._statistics:
+            self._statistics = attempt.config.stats
+            self._encoder = SummaryEncoder(self._statistics)
+
     def write(self, frame: Frame) -> None:
         if len(frame.key_ids):
             # Rows that were held back are late. TensorBoard would drop the steps after them, or draw a loop.

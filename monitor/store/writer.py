@@ -47,6 +47,12 @@ class StoreWriter:
         self._alerts: dict[object, Alert] = {}
         self._collectives: list[Collective] = []
 
+    def reconfigure(self, attempt: Attempt) -> None:
+        """`diagnose` and `watch` take the rules' options and the ranks from the stored config."""
+        self._attempt = attempt
+        if self._folder is not None:
+            self._describe(self._folder)
+
     def write(self, frame: Frame) -> None:
         if len(frame.key_ids):
             self._add_rows(frame)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.modules import module as module_internals
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.tensorboard.writer import FileWriter, SummaryWriter
 
 from monitor.patching import wrapped
@@ -101,6 +102,13 @@ def is_in_custom_function() -> bool:
 
 
 @contextmanager
+def hidden_from_modes() -> Iterator[None]:
+    """As `unobserved`, but tensor subclasses still do their own dispatch, and autograd stays as it is."""
+    with _disable_current_modes():
+        yield
+
+
+@contextmanager
 def unobserved() -> Iterator[None]:
     """Hides torch operations from autograd and from modes.
 
@@ -118,6 +126,11 @@ def own_children(module: nn.Module) -> Mapping[str, nn.Module | None]:
 
 def own_parameters(module: nn.Module) -> Mapping[str, nn.Parameter | None]:
     return module._parameters
+
+
+def is_constructed(module: nn.Module) -> bool:
+    """False for one whose constructor has raised, or is still to call `super().__init__`."""
+    return "_modules" in vars(module)
 
 
 def is_compiled_in_place(module: nn.Module) -> bool:

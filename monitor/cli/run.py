@@ -1,0 +1,101 @@
+"""`trainermon run [-c CONFIG] SCRIPT [ARGS]`"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import runpy
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from monitor.cli.arguments import BadInput
+from monitor.config import load_config
+from monitor.notes import quoted
+
+_WITH_A_VALUE = "-c", "--config", "-o", "--output-dir"
+#: Never closed: the script's own exit handlers may still train.
+_INSTALLED = ExitStack()
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.allow_abbrev = False
+    parser.usage = "trainermon run [-c CONFIG] [-o DIR] [-m] SCRIPT [ARGS ...]"
+    parser.add_argument("-c", "--config", help="a YAML or JSON file, or a preset's name")
+    parser.add_argument("-o", "--output-dir", metavar="DIR", help="in place of the config's output_dir")
+    parser.add_argument("-m", "--module", action="store_true", help="SCRIPT names a module, as for python -m")
+    parser.add_argument("script", metavar="SCRIPT", help="all that follows it is its own")
+
+
+def count_own(words: Sequence[str]) -> int:
+    """Of the words after `run`. argparse must not see the script's, as it would take `--help` and drop `--`."""
+    count = 0
+    while count < len(words) and words[count].startswith("-"):
+        count += 1 + (words[count] in _WITH_A_VALUE)
+    return count + 1
+
+
+def execute(arguments: argparse.Namespace) -> Callable[[], None]:
+    overrides = {"output_dir": Path(arguments.output_dir).absolute()} if arguments.output_dir else {}
+    source = arguments.config
+    load_config(source, **overrides)
+    if source is not None and Path(source).is_file():
+        source = Path(source).absolute()  # the script may change its directory
+    if not (arguments.module or Path(arguments.script).is_file()):
+        raise BadInput(f"there is no file {quoted(arguments.script)}. For a module, use -m.")
+
+    def install() -> None:
+        from monitor.discovery import Discovery
+        from monitor.trainer import TrainerMon
+
+        Discovery(partial(TrainerMon, source, **overrides)).install(_INSTALLED)
+
+    def run() -> None:
+        sys.meta_path.insert(0, _AfterImport("torch", install))
+        sys.argv = [arguments.script, *arguments.passed_on]
+        if arguments.module:
+            sys.path[0] = str(Path.cwd())
+            runpy.run_module(arguments.script, run_name="__main__", alter_sys=True)
+        else:
+            _run_as_main(Path(arguments.script))
+
+    return run
+
+
+def _run_as_main(script: Path) -> None:
+    """Unlike with `runpy`, the script is still `__main__` while its threads and exit handlers run."""
+    sys.path[0] = str(script.resolve().parent)
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__ = str(script.absolute())
+    main.__loader__ = SourceFileLoader("__main__", main.__file__)
+    exec(compile(script.read_bytes(), main.__file__, "exec", dont_inherit=True), vars(main))
+
+
+class _AfterImport:
+    """torch reads variables such as OMP_NUM_THREADS when it loads, so the script must be the one to load it."""
+
+    def __init__(self, name: str, callback: Callable[[], None]) -> None:
+        self._name, self._callback = name, callback
+        self._is_searching = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != self._name or self._is_searching:
+            return None
+        self._is_searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
+        if spec is not None:
+            spec.loader.exec_module = partial(self._load, spec.loader.exec_module)
+        return spec  # type: ignore[no-any-return]
+
+    def _load(self, load: Callable[[ModuleType], None], module: ModuleType) -> None:
+        load(module)
+        sys.meta_path.remove(self)
+        self._callback()

@@ -1,0 +1,135 @@
+"""Finds the models and optimizers of a script that knows nothing of the monitor, and attaches to them."""
+
+from __future__ import annotations
+
+import atexit
+import gc
+import os
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from monitor import torch_private
+from monitor.attachment import open_count
+from monitor.loop.global_hooks import GLOBAL_HOOKS
+from monitor.loop.managed import adapter_of, steppable
+from monitor.notes import Notes, logger, printable
+from monitor.patching import wrapped
+from monitor.trainer import TrainerMon
+
+
+class Discovery:
+    """Looks at the first training pass after an optimizer is made. By then the script has wrapped its model."""
+
+    def __init__(self, make_monitor: Callable[[], TrainerMon]) -> None:
+        self.is_listening = False
+        self._make_monitor = make_monitor
+        self._mon: TrainerMon | None = None
+        self._found: set[int] = set()
+        self._notes, self._pid = Notes(), os.getpid()
+        self._has_own_monitor = False
+
+    def install(self, stack: ExitStack) -> None:
+        stack.enter_context(GLOBAL_HOOKS.joined(self))
+        stack.enter_context(wrapped(Optimizer, "__init__", self._wrap_construction))
+        stack.enter_context(register_optimizer_step_pre_hook(self._before_any_step))
+        atexit.register(self._say_if_nothing_was_found)
+
+    def enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if not torch.is_grad_enabled() or not any(each.requires_grad for each in module.parameters()):
+            return
+        others = GLOBAL_HOOKS.listeners
+        self._attach(module)
+        # This call's hooks are already running.
+        for listener in GLOBAL_HOOKS.listeners:
+            if listener not in others:
+                listener.enter(module, args)
+
+    def exit(self, module: nn.Module, output: Any) -> None:
+        pass
+
+    def _wrap_construction(self, construct: Callable[..., None]) -> Callable[..., None]:
+        def construct_and_listen(*args: Any, **kwargs: Any) -> None:
+            construct(*args, **kwargs)
+            self._listen(True)
+
+        return construct_and_listen
+
+    def _before_any_step(self, *_: Any) -> None:
+        """For a model whose calls no hook sees, as in a compiled function."""
+        if not torch.compiler.is_compiling() and self.is_listening:
+            self._attach(None)
+
+    def _listen(self, is_listening: bool) -> None:
+        self.is_listening = is_listening
+        GLOBAL_HOOKS.update()
+
+    @torch_private.never_compiled
+    def _attach(self, called: nn.Module | None) -> None:
+        self._listen(False)
+        if os.getpid() != self._pid:
+            return
+        try:
+            if self._mon is None and open_count():
+                self._has_own_monitor = True
+                self._notes.say("the script attaches a monitor of its own, so `run` adds none.")
+                return
+            models, optimizers = find_training(called)
+            if not models or set(map(id, optimizers)) <= self._found:
+                return
+            self._found = set(map(id, optimizers))
+            self._mon = mon = self._mon or self._make_monitor()
+            mon.close()
+            mon.monitor(models if len(models) > 1 else [*models.values()], optimizers, step=mon.step)
+            logger.warning("trainermon: %s", printable(f"recording {', '.join(models)} to {mon.output_dir}"))
+        except Exception as error:
+            self._notes.failure("finding the model and optimizer", error)
+
+    def _say_if_nothing_was_found(self) -> None:
+        if self._mon is None and not self._has_own_monitor and not open_count() and os.getpid() == self._pid:
+            self._notes.say(
+                "nothing was recorded, as no torch optimizer trained a module in this process. If the script starts "
+                "processes to train in, start them with `torchrun -m monitor run`, or call TrainerMon in them."
+            )
+
+
+def find_training(called: nn.Module | None) -> tuple[dict[str, nn.Module], list[Any]]:
+    """The outermost optimizers, newest first, and the fewest outermost modules that hold their parameters."""
+    gc.collect()
+    alive = gc.get_objects()
+    kinds = set(map(type, alive))
+    stepping = {kind for kind in kinds if issubclass(kind, Optimizer) or adapter_of(kind)}
+    # Accelerate's and Lightning's wrappers, and the monitor's own stand-ins, have no groups of their own.
+    optimizers = [each for each in alive if type(each) in stepping and _is_real(each)]
+    inner = {id(part) for each in optimizers for part in _inner_optimizers(each)}
+    optimizers = [each for each in reversed(optimizers) if id(each) not in inner]
+    groups = [group for each in optimizers for group in steppable(each).param_groups]
+    wanted = {id(parameter) for group in groups for parameter in group["params"]}
+
+    modules = [each for each in alive if issubclass(type(each), nn.Module) and torch_private.is_constructed(each)]
+    children = {id(child) for each in modules for child in each.children()}
+    held = [(each, wanted & set(map(id, each.parameters()))) for each in modules if id(each) not in children]
+    models, names = {}, Counter[str]()
+    for root, parameters in sorted(held, key=lambda pair: (-len(pair[1]), pair[0] is not called)):
+        if parameters & wanted:
+            wanted -= parameters
+            names[name := type(getattr(root, "module", root)).__name__.lower()] += 1
+            models[name + (str(names[name]) if names[name] > 1 else "")] = root
+    return models, optimizers
+
+
+def _is_real(optimizer: Any) -> bool:
+    return bool(adapter_of(type(optimizer))) or (
+        "param_groups" in vars(optimizer) and steppable(optimizer) is optimizer
+    )
+
+
+def _inner_optimizers(optimizer: Any) -> list[Any]:
+    names = "optimizer", "optim", "backup_optimizer", "base_optimizer"
+    return [*(vars(optimizer).get(name) for name in names), *vars(optimizer).get("chained_optimizers", ())]

@@ -1,0 +1,1 @@
+"""One module for each training stack. None is imported unless its stack is used."""

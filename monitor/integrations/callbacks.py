@@ -1,0 +1,32 @@
+"""What the frameworks' callbacks have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from monitor.config import ConfigSource, load_config
+from monitor.trainer import TrainerMon
+
+FOLDER = "trainermon"
+
+
+class MonitorOwner:
+    """Makes a monitor for each training. Ranks that a framework spawns get a copy from before there is one."""
+
+    def __init__(self, config: ConfigSource = None, **overrides: Any) -> None:
+        self._config, self._overrides = config, overrides
+        # Also so that a bad config fails now, and not once the model has loaded.
+        self._has_folder = load_config(config, **overrides).output_dir is not None
+        #: The latest training's monitor, for `log`, `watch` and `output_dir`. None before the first.
+        self.mon: TrainerMon | None = None
+
+    def _start(self, model: Any, optimizer: Any, step: int, log_folder: Callable[[], Path]) -> None:
+        self._stop()
+        folder = {} if self._has_folder else {"output_dir": log_folder() / FOLDER}
+        self.mon = TrainerMon(self._config, **(self._overrides | folder)).monitor(model, optimizer, step=step)
+
+    def _stop(self) -> None:
+        if self.mon is not None:
+            self.mon.close()

@@ -1,0 +1,164 @@
+"""DeepSpeed's ZeRO optimizers: `monitor(engine, engine.optimizer)`. They have no hooks, so methods are wrapped."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from monitor import torch_private
+from monitor.kernels import Value
+from monitor.loop import Clipping, StepTracker
+from monitor.loop.holdings import Holding, window_of
+from monitor.loop.interception import guarded
+from monitor.loop.managed import ELSEWHERE, ManagedOptimizer, MasterHolding, share_of_run
+from monitor.patching import wrapped_method
+from monitor.shares import Share
+from monitor.torch_private import zero
+
+
+def stand_in_for(optimizer: Any) -> ManagedOptimizer:
+    return ShardedZero(optimizer) if hasattr(optimizer, "fp32_partitioned_groups_flat") else FlatZero(optimizer)
+
+
+def follow_engine(engine: Any, steps: StepTracker, stack: ExitStack) -> None:
+    """Without ZeRO the optimizer is a plain one, and the engine clips with a function of its own."""
+
+    def clip_monitored(clip: Callable[[], None]) -> None:
+        guarded(steps, steps.before_clipping, Clipping(None, engine.gradient_clipping()))
+        clip()
+
+    stack.enter_context(wrapped_method(engine, "clip_fp32_gradients", clip_monitored))
+
+
+class Zero(ManagedOptimizer):
+    """It clips one group at a time and frees it. So gradients are read beforehand, and divided as they will be."""
+
+    def inner_optimizers(self) -> list[Optimizer]:
+        inner = self.original.optimizer, getattr(self.original, "backup_optimizer", None)
+        return [each for each in inner if each is not None]
+
+    def loss_scale(self) -> Value:
+        return float(getattr(self.original, "loss_scale", 1.0))
+
+    def follow(self, steps: StepTracker, stack: ExitStack) -> None:
+        super().follow(steps, stack)
+        self._steps = steps
+        stack.enter_context(wrapped_method(self.original, "step", self._step))
+
+    def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        steps = self._steps
+        with self.stepping():
+            guarded(steps, steps.start_managed_step, self)
+            guarded(steps, steps.after_stage_reduction)
+            if not self.original.clip_grad:
+                guarded(steps, steps.finalise_managed_gradients, self, self.loss_scale())
+            result = step(*args, **kwargs)
+        guarded(steps, steps.end_managed_step, self, float(getattr(self.original, "overflow", False)))
+        return result
+
+    def _before_clipping(self, norm: Value, norm_scale: float = 1.0) -> None:
+        if limit := self.original.clip_grad:
+            with torch_private.unobserved():
+                divisor = ((torch.as_tensor(norm).double() / norm_scale + 1e-6) / limit).clamp(
+                    min=1
+                ) * self.loss_scale()
+            self._steps.finalise_managed_gradients(self, divisor)
+
+
+class FlatZero(Zero):
+    """Stages 1 and 2 lay a group's parameters end to end, and give each rank an equal partition of that."""
+
+    def __init__(self, original: Any) -> None:
+        super().__init__(original)
+        self._is_bf16 = hasattr(original, "bf16_groups")
+        self._groups = original.bf16_groups if self._is_bf16 else original.bit16_groups
+        masters = original.fp32_groups_flat_partition if self._is_bf16 else original.single_partition_of_fp32_groups
+        for parameters, master, group in zip(self._groups, masters, original.real_dp_process_group, strict=True):
+            for parameter in parameters:
+                self.holdings[id(parameter)] = _flat_holding(parameter, master, dist.get_rank(group))
+
+    def groups(self) -> Iterator[tuple[dict[str, Any], list[nn.Parameter]]]:
+        return zip(self.original.optimizer.param_groups, self._groups, strict=False)
+
+    def follow(self, steps: StepTracker, stack: ExitStack) -> None:
+        super().follow(steps, stack)
+        if self._is_bf16:  # it clips all groups in place first
+            stack.enter_context(wrapped_method(self.original.optimizer, "step", self._update))
+        else:
+            stack.enter_context(wrapped_method(self.original, "scaled_global_norm", self._find_norm))
+
+    def _update(self, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        guarded(self._steps, self._steps.finalise_managed_gradients, self, 1.0)
+        return update(*args, **kwargs)
+
+    def _find_norm(self, find: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        norm = find(*args, **kwargs)
+        guarded(self._steps, self._before_clipping, norm, self.loss_scale())
+        return norm
+
+
+def _flat_holding(parameter: nn.Parameter, master: Tensor, rank: int) -> MasterHolding:
+    if (fragment := zero.fragment_of(parameter)) is None:
+        return MasterHolding(parameter, ELSEWHERE)
+    window, skipped = fragment
+    share = share_of_run(rank * len(master) + window.start - skipped, parameter.numel(), rank, len(master))
+    return MasterHolding(parameter, share, master, window, partial(zero.gradient_fragment, parameter))
+
+
+class ShardedZero(Zero):
+    """Stage 3 cuts each parameter by itself, and pads the last pieces."""
+
+    def __init__(self, original: Any) -> None:
+        super().__init__(original)
+        for number, parameters in enumerate(original.fp16_groups):
+            master, start = original.fp32_partitioned_groups_flat[number], 0
+            for position, parameter in enumerate(parameters):
+                share, length = _piece_of(parameter)
+                window = slice(start, start + length)
+                gradient = partial(self._gradient, number, position, window)
+                held = (master, window, gradient) if length else ()
+                self.holdings[id(parameter)] = MasterHolding(parameter, share, *held)
+                start += parameter.partition_numel()
+
+    def groups(self) -> Iterator[tuple[dict[str, Any], list[nn.Parameter]]]:
+        parameters: list[list[nn.Parameter]] = [[] for _ in self.original.optimizer.param_groups]
+        for number, members in enumerate(self.original.fp16_groups):
+            parameters[self.original.sub_group_to_group_id[number]] += members
+        return zip(self.original.optimizer.param_groups, parameters, strict=True)
+
+    def holding_of(self, parameter: nn.Parameter) -> Holding | None:
+        """A frozen parameter is cut too, and has no master."""
+        if id(parameter) in self.holdings or (piece := getattr(parameter, "ds_tensor", None)) is None:
+            return super().holding_of(parameter)
+        share, length = _piece_of(parameter)
+        return MasterHolding(parameter, share, piece if length else None, slice(length))
+
+    def follow(self, steps: StepTracker, stack: ExitStack) -> None:
+        super().follow(steps, stack)
+        stack.enter_context(wrapped_method(self.original, zero.PREPARE_SUB_GROUP, self._prepare))
+
+    def _prepare(self, prepare: Callable[..., Any], number: int, *args: Any, **kwargs: Any) -> Any:
+        if number == 0:
+            guarded(self._steps, self._before_clipping, zero.gradient_norm(self.original))
+        return prepare(number, *args, **kwargs)
+
+    def _gradient(self, number: int, position: int, window: slice) -> Tensor | None:
+        if self.original.offload_optimizer:
+            flat = self.original.fp32_partitioned_groups_flat[number].grad
+            return None if flat is None or len(flat) < window.stop else window_of(flat, window)
+        pieces = self.original.averaged_gradients.get(number)
+        return None if pieces is None else window_of(pieces[position], slice(window.stop - window.start))
+
+
+def _piece_of(parameter: Any) -> tuple[Share, int]:
+    """This rank's share, and how many of its elements are not padding."""
+    size, rank = parameter.partition_numel(), dist.get_rank(parameter.ds_process_group)
+    length = max(0, min(size, parameter.ds_numel - rank * size))
+    return Share(rank, -(-parameter.ds_numel // size), "flat") if length else ELSEWHERE, length

@@ -1,0 +1,168 @@
+"""Megatron-Core's optimizers: `monitor(model_chunks, optimizer)`. They have no hooks, so methods are wrapped."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.pipeline_parallel import schedules
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from monitor.kernels import Value
+from monitor.loop import StepTracker
+from monitor.loop.holdings import Holding
+from monitor.loop.interception import guarded, run_as_backward
+from monitor.loop.managed import ELSEWHERE, ManagedOptimizer, MasterHolding, share_of_run
+from monitor.patching import SharedPatch, wrapped, wrapped_method
+from monitor.shares import WHOLE, Share
+
+MAX_MICRO_BATCHES = 100_000
+#: A parameter of the model, the tensor that the inner optimizer has for it, and its share among data-parallel ranks.
+_Pair = tuple[nn.Parameter, Tensor, Share]
+
+
+class Megatron(ManagedOptimizer):
+    """Each kind of optimizer moves `main_grad` to its masters' gradients and unscales it there, and then clips."""
+
+    def __init__(self, original: Any) -> None:
+        super().__init__(original)
+        self._parts = [each for each in _unchained(original) if not each.is_stub_optimizer]
+        parameters = {}
+        for parameter, master, share in (pair for part in self._parts for pair in _pairs_of(part)):
+            parameters[id(master)] = parameter
+            self.holdings[id(parameter)] = _holding(parameter, master, share)
+        self._members = [[parameters[id(each)] for each in group["params"]] for group in self._inner_groups()]
+        for parameter in (each for part in self._parts for each in _buffered_parameters(part)):
+            if id(parameter) not in self.holdings:
+                self.holdings[id(parameter)] = MasterHolding(parameter, ELSEWHERE)
+                self._members[0].append(parameter)
+
+    def groups(self) -> Iterator[tuple[dict[str, Any], list[nn.Parameter]]]:
+        return zip(self._inner_groups(), self._members, strict=False)
+
+    def inner_optimizers(self) -> list[Optimizer]:
+        return [part.optimizer for part in self._parts]
+
+    def loss_scale(self) -> Value:
+        scale: Tensor = self.original.get_loss_scale()
+        return scale
+
+    def ranks_with_the_same_data(self) -> list[int]:
+        return dist.get_process_group_ranks(parallel_state.get_tensor_model_parallel_group())
+
+    def holding_of(self, parameter: nn.Parameter) -> Holding | None:
+        """A frozen parameter is its own master."""
+        return self.holdings.get(id(parameter)) or _holding(parameter, parameter, WHOLE)
+
+    def follow(self, steps: StepTracker, stack: ExitStack) -> None:
+        super().follow(steps, stack)
+        self._steps = steps
+        stack.enter_context(_PIPELINES.joined(self))
+        stack.enter_context(wrapped_method(self.original, "step", self._step))
+        stack.enter_context(wrapped_method(self.original, "prepare_grads", self._prepare))
+        stack.enter_context(wrapped_method(self.original, "step_with_ready_grads", self._update))
+
+    def _inner_groups(self) -> list[dict[str, Any]]:
+        return [group for each in self.inner_optimizers() for group in each.param_groups]
+
+    def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self.stepping():
+            guarded(self._steps, self._steps.start_managed_step, self)
+            result = step(*args, **kwargs)
+        guarded(self._steps, self._steps.end_managed_step, self, float(not result[0]))
+        return result
+
+    def _prepare(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        has_found_inf = prepare(*args, **kwargs)
+        guarded(self._steps, self._steps.after_unscale, self)
+        guarded(self._steps, self._steps.after_stage_reduction)
+        return has_found_inf
+
+    def _update(self, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        guarded(self._steps, self._steps.finalise_managed_gradients, self, 1.0)
+        return update(*args, **kwargs)
+
+
+stand_in_for = Megatron
+
+
+def _unchained(optimizer: Any) -> list[Any]:
+    chained = getattr(optimizer, "chained_optimizers", None)
+    return [optimizer] if chained is None else [part for each in chained for part in _unchained(each)]
+
+
+def _buffered_parameters(part: Any) -> list[nn.Parameter]:
+    """A distributed optimizer knows only its own pieces, and its buffers know the rest."""
+    return [parameter for buffer in getattr(part, "buffers", ()) for parameter in buffer.param_index_map]
+
+
+def _pairs_of(part: Any) -> Iterator[_Pair]:
+    groups = part.optimizer.param_groups
+    if not hasattr(part, "gbuf_ranges"):
+        narrow = (parameter for group in getattr(part, "float16_groups", ()) for parameter in group)
+        owners = {id(parameter.main_param): parameter for parameter in narrow}
+        yield from ((owners.get(id(master), master), master, WHOLE) for group in groups for master in group["params"])
+        return
+    for buffer in part.buffers:
+        rank, ranks = buffer.data_parallel_group.rank(), buffer.data_parallel_group.size()
+        for parameter, (start, end, number) in buffer.param_index_map.items():
+            if (place := part.model_param_group_index_map.get(parameter)) is not None:
+                bucket = buffer.buckets[number]
+                share = share_of_run(start - bucket.offset, end - start, rank, bucket.grad_data.numel() // ranks)
+                yield parameter, groups[place[0]]["params"][place[1]], share
+
+
+def _holding(parameter: nn.Parameter, master: Tensor, share: Share) -> MasterHolding:
+    # The last stage's copy of a tied embedding. Megatron leaves it out of its norm, too.
+    if getattr(parameter, "shared", False):
+        return MasterHolding(parameter, ELSEWHERE)
+    cuts, is_split = [], getattr(parameter, "tensor_model_parallel", False)
+    if not getattr(parameter, "allreduce", True):
+        cuts.append(("expert", parallel_state.get_expert_model_parallel_group()))
+        cuts += [("tensor", parallel_state.get_expert_tensor_parallel_group())] * is_split
+    elif is_split:
+        cuts.append(("tensor", parallel_state.get_tensor_model_parallel_group()))
+    for name, group in cuts:
+        if (size := group.size()) > 1:
+            share = Share(group.rank() * share.shards + share.shard, size * share.shards, f"{name} {share.cut}")
+    return MasterHolding(parameter, share, master, gradient=partial(_gradient_of, master))
+
+
+def _gradient_of(master: Tensor) -> Tensor | None:
+    """A precision-aware optimizer keeps it apart, as it may have another dtype."""
+    gradient: Tensor | None = getattr(master, "decoupled_grad", master.grad)
+    return gradient
+
+
+def _follow_pipelines(stack: ExitStack) -> None:
+    """They free each output before its backward pass, even a loss, and then call autograd's engine directly."""
+    freed_losses: deque[Tensor] = deque(maxlen=MAX_MICRO_BATCHES)
+
+    def wrap_freeing(free: Callable[..., None]) -> Callable[..., None]:
+        def free_monitored(out: Any, deallocate_pipeline_outputs: bool = False) -> None:
+            if deallocate_pipeline_outputs and isinstance(out, Tensor) and out.requires_grad and not out.dim():
+                freed_losses.append(out.detach())
+            free(out, deallocate_pipeline_outputs)
+
+        return free_monitored
+
+    def wrap_backward(backward: Callable[..., Any]) -> Callable[..., Any]:
+        def backward_monitored(output: Tensor, grad_output: Tensor | None) -> Any:
+            losses = [output] * (grad_output is None)
+            if losses and freed_losses and _PIPELINES.members:
+                losses = [freed_losses.popleft() * _PIPELINES.members[0].loss_scale()]
+            return run_as_backward(losses, partial(backward, output, grad_output))
+
+        return backward_monitored
+
+    stack.enter_context(wrapped(schedules, "deallocate_output_tensor", wrap_freeing))
+    stack.enter_context(wrapped(schedules, "custom_backward", wrap_backward))
+
+
+_PIPELINES: SharedPatch[Megatron] = SharedPatch(_follow_pipelines)

@@ -1,0 +1,37 @@
+"""Hugging Face's `Trainer`: `Trainer(..., callbacks=[TrainerMonCallback(config)])`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from monitor.integrations.callbacks import MonitorOwner
+
+
+class TrainerMonCallback(MonitorOwner, TrainerCallback):  # type: ignore[misc]
+    """Takes what `TrainerMon` takes. A step's number is the Trainer's `global_step` when that step begins."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._start(parts["model"], parts["optimizer"], state.global_step, lambda: _log_folder(args, state))
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **parts: Any) -> None:
+        if self.mon is not None:
+            self.mon.log(**{name: value for name, value in (metrics or {}).items() if isinstance(value, int | float)})
+
+    def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        """So that a run which resumes from this checkpoint has no gap before it."""
+        if self.mon is not None:
+            self.mon.flush()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._stop()
+
+
+def _log_folder(args: Any, state: Any) -> Path:
+    """The Trainer's default is `runs/<time>_<host>`, which differs between ranks and after a resume."""
+    runs = Path(args.output_dir, "runs")
+    given = Path(os.environ.get("TENSORBOARD_LOGGING_DIR") or getattr(args, "logging_dir", None) or runs)
+    return (runs if given.parent == runs else given) / (state.trial_name or "")

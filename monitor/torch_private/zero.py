@@ -1,0 +1,32 @@
+"""The private names of DeepSpeed's ZeRO optimizers. tests/test_deepspeed.py holds what rests on them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+#: What stage 3 calls for each sub-group once it knows the norm, before it touches that sub-group's gradients.
+PREPARE_SUB_GROUP = "_prepare_sub_group"
+
+
+def fragment_of(parameter: Any) -> tuple[slice, int] | None:
+    """In stages 1 and 2: its place in this rank's partition, and how many of its elements come before that."""
+    if (mapping := parameter._hp_mapping) is None:
+        return None
+    place = mapping.hp_fragment_address
+    return slice(place.start, place.start + place.numel), mapping.lp_fragment_address.start
+
+
+def gradient_fragment(parameter: Any) -> Tensor | None:
+    try:
+        fragment: Tensor = parameter._hp_mapping.get_lp_grad_fragment(parameter._index_in_param_group)
+    except ValueError:  # there has been no backward pass
+        return None
+    return fragment
+
+
+def gradient_norm(optimizer: Any) -> Tensor:
+    """Unscaled."""
+    norm: Tensor = optimizer._global_grad_norm
+    return norm

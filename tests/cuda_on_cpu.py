@@ -1,0 +1,27 @@
+"""Lets Megatron-Core, which asks for CUDA by name, run on a CPU. It changes the process for good."""
+
+from contextlib import nullcontext
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+
+class _OnCpu(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if str(kwargs.get("device")).startswith("cuda"):
+            kwargs["device"] = "cpu"
+        result = function(*args, **kwargs)
+        return result.replace(".", ".cuda.") if function.__name__ == "type" and isinstance(result, str) else result
+
+
+def pretend():
+    from megatron.core import tensor_parallel
+    from megatron.core.transformer.moe import moe_utils
+
+    _OnCpu().__enter__()
+    moe_utils.te_general_gemm = None  # it is undefined without Transformer Engine
+    torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *args, **kwargs: self
+    torch.cuda.current_device = lambda: "cpu"
+    torch.cuda.set_device = torch.cuda.synchronize = tensor_parallel.model_parallel_cuda_manual_seed = lambda *_: None
+    tensor_parallel.random.CudaRNGStatesTracker.fork = lambda *_: nullcontext()

@@ -1,0 +1,157 @@
+"""DeepSpeed on two CPU ranks, against one plain process on the same global batches and against its own norm."""
+
+import math
+import os
+import runpy
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+import torch
+
+from monitor import TrainerMon, open_run
+from monitor.demo import gpt
+from tests.harness import REPOSITORY
+from tests.ranks import SAID, on_ranks
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::monitor.IncompleteWarning")]
+
+# Odd sizes, so that partitions are padded and cut through parameters.
+SHAPE = gpt.Shape(layers=2, width=15, heads=3, context=9, batch=2)
+STEPS, MAX_NORM = 4, 0.3
+EXACT = {f"zero{stage}": {"zero_optimization": {"stage": stage}} for stage in (0, 1, 2, 3)}
+EXACT["zero3"]["zero_optimization"] |= {"sub_group_size": 2000, "stage3_param_persistence_threshold": 20}
+BF16 = {"bf16": {"enabled": True}}
+CASES = EXACT | {
+    "zero2_offload": {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}},
+    "zero1_bf16": EXACT["zero1"] | BF16 | {"data_types": {"grad_accum_dtype": "fp32"}},
+    "zero3_bf16": EXACT["zero3"] | BF16,
+    "zero2_fp16": EXACT["zero2"] | {"fp16": {"enabled": True, "initial_scale_power": 20, "hysteresis": 1}},
+}
+
+
+def build():
+    model = gpt.build(SHAPE)[0]
+    model.positions.weight.requires_grad_(False)
+    trained = [each for each in model.parameters() if each.requires_grad]
+    groups = [{"params": [each for each in trained if each.dim() == dim], "weight_decay": dim / 10} for dim in (1, 2)]
+    # A large eps, as Adam would otherwise blow up the rounding in gradients that are zero.
+    return model, torch.optim.AdamW(groups, lr=1e-2, eps=1e-3)
+
+
+def batch(step, micro_step, rank):
+    return next(gpt.batches(SHAPE, seed=4 * step + 2 * micro_step + rank))
+
+
+def train(name, rank, folder=None, poisoned_step=None):
+    import deepspeed
+
+    config = {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 2, "gradient_clipping": MAX_NORM}
+    config |= CASES[name] | {"zero_force_ds_cpu_optimizer": False}
+    config["zero_optimization"] = config["zero_optimization"] | {"reduce_bucket_size": 5000}
+    model, optimizer = build()
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    losses, norms, options = {}, {}, {"output_dir": folder, "strict": True, "gradients": {"applied": True}}
+    with TrainerMon(options).monitor(engine, engine.optimizer) if folder else nullcontext():
+        for step in range(STEPS * (2 if "fp16" in name else 1)):
+            if step == poisoned_step and rank == 1:
+                model.blocks[1].up.register_forward_hook(lambda module, args, output: output * math.nan)
+            for micro_step in range(2):
+                losses[step] = (
+                    losses.get(step, 0) + engine.backward(gpt.loss_of(engine, batch(step, micro_step, rank))).item()
+                )
+                engine.step()
+            if engine.was_step_applied() and engine.get_global_grad_norm() is not None:
+                norms[step] = float(engine.get_global_grad_norm())
+    assert "step" not in vars(engine.optimizer) or name == "zero0"
+    return [getattr(each, "ds_tensor", each).detach().float().tolist() for each in model.parameters()], losses, norms
+
+
+def rank_main(rank, folder):
+    os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE="2")
+    os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
+    import deepspeed.comm.torch
+
+    # Its shared-memory operator takes a minute to compile. Without it, collectives go through gloo.
+    deepspeed.comm.torch.build_shm_op = lambda: None
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True  # it asks for hardware that torch does not need
+    os.chdir(folder)
+    results = {name: (train(name, rank), train(name, rank, name)) for name in CASES}
+    runpy.run_path(str(REPOSITORY / "examples/deepspeed_zero.py"))
+    said = list(SAID)
+    for name in ("zero1", "zero2", "zero3"):
+        train(name, rank, f"nan_{name}", poisoned_step=2)
+    return results, said
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("deepspeed")
+    return folder, on_ranks(2, rank_main, folder, seconds=500)
+
+
+@pytest.fixture(scope="module")
+def one_process():
+    (model, optimizer), values = build(), {}
+    trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        gpt.loss_of(model, torch.cat([batch(step, *place) for place in ((0, 0), (0, 1), (1, 0), (1, 1))])).backward()
+        values |= {(step, "grad", name): each.grad.clone() for name, each in trained.items()}
+        before = {name: each.detach().clone() for name, each in trained.items()}
+        assert torch.nn.utils.clip_grad_norm_(trained.values(), MAX_NORM) > MAX_NORM
+        optimizer.step()
+        values |= {(step, "weight", name): each.detach().clone() for name, each in model.named_parameters()}
+        for name, each in trained.items():
+            values[step, "grad_applied", name] = each.grad.clone()
+            values[step, "update", name] = each.detach() - before[name]
+            for key in ("exp_avg", "exp_avg_sq"):
+                values[step, "state", f"{name}:{key}"] = optimizer.state[each][key].clone()
+    return values
+
+
+def values(run, tag, **options):
+    return {row["step"]: row["value"] for row in run.scalars(f"overview/{tag}", **options).to_pylist()}
+
+
+@pytest.mark.parametrize("name", [*EXACT, "zero2_offload"])
+def test_partitions_merge_to_the_values_of_one_process(job, one_process, name):
+    table = open_run(job[0] / name).stats(["grad", "grad_applied", "weight", "update", "state"], merged=True)
+    rows = {(row["step"], row["kind"], row["name"]): row for row in table.to_pylist()}
+    assert rows.keys() == one_process.keys()
+    for key, tensor in one_process.items():
+        assert rows[key]["count"] == tensor.numel(), key
+        expected = [tensor.norm().item(), tensor.min().item(), tensor.max().item()]
+        assert [rows[key][each] for each in ("norm", "min", "max")] == pytest.approx(
+            expected, abs=1e-3 * expected[0]
+        ), key
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_training_is_bit_identical_and_matches_deepspeeds_own_figures(job, name):
+    run = open_run(job[0] / name)
+    for rank, (results, _) in enumerate(job[1]):
+        plain, monitored = results[name]
+        assert plain == monitored
+        assert values(run, "loss", ranks=rank) == pytest.approx(plain[1], rel=1e-5)
+    norms, tolerance = plain[2], 1e-2 if "16" in name else 1e-5
+    if name != "zero0":
+        merged, applied = values(run, "grad_norm", merged=True), values(run, "grad_norm_applied", merged=True)
+        assert {step: merged[step] for step in norms} == pytest.approx(norms, rel=tolerance) != {}
+        assert [applied[step] for step in norms] == pytest.approx([MAX_NORM] * len(norms), rel=tolerance)
+        skipped = values(run, "skipped", ranks=0)
+        assert skipped == {step: float(step not in norms) for step in plain[1]}
+        assert any(skipped.values()) == ("fp16" in name)
+    assert not [alert for alert in run.alerts() if alert.severity != "note"]
+
+
+def test_healthy_runs_are_silent_and_the_example_runs(job):
+    assert [said for _, said in job[1]] == [[], []]
+    assert len(values(open_run(job[0] / "runs/zero"), "grad_norm", merged=True)) == 10
+
+
+@pytest.mark.parametrize("name", ["zero1", "zero2", "zero3"])
+def test_a_nan_is_placed(job, name):
+    verdict = open_run(job[0] / f"nan_{name}").diagnose()
+    assert (verdict.rule, verdict.step, verdict.ranks, verdict.name) == ("nonfinite", 2, (1,), "blocks.1.up")

@@ -1,0 +1,229 @@
+"""Hugging Face's Trainer, Lightning, Accelerate and PEFT, against each one's own logs."""
+
+import math
+import pickle
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+from monitor import ConfigError, open_run
+from monitor.demo import gpt
+from tests.harness import REPOSITORY, TINY, assert_same_weights, run_python
+from tests.ranks import SAID, on_ranks
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+LINES = torch.cat([next(gpt.batches(TINY, seed=seed)) for seed in range(12)])[:, :32]
+
+
+def values(run, tag, **options):
+    return {row["step"]: row["value"] for row in run.scalars(f"overview/{tag}", **options).to_pylist()}
+
+
+def poison(module, at_call):
+    calls = iter(range(10**6))
+    module.register_forward_hook(lambda _, args, output: output * math.nan if next(calls) == at_call else None)
+
+
+def assert_placed(run, step, name):
+    verdict = run.diagnose()
+    assert (verdict.rule, verdict.step, verdict.name) == ("nonfinite", step, name)
+
+
+def hugging_face(callbacks=(), prepare=lambda model: model, resume=None, **options):
+    import transformers
+
+    transformers.set_seed(0)
+    shape = transformers.GPT2Config(
+        vocab_size=256, n_positions=32, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0
+    )
+    options = {"max_steps": 6, "save_strategy": "no", "learning_rate": 1e-3, "use_cpu": True} | options
+    arguments = transformers.TrainingArguments(
+        "out", gradient_accumulation_steps=2, max_grad_norm=0.1, logging_steps=1, disable_tqdm=True, **options
+    )
+    lines = [{"input_ids": line, "labels": line} for line in LINES]
+    model = prepare(transformers.GPT2LMHeadModel(shape))
+    trainer = transformers.Trainer(
+        model, arguments, train_dataset=lines, eval_dataset=lines[:8], callbacks=[*callbacks]
+    )
+    trainer.train(resume)
+    return trainer
+
+
+def logged(trainer, key):
+    return {entry["step"] - 1: entry[key] for entry in trainer.state.log_history if key in entry}
+
+
+def with_lora(model):
+    import peft
+
+    return peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["c_attn"], fan_in_fan_out=True))
+
+
+@pytest.mark.parametrize("prepare", [lambda model: model, with_lora], ids=["whole", "lora"])
+def test_hugging_face_is_bit_identical_matches_its_logs_and_is_silent(prepare, said):
+    from monitor.integrations.transformers import TrainerMonCallback
+
+    evaluation = {"eval_strategy": "steps", "eval_steps": 3, "label_names": ["labels"]}
+    plain = hugging_face(prepare=prepare, **evaluation)
+    monitored = hugging_face([callback := TrainerMonCallback(strict=True)], prepare, **evaluation)
+    assert_same_weights(plain.model, monitored.model)
+    assert callback.mon.output_dir == Path("out/runs/trainermon").absolute()
+    run = open_run(callback.mon.output_dir)
+    for key in ("loss", "grad_norm", "eval_loss"):
+        assert values(run, key) == pytest.approx(logged(plain, key), rel=1e-4) != {}
+    applied = {step: min(norm, 0.1) for step, norm in logged(plain, "grad_norm").items()}
+    assert values(run, "grad_norm_applied") == pytest.approx(applied, rel=1e-3)
+    assert not said()
+    assert not torch.nn.modules.module._global_forward_hooks
+
+
+def test_hugging_face_resumes_in_its_folder_at_its_step_and_a_nan_is_placed(said):
+    from monitor.integrations.transformers import TrainerMonCallback
+
+    first = hugging_face([TrainerMonCallback(strict=True)], save_strategy="steps", save_steps=4)
+    hugging_face([TrainerMonCallback(strict=True)], resume="out/checkpoint-4")
+    assert values(open_run("out/runs/trainermon"), "loss") == pytest.approx(logged(first, "loss"), rel=1e-4)
+    assert not said()
+
+    def prepare(model):
+        poison(model.transformer.h[1].mlp.c_fc, at_call=3)
+        return model
+
+    hugging_face([TrainerMonCallback(output_dir="given")], prepare, resume="out/checkpoint-4")
+    assert_placed(open_run("given"), 5, "transformer.h.1.mlp.c_fc")
+
+
+def hugging_face_rank(rank):
+    import os
+
+    from monitor.integrations.transformers import TrainerMonCallback
+
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
+    trainer = hugging_face([TrainerMonCallback(strict=True)], ddp_backend="gloo", max_steps=3)
+    return logged(trainer, "loss"), logged(trainer, "grad_norm"), SAID
+
+
+def test_hugging_face_on_two_ranks():
+    (loss, norm, said), (*_, other_said) = on_ranks(2, hugging_face_rank)
+    run = open_run("out/runs/trainermon")
+    assert values(run, "loss", merged=True) == pytest.approx(loss, rel=1e-4)
+    assert values(run, "grad_norm", merged=True) == pytest.approx(norm, rel=1e-4)
+    assert not (said or other_said or run.alerts())
+
+
+def lightning_fit(callbacks=(), steps=6, resume=None, prepare=lambda net: None):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.losses, self.norms = gpt.build(TINY)[0], {}, {}
+            prepare(self.net)
+
+        def training_step(self, batch):
+            self.log("loss", loss := gpt.loss_of(self.net, batch))
+            return loss
+
+        def validation_step(self, batch):
+            return gpt.loss_of(self.net, batch)
+
+        def on_after_backward(self):
+            step = self.global_step
+            self.losses[step] = self.losses.get(step, 0) + self.trainer.callback_metrics["loss"].item() / 2
+
+        def on_before_optimizer_step(self, optimizer):
+            self.norms[self.global_step] = lightning.pytorch.utilities.grad_norm(self, 2)["grad_2.0_norm_total"].item()
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), lr=1e-3)
+
+    options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.1, "enable_progress_bar": False}
+    trainer = lightning.Trainer(accelerator="cpu", max_steps=steps, callbacks=[*callbacks], **options)
+    loaders = (torch.utils.data.DataLoader(LINES[:count], 8) for count in (48, 8))
+    trainer.fit(module := Module(), *loaders, ckpt_path=resume)
+    return trainer, module
+
+
+def test_lightning_is_bit_identical_matches_its_logs_resumes_and_places_a_nan(said):
+    from monitor.integrations.lightning import TrainerMonCallback
+
+    (_, plain), (trainer, monitored) = lightning_fit(), lightning_fit([TrainerMonCallback(strict=True)])
+    assert_same_weights(plain, monitored)
+    run = open_run(Path(trainer.log_dir, "trainermon"))
+    assert values(run, "loss") == pytest.approx(plain.losses, rel=1e-5)
+    assert values(run, "grad_norm") == pytest.approx(plain.norms, rel=1e-5)
+    assert not said()
+
+    callback, checkpoint = TrainerMonCallback(output_dir="given"), trainer.checkpoint_callback.best_model_path
+    lightning_fit([pickle.loads(pickle.dumps(callback))], 9, checkpoint, lambda net: poison(net.blocks[1].up, 2))
+    assert list(values(open_run("given"), "loss")) == [6, 7, 8]
+    assert_placed(open_run("given"), 7, "net.blocks.1.up")
+
+
+def test_a_callback_refuses_a_bad_config_at_once():
+    from monitor.integrations.lightning import TrainerMonCallback
+
+    with pytest.raises(ConfigError, match='Did you mean "every"'):
+        TrainerMonCallback({"evry": 2})
+
+
+def accelerate_with_lora(attach, prepare=lambda net: None):
+    from accelerate import Accelerator
+    from peft import LoraConfig, get_peft_model
+
+    accelerator, (net, _), losses, norms = Accelerator(cpu=True, gradient_accumulation_steps=2), gpt.build(TINY), [], []
+    model = get_peft_model(net, LoraConfig(r=4, target_modules=["qkv", "up"]))
+    prepare(net)
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=1e-3))
+    recording = attach(model, optimizer)
+    for batch in LINES.split(2):
+        with accelerator.accumulate(model):
+            accelerator.backward(loss := gpt.loss_of(model, batch))
+            losses.append(loss.item())
+            if accelerator.sync_gradients:
+                norms.append(accelerator.clip_grad_norm_(model.parameters(), 0.01).item())
+            optimizer.step()
+            optimizer.zero_grad()
+    return model, recording, torch.tensor(losses).view(-1, 2).mean(1).tolist(), norms
+
+
+def test_accelerate_and_peft_through_the_one_line(record, said):
+    (plain, _, losses, norms), (model, recording, *_) = map(accelerate_with_lora, (lambda *_: None, record))
+    assert_same_weights(plain, model)
+    assert recording.scalar("overview/loss") == pytest.approx(dict(enumerate(losses)), rel=1e-5)
+    assert recording.scalar("overview/grad_norm") == pytest.approx(dict(enumerate(norms)), rel=1e-5)
+    assert recording.names("grad") == [name for name, each in model.named_parameters() if each.requires_grad]
+    assert not said()
+    _, recording, *_ = accelerate_with_lora(record, lambda net: poison(net.blocks[2].up.lora_A["default"], 5))
+    assert_placed(recording.run, 2, "base_model.model.blocks.2.up.lora_A.default")
+
+
+@pytest.mark.parametrize(
+    ("example", "folder"),
+    [
+        ("hugging_face_trainer", "out/runs/trainermon"),
+        ("lightning_trainer", "lightning_logs/version_0/trainermon"),
+        ("accelerate_peft", "runs/lora"),
+    ],
+)
+def test_the_examples(example, folder, said):
+    runpy.run_path(str(REPOSITORY / "examples" / f"{example}.py"), run_name="__main__")
+    assert list(values(open_run(folder), "grad_norm")) == list(range(20))
+    assert not said()
+
+
+def test_no_stack_is_imported_unless_it_is_used():
+    code = """
+        import sys, torch
+        from monitor import TrainerMon
+        model = torch.nn.Linear(2, 2)
+        with TrainerMon().monitor(model, optimizer := torch.optim.SGD(model.parameters())):
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+        print(*{name.partition(".")[0] for name in sys.modules})
+    """
+    stacks = {"accelerate", "deepspeed", "IPython", "lightning", "megatron", "msprobe", "peft", "transformers"}
+    assert stacks.isdisjoint(run_python(code).stdout.split())

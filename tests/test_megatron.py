@@ -1,0 +1,170 @@
+"""Megatron-Core on two CPU ranks. Expected values are its own norm, and the whole tensors that it holds."""
+
+import math
+import os
+import runpy
+from collections import defaultdict
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+from monitor import TrainerMon, open_run
+from monitor.demo import gpt
+from tests import cuda_on_cpu
+from tests.harness import REPOSITORY
+from tests.ranks import SAID, on_ranks
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::monitor.IncompleteWarning")]
+
+SHAPE = gpt.Shape(layers=4, width=16, heads=2, context=8, batch=2)
+STEPS, MAX_NORM = 3, 0.3
+CASES = {
+    "data": {},
+    "data_bf16": {"dtype": torch.bfloat16},
+    "distributed": {"is_distributed": True},
+    "distributed_fp16": {"is_distributed": True, "dtype": torch.float16},
+    "tensor": {"tensor": 2},
+    "tensor_distributed_bf16": {"tensor": 2, "is_distributed": True, "dtype": torch.bfloat16},
+    "pipeline": {"pipeline": 2},
+    "chunks": {"pipeline": 2, "chunks": 2},
+    "experts": {"experts": 2, "is_distributed": True},
+}
+
+
+def build(tensor=1, pipeline=1, chunks=None, experts=1, is_distributed=False, dtype=torch.float32):
+    from megatron.core import distributed, parallel_state
+    from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+    from megatron.core.transformer import TransformerConfig, module
+
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(tensor, pipeline, chunks, expert_model_parallel_size=experts)
+    torch.manual_seed(0)
+    precision = {"bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16, "params_dtype": dtype}
+    config = TransformerConfig(
+        num_layers=SHAPE.layers, hidden_size=SHAPE.width, num_attention_heads=SHAPE.heads, use_cpu_initialization=True,
+        tensor_model_parallel_size=tensor, pipeline_model_parallel_size=pipeline, pipeline_dtype=dtype,
+        virtual_pipeline_model_parallel_size=chunks, deallocate_pipeline_outputs=True, hidden_dropout=0,
+        expert_model_parallel_size=experts, num_moe_experts=4 if experts > 1 else None, add_bias_linear=experts == 1,
+        attention_dropout=0, finalize_model_grads_func=distributed.finalize_model_grads, **precision,
+    )  # fmt: skip
+    models, spec = [], gpt_layer_specs.get_gpt_layer_local_spec(config.num_moe_experts)
+    for stage in range(chunks) if chunks else [None]:
+        place = {"ignore_virtual": False, "vp_stage": stage}
+        ends = parallel_state.is_pipeline_first_stage(**place), parallel_state.is_pipeline_last_stage(**place)
+        model = GPTModel(
+            config, spec, 256, SHAPE.context, *ends, share_embeddings_and_output_weights=True, vp_stage=stage
+        )
+        model = model if dtype == torch.float32 else module.Float16Module(config, model)
+        reduction = distributed.DistributedDataParallelConfig(True, use_distributed_optimizer=is_distributed)
+        models.append(distributed.DistributedDataParallel(config, reduction, model))
+    options = {"lr": 1e-3, "clip_grad": MAX_NORM, "use_distributed_optimizer": is_distributed}
+    optimizer = get_megatron_optimizer(OptimizerConfig(initial_loss_scale=1024, **options, **precision), models)
+    config.grad_scale_func = optimizer.scale_loss
+    return models, optimizer
+
+
+def train(name, folder=None, poisoned_step=None):
+    from megatron.core import parallel_state, pipeline_parallel
+
+    models, optimizer = build(**CASES[name])
+    batches, losses, norms = gpt.batches(SHAPE, seed=parallel_state.get_data_parallel_rank()), {}, {}
+
+    def forward(_, model):
+        batch, positions = next(batches), torch.arange(SHAPE.context).expand(SHAPE.batch, -1)
+        mask = torch.ones(1, 1, SHAPE.context, SHAPE.context, dtype=torch.bool).triu(1)
+        return model(batch[:, :-1], positions, mask, labels=batch[:, 1:]), lambda each: (
+            each.mean(),
+            {"loss": each.mean().item()},
+        )
+
+    with TrainerMon(output_dir=folder, strict=True).monitor(models, optimizer) if folder else nullcontext():
+        for step in range(STEPS):
+            if step == poisoned_step and torch.distributed.get_rank() == 1:
+                layer = next(
+                    each for path, each in models[0].named_modules() if path.endswith("layers.1.mlp.linear_fc1")
+                )
+                layer.register_forward_hook(lambda module, args, output: (output[0] * math.nan, output[1]))
+            optimizer.zero_grad()
+            for model in models:
+                model.zero_grad_buffer()
+            results = pipeline_parallel.get_forward_backward_func()(
+                forward_step_func=forward, data_iterator=[None] * len(models), model=models, num_microbatches=2,
+                seq_length=SHAPE.context, micro_batch_size=SHAPE.batch,
+            )  # fmt: skip
+            losses |= {step: sum(each["loss"] for each in results) / 2} if results else {}
+            norms[step] = float(optimizer.step()[1])
+    parameters = [pair for model in models for pair in model.named_parameters()]
+    bits = [each.detach().float().tolist() for _, each in parameters]
+    pieces = [
+        (path, getattr(each, "tensor_model_parallel", False) and name.startswith("tensor"), each.detach().double())
+        for path, each in parameters
+    ]
+    return (bits, losses, norms), pieces
+
+
+def rank_main(rank, folder):
+    os.chdir(folder)
+    cuda_on_cpu.pretend()
+    runpy.run_path(str(REPOSITORY / "examples/megatron_core.py"))
+    results = {name: (train(name)[0], *train(name, name)) for name in CASES}
+    said = list(SAID)
+    train("pipeline", "nan", poisoned_step=1)
+    return results, said
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("megatron")
+    return folder, on_ranks(2, rank_main, folder, seconds=500)
+
+
+def values(run, tag, **options):
+    return {row["step"]: row["value"] for row in run.scalars(f"overview/{tag}", **options).to_pylist()}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_training_is_bit_identical_and_matches_megatrons_own_figures(job, name):
+    run = open_run(job[0] / name)
+    for rank, (results, _) in enumerate(job[1]):
+        plain, monitored, _ = results[name]
+        assert plain == monitored
+        assert values(run, "loss", ranks=rank) == pytest.approx(plain[1], rel=1e-5)
+    assert values(run, "grad_norm", merged=True) == pytest.approx(plain[2], rel=1e-5)
+    assert list(values(run, "grad_norm_applied", merged=True).values()) == pytest.approx([MAX_NORM] * STEPS, rel=1e-4)
+    assert not run.alerts()
+
+
+@pytest.mark.parametrize("name", ["data", "distributed", "distributed_fp16", "tensor", "tensor_distributed_bf16"])
+def test_pieces_join_and_duplicates_count_once(job, name):
+    whole = defaultdict(list)
+    for rank, (results, _) in enumerate(job[1]):
+        for path, is_split, tensor in results[name][2]:
+            whole[path.replace("module.", "")] += [tensor.flatten()] * (is_split or rank == 0)
+    table = open_run(job[0] / name).stats(["weight", "grad", "state"], steps=STEPS - 1, merged=True)
+    rows = {(row["kind"], row["name"]): row for row in table.to_pylist()}
+    assert len(rows) == 4 * len(whole)
+    for path, pieces in whole.items():
+        tensor = torch.cat(pieces)
+        assert rows["weight", path]["norm"] == pytest.approx(tensor.norm().item(), rel=1e-2 if "16" in name else 1e-5)
+        for key in (("weight", path), ("grad", path), ("state", f"{path}:exp_avg_sq")):
+            assert rows[key]["count"] == len(tensor), key
+
+
+def test_layers_have_their_numbers_in_the_whole_model(job):
+    def names(run):
+        return set(open_run(job[0] / run).stats("grad", merged=True)["name"].to_pylist())
+
+    assert names("pipeline") == names("data") == {name.partition(".")[2] for name in names("chunks")}
+
+
+def test_healthy_runs_are_silent_and_the_example_runs(job):
+    assert [said for _, said in job[1]] == [[], []]
+    assert len(values(open_run(job[0] / "runs/megatron"), "grad_norm", merged=True)) == 10
+
+
+def test_a_nan_is_placed(job):
+    verdict = open_run(job[0] / "nan").diagnose()
+    assert (verdict.rule, verdict.step, verdict.ranks) == ("nonfinite", 1, (1,))
+    assert verdict.name.partition(":")[0] == "decoder.layers.3.mlp.linear_fc1"

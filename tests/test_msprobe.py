@@ -1,0 +1,335 @@
+"""msprobe's configs, calls and files. The real msprobe is the oracle."""
+
+import csv
+import json
+import math
+import os
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema
+import pytest
+import torch
+import yaml
+
+from monitor import ConfigError, TrainerMon, TrainerMonitorV2, open_run, reloading
+from monitor.cli.main import main
+from monitor.config import load_config
+from tests import msprobe_training as script
+from tests.harness import REPOSITORY, Recording, assert_same_weights, data, mlp, sgd, train, wait_for
+from tests.ranks import on_ranks
+
+PEER = os.environ | {"PYTHONPATH": str(Path(sys.prefix, "peer"))}
+KEYS = "vpp_stage", "name", "module_name", "scope", "step", "micro_step"
+
+
+def saved(config, name="config.json"):
+    Path(name).write_text(json.dumps(config))
+    return name
+
+
+def tables(folder):
+    """By file name: the header, and the lines by what they are about."""
+    found = {}
+    for path in Path(folder).rglob("*.csv"):
+        reader = csv.DictReader(path.read_text().splitlines())
+        found[path.name] = reader.fieldnames, {}
+        for line in reader:
+            found[path.name][1].setdefault(tuple(line.pop(key, None) for key in KEYS), []).append(line)
+    return found
+
+
+def lines(folder, table):
+    return [
+        dict(zip(KEYS, key, strict=True)) | line
+        for name, (_, rows) in sorted(tables(folder).items())
+        for key, group in rows.items()
+        for line in group
+        if name.startswith(table)
+    ]
+
+
+@pytest.fixture(scope="module")
+def outputs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("msprobe")
+    for package in ("msprobe", "monitor"):
+        result = subprocess.run([sys.executable, script.__file__, package], cwd=folder, env=PEER, capture_output=True)
+        assert result.returncode == 0, result.stderr.decode()[-3000:]
+    assert result.stderr.decode() == ""
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", [*script.V1, "v2"])
+def test_files_columns_and_rows_agree_with_msprobes(outputs, config):
+    theirs, ours = tables(outputs / f"msprobe_{config}"), tables(outputs / f"monitor_{config}")
+    assert ours.keys() == theirs.keys() != set()
+    for file, (header, rows) in theirs.items():
+        # It writes a line of nan for a gradient that does not exist.
+        rows = {key: group for key, group in rows.items() if group[0].get("norm") != "nan"}
+        # Its v2 loses the hooks that should give these.
+        assert (ours[file][0], {key for key in ours[file][1] if "unreduced" not in key}) == (header, set(rows)), file
+        for key, group in rows.items():
+            for line, own in zip(group, ours[file][1][key], strict=True):
+                texts = [column for column in ("shape", "dtype") if column in line]
+                assert [own.pop(column) for column in texts] == [line.pop(column) for column in texts], (file, key)
+                expected = {column: float(value) for column, value in line.items()}
+                tolerance = 2e-6 + 1e-4 * expected.get("norm", 0.1)
+                assert {c: float(value) for c, value in own.items()} == pytest.approx(expected, abs=tolerance), (
+                    file,
+                    key,
+                )
+
+
+@pytest.mark.slow
+def test_its_data2db_reads_our_files(outputs):
+    counts = []
+    for package in ("msprobe", "monitor"):
+        code = "import sys; from msprobe.msprobe import main; sys.exit(main())"
+        words = ["data2db", "--db", f"{package}_db", "--data", f"{package}_chosen", "--format", "monitor"]
+        subprocess.run([sys.executable, "-c", code, *words], cwd=outputs, env=PEER, check=True, capture_output=True)
+        with sqlite3.connect(outputs / f"{package}_db" / "monitor_data.trend.db") as database:
+            counts.append(database.execute("select count(*), sum(norm) from trend_data").fetchone())
+    assert counts[1] == pytest.approx(counts[0], rel=1e-4) and counts[0][0] > 50
+
+
+@pytest.mark.slow
+def test_the_store_and_tensorboard_get_what_was_asked_for_too(outputs):
+    run = open_run(outputs / "monitor_chosen")
+    assert set(run.stats()["step"].to_pylist()) == {1, 3}
+    assert set(run.stats("activation")["name"].to_pylist()) == {"body.layers.0", "head"}
+    assert {name.rsplit(".", 2)[0] for name in run.stats("weight")["name"].to_pylist()} == {"body.layers.0", "head"}
+    assert set(run.stats()["kind"].to_pylist()) == {
+        "activation",
+        "input",
+        "grad",
+        "grad_applied",
+        "weight",
+        "update",
+        "state",
+    }
+
+
+def test_training_is_bit_identical_also_with_in_place_modules_and_the_spectrum_is_true():
+    def build():
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(6, 9), torch.nn.ReLU(inplace=True), torch.nn.Linear(9, 3))
+        return model, torch.optim.Adam(model.parameters())
+
+    config = script.V1["all"] | {"recording_l2_features": True, "l2_targets": {"linear_hook": []}}
+    (twin, twins), (model, optimizer) = build(), build()
+    values, state = torch.linalg.svdvals(model[0].weight.detach()), torch.get_rng_state()
+    train(twin, twins, 3)
+    with TrainerMon(saved(config), strict=True).monitor(model, optimizer):
+        train(model, optimizer, 3)
+    assert_same_weights(model, twin)
+    assert torch.equal(state, torch.get_rng_state())
+    first = lines("monitor_output", "linear_hook_0")[0]
+    assert [float(first[key]) for key in ("kernel_norm", "sr")] == pytest.approx(
+        [values[0].item(), (values.norm() / values[0]).item()], rel=1e-4
+    )
+    gradients = {line["name"]: line["norm"] for line in lines("monitor_output", "actv_grad_1")}
+    assert gradients["0.output"] == gradients["1.input"] != gradients["1.output"] == gradients["2.input"]
+
+
+def test_what_cannot_be_honoured_is_named_in_one_warning(said):
+    TrainerMon(saved({"ur_distribution": True, "stack_info": False, "wg_distributoin": True, "ops": ["norm", "mode"]}))
+    (warning,) = said()
+    assert all(word in warning for word in ("ur_distribution", '"wg_distribution"?', '"mode"'))
+    assert "stack_info" not in warning
+
+
+def test_all_mistakes_are_listed_under_their_own_keys():
+    config = {
+        "step_interval": 0,
+        "cc_distribution": {"cc_codline": []},
+        "alert": {"rules": [{"rule_name": "AnomalyTurbulence"}]},
+    }
+    with pytest.raises(ConfigError) as error:
+        TrainerMon(saved(config))
+    assert [each.partition(":")[0] for each in error.value.problems] == [
+        "cc_distribution.cc_codline",
+        "step_interval",
+        "alert.rules",
+    ]
+    assert '"cc_codeline"' in str(error.value) and "needs a threshold" in str(error.value)
+
+
+@pytest.mark.parametrize("slip", [{"rank": 0}, {"alert": {"spike": False}}])
+def test_a_slip_in_our_own_config_is_still_an_error(slip):
+    with pytest.raises(ConfigError, match="Did you mean"):
+        TrainerMon(slip)
+
+
+def test_format_csv_alone_adds_the_files_to_the_default_config(record):
+    recording = record(model := mlp(), optimizer := torch.optim.Adam(model.parameters()), format="CSV")
+    train(model, optimizer, 2)
+    assert recording.names("activation") == ["0", "1", "2", "(root)"]
+    assert {name for name in tables(recording.mon.output_dir) if "1-1" in name} == {
+        f"{table}_1-1.csv"
+        for table in (
+            "actv",
+            "actv_grad",
+            "grad_reduced",
+            "grad_unreduced",
+            "param_origin",
+            "param_updated",
+            "exp_avg",
+            "exp_avg_sq",
+        )
+    }
+
+
+def test_its_rules_raise_alerts_and_are_dumped(monkeypatch):
+    monkeypatch.setenv("MONITOR_OUTPUT_DIR", "out")
+    rules = [{"rule_name": "AnomalyTurbulence", "args": {"threshold": 4}}, {"rule_name": "AnomalyNan"}]
+    config = {
+        "xy_distribution": True,
+        "forward_only": True,
+        "format": "tensorboard",
+        "alert": {"rules": rules, "dump": True},
+    }
+    mon, model, factors = TrainerMon(saved(config)), mlp(), {3: 10, 5: math.nan}
+    model[2].register_forward_hook(lambda module, args, output: output * factors.get(mon.step, 1))
+    mon.set_monitor(model, optimizer := sgd(model, lr=1e-5))
+    train(model, optimizer, 6)
+    mon.close()
+    (spike,) = [alert for alert in open_run("out").alerts() if alert.rule == "anomaly"]
+    assert (spike.step, spike.last_step, spike.name) == (3, 5, "2.output") and "AnomalyTurbulence" in spike.message
+    dumped = json.loads(Path("out/anomaly_detected/rank0/anomaly.json").read_text()).values()
+    assert [(each["step"], each["tag_name"], each["message"].partition(":")[0]) for each in dumped] == [
+        (step, f"0:{name}.output:0/rank0/actv", rule)
+        for step, rule in ((3, "AnomalyTurbulence"), (5, "AnomalyNan"))
+        for name in ("2", "")
+    ]
+    assert not tables("out")
+
+
+def test_print_struct_does_not_end_the_job_and_the_older_calls_work(said):
+    mon, optimizer = TrainerMon(saved({"print_struct": True}), None, False, "unknown"), sgd(model := mlp())
+    mon.set_wrapped_optimizer(optimizer)
+    assert mon.monitor_gnorm_with_ad(model, start_iteration=7) is None
+    mon.adhoc_check(data(0), "loader", "batch", [0], ["norm"])
+    train(model, optimizer, 2)
+    mon.reload_xy(True)
+    train(model, optimizer, 1)
+    recording = Recording(mon)
+    assert recording.rows("watched")[7, "watched", "loader.batch"]["norm"] == pytest.approx(data(0).norm().item())
+    assert recording.steps("activation") == [9]
+    structure = json.loads(Path("monitor_output/module_struct/rank0/module_struct.json").read_text())
+    assert structure["0:2"]["input"] == {"config": "list[1]", "0": "size=(5, 16), dtype=torch.float32"}
+    assert structure["0:2"]["output_grad"] == {"config": "tuple[1]", "0": "size=(5, 3), dtype=torch.float32"}
+    assert sum("module_struct.json" in each for each in said()) == 1
+
+
+def test_dynamic_monitor_records_collect_times_steps_for_each_save_and_never_writes_the_file(monkeypatch):
+    monkeypatch.setenv("DYNAMIC_MONITOR", "True")
+    monkeypatch.setattr(reloading, "POLL_SECONDS", 0.02)
+    config = {"wg_distribution": True, "collect_times": 2, "step_interval": 2, "dynamic_on": False}
+    mon = TrainerMon(saved(config), strict=True).monitor(model := mlp(), optimizer := sgd(model))
+    train(model, optimizer, 2)
+    for _ in range(2):
+        saved(config | {"dynamic_on": True})
+        wait_for(lambda: mon._attachment._edits)
+        train(model, optimizer, 7)
+    assert Recording(mon).steps("grad") == [3, 5, 10, 12]
+    assert {line["step"] for line in lines("monitor_output", "grad_reduced")} == {"3", "5", "10", "12"}
+    assert json.loads(Path("config.json").read_text())["dynamic_on"]
+
+
+def test_targets_can_name_a_chunk_and_collect_times_counts_from_a_resume(said):
+    config = {"param_distribution": True, "targets": {"1:2": {}, "0.bias": {}}, "collect_times": 1, "step_interval": 5}
+    chunks, mon = [mlp(0), mlp(1)], TrainerMon(saved(config), strict=True)
+    mon.set_monitor(chunks, optimizer := sgd(torch.nn.ModuleList(chunks)), start_iteration=8)
+    train(chunks, optimizer, 8, lambda chunks, step: sum(each(data(step)).sum() for each in chunks))
+    names = ["0.0.bias", "1.0.bias", "1.2.weight", "1.2.bias"]
+    assert list(Recording(mon).rows("weight")) == [(10, "weight", name) for name in names]
+    assert [f"{line['vpp_stage']}.{line['name']}" for line in lines("monitor_output", "param_origin")] == names
+    assert not said()
+
+
+def test_v2_without_an_optimizer_counts_calls_of_step(said):
+    monitor, model = TrainerMonitorV2(saved({"monitors": {"module": {"ops": ["norm"]}}, "output_dir": "out"})), mlp()
+    monitor.start(model)
+    for step in range(2):
+        (output := model(data(step))).sum().backward()
+        monitor.step()
+    monitor.stop()
+    found = {line["module_name"]: float(line["norm"]) for line in lines("out/rank_0", "module_step1-1")}
+    assert found["2.output.0"] == pytest.approx(output.norm().item())
+    assert not said()
+
+
+def test_a_name_stays_text_in_a_spreadsheet(record):
+    (model := torch.nn.Sequential()).add_module("=cmd,\n", torch.nn.Linear(6, 2))
+    recording = record(model, optimizer := sgd(model), param_distribution=True)
+    train(model, optimizer, 1)
+    recording.mon.close()
+    with next(recording.mon.output_dir.rglob("param_origin*")).open(newline="") as file:
+        assert [line["name"] for line in csv.DictReader(file)] == ["'=cmd,\n.weight", "'=cmd,\n.bias"]
+
+
+def under_ddp(rank):
+    config = {
+        "wg_distribution": True,
+        "cc_distribution": {"enable": True, "cc_codeline": ["test_msprobe"]},
+        "ndigits": 9,
+    }
+    mon, model = (
+        TrainerMon(config | {"targets": {"module.0": {}}}),
+        torch.nn.parallel.DistributedDataParallel(twin := mlp()),
+    )
+    mon.set_monitor(model, optimizer := sgd(model), dp_group=torch.distributed.group.WORLD)
+    model(data(rank)).sum().backward()
+    for value in (3.0, 4.0):
+        torch.distributed.broadcast(torch.tensor([value]), 0)
+    optimizer.step()
+    mon.close()
+    (alone := mlp())(data(rank)).sum().backward()
+    return alone[0].weight.grad.norm().item(), twin[0].weight.grad.norm().item()
+
+
+@pytest.mark.slow
+def test_under_ddp_gradients_are_read_before_reduction_and_collectives_merge_exactly():
+    for rank, (unreduced, reduced) in enumerate(on_ranks(2, under_ddp)):
+        (folder,) = Path("monitor_output").glob(f"*-rank{rank}-*")
+        norms = {
+            table: {line["name"]: float(line["norm"]) for line in lines(folder, table)}
+            for table in ("grad_unreduced", "grad_reduced", "other")
+        }
+        assert norms["grad_unreduced"]["module.0.weight"] == pytest.approx(unreduced) != reduced
+        assert norms["grad_reduced"].get("module.0.weight") == (pytest.approx(reduced) if rank == 0 else None)
+        assert norms["other"]["broadcast/post_0"] == 5
+
+
+OWN = {"every": 3, "targets": "blocks.*", "weights": False, "alerts": {"spike": "note", "stop_on": "error"}}
+
+
+@pytest.mark.parametrize("config", [*script.V1.values(), script.V2, {"format": "csv"}, OWN, {}])
+def test_convert_prints_yaml_that_means_the_same_and_fits_the_schema(config, capsys):
+    assert main(["config", "convert", saved(config)]) == 0
+    Path("converted.yaml").write_text(text := capsys.readouterr().out)
+    assert load_config("converted.yaml").model_dump() == load_config("config.json").model_dump()
+    assert main(["config", "schema"]) == 0
+    jsonschema.validate(yaml.safe_load(text), json.loads(capsys.readouterr().out))
+
+
+def test_the_schema_takes_what_people_write_and_refuses_mistakes(capsys):
+    main(["config", "schema"])
+    schema = jsonschema.Draft202012Validator(json.loads(capsys.readouterr().out))
+    schema.check_schema(schema.schema)
+    written = [yaml.safe_load(path.read_text()) for path in (REPOSITORY / "yaml").glob("[dfl][eui][flg]*.yaml")]
+    for config in [*written, OWN, {"ranks": [0, "4-7"], "eps": "1e-8", "alerts": False, "stop_step": None}]:
+        schema.validate(config)
+    for mistake in ({"evry": 1}, {"every": 0}, {"activations": {"gradient": True}}, {"alerts": {"spik": False}}):
+        assert not schema.is_valid(mistake), mistake
+
+
+def test_check_lists_mistakes_and_warnings(capsys):
+    assert main(["config", "check", saved({"evry": 2, "preset": "ful"}), "--json"]) == 2
+    assert len(json.loads(capsys.readouterr().out)["problems"]) == 2
+    assert main(["config", "check", saved({"ur_distribution": True})]) == 0
+    output = capsys.readouterr()
+    assert "is valid" in output.out and "ur_distribution" in output.err

@@ -1,0 +1,144 @@
+"""`reload: true`"""
+
+import json
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from monitor import TrainerMon, open_run, reloading
+from tests.harness import Recording, assert_same_weights, data, events_in, mlp, sgd, train, wait_for
+from tests.ranks import SAID, on_ranks
+
+FILE = Path("monitor.yaml")
+START = "output_dir: run\nreload: true\nstrict: true\n"
+
+
+@pytest.fixture(autouse=True)
+def quick_polls(monkeypatch):
+    monkeypatch.setattr(reloading, "POLL_SECONDS", 0.02)
+
+
+def edit(mon, text, file=FILE):
+    """Returns once the edit is waiting for a step to end."""
+    file.write_text(text)
+    wait_for(lambda: mon._attachment._edits)
+
+
+@pytest.fixture
+def training():
+    FILE.write_text(START)
+    optimizer = sgd(model := mlp(), momentum=0.9)
+    with TrainerMon(FILE).monitor(model, optimizer) as mon:
+        yield Recording(mon), lambda steps: train(model, optimizer, steps), model
+
+
+def test_targets_intervals_probes_and_tags_change_at_the_next_edge(training, said):
+    (recording, steps, model), twin = training, mlp()
+    steps(1)
+    edit(recording.mon, START + "targets: ['2']\nevery: 2\noptimizer: false\ninputs: true\nstats: [rms]")
+    steps(6)
+    edit(recording.mon, START)
+    steps(3)
+    assert recording.steps("grad") == [0, 1, 2, 4, 6, 8, 9]
+    assert recording.steps("state") == [0, 1, 8, 9]
+    assert recording.names("activation", steps=2) == ["2"]
+    assert recording.names("activation", steps=8) == recording.names("activation", steps=1) == ["0", "1", "2", "(root)"]
+    assert recording.names("input", steps=4) == ["(root)", "2"]
+    assert {row["count"] for row in recording.rows("activation", name="2").values()} == {15}
+    assert list(recording.scalar("overview/loss")) == list(recording.scalar("overview/step_seconds")) == list(range(10))
+    tagged = [(value.tag, event.step) for event in events_in(Path("run/rank0")) for value in event.summary.value]
+    for statistic, expected in {"rms": [2, 4, 6], "norm": [0, 1, 8, 9]}.items():
+        assert [step for tag, step in tagged if tag == f"grad.{statistic}/2.bias"] == expected
+    assert [note.partition(" on:")[0][-6:] for note in said()] == ["step 2", "step 8"]
+    twins = sgd(twin, momentum=0.9)
+    for count in (1, 6, 3):
+        train(twin, twins, count)
+    assert_same_weights(model, twin)
+    assert FILE.read_text() == START
+    assert not torch.nn.modules.module._global_forward_hooks
+
+
+def test_rules_change_and_the_stored_config_with_them(training):
+    recording, steps, _ = training
+    edit(recording.mon, START + "alerts: {thresholds: {overview/loss: {above: 0}}}")
+    steps(3)
+    edit(recording.mon, START + "alerts: {spike: false}")
+    steps(3)
+    assert recording.mon.config.alerts.rules == {"spike": {"enabled": False}}
+    assert [(alert.rule, alert.step, alert.last_step) for alert in recording.run.alerts()] == [("threshold", 1, 3)]
+    stored = json.loads(Path("run/rank0/attempt0/attempt.json").read_text())
+    assert stored["config"]["alerts"]["rules"] == {"spike": {"enabled": False}}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [("", "is empty"), ("targets: ['0", "not valid YAML"), ("evry: 2", "every"), (None, "be read")]
+)
+def test_a_bad_file_leaves_the_old_config_with_one_message_and_a_good_one_still_works(training, said, text, cause):
+    recording, steps, _ = training
+    FILE.unlink() if text is None else FILE.write_text(text)
+    wait_for(said)
+    time.sleep(5 * reloading.POLL_SECONDS)
+    steps(2)
+    assert [cause in each and "old config stays" in each for each in said()] == [True]
+    edit(recording.mon, START + "gradients: false")
+    steps(2)
+    assert recording.steps("grad") == [0, 1, 2]
+
+
+def test_a_file_is_not_read_while_it_grows(monkeypatch):
+    """Its first lines are valid by themselves."""
+    FILE.write_text(START)
+    file, edits, lines = reloading.ConfigFile(FILE, {}, reloading.stamp_of(FILE)), [], [START, "every: 1", "0"]
+
+    def wait(self, seconds):
+        FILE.write_text("".join(lines[:polls])) if (polls := next(counter)) <= len(lines) else None
+        return polls > 6
+
+    counter = iter(range(1, 10))
+    monkeypatch.setattr("threading.Thread.start", lambda self: None)
+    watcher = reloading.ConfigWatcher(file, TrainerMon(FILE).config, None, edits)
+    monkeypatch.setattr(type(watcher._stopping), "wait", wait)
+    watcher._run()
+    monkeypatch.undo()
+    assert [config.every for config in edits] == [10]
+
+
+def test_what_cannot_change_is_named_and_overrides_stay(said):
+    FILE.write_text(START)
+    with TrainerMon(FILE, every=2).monitor(model := mlp(), optimizer := sgd(model)) as mon:
+        edit(mon, "output_dir: elsewhere\nreload: true\nstrict: true\nevery: 3\nweights: false")
+        train(model, optimizer, 5)
+    assert "output_dir: cannot change" in said()[0]
+    assert (Recording(mon).steps("grad"), Recording(mon).steps("weight")) == ([0, 2, 4], [0])
+
+
+def test_without_a_file_there_is_nothing_to_reload(record, said):
+    record(model := mlp(), optimizer := sgd(model), reload=True)
+    train(model, optimizer)
+    assert "not given as a file" in said()[0]
+
+
+def change_ranks(rank):
+    reloading.POLL_SECONDS = 0.02
+    (file := Path(f"rank{rank}.yaml")).write_text(START + "ranks: [0]")
+    optimizer = sgd(model := torch.nn.parallel.DistributedDataParallel(mlp()))
+    with TrainerMon(file).monitor(model, optimizer) as mon:
+        for ranks in ("[0, 1]", "[1]", "[0, 1]", None):
+            if ranks:
+                edit(mon, f"{START}ranks: {ranks}", file)
+            train(model, optimizer, 2, lambda model, step: model(data(2 * mon.step + rank)).square().mean())
+    return SAID
+
+
+@pytest.mark.slow
+def test_ranks_start_and_stop_recording():
+    said = on_ranks(2, change_ranks)
+    run = open_run("run")
+    steps = [run.stats("grad", "0.bias", ranks=rank)["step"].to_pylist() for rank in (0, 1)]
+    assert steps == [[0, 1, 2, 5, 6, 7], [1, 2, 3, 4, 5, 6, 7]]
+    calls = [run.collectives("all_reduce", ranks=rank, steps=7)["seq"].to_pylist() for rank in (0, 1)]
+    assert calls[0] == calls[1] != []
+    assert not run.alerts()
+    assert [each for each in said[0] + said[1] if "the config has changed" not in each] == []

@@ -1,0 +1,190 @@
+"""`trainermon run`, and running a notebook's cell again."""
+
+import signal
+import subprocess
+import sys
+import textwrap
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+from monitor import TrainerMon, open_run
+from monitor.cli.main import main
+from monitor.discovery import Discovery
+from tests.harness import Function, data, mlp, run_python, sgd, train
+from tests.oracle import Oracle
+
+SCRIPT = """
+import os, sys
+os.environ["OMP_NUM_THREADS"] = "2"
+import torch
+from helper import Net
+torch.manual_seed(0)
+model = Net()
+if "RANK" in os.environ:
+    torch.distributed.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(model)
+optimizer = torch.optim.AdamW(model.parameters())
+for step in range(3):
+    optimizer.zero_grad()
+    model(torch.randn(4, 6)).square().mean().backward()
+    optimizer.step()
+print(__name__, __file__, sys.argv, sys.path[0], torch.get_num_threads(), torch.rand(1).item())
+print([each.sum().item().hex() for each in model.parameters()], flush=True)
+exec(os.environ.get("ENDING", ""))
+"""
+
+
+@pytest.fixture
+def script():
+    Path("project").mkdir()
+    Path("project/helper.py").write_text("import torch\ndef Net(): return torch.nn.Sequential(torch.nn.Linear(6, 2))")
+    Path("project/train.py").write_bytes(b"\xef\xbb\xbf" + SCRIPT.replace("\n", "\r\n").encode())
+    return "project/train.py"
+
+
+def finished(*words):
+    return subprocess.run([sys.executable, *words], capture_output=True, text=True, timeout=200)
+
+
+def steps_of(folder, **filters):
+    return open_run(folder).stats("activation", "(root)", **filters)["step"].to_pylist()
+
+
+@pytest.mark.slow
+def test_the_script_sees_and_computes_what_it_does_alone(script, monkeypatch):
+    monkeypatch.setenv("ENDING", "sys.exit(7)")
+    Path("mon.yaml").write_text("output_dir: run\nstrict: true")
+    arguments = [script, "--help", "-c", "x", "--", "--version", ""]
+    plain, monitored = finished(*arguments), finished("-m", "monitor", "run", "-c", "mon.yaml", *arguments)
+    assert (monitored.stdout, monitored.returncode) == (plain.stdout, 7)
+    assert monitored.stderr == f"trainermon: recording sequential to {Path('run').absolute()}\n"
+    assert steps_of("run") == [0, 1, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("import signal; signal.raise_signal(signal.SIGINT)", -signal.SIGINT),
+        ("import signal; signal.raise_signal(signal.SIGTERM)", -signal.SIGTERM),
+        ("import monitor; raise monitor.ConfigError('its', ['own'])", 1),
+    ],
+)
+def test_signals_and_exceptions_end_it_as_they_would(script, monkeypatch, ending, status):
+    monkeypatch.setenv("ENDING", ending)
+    monkeypatch.chdir("project")
+    assert finished("-m", "monitor", "run", "-o", "run", "-m", "train").returncode == status
+    assert status == -signal.SIGTERM or steps_of("run") == [0, 1, 2]
+
+
+@pytest.mark.slow
+def test_under_torchrun_the_ranks_make_one_run(script):
+    result = finished(
+        "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "-m", "monitor", "run", script
+    )
+    assert result.returncode == 0, result.stderr
+    (folder,) = Path("monitor_output").iterdir()
+    assert steps_of(folder, ranks=0) == steps_of(folder, ranks=1) == [0, 1, 2]
+    assert open_run(folder).stats("grad", steps=0, merged=True)["name"].to_pylist() == ["0.weight", "0.bias"]
+
+
+@pytest.mark.slow
+def test_a_script_that_trains_nothing_is_told_so():
+    Path("idle.py").write_text("import torch")
+    result = finished("-m", "monitor", "run", "idle.py")
+    assert result.returncode == 0 and "nothing was recorded" in result.stderr
+
+
+def test_a_missing_script_or_a_bad_config_is_bad_input(script, capsys):
+    Path("bad.yaml").write_text("evry: 2")
+    assert main(["run", "trian.py"]) == main(["run", "--config", "bad.yaml", script]) == 2
+    assert ["no file" in (errors := capsys.readouterr().err), '"every"' in errors] == [True, True]
+
+
+@pytest.fixture
+def discovery(monkeypatch):
+    """Other tests' leftovers would be found too, so only what is made from here on is looked at."""
+    import gc
+
+    monkeypatch.setattr("atexit.register", lambda function: None)
+    monitors = []
+    gc.freeze()
+    with ExitStack() as stack:
+        Discovery(lambda: monitors.append(TrainerMon(output_dir="run", strict=True)) or monitors[-1]).install(stack)
+        yield lambda: monitors[-1].close() or open_run("run")
+    gc.unfreeze()
+    for mon in monitors:
+        mon.close()
+
+
+def test_the_first_step_is_whole_and_bystanders_are_left_out(discovery):
+    model, teacher = mlp(), mlp(1).requires_grad_(False)
+    optimizer = sgd(model)
+    teacher(data(0))
+    train(model, optimizer, 2)
+    rows = {(row["step"], row["kind"], row["name"]): row for row in discovery().stats().to_pylist()}
+    Oracle(twin := mlp(), sgd(twin)).train(2, lambda model, step: model(data(step)).square().mean()).assert_matches(
+        rows
+    )
+
+
+def test_the_owner_of_a_called_part_two_models_and_a_later_optimizer_are_found(discovery):
+    owner, critic = Function(None, net=mlp()), torch.nn.Linear(3, 1)
+    optimizers = [sgd(owner), sgd(critic)]
+    for step in range(4):
+        if step == 2:
+            optimizers = [torch.optim.Adam(owner.parameters()), optimizers[1]]
+        critic(owner.net(data(step))).sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    run = discovery()
+    for name in ("function.net.0.weight", "linear.bias"):
+        assert run.stats("update", name)["step"].to_pylist() == [0, 1, 2, 3]
+    assert run.stats("state", "function.net.0.weight:exp_avg")["step"].to_pylist() == [2, 3]
+
+
+def test_a_script_with_a_monitor_of_its_own_gets_no_second(discovery, record, said):
+    recording = record(model := mlp(), optimizer := sgd(model))
+    train(model, optimizer)
+    assert recording.steps("grad") == [0, 1]
+    assert ["monitor of its own" in each for each in said()] == [True]
+
+
+@pytest.mark.parametrize("folder", [None, "run"])
+def test_attaching_again_replaces_the_earlier_monitor(folder, said):
+    optimizer, attach = sgd(model := mlp()), partial(TrainerMon, output_dir=folder, strict=True)
+    first = attach().monitor(model, optimizer)
+    train(model, optimizer, 1)
+    with attach().monitor(model, optimizer, step=1) as second:
+        train(model, optimizer, 2)
+        assert len(optimizer._optimizer_step_post_hooks) == 1
+    assert (first.step, second.step) == (1, 3)
+    assert not torch.nn.modules.module._global_forward_hooks
+    assert ["replaces an earlier one" in each for each in said()] == [True]
+
+
+@pytest.mark.slow
+def test_in_ipython_a_cell_that_is_run_again_leaves_one_monitor():
+    cell = textwrap.dedent("""
+        model = torch.nn.Linear(2, 2)
+        kept.append(optimizer := torch.optim.SGD(model.parameters()))
+        TrainerMon(output_dir=f"run{len(kept)}").monitor(model, optimizer)
+    """)
+    other = 'kept.append(TrainerMon(output_dir="other").monitor(torch.nn.Linear(2, 2), kept[0]))'
+    code = f"""
+        import os
+        os.environ["IPYTHONDIR"] = os.getcwd()
+        from IPython.core.interactiveshell import InteractiveShell
+        from monitor.attachment import open_count
+        shell, counts = InteractiveShell.instance(), []
+        for cell in ["import torch; from monitor import TrainerMon; kept = []", *[{cell!r}] * 3, {other!r}]:
+            shell.run_cell(cell, store_history=True).raise_error()
+            counts.append(open_count())
+        print(counts)
+    """
+    assert run_python(code).stdout.splitlines()[-1] == "[0, 1, 1, 1, 2]"
