@@ -162,7 +162,7 @@ class Attachment:
         if not (self.is_open and self._steps.is_at_edge):
             return
         step, edited = self.recorder.step, self._edits.pop()
-        if (config := settled(edited, step, len(self._target.models))) == self._config:
+        if (config := settled(edited, self._first_step, step, len(self._target.models))) == self._config:
             return
         changed = ", ".join(key for key, value in config if value != getattr(self._config, key))
         self._config = config

@@ -17,8 +17,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from monitor import torch_private
 from monitor.attachment import open_count
+from monitor.config import load_config
 from monitor.loop.global_hooks import GLOBAL_HOOKS
 from monitor.loop.managed import adapter_of, steppable
+from monitor.loop.names import unwrap
 from monitor.notes import Notes, logger, printable
 from monitor.patching import wrapped
 from monitor.trainer import TrainerMon
@@ -86,6 +88,9 @@ class Discovery:
             self._found = set(map(id, optimizers))
             self._mon = mon = self._mon or self._make_monitor()
             mon.close()
+            if mon.step:  # this optimizer is meant to be new
+                rules = mon.config.alerts.rules | {"optimizer_reset": {"enabled": False}}
+                mon.config = load_config(mon.config, alerts=mon.config.alerts.model_copy(update={"rules": rules}))
             mon.monitor(models if len(models) > 1 else [*models.values()], optimizers, step=mon.step)
             logger.warning("trainermon: %s", printable(f"recording {', '.join(models)} to {mon.output_dir}"))
         except Exception as error:
@@ -119,7 +124,7 @@ def find_training(called: nn.Module | None) -> tuple[dict[str, nn.Module], list[
     for root, parameters in sorted(held, key=lambda pair: (-len(pair[1]), pair[0] is not called)):
         if parameters & wanted:
             wanted -= parameters
-            names[name := type(getattr(root, "module", root)).__name__.lower()] += 1
+            names[name := type(unwrap(root)[0]).__name__.lower()] += 1
             models[name + (str(names[name]) if names[name] > 1 else "")] = root
     return models, optimizers
 

@@ -79,7 +79,7 @@ class TrainerMon(MsprobeCalls):
         if self._attachment is not None and self._attachment.is_open:
             raise RuntimeError("This monitor is already attached. Pass all models to one call, or close() it first.")
         self._was_attached = True
-        config, place = settled(self.config, step, len(models)), find_rank()
+        config, place = settled(self.config, step, step, len(models)), find_rank()
         file = self._file if config.reload else None
         if file is None and place is not None and not is_recorded(config, *place, self._notes):
             return self

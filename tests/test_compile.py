@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.utils import clip_grad_norm_
 
@@ -181,27 +182,34 @@ def test_a_monitored_model_can_be_exported(record):
 
 
 def _compiled_ddp(rank):
+    def build():
+        """Each of the wide layers fills a bucket, so the compiler cuts the graph there."""
+        torch.manual_seed(0)
+        layers = nn.Sequential(nn.Linear(6, 600), nn.Tanh(), nn.Linear(600, 600), nn.Tanh(), nn.Linear(600, 600))
+        # Under DDP, the compiler starts no graph in torch's own modules.
+        return Function(lambda self, x: self.layers(x), layers=layers)
+
     def run(activations):
         torch.compiler.reset()
-        optimizer, counter = sgd(model := mlp()), CompileCounterWithBackend("aot_eager")
-        # Buckets this small make the compiler cut the graph at each layer.
-        compiled = torch.compile(torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-5), backend=counter)
+        optimizer, counter = sgd(model := build()), CompileCounterWithBackend("aot_eager")
+        compiled = torch.compile(torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1), backend=counter)
         mon = activations and TrainerMon(strict=True, output_dir=f"run{len(activations)}", activations=activations)
         recording = mon and Recording(mon.monitor(compiled, optimizer))
         train(compiled, optimizer, 3)
         return model, (counter.frame_count, counter.op_count), recording and recording.rows(ranks=[rank])
 
     # Both ranks have the same batches, so their mean gradient is that of one process.
-    oracle = Oracle(twin := mlp(), sgd(twin)).train(3, lambda model, step: model(data(step)).square().mean())
+    oracle = Oracle(twin := build(), sgd(twin)).train(3, lambda model, step: model(data(step)).square().mean())
     (plain, graphs, _), (model, monitored_graphs, rows) = run(None), run({"enabled": True})
     assert monitored_graphs == graphs
     assert_same_weights(model, plain)
     oracle.assert_matches(rows, ["grad", "weight"])
     model, tapped_graphs, rows = run({"enabled": True, "compiled": True})
-    assert tapped_graphs[0] == graphs[0]
+    assert tapped_graphs[0] == 1 < graphs[0]
+    assert torch._dynamo.config.optimize_ddp is True
     assert_same_weights(model, plain)
     oracle.assert_matches(rows, ["input", "activation", "activation_grad", "grad", "weight"])
 
 
-def test_compiled_ddp_keeps_its_graphs_with_and_without_the_tap():
+def test_compiled_ddp_keeps_its_graphs_and_has_a_whole_one_under_the_tap():
     on_ranks(2, _compiled_ddp)

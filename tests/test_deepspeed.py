@@ -71,10 +71,10 @@ def train(name, rank, folder=None, poisoned_step=None):
 def rank_main(rank, folder):
     os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE="2")
     os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
-    import deepspeed.comm.torch
+    import deepspeed
 
     # Its shared-memory operator takes a minute to compile. Without it, collectives go through gloo.
-    deepspeed.comm.torch.build_shm_op = lambda: None
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
     deepspeed.get_accelerator().is_fp16_supported = lambda: True  # it asks for hardware that torch does not need
     os.chdir(folder)
     results = {name: (train(name, rank), train(name, rank, name)) for name in CASES}

@@ -49,7 +49,7 @@ def test_a_planted_fault_is_the_verdict(fault, workload, tmp_path):
 
 
 def test_every_rule_has_a_planted_fault():
-    assert set(RULES) - {fault.rule for fault in FAULTS.values()} == {"threshold", "long_pause"}
+    assert set(RULES) - {fault.rule for fault in FAULTS.values()} == {"threshold", "anomaly", "long_pause"}
 
 
 @pytest.mark.parametrize(

@@ -141,6 +141,22 @@ def test_what_cannot_be_honoured_is_named_in_one_warning(said):
     assert "stack_info" not in warning
 
 
+def test_unknown_keys_in_its_sections_are_named_too():
+    config = {"monitors": {"module": {"foo": 1}, "param": None, "custom": {}}, "alert": {"rules": [], "inform": {}}}
+    (warning,) = load_config(config).warnings()
+    assert all(f'"{path}"' in warning for path in ("monitors.module.foo", "monitors.custom", "alert.inform"))
+
+
+@pytest.mark.parametrize(("own", "steps"), [({}, [0, 1]), ({"stop_step": 4}, [0, 1, 2, 3]), ({"every": 3}, [0, 3])])
+def test_our_own_keys_win_and_a_reload_does_not_restart_collect_times(own, steps):
+    config = {"wg_distribution": True, "collect_times": 2} | own
+    with TrainerMon(config, strict=True).monitor(model := mlp(), optimizer := sgd(model)) as mon:
+        train(model, optimizer, 5)
+        mon._change_config(mon.config)
+        train(model, optimizer, 5)
+    assert Recording(mon).steps("grad") == steps
+
+
 def test_all_mistakes_are_listed_under_their_own_keys():
     config = {
         "step_interval": 0,

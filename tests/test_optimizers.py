@@ -349,3 +349,18 @@ def test_a_non_finite_gradient_shows_in_the_overview(record):
         train(model, optimizer, 1, lambda model, step: (model[2].bias * torch.tensor([value, 1, 1])).sum())  # noqa: B023
     assert list(recording.scalar("overview/grad_norm").values()) == pytest.approx([math.inf, math.nan], nan_ok=True)
     assert recording.rows()[0, "grad", "2.bias"]["norm"] == pytest.approx(math.sqrt(2))
+
+
+def test_a_critic_that_steps_more_often_than_its_generator_raises_no_alert(record):
+    """The steps in which both run have one more term in their loss."""
+    generator, critic = mlp(), torch.nn.Linear(3, 1)
+    optimizers = {"generator": sgd(generator, 1e-3), "critic": sgd(critic, 1e-3)}
+    recording = record({"generator": generator, "critic": critic}, optimizers)
+    for step, name in enumerate(["critic", "critic", "generator"] * 20):
+        optimizers[name].zero_grad()
+        fake = generator(data(step))
+        (critic(fake.detach()).square().mean() if name == "critic" else 9 - critic(fake).mean()).backward()
+        optimizers[name].step()
+    losses = list(recording.scalar("overview/loss").values())
+    assert min(losses[1::2]) > 4 * max(losses[::2])
+    assert not recording.run.alerts()

@@ -69,7 +69,7 @@ def test_the_script_sees_and_computes_what_it_does_alone(script, monkeypatch):
 @pytest.mark.parametrize(
     ("ending", "status"),
     [
-        ("import signal; signal.raise_signal(signal.SIGINT)", -signal.SIGINT),
+        ("raise KeyboardInterrupt", -signal.SIGINT),
         ("import signal; signal.raise_signal(signal.SIGTERM)", -signal.SIGTERM),
         ("import monitor; raise monitor.ConfigError('its', ['own'])", 1),
     ],
@@ -146,6 +146,7 @@ def test_the_owner_of_a_called_part_two_models_and_a_later_optimizer_are_found(d
     for name in ("function.net.0.weight", "linear.bias"):
         assert run.stats("update", name)["step"].to_pylist() == [0, 1, 2, 3]
     assert run.stats("state", "function.net.0.weight:exp_avg")["step"].to_pylist() == [2, 3]
+    assert not run.alerts()
 
 
 def test_a_script_with_a_monitor_of_its_own_gets_no_second(discovery, record, said):

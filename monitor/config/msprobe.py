@@ -5,12 +5,12 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from monitor.config.section import Section
+from monitor.config.section import Section, tidy_keys
 from monitor.config.values import Count, Ranks, Regexes, Step, as_list, as_word, as_words
 from monitor.notes import did_you_mean, quoted
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 #: Those that have a column of numbers. `shape` and `dtype` are always added.
 OPS = "norm", "min", "max", "mean", "zeros", "nans", "id"
 FOREVER = 100_000_000
+MonitorName = Literal["module", "weight_grad", "optimizer", "param", "cc"]
 Words = Annotated[tuple[Annotated[str, BeforeValidator(as_word)], ...], BeforeValidator(as_words)]
 Names = Annotated[
     tuple[str, ...], BeforeValidator(lambda given: list(given) if isinstance(given, Mapping) else as_list(given))
@@ -122,7 +123,7 @@ class MsprobeOptions(Section):
     framework: Annotated[Literal["pytorch", "pt", "torch"], BeforeValidator(as_word)] = "pytorch"
     rank: Ranks = None
     patch_optimizer_step: bool = True
-    monitors: dict[Literal["module", "weight_grad", "optimizer", "param", "cc"], Monitor] | None = None
+    monitors: dict[MonitorName, Monitor] | None = None
 
     dynamic: bool = False
     """Whether DYNAMIC_MONITOR was set."""
@@ -144,6 +145,11 @@ class MsprobeOptions(Section):
 
 
 ALL_KEYS = [key for each in (MsprobeOptions, Monitor, Anomalies, AnomalyRule) for key in each.model_fields]
+_NESTED_KEYS: dict[str, Collection[str]] = {
+    "alert": Anomalies.model_fields,
+    "monitors": get_args(MonitorName),
+    "monitors.*": {*Monitor.model_fields, "cc_distribution"},
+}
 
 
 def split(given: dict[str, Any], own_keys: set[str]) -> tuple[dict[str, Any], dict[str, Any] | None]:
@@ -156,7 +162,7 @@ def split(given: dict[str, Any], own_keys: set[str]) -> tuple[dict[str, Any], di
     theirs: dict[str, Any] = {"ignored": []}
     for key, value in given.items():
         if key in MsprobeOptions.model_fields and not (key == "targets" and isinstance(value, list | tuple | str)):
-            theirs[key] = value
+            theirs[key] = _known_part(key, value, theirs["ignored"])
         elif key in own_keys:
             ours[key] = value
         elif key not in _UNHONOURED:
@@ -167,6 +173,16 @@ def split(given: dict[str, Any], own_keys: set[str]) -> tuple[dict[str, Any], di
     if os.environ.get("DYNAMIC_MONITOR", "").strip().lower() == "true":
         theirs["dynamic"] = True
     return ours, theirs
+
+
+def _known_part(path: str, value: Any, ignored: list[str]) -> Any:
+    """msprobe passes over unknown keys in these sections, as it does at the top."""
+    known = _NESTED_KEYS.get("monitors.*" if re.fullmatch(r"monitors\.\w+", path) else path)
+    if known is None or not isinstance(value, Mapping):
+        return value
+    given = {key: each for key, each in tidy_keys(value).items() if each is not None}
+    ignored += [f"{quoted(f'{path}.{key}')} (unknown)" for key in given if key not in known]
+    return {key: _known_part(f"{path}.{key}", each, ignored) for key, each in given.items() if key in known}
 
 
 def translate(options: MsprobeOptions, ours: Mapping[str, Any]) -> dict[str, Any]:
@@ -182,8 +198,9 @@ def translate(options: MsprobeOptions, ours: Mapping[str, Any]) -> dict[str, Any
         keys["stats"] = stats
     if ranks := options.module_ranks or options.rank:
         keys["ranks"] = ranks
-    if 0 < options.collect_times < FOREVER and str(start := ours.get("start_step") or 0).isdecimal():
-        keys["stop_step"] = int(start) + options.collect_times * options.step_interval
+    start, every = str(ours.get("start_step") or 0), str(ours.get("every") or options.step_interval)
+    if 0 < options.collect_times < FOREVER and start.isdecimal() and every.isdecimal():
+        keys["stop_step"] = int(start) + options.collect_times * int(every)
     return keys | ({"reload": True} if options.dynamic else {}) | dict(ours) | {"msprobe": options}
 
 
@@ -245,8 +262,8 @@ def _unwrapped(name: str) -> str:
     return re.sub(r"^(module(\.|$))+|(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.", "", name)
 
 
-def settled(config: Config, step: int, chunks: int) -> Config:
-    """Fills in what depends on where training is, and on how many model chunks there are."""
+def settled(config: Config, first_step: int, step: int, chunks: int) -> Config:
+    """Fills in what depends on where training began and is now, and on how many model chunks there are."""
     if (options := config.msprobe) is None:
         return config
     keys: dict[str, Any] = {}
@@ -255,9 +272,10 @@ def settled(config: Config, step: int, chunks: int) -> Config:
             globs = {key: tuple(given[key]) for key in ("targets", "exclude") if given and key in given}
             keys[name] = getattr(config, name).model_copy(update=globs)
     start = keys["start_step"] = step if options.dynamic else config.start_step
-    if options.collect_times < FOREVER and (options.dynamic or options.monitors is None):
-        first = max(start, step + (start - step) % options.step_interval)
-        keys["stop_step"] = first + options.collect_times * options.step_interval
+    length = options.collect_times * config.every
+    # After a resume, v1 counts from there.
+    if config.stop_step == config.start_step + length and (options.dynamic or options.monitors is None):
+        keys["stop_step"] = max(start, first_step + (start - first_step) % config.every) + length
     if not options.collect_times or (options.dynamic and not options.dynamic_on):
         keys |= {"ranks": (), "stop_step": None}
     return config.model_copy(update=keys)

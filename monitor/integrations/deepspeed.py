@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from monitor import torch_private
 from monitor.kernels import Value
-from monitor.loop import Clipping, StepTracker
+from monitor.loop import StepTracker
 from monitor.loop.holdings import Holding, window_of
 from monitor.loop.interception import guarded
 from monitor.loop.managed import ELSEWHERE, ManagedOptimizer, MasterHolding, share_of_run
@@ -25,16 +25,6 @@ from monitor.torch_private import zero
 
 def stand_in_for(optimizer: Any) -> ManagedOptimizer:
     return ShardedZero(optimizer) if hasattr(optimizer, "fp32_partitioned_groups_flat") else FlatZero(optimizer)
-
-
-def follow_engine(engine: Any, steps: StepTracker, stack: ExitStack) -> None:
-    """Without ZeRO the optimizer is a plain one, and the engine clips with a function of its own."""
-
-    def clip_monitored(clip: Callable[[], None]) -> None:
-        guarded(steps, steps.before_clipping, Clipping(None, engine.gradient_clipping()))
-        clip()
-
-    stack.enter_context(wrapped_method(engine, "clip_fp32_gradients", clip_monitored))
 
 
 class Zero(ManagedOptimizer):

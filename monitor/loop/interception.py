@@ -6,6 +6,7 @@ Each wrapper passes its arguments, result and exceptions through untouched.
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from numbers import Real
@@ -178,6 +179,9 @@ def _install(stack: ExitStack) -> None:
     for name in ("clip_grads_with_norm_", "clip_grad_value_"):
         stack.enter_context(wrapped(torch.nn.utils, name, _wrap_clipping))
     stack.enter_context(torch_private.wrap_gradient_clipping(_wrap_clipping))
+    # Without ZeRO, DeepSpeed has a plain optimizer, and clips with a function of its own.
+    if hasattr(engine := getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None), "clip_fp32_gradients"):
+        stack.enter_context(wrapped(engine, "clip_fp32_gradients", _wrap_clipping))
     for scaler in set(_with_subclasses(GradScaler)):
         for name, wrap in (("scale", _wrap_scale), ("unscale_", _wrap_unscale), ("step", _wrap_scaler_step)):
             if name in vars(scaler):

@@ -45,11 +45,6 @@ def steppable(optimizer: Any) -> Any:
     return import_module(adapter).stand_in_for(optimizer)
 
 
-def follow_engine(model: nn.Module, steps: StepTracker, stack: ExitStack) -> None:
-    if ("deepspeed", "DeepSpeedEngine") in lineage(type(model)):
-        import_module(_ADAPTERS["deepspeed", "ZeROOptimizer"]).follow_engine(model, steps, stack)
-
-
 def share_of_run(start: int, length: int, rank: int, partition_size: int) -> Share:
     """For a parameter at `start` of a flat buffer that is cut into equal partitions, one for each rank."""
     first, last = start // partition_size, (start + length - 1) // partition_size

@@ -65,7 +65,7 @@ def _wrapped_child(module: nn.Module) -> nn.Module | None:
     return next((children[name] for name in torch_private.WRAPPED_CHILDREN if name in children), None)
 
 
-def _unwrap(module: nn.Module) -> tuple[nn.Module, list[nn.Module]]:
+def unwrap(module: nn.Module) -> tuple[nn.Module, list[nn.Module]]:
     wrappers = []
     while (child := _wrapped_child(module)) is not None:
         wrappers.append(module)
@@ -89,7 +89,7 @@ class Census:
         self._sharded: dict[int, dict[str, Holding]] = {}
         self._slots: list[Any] = []
         for prefix, model in models.items():
-            self._visit(model, prefix + ROOT, prefix, _unwrap(model)[0], ())
+            self._visit(model, prefix + ROOT, prefix, unwrap(model)[0], ())
         self._contents = gc.get_referents(*self._slots)
 
     def is_current(self) -> bool:
@@ -98,7 +98,7 @@ class Census:
         return len(contents) == len(self._contents) and all(map(operator.is_, contents, self._contents))
 
     def _visit(self, module: nn.Module, name: str, prefix: str, root: nn.Module, above: tuple[int, ...]) -> None:
-        module, wrappers = _unwrap(module)
+        module, wrappers = unwrap(module)
         if id(module) in above:
             return
         children, parameters = torch_private.own_children(module), torch_private.own_parameters(module)

@@ -17,7 +17,7 @@ from monitor import torch_private
 from monitor.kernels import Value, streams
 from monitor.loop.events import Backward, Clipping
 from monitor.loop.interception import BACKWARD_PASSES, INTERCEPTION, guarded
-from monitor.loop.managed import ManagedOptimizer, follow_engine
+from monitor.loop.managed import ManagedOptimizer
 from monitor.loop.scaling import innermost
 from monitor.loop.target import Target
 from monitor.recording import Recorder
@@ -79,8 +79,6 @@ class StepTracker:
                 continue
             stack.enter_context(optimizer.register_step_pre_hook(self._pre_hook))
             stack.enter_context(optimizer.register_step_post_hook(self._post_hook))
-        for model in self._target.models:
-            follow_engine(model, self, stack)
         self._target.calls.attach(stack)
         self._target.calls.before_forward = self._target.refresh
         self._target.calls.is_paused = self._is_paused
@@ -296,9 +294,17 @@ class StepTracker:
         self._end_step(has_next_begun=True)
 
     def _end_step(self, has_next_begun: bool = False) -> None:
+        optimizers = enumerate(self._target.optimizers.values())
+        idle = sum(1 << index for index, each in optimizers if self._stepped and id(each) not in self._stepped)
         self._stepped.clear()
+
+        def finish() -> None:
+            if idle:
+                self._recorder.rows.signal("idle_optimizers", idle)
+            self._events.step_ending.emit(True)
+
         try:
-            self._recorder.end_step(functools.partial(self._events.step_ending.emit, True))
+            self._recorder.end_step(finish)
         finally:
             self._target.gradients.release_leaves()
             if not has_next_begun:

@@ -93,6 +93,7 @@ def _install(stack: ExitStack) -> None:
     stack.callback(delattr, nn.Module, _ATTRIBUTE)
     stack.enter_context(wrapped(nn.Module, "__getstate__", _wrap_state))
     stack.enter_context(tracing.allow_effects_in_selective_checkpoints())
+    stack.enter_context(tracing.whole_graphs_under_ddp())
     stack.enter_context(tracing.wrap_module_calls(_wrap_call))
 
 

@@ -67,7 +67,7 @@ class Divergence(Rule):
         self._levels: deque[float] = deque(maxlen=200)
 
     def check(self, step: Step) -> Iterator[Finding]:
-        if (loss := step.scalars.get(LOSS)) is None:
+        if (loss := step.comparable_loss) is None:
             return
         if self._levels and (self._rise or not loss <= 1.2 * min(self._levels)):
             yield from self._follow_rise(step, loss)

@@ -106,7 +106,7 @@ class Spike(Rule):
         self._rms, self._peak, self._seen = _Highs(), _Highs(), Memory()
 
     def check(self, step: Step) -> Iterator[Finding]:
-        loss = step.scalars.get(LOSS, math.nan)
+        loss = math.nan if step.comparable_loss is None else step.comparable_loss
         has_jumped = math.isfinite(loss) and self._has_loss_jumped(loss)
         jumps = self._jumps(step) if len(step.frame.moments) else None
         if (has_jumped or jumps) and (finding := self._origin(step, loss, has_jumped, jumps)):

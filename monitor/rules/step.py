@@ -16,6 +16,8 @@ from monitor.stats.moments import Indices
 
 Mask = NDArray[np.bool_]
 HISTORY_STEPS = 31
+#: A set of optimizers that has not stepped together for this long is no longer the usual one.
+USUAL_STEPS = 100
 
 
 def owner_of(name: str) -> str:
@@ -216,6 +218,8 @@ class Step:
         self.subjects = layout.subjects
         self.is_skipped = bool(frame.scalars.get("overview/skipped"))
         self.past = past
+        #: None if other optimizers stepped than usual, as in a GAN, since the sum then has other terms.
+        self.comparable_loss = frame.scalars.get("overview/loss") if past.has_usual_optimizers(frame) else None
         self._layout = layout
         self._rows: dict[tuple[tuple[str, ...], str], Rows] = {}
 
@@ -261,6 +265,8 @@ class Past:
 
     def __init__(self) -> None:
         self._subjects, self._of_keys = Subjects(), Memory(-1)
+        #: Which optimizers usually stay idle, and the last step in which just those did.
+        self._usual: tuple[float, int] | None = None
         self._layouts: dict[bool, _Layout] = {}
         self._activations: deque[tuple[int, Indices, Column]] = deque(maxlen=HISTORY_STEPS)
 
@@ -270,6 +276,12 @@ class Past:
         if layout is None or not np.array_equal(layout.key_ids, frame.key_ids):
             layout = self._layouts[has_rows] = _Layout(frame, self._subjects, self._of_keys)
         return Step(frame, layout, self)
+
+    def has_usual_optimizers(self, frame: Frame) -> bool:
+        idle = frame.signals.get("idle_optimizers", 0.0)
+        if self._usual is None or idle == self._usual[0] or frame.step > self._usual[1] + USUAL_STEPS:
+            self._usual = idle, frame.step
+        return idle == self._usual[0]
 
     def end(self, step: Step) -> None:
         if len(rows := step.rows("activation")):

@@ -17,13 +17,15 @@ from monitor.resources import read_resource
 from monitor.store.layout import rank_folder
 from monitor.summaries import FAST_CHECKSUM, EventFile, SummaryEncoder, alert_text
 
+_GPU_TAGS = "system/device_"
 
-def custom_scalars_layout(statistics: Collection[str]) -> dict[str, dict[str, list[object]]]:
+
+def custom_scalars_layout(statistics: Collection[str], has_gpu: bool = False) -> dict[str, dict[str, list[object]]]:
     """The layout of `dashboards/custom_scalars.yaml`, in the form of `add_custom_scalars`."""
 
     def is_written(regex: str) -> bool:
         match = re.match(r"\^\w+\\\.(\w+)/", regex)
-        return match is None or match[1] in statistics
+        return (match is None or match[1] in statistics) and (has_gpu or not regex.startswith(f"^{_GPU_TAGS}"))
 
     layout = {}
     for category, charts in read_resource("dashboards", "custom_scalars.yaml").items():
@@ -76,7 +78,8 @@ class TensorBoardSink:
         self._has_news = True
         if not self._has_layout:
             self._has_layout = True
-            self._writer.add_custom_scalars(custom_scalars_layout(self._statistics))
+            has_gpu = any(tag.startswith(_GPU_TAGS) for tag in frame.scalars)
+            self._writer.add_custom_scalars(custom_scalars_layout(self._statistics, has_gpu))
         if frame.scalars or len(frame.key_ids):
             self._add_summary(self._encoder.encode(frame), frame)
         if frame.alerts:

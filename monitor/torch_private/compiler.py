@@ -18,6 +18,7 @@ _HOOK_TABLES = "_global_forward_pre_hooks", "_global_forward_hooks"
 _TRACING_NAMES = (
     "torch:Tag.flexible_layout",
     "torch._dynamo:reset_code_caches",
+    "torch._dynamo.config:optimize_ddp",
     "torch._dynamo.comptime:comptime",
     "torch._dynamo.comptime:ComptimeContext._i_will_not_complain_if_bc_breaks_InstructionTranslator",
     "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",

@@ -57,6 +57,19 @@ def allow_effects_in_selective_checkpoints() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def whole_graphs_under_ddp() -> Iterator[None]:
+    """Where the compiler cuts a graph at DDP's buckets, it takes an effect's token for a piece's first output."""
+    config = torch._dynamo.config
+    before = config.optimize_ddp
+    if before in (True, "ddp_optimizer"):
+        config.optimize_ddp = False
+    try:
+        yield
+    finally:
+        config.optimize_ddp = before
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Also of a tensor that is being traced. A subclass would need a rule of its own for a new operator."""
     return tensor.layout == torch.strided and not (tensor.is_nested or is_traceable_wrapper_subclass(tensor))
