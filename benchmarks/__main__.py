@@ -8,12 +8,13 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import board, collectives, kernel, memory, overhead, scale
+from benchmarks import board, collectives, kernel, memory, overhead, scale, trace
 from monitor import TrainerMon
 
 PARTS = {
     "kernel": kernel.report,
     "overhead": overhead.report,
+    "trace": trace.report,
     "memory": memory.report,
     "calls": collectives.report_calls,
     "ranks": collectives.report_steps,

@@ -21,13 +21,16 @@ PEER_CONFIG = {
 }
 #: The benchmarked configs, by the label that they have in tables.
 CONFIGS: dict[str, dict[str, Any]] = {"default": {}, "`light`": {"preset": "light"}, "`every: 10`": {"every": 10}}
+TRACES = {f"`{level}`": {"trace": {"steps": "0-999", "level": level}} for level in ("modules", "ops", "aten")}
+PEER_DUMP = "msprobe's L1 dump"
 
 
 class Trainer:
     """The child's side. Its methods are what the parent can ask for.
 
     Args:
-        kind: `plain`; `imported`, which is plain with the monitor's libraries loaded; `msprobe`; or one of `CONFIGS`.
+        kind: `plain`; `imported`, which is plain with the monitor's libraries loaded; `msprobe`; `PEER_DUMP`; or one
+            of `CONFIGS` or `TRACES`.
     """
 
     def __init__(self, workload: str, kind: str, folder: Path) -> None:
@@ -37,6 +40,7 @@ class Trainer:
         self._model, self._optimizer = gpt.build(gpt.SHAPES[workload])
         self._batches = gpt.batches(gpt.SHAPES[workload])
         self._mon: Any = None
+        self._debugger: Any = None
         self._attempts = self._rank = 0
         self._is_distributed = False
 
@@ -63,6 +67,10 @@ class Trainer:
 
             (config := self._folder / f"config{self._rank}.json").write_text(json.dumps(PEER_CONFIG))
             Peer(str(config), params_have_main_grad=False).set_monitor(self._model, self._optimizer)
+        elif self._kind == PEER_DUMP:
+            from msprobe.pytorch import PrecisionDebugger
+
+            self._debugger = PrecisionDebugger(task="statistics", dump_path=str(self._folder), level="L1")
         elif self._kind != "plain":
             from monitor import TrainerMon
 
@@ -70,7 +78,8 @@ class Trainer:
                 self._mon.close()
             if self._kind != "imported":
                 self._attempts += 1
-                self._mon = TrainerMon(CONFIGS[self._kind], output_dir=self._folder / str(self._attempts), strict=True)
+                config = (CONFIGS | TRACES)[self._kind]
+                self._mon = TrainerMon(config, output_dir=self._folder / str(self._attempts), strict=True)
                 self._mon.monitor(self._model, self._optimizer)
 
     def detach(self) -> None:
@@ -81,7 +90,12 @@ class Trainer:
         """Seconds until the steps are on disk, so that the writer thread cannot hide in another arm's turn."""
         started = time.perf_counter()
         for _ in range(steps):
+            if self._debugger is not None:
+                self._debugger.start(self._model)
             self._gpt.train_step(self._model, self._optimizer, next(self._batches))
+            if self._debugger is not None:
+                self._debugger.stop()
+                self._debugger.step()
         if self._mon is not None:
             self._mon.flush()
         return time.perf_counter() - started
@@ -91,6 +105,8 @@ class Trainer:
         if self._kind == "msprobe":
             kinds = {path.name.rpartition("_")[0] for path in self._folder.rglob("*.csv")}
             assert {"actv", "actv_grad", "grad_reduced", "param_updated", "exp_avg"} <= kinds, kinds
+        elif self._kind == PEER_DUMP:
+            assert "Functional.gelu.0.backward" in json.loads(next(self._folder.rglob("dump.json")).read_text())["data"]
         elif self._mon is not None:
             from monitor import open_run
 
@@ -98,6 +114,7 @@ class Trainer:
             measured = range(0, self._mon.step, self._mon.config.every)
             assert run.scalars("overview/grad_norm", self._rank)["step"].to_pylist() == list(measured)
             assert bool(run.collectives()) == bool(run.stats("comm")) == self._is_distributed
+            assert run.traced_steps() == list(measured) * (self._kind in TRACES)
             assert len(run.stats(steps=0)) > 0 == len(run.notes())
 
     def own_figure(self, steps: int) -> float:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from monitor.analysis.run import Run, open_run
     from monitor.comm_debug import CommDebugMode
     from monitor.config import Config, ConfigError
+    from monitor.msprobe.debugger import PrecisionDebugger, seed_all
     from monitor.msprobe.v2 import TrainerMonitorV2
     from monitor.probes import probe
     from monitor.records import Frame, Key
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from monitor.sinks import sink
     from monitor.stats import Moments, statistic
     from monitor.store import IncompleteWarning, RunError
+    from monitor.tracing import traced
     from monitor.tracker import ModuleTracker
     from monitor.trainer import TrainerMon
 
@@ -36,6 +38,7 @@ _HOMES = {
     "Key": "records",
     "ModuleTracker": "tracker",
     "Moments": "stats",
+    "PrecisionDebugger": "msprobe.debugger",
     "Rule": "rules",
     "Run": "analysis.run",
     "RunError": "store",
@@ -45,8 +48,10 @@ _HOMES = {
     "open_run": "analysis.run",
     "probe": "probes",
     "rule": "rules",
+    "seed_all": "msprobe.debugger",
     "sink": "sinks",
     "statistic": "stats",
+    "traced": "tracing",
 }
 
 __all__ = [
@@ -60,6 +65,7 @@ __all__ = [
     "Key",
     "ModuleTracker",
     "Moments",
+    "PrecisionDebugger",
     "Rule",
     "Run",
     "RunError",
@@ -69,8 +75,10 @@ __all__ = [
     "open_run",
     "probe",
     "rule",
+    "seed_all",
     "sink",
     "statistic",
+    "traced",
 ]
 
 

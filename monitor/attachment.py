@@ -27,6 +27,7 @@ from monitor.loop.ranks import find_rank
 from monitor.notes import Notes
 from monitor.probes import PROBES
 from monitor.probes.manual import ManualProbe
+from monitor.probes.trace import TraceProbe
 from monitor.pulse import Pulse
 from monitor.recording import Recorder, Writer
 from monitor.recording.accounts import FIXED
@@ -80,6 +81,7 @@ class Attachment:
         self.recorder = Recorder(config, self._notes, first_step, self._submit)
         self._target = Target(models, optimizers, self.recorder)
         self._steps = StepTracker(self._target, self.recorder)
+        self.tracing = TraceProbe(self._target, self.recorder, self._steps, self._count_alerts)
         with ExitStack() as stack:
             self._attach(stack)
             self._installed = stack.pop_all()
@@ -149,6 +151,7 @@ class Attachment:
                 except Exception as error:
                     self._notes.failure(name, error)
                 self.recorder.account = self.recorder.accounts[FIXED]
+            self.tracing.attach(self._probes)
         # A job can hang before its first step has ended.
         self._target.events.forward_started.subscribe(self._start_pulse)
 
@@ -215,6 +218,9 @@ class Attachment:
             self._writer.flush()
             raise TrainingStopped(alert)
 
+    def _count_alerts(self) -> int:
+        return 0 if self._writer is None else self._writer.count_alerts()
+
     def _uninstall(self) -> None:
         try:
             self._installed.close()
@@ -265,6 +271,8 @@ class Attachment:
                 f"nothing was recorded, as training ended at step {self.recorder.step}, before start_step "
                 f"({self._config.start_step})."
             )
+        else:
+            self.tracing.say_what_was_missed()
         writer.close()
 
 

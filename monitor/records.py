@@ -151,6 +151,8 @@ class Frame:
     #: Those that this step raised, and earlier ones into which repeats have been folded.
     alerts: tuple[Alert, ...] = ()
     updated_alerts: tuple[Alert, ...] = ()
+    #: Each writes files of its own into the attempt's folder, such as the step's trace.
+    files: tuple[Callable[[Path], None], ...] = ()
 
     @property
     def keys(self) -> list[Key]:

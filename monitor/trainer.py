@@ -121,6 +121,15 @@ class TrainerMon(MsprobeCalls):
         else:
             self._call_probe(ManualProbe.watch, str(name), tensor)
 
+    def trace_next(self, steps: int = 1) -> None:
+        """Traces the next steps to begin, as the config's `trace` describes."""
+        if (steps := operator.index(steps)) < 1:
+            raise ValueError(f"trace_next takes a number of steps from 1 up, not {steps}.")
+        if self._attachment is not None and self._attachment.is_open:
+            self._attachment.tracing.trace_next(steps)
+        elif not self._was_attached:
+            self._notes.say("trace_next() does nothing before monitor(model, optimizer) is called.")
+
     def on_alert(self, callback: Callback) -> Callback:
         """Calls back with each new `Alert` of this rank, from a thread of the monitor's. Also works as a decorator."""
         if not callable(callback):

@@ -81,7 +81,11 @@ def test_a_probe_whose_interval_does_not_divide_write_every_is_still_written(rec
         ({"ranks": [0, 3]}, "there is no rank 3; this job has only rank 0. The others are recorded."),
         ({"start_step": 50}, "before start_step (50)"),
         ({"stop_step": 5, "step": 5}, "not before stop_step (5)"),
-        ({"trace": {"steps": [1]}}, "trace: accepted, but this version does not act on it"),
+        ({"trace": {"steps": [500]}}, "training ended before step 500"),
+        ({"trace": {"steps": [1], "targets": "block.*"}}, 'trace.targets: "block.*" matches no module.'),
+        ({"trace": {"steps": [1], "exclude": "gleu"}}, 'trace.exclude: "gleu" matches no operation. Did you mean'),
+        ({"trace": {"steps": [1], "add": "nowhere.f"}}, 'trace.add: "nowhere.f" was not found'),
+        ({"trace": {"steps": [0]}, "start_step": 1}, "step 0 is not traced, as it is outside start_step"),
     ],
 )
 def test_a_choice_that_records_less_than_it_seems_to_is_said_once(record, said, config, message):

@@ -14,6 +14,7 @@ from monitor.demo import gpt
 from monitor.kernels import Kernels
 from tests.harness import Function, assert_same_weights, data, mlp, sgd, train, wait_for
 from tests.oracle import Oracle, assert_row
+from tests.test_checksum import by_definition
 from tests.test_triton_kernel import arrived
 
 pytestmark = pytest.mark.gpu
@@ -116,6 +117,26 @@ def test_a_list_of_parameters_takes_one_launch_and_a_step_one_copy_to_the_host(r
     # Gradients before and after clipping, updates, weights and state.
     assert names.count("measure_list") == 5
     assert [name for name in names if "DtoH" in name] == ["Memcpy DtoH (Device -> Pinned)"]
+
+
+@pytest.mark.parametrize("level", ["ops", "aten"])
+def test_a_trace_is_true_bit_identical_and_never_waits_for_the_device(record, level):
+    twin, model, batch = mlp().cuda(), mlp().cuda(), data(0).cuda()
+    train(twin, sgd(twin), 1, loss_of)
+    trace = {"steps": 0, "level": level, "mode": "tensors", "stability": True}
+    recording = record(model, optimizer := sgd(model), trace=trace)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        (output := model(batch)).square().mean().backward()
+        optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_same_weights(model, twin)
+    calls = recording.run.traced_calls()
+    (seen,) = calls.calls[0].outputs
+    assert seen.checksum == by_definition(output.detach().cpu())
+    assert calls.values(seen).tolist() == output.tolist()
+    assert any(call.module == "0" and call.phase == "backward" and call.outputs for call in calls.calls)
 
 
 def test_new_shapes_and_dtypes_compile_nothing(monkeypatch):

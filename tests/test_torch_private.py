@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.tensorboard import SummaryWriter
 
 from monitor import torch_private as private
-from monitor.torch_private import fsdp
+from monitor.torch_private import fsdp, modes
 from tests.harness import REPOSITORY, Function, data, mlp, sgd
 from tests.ranks import on_ranks
 
@@ -219,3 +219,24 @@ def test_what_is_never_compiled_runs_as_python_with_all_that_it_calls():
 
     assert torch.compile(lambda x: hook(x * 2), backend="eager")(torch.ones(())) == 3
     assert seen == [False]
+
+
+def test_a_mode_is_placed_under_the_others_and_compiled_calls_are_heard_of_once_each_way():
+    class Named(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            heard.append(self)
+            return function(*args, **kwargs or {})
+
+    heard, ours, theirs = [], Named(), Named()
+    with theirs:
+        assert not modes.place(ours, True)
+        torch.ones(1)
+    assert modes.place(ours, False) and heard == [theirs, ours]
+
+    heard, compiled = [], torch.compile(lambda x: torch.compiler.disable(torch.sin)(x) + 1, backend="eager")
+    with modes.around_compiled_calls(lambda: heard.append("in") or "out", heard.append):
+        compiled(data(0)), compiled(data(0))
+    assert heard == ["in", "out"] * 2
+    add = torch.ops.aten.add_.Tensor
+    assert (modes.qualified_name(add), modes.written_arguments(add)) == (("aten", "add_"), ["self"])
+    assert modes.named_arguments(add, (1, 2), {}) == {"self": 1, "other": 2, "alpha": 1}

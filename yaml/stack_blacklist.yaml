@@ -1,4 +1,4 @@
-# Frames that are never a collective's call site. The site is the innermost frame that is left.
+# Frames that are never a call site. The site is the innermost frame that is left.
 # The config's `collectives.blacklist` adds regexes to `frames`.
 
 # Python modules, with all below them, wherever they are installed.
@@ -7,6 +7,7 @@ modules:
   - monitor.collectives
   - monitor.loop
   - monitor.torch_private
+  - monitor.tracing
   - contextlib
   - runpy
   - threading

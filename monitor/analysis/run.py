@@ -17,6 +17,7 @@ from monitor.config import load_config
 from monitor.config.alerts import AlertOptions
 from monitor.heartbeat import BEAT_SECONDS, STUCK_SECONDS, Heartbeat
 from monitor.notes import Notes, quoted
+from monitor.ranges import format_ranges
 from monitor.rules import RULES, diagnose
 from monitor.stats import STATISTICS, Moments, compute
 from monitor.store import layout, queries
@@ -27,6 +28,9 @@ from monitor.store.layout import RunError
 from monitor.store.streams import as_arrow
 from monitor.store.survey import StoredAttempt, Surveyor
 from monitor.store.windows import Window, read_windows
+from monitor.traces import files as trace_files
+from monitor.traces.calls import Trace
+from monitor.traces.origins import with_origins
 
 HANG_SECONDS = 15.0
 _SCALARS = pa.schema([("step", pa.int64()), ("rank", pa.int64()), ("name", pa.string()), ("value", pa.float64())])
@@ -169,6 +173,37 @@ class Run:
         windows = read_windows(self._attempts(None), "notes", NumberFilter(None, "steps"), labels)
         return pa.concat_tables(_as_table(window, labels) for window in windows)
 
+    def traced_steps(self) -> list[int]:
+        return sorted({step for step, _ in self.find_traces()})
+
+    def trace(self, step: int | None = None, rank: int | None = None) -> pa.Table:
+        """A row for each call of one traced step, in order. By default the first such step, on the lowest rank."""
+        attempt, step, rank = self._traced(step, rank)
+        table = trace_files.read_table(attempt, step)
+        numbers = {"step": np.full(len(table), step), "rank": np.full(len(table), rank), "index": np.arange(len(table))}
+        return pa.table(numbers | dict(zip(table.column_names, table.columns, strict=True)))
+
+    def traced_calls(self, step: int | None = None, rank: int | None = None) -> Trace:
+        """As `trace`, as objects that can also load the tensors that were kept."""
+        return Trace(*self._traced(step, rank))
+
+    def find_traces(self) -> dict[tuple[int, int], Path]:
+        """By step and rank: the folder of the attempt that has it."""
+        return trace_files.find_traces(self._attempts(None))
+
+    def world_size(self) -> int:
+        """Of the latest job, with the ranks that recorded nothing."""
+        return max(((attempt.job, attempt.world_size) for attempt in self._attempts(None)), default=(0, 0))[1]
+
+    def signals(self, name: Words = None, ranks: Numbers = None, steps: Numbers = None) -> pa.Table:
+        """`step, rank, name, value`: what the probes have noticed for the rules."""
+        labels = {"name": Labels(word_pattern(name).match)}
+        windows = read_windows(self._attempts(ranks), "signals", NumberFilter(steps, "steps"), labels)
+        return pa.concat_tables(_as_table(queries.keep_last(window, "name"), labels) for window in windows)
+
+    def first_step(self) -> int:
+        return min((attempt.first_step for attempt in self._attempts(None)), default=0)
+
     def last_step(self) -> int:
         """The last that any rank has written. -1 if there is none."""
         return max((attempt.last_step() for attempt in self._attempts(None)), default=-1)
@@ -185,7 +220,7 @@ class Run:
             alerts = findings.alerts(self._attempts(None))
             is_told = any(RULES[each.rule].has("check_heartbeats") for each in alerts if each.rule in RULES)
             if is_told or time.monotonic() >= deadline or not _is_stalling(findings.beats):
-                return alerts
+                return self._with_origins(alerts)
             time.sleep(BEAT_SECONDS)
 
     def diagnose(self) -> Alert | None:
@@ -195,7 +230,23 @@ class Run:
     def replay(self, alerts: AlertOptions | Mapping[str, Any] | None = None) -> list[Alert]:
         """Runs the rules again on the stored steps, with a config's `alerts` in place of the run's own."""
         options = None if alerts is None else load_config(alerts=alerts).alerts
-        return Findings(self.path, self._notes, options).replayed(self._attempts(None))
+        return self._with_origins(Findings(self.path, self._notes, options).replayed(self._attempts(None)))
+
+    def _with_origins(self, alerts: list[Alert]) -> list[Alert]:
+        try:
+            return with_origins(alerts, self.find_traces)
+        except RunError as error:
+            self._notes.say(str(error))
+            return alerts
+
+    def _traced(self, step: int | None, rank: int | None) -> tuple[Path, int, int]:
+        if not (traces := self.find_traces()):
+            raise RunError(f"{quoted(self.path)} has no traced step. Set trace.steps, or call mon.trace_next().")
+        for (at, of), attempt in traces.items():
+            if step in (None, at) and rank in (None, of):
+                return attempt, at, of
+        steps, ranks = (format_ranges(sorted(set(each))) for each in zip(*traces, strict=True))
+        raise RunError(f"{quoted(self.path)} has no such trace. Traced steps: {steps}. Ranks: {ranks}.")
 
     def _attempts(self, ranks: Numbers) -> list[StoredAttempt]:
         wanted = NumberFilter(ranks, "ranks")

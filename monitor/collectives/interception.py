@@ -22,6 +22,7 @@ from monitor.collectives.operations import Description, Operation, Symbolic, des
 from monitor.loop.interception import BACKWARD_PASSES, Reporting
 from monitor.notes import Notes
 from monitor.patching import SharedPatch, wrapped
+from monitor.torch_private.modes import caller_beyond_trace
 
 Kernel = Callable[..., Any]
 
@@ -58,7 +59,7 @@ def _collective_kernel(description: Description, schema: Any, run: Kernel, below
     def intercept(keys: Any, *args: Any) -> Any:
         flight = failure = None
         try:
-            caller = torch_private.frame_above(1)
+            caller = caller_beyond_trace(torch_private.frame_above(1))
         except ValueError:
             caller = None  # a thread that C++ has started
         try:

@@ -15,7 +15,9 @@ MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000
 MAX_DEPTH = 20
 
-_TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep."
+TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep."
+TOO_LARGE = f"is larger than {MAX_BYTES >> 20} MiB. Is it the right file?"
+NOT_TEXT = "is not UTF-8 text. Save it as UTF-8."
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -36,7 +38,7 @@ class _TextLoader(yaml.SafeLoader):
         """Counts an alias as all that it stands for, since a few lines can stand for billions."""
         self._depth += 1
         if self._depth > MAX_DEPTH:
-            raise ValueError(_TOO_DEEP)
+            raise ValueError(TOO_DEEP)
         is_alias, before = self.check_event(yaml.AliasEvent), self._values
         node = super().compose_node(parent, index)
         self._depth -= 1
@@ -60,7 +62,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _parse(content: bytes, is_json: bool) -> Any:
     if len(content) > MAX_BYTES:
-        raise ValueError(f"is larger than {MAX_BYTES >> 20} MiB. Is it the right file?")
+        raise ValueError(TOO_LARGE)
     if not is_json:
         return yaml.load(content, _TextLoader)
     try:
@@ -73,7 +75,7 @@ def _parse(content: bytes, is_json: bool) -> Any:
 
 def _describe(error: yaml.YAMLError) -> str:
     if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
-        return "is not UTF-8 text. Save it as UTF-8."
+        return NOT_TEXT
     mark, problem = error.problem_mark, f"{error.context or ''} {error.problem}".strip()
     hint = ' Put quotes around a glob that starts with *, as in "*.act".' if "alias" in problem else ""
     hint += " Indent with spaces, not tabs." if "'\\t'" in problem else ""
@@ -83,18 +85,24 @@ def _describe(error: yaml.YAMLError) -> str:
 def read_config_file(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
-            content = _parse(file.read(MAX_BYTES + 1), path.suffix.lower() == ".json")
+            text = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(str(path), [f"cannot be read: {error.strerror}."]) from None
+    return parse_config(text, str(path), is_json=path.suffix.lower() == ".json")
+
+
+def parse_config(text: bytes, source: str, is_json: bool) -> dict[str, Any]:
+    try:
+        content = _parse(text, is_json)
         if not isinstance(content, dict | None):
             raise ValueError("should hold keys and values, such as `every: 10`.")
         return content or {}
-    except OSError as error:
-        problem = f"cannot be read: {error.strerror}."
     except yaml.YAMLError as error:
         problem = _describe(error)
     except RecursionError:
-        problem = _TOO_DEEP
+        problem = TOO_DEEP
     except UnicodeError:
-        problem = "is not UTF-8 text. Save it as UTF-8."
+        problem = NOT_TEXT
     except ValueError as error:
         problem = str(error)
-    raise ConfigError(str(path), [problem])
+    raise ConfigError(source, [problem])

@@ -18,6 +18,7 @@ from pydantic import (
 from monitor.config.alerts import AlertOptions
 from monitor.config.msprobe import MsprobeOptions
 from monitor.config.section import Section
+from monitor.config.trace import TraceOptions
 from monitor.config.values import (
     Count,
     Globs,
@@ -25,7 +26,6 @@ from monitor.config.values import (
     Regexes,
     StatisticNames,
     Step,
-    as_list,
     as_word,
     as_words,
 )
@@ -123,11 +123,6 @@ class CollectiveOptions(ProbeOptions):
     """List the calls and their sites, and measure no tensor."""
 
 
-class TraceOptions(Section):
-    steps: Annotated[tuple[Step, ...], BeforeValidator(as_list)] = ()
-    level: Annotated[Literal["modules", "ops", "aten"], BeforeValidator(as_word)] = "ops"
-
-
 class Config(Section):
     preset: Annotated[Preset, BeforeValidator(as_word)] = "default"
     """Where the other keys take their defaults from."""
@@ -169,6 +164,7 @@ class Config(Section):
     """Each rule's options, and where alerts go."""
 
     trace: TraceOptions = TraceOptions()
+    """Which steps are recorded call by call, and how."""
     reload: bool = False
     """Follow edits to the config's file while training."""
     msprobe: MsprobeOptions | None = None
@@ -201,10 +197,9 @@ class Config(Section):
         return {name: getattr(self, name) for name in self._given}
 
     def reserved_keys_set(self) -> list[str]:
-        """Keys of the contract that this version checks but does not act on."""
-        return ["trace"] * (self.trace != TraceOptions())
+        """Keys of the contract that this version checks but does not act on. There are none."""
+        return []
 
     def warnings(self) -> list[str]:
         """About what is accepted, and has no effect."""
-        reserved = [f"{key}: accepted, but this version does not act on it yet." for key in self.reserved_keys_set()]
-        return reserved + ([] if self.msprobe is None else self.msprobe.warnings())
+        return [] if self.msprobe is None else self.msprobe.warnings()

@@ -20,6 +20,11 @@ from monitor.loop.tensors import tensors_by_path
 from monitor.recording import Recorder, Rows, Schedule
 
 
+def hides_its_module(wrapper: nn.Module) -> bool:
+    """No hook may hear of the call of the module inside these two. They have the same inputs and outputs."""
+    return isinstance(wrapper, nn.DataParallel) or hasattr(wrapper, torch_private.COMPILED_CHILD)
+
+
 class WatchedModule:
     """Probes add to `on_enter` and `on_exit` when the model changes. They hear of training calls only."""
 
@@ -87,10 +92,7 @@ class ModuleCalls(CallStack[Call]):
         for each in modules:
             self._wrappers.update(map(id, each.wrappers))
             watched[id(each.item)] = entry = WatchedModule(each.name, each.root)
-            # These two hide the call of the module itself, and have the same inputs and outputs.
-            for wrapper in each.wrappers:
-                if isinstance(wrapper, nn.DataParallel) or hasattr(wrapper, torch_private.COMPILED_CHILD):
-                    watched[id(wrapper)] = entry
+            watched.update((id(wrapper), entry) for wrapper in filter(hides_its_module, each.wrappers))
         self._watched = watched
 
     def __getitem__(self, module: nn.Module) -> WatchedModule:

@@ -41,6 +41,7 @@ def check_globs(config: Config, modules: Collection[str], parameters: Collection
                 sections.append((f"{key}.", options, "parameter", parameters))
             else:
                 sections.append((f"{key}.", options, "module", everything if key == "histograms" else modules))
+    sections.append(("trace.", TargetedOptions(targets=config.trace.targets), "module", modules))
 
     for prefix, section, what, names in sections:
         for key in ("targets", "exclude"):

@@ -23,6 +23,7 @@ from monitor.probes.overview import OverviewProbe
 from monitor.probes.recipe import RecipeProbe
 from monitor.probes.replicas import ReplicaProbe
 from monitor.probes.setup import SetupProbe
+from monitor.probes.snapshot import SnapshotProbe
 from monitor.probes.state import StateProbe
 from monitor.probes.system import SystemProbe
 from monitor.probes.timing import TimingProbe
@@ -59,6 +60,7 @@ for _builtin in (
     AwaitedProbe,
     RecipeProbe,
     SetupProbe,
+    SnapshotProbe,
     ModeProbe,
     ReplicaProbe,
     FeatureProbe,

@@ -35,6 +35,8 @@ class Measurements:
     #: The time that the Triton kernel took, under the first key of each launch.
     device_seconds: dict[int, float] = field(default_factory=dict)
 
+    is_on_host = True
+
     def has_arrived(self) -> bool:
         return True
 
@@ -90,6 +92,7 @@ class InTransit:
             on_devices += self._windows.cut([block for _, block in blocks if type(block) is DeviceRows])
             on_devices += [block for _, block in blocks if isinstance(block, Tensor)]
         self._transfer = Transfer(on_devices) if on_devices else None
+        self.is_on_host = all(each.is_cpu for each in on_devices)
 
     @property
     def size(self) -> int:

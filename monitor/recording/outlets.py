@@ -32,6 +32,8 @@ class Outlets:
         self.error: Exception | None = None
         #: The first alert that `alerts.stop_on` names.
         self.stopping_alert: Alert | None = None
+        #: The steps that have raised an error or a warning.
+        self.alerted_steps = 0
         self._judge: Judge | None = None
         self._update_alerts_at = 0.0
 
@@ -78,6 +80,7 @@ class Outlets:
         if alerts:
             stopping = filter(self._attempt.config.alerts.stops_on, alerts)
             self.stopping_alert = self.stopping_alert or next(stopping, None)
+            self.alerted_steps += any(alert.severity != "note" for alert in alerts)
             self._thinning.keep_around(frame.step)
         for held in self._thinning.release_alerted(frame.step):
             self._pass_on(held)

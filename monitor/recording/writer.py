@@ -29,6 +29,12 @@ QUIET_SECONDS, QUIET_STEPS = 30.0, 10
 PATIENCE_SECONDS = 20.0
 #: How long `alerts.stop_on` waits for the rules. It does not wait again until they have caught up.
 RULE_PATIENCE_SECONDS = 2.0
+#: Likewise for `trace.on_alert`.
+TRACE_PATIENCE_SECONDS = 0.25
+
+
+class _Judged(threading.Event):
+    """In the queue, it is set once the rules have seen all before it. Nothing is flushed for it."""
 
 
 class Writer:
@@ -53,6 +59,8 @@ class Writer:
         self._judged = threading.Condition()
         self._judged_before = self._submitted_step = -1
         self._rule_patience = RULE_PATIENCE_SECONDS
+        self._is_on_host = True
+        self._last_judged: _Judged | None = None
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="trainermon-writer", daemon=True)
         self._thread.start()
@@ -70,6 +78,7 @@ class Writer:
         size = max(pending.size, STEP_ROWS)
         self._rows_submitted += size
         self._queue.append((pending, size))
+        self._is_on_host = all(part.is_on_host for part in pending.parts)
         if pending.step != self._submitted_step:
             seconds, self._submitted_at = pending.wall_time - self._submitted_at, pending.wall_time
             self._submitted_step = pending.step
@@ -89,6 +98,15 @@ class Writer:
         self._rule_patience = RULE_PATIENCE_SECONDS * is_prompt
         alert, self._outlets.stopping_alert = self._outlets.stopping_alert, None
         return alert
+
+    def count_alerts(self) -> int:
+        """For `trace.on_alert` only. Waits a moment for the rules to see the newest step, but never for a device."""
+        if self._last_judged is None or self._last_judged.is_set():
+            self._last_judged = _Judged()
+            self._queue.append(self._last_judged)
+            self._wake_ups.put(None)
+            self._last_judged.wait(TRACE_PATIENCE_SECONDS * self._is_on_host)
+        return self._outlets.alerted_steps
 
     def flush(self) -> None:
         flushed = threading.Event()
@@ -139,9 +157,10 @@ class Writer:
             if isinstance(item, Config):
                 self._outlets.reconfigure(item)
                 continue
-            self._outlets.flush(is_asked_for=True)
-            self._flush_at = time.monotonic() + FLUSH_SECONDS
-            self._outlets.settle()
+            if not isinstance(item, _Judged):
+                self._outlets.flush(is_asked_for=True)
+                self._flush_at = time.monotonic() + FLUSH_SECONDS
+                self._outlets.settle()
             item.set()
         self._outlets.close()
         self._stopped.set()

@@ -18,6 +18,8 @@ from monitor.store.files import write_json
 FORMAT_VERSION = 1
 MANIFEST = "trainermon.json"
 ATTEMPT_FILE = "attempt.json"
+#: How training was set up, as flat dotted keys. A run may lack it.
+SETUP_FILE = "setup.json"
 #: An empty file, there once the attempt has been closed.
 ENDED_FILE = "ended"
 #: An alert a line, as JSON. A later line with the same identity replaces an earlier one.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import socket
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime, timezone
 from itertools import count, groupby, pairwise
 from operator import attrgetter
@@ -46,6 +46,7 @@ class StoreWriter:
         self._blocks = Blocks(block_steps(attempt.config.write_every, attempt.config.every), attempt.first_step)
         self._alerts: dict[object, Alert] = {}
         self._collectives: list[Collective] = []
+        self._files: list[Callable[[Path], None]] = []
 
     def reconfigure(self, attempt: Attempt) -> None:
         """`diagnose` and `watch` take the rules' options and the ranks from the stored config."""
@@ -68,12 +69,13 @@ class StoreWriter:
         if frame.signals:
             self._values["signals"].append((frame.step, {layout.WALL_TIME: frame.wall_time, **frame.signals}))
         self._collectives += frame.collectives
+        self._files += frame.files
         self._alerts.update({alert.identity: alert for alert in (*frame.alerts, *frame.updated_alerts)})
 
     def flush(self) -> None:
         self._batch_values()
         self._batch_collectives()
-        notes = list(self._streams["notes"].pending)
+        notes, files, self._files = list(self._streams["notes"].pending), self._files, []
         try:
             if not self._has_manifest:
                 self._write_manifest()
@@ -81,6 +83,8 @@ class StoreWriter:
             for stream in self._streams.values():
                 if stream.pending:
                     stream.flush(self._claimed_folder())
+            for write in files:
+                write(self._claimed_folder())
         except Exception:
             self._has_manifest = False
             # Notes are few, and tell a reader why steps are missing.

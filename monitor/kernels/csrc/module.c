@@ -132,6 +132,32 @@ static PyObject *measure_change(PyObject *self, PyObject *args)
     return finish(&batch, result);
 }
 
+static PyObject *checksum(PyObject *self, PyObject *args)
+{
+    unsigned long long address;
+    int width, threads;
+    PyObject *sizes, *strides;
+    if (!PyArg_ParseTuple(args, "KiO!O!i", &address, &width, &PyTuple_Type, &sizes, &PyTuple_Type, &strides, &threads))
+        return NULL;
+    const Py_ssize_t ndim = PyTuple_Size(sizes);
+    if (ndim > MAX_DIMS || ndim != PyTuple_Size(strides))
+        return PyErr_Format(PyExc_ValueError, "a tensor has a stride for each size, and at most %d", MAX_DIMS);
+    Dim dims[MAX_DIMS];
+    int64_t elements = 1;
+    for (Py_ssize_t i = 0; i < ndim; i++) {
+        Dim *dim = &dims[ndim - 1 - i];
+        *dim = (Dim){PyLong_AsLongLong(PyTuple_GetItem(sizes, i)), PyLong_AsLongLong(PyTuple_GetItem(strides, i))};
+        elements *= dim->size;
+    }
+    if (PyErr_Occurred())
+        return NULL;
+    const char *data = (const char *)(uintptr_t)address;
+    PyThreadState *state = begin_work(elements);
+    const uint64_t sum = checksum_of(data, (size_t)width, dims, (int)ndim, (Settings){chosen, 0, threads});
+    end_work(state);
+    return PyLong_FromUnsignedLongLong(sum);
+}
+
 static PyObject *instruction_sets(PyObject *self, PyObject *unused)
 {
     PyObject *names = PyList_New(0);
@@ -177,6 +203,8 @@ static PyMethodDef METHODS[] = {
     {"copy", copy, METH_VARARGS, "copy(tensors, limit, threads): at most `limit` elements of each, as doubles."},
     {"measure_change", measure_change, METH_VARARGS,
      "measure_change(tensors, limit, copy, eps, threads): a row for each one's change since the copy."},
+    {"checksum", checksum, METH_VARARGS,
+     "checksum(address, width, sizes, strides, threads): of the bits of all elements, in the order of their indices."},
     {"describe_with", describe_with, METH_VARARGS,
      "describe_with(span_of, Tensor, Parameter, exchange): how to read tensors; true if through DLPack."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "Those that this processor has, best first."},

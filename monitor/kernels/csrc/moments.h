@@ -48,11 +48,15 @@ typedef struct {
 /* Sums `count` adjacent elements; `count` is a multiple of the instruction set's `granule`. */
 typedef Sums (*BlockSummer)(const char *data, size_t count, Pivot pivot, double zero_below);
 
+/* The terms of a checksum that come from `count` elements of `width` bytes, numbered from `first` on. */
+typedef uint64_t (*RunHasher)(const char *data, size_t width, int64_t stride, int64_t first, int64_t count);
+
 typedef struct {
     const char *name;
     int (*is_supported)(void);
     size_t granule;
     BlockSummer summers[FLOAT64 + 1];
+    RunHasher hash_run;
 } InstructionSet;
 
 extern const InstructionSet PORTABLE;
@@ -82,6 +86,9 @@ int measure_spans(const Span *spans, size_t count, Settings settings, Row *rows)
 void copy_spans(const Span *spans, const int64_t *offsets, size_t count, int threads, double *out);
 void measure_changes(const Span *spans, const int64_t *offsets, size_t count, const double *before,
                      Settings settings, Row *rows);
+
+/* checksum.c. Unlike a span's, these dimensions are in the order of the tensor's indices, innermost first. */
+uint64_t checksum_of(const char *data, size_t width, Dim *dims, int ndim, Settings settings);
 
 /* threads.c */
 typedef void (*RangeWorker)(void *context, size_t first, size_t end);

@@ -98,5 +98,7 @@ TARGET static inline Floats widen_halves(Words halves)
 #define LOAD LOAD_TWO
 #include "summer.inc"
 
+#include "hasher.inc"
+
 #define INSTRUCTION_SET(name, is_supported) \
-    {name, is_supported, 2 * WIDTH / sizeof(float), {sum_float32, sum_bfloat16, sum_float16, sum_float64}}
+    {name, is_supported, 2 * WIDTH / sizeof(float), {sum_float32, sum_bfloat16, sum_float16, sum_float64}, hash_run}

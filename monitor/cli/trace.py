@@ -1,0 +1,69 @@
+"""`trainermon trace RUN`"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+from fnmatch import fnmatchcase
+from typing import Any
+
+from monitor.analysis.run import open_run
+from monitor.cli.arguments import BadInput, add_json, add_run, whole_number
+from monitor.ranges import format_ranges
+from monitor.traces import printing
+from monitor.traces.calls import Call
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run(parser)
+    parser.add_argument("--step", type=whole_number(0), help="default: the first that was traced")
+    parser.add_argument("--rank", type=whole_number(0), help="default: the lowest")
+    parser.add_argument("--module", metavar="GLOB", help="only these modules, and what is inside them")
+    parser.add_argument("--phase", choices=["forward", "backward", "optimizer"])
+    parser.add_argument("--depth", type=whole_number(1), help="the most levels of the tree to print")
+    parser.add_argument("--unstable", action="store_true", help="only rank what trace.stability has found")
+    add_json(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    run = open_run(arguments.run)
+    trace = run.traced_calls(arguments.step, arguments.rank)
+
+    def is_wanted(call: Call) -> bool:
+        globs = ["*"] if arguments.module is None else [arguments.module, f"{arguments.module}.*"]
+        return arguments.phase in (None, call.phase) and any(fnmatchcase(call.module, each) for each in globs)
+
+    calls = list(filter(is_wanted, trace.calls))
+    is_checked = any(each.sensitivity is not None or each.error is not None for each in calls)
+    if arguments.unstable and not is_checked:
+        raise BadInput(f"no call of step {trace.step} was checked. Trace it with `stability: true`.")
+    unstable = printing.unstable(calls)
+    if arguments.json:
+        rows = run.trace(trace.step, trace.rank).to_pylist()
+        listed = {"records": [] if arguments.unstable else calls, "unstable": unstable}
+        found = {key: [_as_json(rows[each.index]) for each in chosen] for key, chosen in listed.items()}
+        print(json.dumps({"step": trace.step, "rank": trace.rank, "level": trace.level, **found}))
+    elif arguments.unstable:
+        print("\n".join(printing.ranking(calls)))
+    else:
+        steps = format_ranges(run.traced_steps())
+        print(
+            f"Step {trace.step}, rank {trace.rank}: {len(calls):,} calls at level {trace.level}. Traced steps: {steps}."
+        )
+        print(
+            "\n".join(
+                [*printing.tree(trace, is_wanted, arguments.depth), *(["", *printing.ranking(calls)] * is_checked)]
+            )
+        )
+    return int(arguments.unstable and bool(unstable))
+
+
+def _as_json(value: Any) -> Any:
+    """JSON has no NaN, and its readers round numbers of 64 bits."""
+    if isinstance(value, dict):
+        checksum = {"checksum": f"{value['checksum']:016x}"} if value.get("checksum") is not None else {}
+        return {key: _as_json(each) for key, each in value.items()} | checksum
+    if isinstance(value, list):
+        return list(map(_as_json, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value

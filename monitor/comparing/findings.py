@@ -1,0 +1,90 @@
+"""What a comparison has found, as JSON and in words."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from monitor import setups
+from monitor.comparing.tolerance import Tolerance
+from monitor.notes import printable
+from monitor.ranges import format_ranges
+from monitor.traces.calls import Call
+from monitor.traces.printing import short_site
+
+MAX_LISTED = 5
+
+
+@dataclass(frozen=True)
+class FirstDifference:
+    step: int
+    #: None where ranks were joined.
+    rank: int | None
+    phase: str
+    module: str | None
+    #: What differs, as a sentence.
+    message: str
+    #: Only a trace gives these three.
+    op: str | None = None
+    site: str | None = None
+    inputs_differ: bool | None = None
+    #: Relative, where it can be told.
+    size: float | None = None
+    evidence: tuple[str, ...] = ()
+
+
+@dataclass
+class Comparison:
+    tolerance: Tolerance
+    setup: setups.Difference
+    first_difference: FirstDifference | None = None
+    #: The steps that both runs have, up to the difference, and those of them that both have traced.
+    steps: list[int] = field(default_factory=list)
+    traced_steps: list[int] = field(default_factory=list)
+    #: How many rows, scalars and tensors were compared.
+    compared: int = 0
+    #: For A and for B: the forward calls that have no counterpart, and the names of the rows that have none.
+    unmatched_calls: tuple[list[Call], list[Call]] = field(default_factory=lambda: ([], []))
+    unmatched_names: tuple[set[str], set[str]] = field(default_factory=lambda: (set(), set()))
+
+    def as_json(self) -> dict[str, Any]:
+        first = self.first_difference and asdict(self.first_difference)
+        if first and not math.isfinite(first["size"] or 0):
+            first["size"] = None
+        unmatched = {
+            f"only_in_{side}": {
+                "calls": [{"module": each.module, "op": each.op, "site": each.site} for each in calls],
+                "names": sorted(names),
+            }
+            for side, calls, names in zip("ab", self.unmatched_calls, self.unmatched_names, strict=True)
+        }
+        steps = {"steps": format_ranges(self.steps), "traced_steps": self.traced_steps, "compared": self.compared}
+        tolerance = {"tolerance": self.tolerance.relative, "tolerance_reason": self.tolerance.reason}
+        return {"first_difference": first, **tolerance, **steps, **unmatched, "setup": self.setup.as_json()}
+
+    def in_words(self) -> str:
+        lines = "\n".join(map(printable, [*self._verdict(), *self._unmatched()]))
+        setup = f"The setups differ:\n{setups.in_words(self.setup)}" if self.setup else "The setups are the same."
+        return f"{lines}\n\n{setup}"
+
+    def _verdict(self) -> Iterator[str]:
+        steps = f"step{'s' * (len(self.steps) > 1)} {format_ranges(self.steps)}"
+        if (first := self.first_difference) is None:
+            traced = f", with the traces of {format_ranges(self.traced_steps)}" * bool(self.traced_steps)
+            yield f"No difference in {steps}{traced}: {self.compared:,} values were compared."
+        else:
+            rank = "" if first.rank is None else f", rank {first.rank}"
+            yield f"step {first.step}{rank}, {first.phase}{f', {first.module}' * bool(first.module)}: {first.message}"
+            yield from (f"  {line}" for line in first.evidence)
+            if first.step not in self.traced_steps:
+                yield f"For the operation and its line, run both again with `trace: {{steps: [{first.step}]}}`."
+        yield str(self.tolerance)
+
+    def _unmatched(self) -> Iterator[str]:
+        for side, calls, names in zip("AB", self.unmatched_calls, self.unmatched_names, strict=True):
+            places = [f"{each.op} in {each.module}, at {short_site(each.site)}" for each in calls] + sorted(names)
+            if places := list(dict.fromkeys(places)):
+                yield from ["", f"Only in {side}:", *(f"  {each}" for each in places[:MAX_LISTED])]
+                yield from [f"  and {len(places) - MAX_LISTED:,} more"] * (len(places) > MAX_LISTED)

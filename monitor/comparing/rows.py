@@ -1,0 +1,160 @@
+"""The first difference between two runs' per-layer rows, batches and scalars."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from monitor.analysis.run import Run
+from monitor.comparing import tolerance
+from monitor.comparing.findings import Comparison, FirstDifference
+from monitor.records import ROOT
+from monitor.rules.step import owner_of
+from monitor.stats import Column
+from monitor.store.joining import Gaps
+
+#: Each has its place in the order in which a difference passes through a step, its phase, and its words.
+_KINDS = {
+    "input": (1, "forward", "the input of"),
+    "activation": (1, "forward", "the output of"),
+    "watched": (1, "forward", "the watched tensor"),
+    "activation_grad": (3, "backward", "the gradient of the output of"),
+    "input_grad": (3, "backward", "the gradient of the input of"),
+    "grad_local": (4, "backward", "this rank's gradient of"),
+    "grad": (5, "backward", "the gradient of"),
+    "grad_applied": (7, "optimizer", "the clipped gradient of"),
+    "update": (8, "optimizer", "the update of"),
+    "weight": (8, "optimizer", "the weight"),
+    "state": (9, "optimizer", "the optimizer's state"),
+}
+_SCALARS = {
+    "overview/loss": (2, "forward", "the loss"),
+    "overview/grad_norm": (6, "backward", "the norm of the gradients"),
+    "overview/grad_norm_applied": (10, "optimizer", "the norm of the clipped gradients"),
+    "overview/lr": (10, "optimizer", "the learning rate"),
+    "overview/weight_norm": (11, "optimizer", "the norm of the weights"),
+}
+_OF_PARAMETERS = ["grad_local", "grad", "grad_applied", "update", "weight", "state"]
+#: These depend on how a job is cut. Adam also makes a full step of a gradient that is only rounding.
+_ONLY_IF_EXACT = "grad_local", "update"
+#: The place in the order, and the difference.
+Ranked = tuple[tuple[int, ...], FirstDifference]
+
+
+class RowComparison:
+    def __init__(self, runs: Sequence[Run], is_cut_alike: bool, result: Comparison) -> None:
+        self._runs, self._result, self._is_merged = runs, result, not is_cut_alike
+        self._limit = result.tolerance.relative
+        self._keys = ["step", "name"] + ["rank"] * is_cut_alike
+        self._kinds = [kind for kind in _KINDS if (is_cut_alike and not self._limit) or kind not in _ONLY_IF_EXACT]
+        # Each rank takes the mean over its own share of the batch, so its gradients are larger by the number of ranks.
+        self._factors = {1.0, runs[0].world_size() / runs[1].world_size()}
+        self._names: tuple[set[str], set[str]] = set(), set()
+
+    def first_in(self, steps: range) -> FirstDifference | None:
+        found = [*self._in_scalars(steps), *self._in_batches(steps), *self._in_rows(steps)]
+        return min(found, key=lambda each: each[0])[1] if found else None
+
+    def _in_scalars(self, steps: range) -> Iterator[Ranked]:
+        parts = (run.scalars_in_parts(list(_SCALARS), None, steps, self._is_merged, Gaps()) for run in self._runs)
+        pairs = self._paired([pa.concat_tables(each) for each in parts], self._keys)
+        self._result.steps += sorted(set(pairs["step"].to_pylist()))
+        a, b = pairs["value"].to_numpy(), pairs["value_b"].to_numpy()
+        with np.errstate(all="ignore"):
+            sizes = np.nan_to_num(np.abs(a - b) / np.maximum(np.abs(a), np.abs(b)), nan=np.inf)
+        sizes[(a == b) | (np.isnan(a) & np.isnan(b))] = 0
+        for row in _of_first_step(pairs, sizes, sizes > self._limit):
+            place, phase, words = _SCALARS[row["name"]]
+            message = f"{words} is {row['value']:.9g} in A and {row['value_b']:.9g} in B."
+            yield (
+                _order(row, place),
+                FirstDifference(row["step"], row.get("rank"), phase, None, message, size=row["size"]),
+            )
+
+    def _in_batches(self, steps: range) -> Iterator[Ranked]:
+        """Its fingerprint shows a change of order, which statistics do not."""
+        if not self._limit and not self._is_merged:
+            pairs = self._paired([run.signals("batch", steps=steps) for run in self._runs], self._keys)
+            differs = pairs["value"].to_numpy() != pairs["value_b"].to_numpy()
+            for row in _of_first_step(pairs, differs, differs):
+                message = "the batch has other values, or another order."
+                yield _order(row, 0), FirstDifference(row["step"], row["rank"], "forward", ROOT, message)
+
+    def _in_rows(self, steps: range) -> Iterator[Ranked]:
+        parts = (run.stats_in_parts(self._kinds, None, None, steps, self._is_merged, Gaps()) for run in self._runs)
+        tables = [pa.concat_tables(each).select([*self._keys, "kind", *tolerance.FIGURES]) for each in parts]
+        self._note_names(tables)
+        pairs = self._paired(tables, [*self._keys, "kind"])
+        a, b = (np.column_stack([pairs[name + end].to_numpy() for name in tolerance.FIGURES]) for end in ("", "_b"))
+        if self._limit:
+            sizes = self._gaps(pairs, a, b)
+            differs = sizes > self._limit
+        else:
+            sizes, differs = tolerance.gaps(a, b), ((a != b) & ~(np.isnan(a) & np.isnan(b))).any(axis=1)
+        for row in _of_first_step(pairs, sizes, differs):
+            place, phase, words = _KINDS[kind := row["kind"]]
+            name = row["name"].partition(":")[0]
+            module = None if kind == "watched" else owner_of(name) if kind in _OF_PARAMETERS else name
+            message = f"{words} {row['name']} differs{tolerance.by_how_much(row['size'])}."
+            evidence = f"A: {tolerance.in_words(a[row['at']])}", f"B: {tolerance.in_words(b[row['at']])}"
+            found = FirstDifference(
+                row["step"], row.get("rank"), phase, module, message, size=row["size"], evidence=evidence
+            )
+            yield _order(row, place), found
+
+    def _gaps(self, pairs: pa.Table, a: Column, b: Column) -> Column:
+        kinds, steps = pairs["kind"].to_numpy(), pairs["step"].to_numpy()
+        # Each of an optimizer's states has a size of its own.
+        family = pc.binary_join_element_wise(pairs["kind"], pc.replace_substring_regex(pairs["name"], "^[^:]*", ""), "")
+        families = _codes(pc.if_else(pc.equal(pairs["kind"], "state"), family, pairs["kind"]))
+        typical = tolerance.typical_sizes(a, steps * (families.max(initial=0) + 1) + families)
+        sizes = tolerance.gaps(a, b, tolerance.FLOOR * typical)
+        is_scaled = np.isin(kinds, ["activation_grad", "input_grad"])
+        for factor in self._factors:
+            sizes = np.where(
+                is_scaled, np.minimum(sizes, tolerance.gaps(a, b, tolerance.FLOOR * typical, factor)), sizes
+            )
+        # A gradient that should be 0, such as that of a key's bias, is all rounding, and Adam scales that up to a step.
+        owners = _codes(pc.replace_substring_regex(pairs["name"], ":.*", ""))
+        is_noise = (kinds == "grad") & (np.maximum(a[:, -1], b[:, -1]) < self._limit * typical)
+        sizes[np.isin(owners, owners[is_noise]) & np.isin(kinds, ["weight", "state"]) & np.isfinite(sizes)] = 0
+        # Joined rows of other sizes are not shards of one tensor. Each rank's own loss is one such.
+        return np.where(a[:, 0] == b[:, 0], sizes, 0 if self._is_merged else np.inf)
+
+    def _paired(self, tables: Sequence[pa.Table], keys: list[str]) -> pa.Table:
+        """In A's order."""
+        a, b = (
+            each.drop_columns([name for name in each.column_names if name == "rank" and name not in keys])
+            for each in tables
+        )
+        numbered = a.append_column("position", pa.array(np.arange(len(a))))
+        pairs = numbered.join(b, keys, join_type="inner", right_suffix="_b").sort_by("position")
+        self._result.compared += len(pairs)
+        return pairs
+
+    def _note_names(self, tables: Sequence[pa.Table]) -> None:
+        for names, table in zip(self._names, tables, strict=True):
+            names.update(
+                pc.unique(table.filter(pc.is_in(table["kind"], pa.array(["activation", "grad"])))["name"]).to_pylist()
+            )
+        self._result.unmatched_names = self._names[0] - self._names[1], self._names[1] - self._names[0]
+
+
+def _codes(texts: pa.ChunkedArray) -> np.typing.NDArray[np.int64]:
+    return np.asarray(pc.index_in(texts, pc.unique(texts)), np.int64)
+
+
+def _of_first_step(pairs: pa.Table, sizes: Any, differs: Any) -> list[dict[str, Any]]:
+    steps, rows = pairs["step"].to_numpy(), np.flatnonzero(differs)
+    rows = rows[steps[rows] == steps[rows].min(initial=np.iinfo(np.int64).max)]
+    return [
+        row | {"at": at, "size": float(sizes[at])} for at, row in zip(rows, pairs.take(rows).to_pylist(), strict=True)
+    ]
+
+
+def _order(row: dict[str, Any], place: int) -> tuple[int, ...]:
+    return row["step"], place, row.get("rank") or 0, row["position"]

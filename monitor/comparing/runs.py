@@ -1,0 +1,57 @@
+"""Compares two runs step by step, by their traces where both have one, and by their rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from monitor import setups
+from monitor.analysis.run import Run
+from monitor.comparing import tolerance
+from monitor.comparing.findings import Comparison, FirstDifference
+from monitor.comparing.rows import RowComparison
+from monitor.comparing.traces import TraceComparison
+from monitor.notes import quoted
+from monitor.store import RunError
+from monitor.traces.calls import Trace
+
+#: The steps of all ranks that are read at a time.
+WINDOW = 500
+_PHASES = "forward", "backward", "optimizer"
+
+
+def compare(a: Run, b: Run, asked: float | str | None = None) -> Comparison:
+    """`asked` is a relative tolerance, 0 for exact, `dtype`, or None to go by the two setups."""
+    runs, ours, theirs = (a, b), setups.of_run(a.path), setups.of_run(b.path)
+    sizes = a.world_size(), b.world_size()
+    cuts = (key for key in ours.keys() & theirs.keys() if key.startswith("parallel."))
+    is_cut_alike = sizes[0] == sizes[1] and (sizes[0] == 1 or all(ours[key] == theirs[key] for key in cuts))
+    result = Comparison(tolerance.choose(ours, theirs, is_cut_alike, asked), setups.diff(ours, theirs))
+    found = _first_in_rows(runs, is_cut_alike, result) if all(sizes) else None
+    for step in sorted(set(a.traced_steps()) & set(b.traced_steps())):
+        if found is not None and found.step < step:
+            break
+        result.traced_steps.append(step)
+        if differences := list(_in_traces(runs, step, is_cut_alike, result)):
+            # A rank that was handed a difference is not where it began.
+            found = min(differences, key=lambda each: (_PHASES.index(each.phase), bool(each.inputs_differ)))
+    if not result.compared:
+        raise RunError(f"{quoted(a.path)} and {quoted(b.path)} have no recorded step in common.")
+    result.steps = sorted(step for step in {*result.steps, *result.traced_steps} if not found or step <= found.step)
+    result.first_difference = found
+    return result
+
+
+def _first_in_rows(runs: Sequence[Run], is_cut_alike: bool, result: Comparison) -> FirstDifference | None:
+    rows, size = RowComparison(runs, is_cut_alike, result), max(WINDOW // max(len(run.ranks()) for run in runs), 1)
+    for first in range(max(run.first_step() for run in runs), min(run.last_step() for run in runs) + 1, size):
+        if found := rows.first_in(range(first, first + size)):
+            return found
+    return None
+
+
+def _in_traces(runs: Sequence[Run], step: int, is_cut_alike: bool, result: Comparison) -> Iterator[FirstDifference]:
+    a, b = ({rank: folder for (at, rank), folder in run.find_traces().items() if at == step} for run in runs)
+    for rank in sorted(a.keys() & b.keys()) if is_cut_alike else [None]:
+        ours, theirs = ([Trace(side[each], step, each) for each in side if rank in (None, each)] for side in (a, b))
+        if found := TraceComparison(ours, theirs, rank, result).first():
+            yield found

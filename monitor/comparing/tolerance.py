@@ -1,0 +1,89 @@
+"""How far apart two tensors may be, and how far apart their statistics are."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from monitor.notes import some_of
+from monitor.stats import Column
+
+#: Relative. Rounding adds up over a model's depth, so each is well above one rounding.
+BY_DTYPE = {"float64": 1e-9, "float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
+#: The columns of the matrices that `gaps` takes.
+FIGURES = "count", "nans", "infs", "min", "max", "mean", "rms"
+#: A tensor that is small beside its peers is mostly their rounding, so it is held to this share of their size.
+FLOOR = 0.1
+#: Keys of a setup under which the same computation may round differently.
+_ROUNDING = "numerics.", "hardware.", "versions."
+_HARMLESS = "versions.trainermon", "versions.python", "hardware.memory", "hardware.cpu_count"
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    #: 0 is exact.
+    relative: float
+    reason: str
+
+    def __str__(self) -> str:
+        how = f"within a relative {self.relative:g}" if self.relative else "exactly"
+        return f"Compared {how}, as {self.reason}."
+
+
+def choose(a: Mapping[str, Any], b: Mapping[str, Any], is_cut_alike: bool, asked: float | str | None) -> Tolerance:
+    """`asked` is a number, `dtype`, or None to go by the two setups."""
+    if isinstance(asked, float | int):
+        return Tolerance(asked, "asked")
+    dtype = max((*_dtypes(a), *_dtypes(b)), key=BY_DTYPE.__getitem__, default="float32")
+    keys = [
+        key for key in a if key.startswith(_ROUNDING) and not key.startswith(_HARMLESS) and b.get(key, a[key]) != a[key]
+    ]
+    if asked:
+        return Tolerance(BY_DTYPE[dtype], f"asked, for {dtype}")
+    if keys or not is_cut_alike:
+        cause = f"the runs differ in {some_of(keys)}" if is_cut_alike else "the runs are spread over ranks differently"
+        return Tolerance(BY_DTYPE[dtype], f"{cause}, and compute in {dtype}")
+    return Tolerance(0, "the runs have the same precision, hardware, versions and ranks")
+
+
+def _dtypes(setup: Mapping[str, Any]) -> list[str]:
+    # TF32 has the digits of float16.
+    has_tf32 = setup.get("numerics.matmul_precision", "highest") != "highest"
+    named = [setup.get("numerics.autocast"), *setup.get("numerics.parameter_dtypes", ()), "float16" * has_tf32]
+    return [
+        "bfloat16" if each.startswith("float8") else each
+        for each in named
+        if each and (each in BY_DTYPE or "float8" in each)
+    ]
+
+
+@np.errstate(all="ignore")
+def gaps(a: Column, b: Column, floors: Column | float = 0.0, factor: float = 1.0) -> Column:
+    """For each row: the largest relative difference of its statistics, with those of `b` times `factor`."""
+    ours, theirs = np.nan_to_num(a[:, 3:]), np.nan_to_num(b[:, 3:]) * factor
+    sizes = np.maximum(np.abs(ours), np.abs(theirs))
+    peak, rms = np.maximum(sizes[:, :2].max(axis=1), floors), np.maximum(sizes[:, 3], floors)
+    found = np.nan_to_num(np.abs(ours - theirs) / np.column_stack([peak, peak, rms, rms])).max(axis=1)
+    result: Column = np.where(((a[:, 1:3] > 0) != (b[:, 1:3] > 0)).any(axis=1), np.inf, found)
+    return result
+
+
+def typical_sizes(figures: Column, groups: np.typing.NDArray[Any]) -> Column:
+    """For each row, the median rms in its group."""
+    sizes, order = np.zeros(len(figures)), np.argsort(groups, kind="stable")
+    for rows in np.split(order, np.flatnonzero(groups[order][1:] != groups[order][:-1]) + 1) if len(order) else ():
+        sizes[rows] = np.median(np.nan_to_num(figures[rows, -1]))
+    return sizes
+
+
+def in_words(figures: Column) -> str:
+    count, nans, infs, low, high, mean, rms = figures
+    faults = f", {nans:,.0f} NaN" * bool(nans) + f", {infs:,.0f} Inf" * bool(infs)
+    return f"{count:,.0f} values from {low:.9g} to {high:.9g}, mean {mean:.9g}, rms {rms:.9g}{faults}"
+
+
+def by_how_much(size: float | None) -> str:
+    return f", by a relative {size:.2g}" if size and np.isfinite(size) else ""

@@ -1,0 +1,84 @@
+"""The config of msprobe's `PrecisionDebugger`, and the trace that it stands for."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
+
+from monitor.config.errors import ConfigError, explain
+from monitor.config.files import read_config_file
+from monitor.config.msprobe import Names, Words
+from monitor.config.section import Section, tidy_keys
+from monitor.config.trace import Steps, TraceOptions
+from monitor.config.values import Ranks, as_word
+
+Task = Literal["statistics", "tensor", "structure", "acc_check", "nan_check", "diff_check"]
+_LEVELS = {"l0": "modules", "l1": "ops", "mix": "ops", "l2": "aten", "debug": "modules"}
+_MODES = {"tensor": "tensors", "structure": "structure"}
+#: They change how msprobe works, and not what it gives.
+_WITHOUT_MEANING = "async_dump", "extra_info", "precision", "risk_level", "custom_op_namespaces", "error_data_path"
+_INSTEAD = {
+    "acc_check": "`trainermon trace --unstable` ranks the operations",
+    "nan_check": "the dump is that of statistics",
+    "diff_check": "`trainermon compare` finds the first difference between two dumps",
+}
+
+
+class TaskOptions(Section):
+    model_config = ConfigDict(extra="allow")
+
+    scope: Annotated[Names, Field(max_length=2)] = ()
+    list: Names = ()
+    data_mode: Words = ("all",)
+    summary_mode: Annotated[Literal["statistics", "md5", "xor"], BeforeValidator(as_word)] = "statistics"
+    white_list: Names = ()
+    black_list: Names = ()
+
+
+class DebuggerOptions(Section):
+    model_config = ConfigDict(extra="allow")
+
+    task: Annotated[Task, BeforeValidator(as_word)] = "statistics"
+    dump_path: Path = Path("dump_path")
+    rank: Ranks = None
+    step: Steps = ()
+    level: Annotated[Literal["l0", "l1", "l2", "mix", "debug"], BeforeValidator(as_word)] = "l1"
+    dump_enable: bool = True
+    #: The section that is named after the task.
+    chosen: TaskOptions = TaskOptions()
+    #: Ours, for what msprobe has no key for, such as `max_bytes`.
+    trace: TraceOptions = TraceOptions()
+
+    def as_trace(self) -> TraceOptions:
+        is_check = self.task == "acc_check"
+        translated = {
+            "level": "ops" if is_check else _LEVELS[self.level],
+            "mode": _MODES.get(self.task, "statistics"),
+            "stability": (self.chosen.white_list or ("*",)) * is_check,
+            "exclude": self.chosen.black_list,
+        }
+        return TraceOptions.model_validate(translated | self.trace.model_dump(exclude_unset=True))
+
+    def warnings(self) -> list[str]:
+        others = {**(self.model_extra or {}), **(self.chosen.model_extra or {})}
+        ignored = [key for key, value in others.items() if value and key not in _WITHOUT_MEANING]
+        said = [f"PrecisionDebugger: these keys have no effect here: {', '.join(ignored)}."] * bool(ignored)
+        return said + [f"PrecisionDebugger: for the task {self.task}, {_INSTEAD.get(self.task)}."] * (
+            self.task in _INSTEAD
+        )
+
+
+def load_debugger_options(path: str | os.PathLike[str] | None, **overrides: Any) -> DebuggerOptions:
+    label = "PrecisionDebugger" if path is None else str(path)
+    try:
+        given = {} if path is None else tidy_keys(read_config_file(Path(path).expanduser()))
+        given |= {key: value for key, value in overrides.items() if value is not None}
+        sections = {name: given.pop(name, None) for name in (*_INSTEAD, "statistics", "tensor", "structure")}
+        return DebuggerOptions.model_validate(
+            given | {"chosen": sections.get(str(as_word(given.get("task", "statistics"))))}
+        )
+    except ValidationError as error:
+        raise ConfigError(label, [each.removeprefix("chosen.") for each in explain(error)]) from None

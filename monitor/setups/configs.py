@@ -1,0 +1,65 @@
+"""The setup in a YAML or JSON file."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any
+
+from monitor.config import ConfigError
+from monitor.config.files import MAX_BYTES, MAX_DEPTH, TOO_DEEP, read_config_file
+from monitor.notes import quoted
+from monitor.setups.redaction import Redactor
+from monitor.setups.values import Reading, Setup, typed
+
+#: An alias repeats a long text, and a long key is repeated in each key below it.
+MAX_CHARACTERS = 8 * MAX_BYTES
+
+
+def read_config(path: Path) -> Reading:
+    return Reading(Redactor().setup(flattened(read_config_file(path), str(path))))
+
+
+def flattened(content: dict[str, Any], source: str) -> Setup:
+    """A list stays one value, unless it holds mappings: then its positions are keys. Raises `ConfigError`."""
+    setup: Setup = {}
+    characters = 0
+
+    def count(text: str, depth: int) -> None:
+        nonlocal characters
+        characters += len(text)
+        if depth > MAX_DEPTH:
+            raise ConfigError(source, [TOO_DEEP])
+        if characters > MAX_CHARACTERS:
+            raise ConfigError(source, [f"stands for more than {MAX_CHARACTERS >> 20} MiB of settings."])
+
+    def plain(value: Any, depth: int) -> Any:
+        count(value if isinstance(value, str) else "", depth)
+        if isinstance(value, list):
+            return [plain(each, depth + 1) for each in value]
+        if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+            return value
+        if not isinstance(value, str):
+            count(value := str(sorted(map(str, value)) if isinstance(value, set) else value), depth)
+        return typed(value)
+
+    def add(key: str, value: Any, depth: int) -> None:
+        count(key, depth)
+        if value and (isinstance(value, dict) or _holds_mappings(value, depth)):
+            for name, each in value.items() if isinstance(value, dict) else enumerate(value):
+                add(f"{key}.{name}", each, depth + 1)
+        elif key in setup:
+            raise ConfigError(source, [f"{quoted(key)} is given twice. Keep one."])
+        else:
+            setup[key] = {} if isinstance(value, dict) else plain(value, depth)
+
+    for name, value in content.items():
+        add(str(name), value, 1)
+    return setup
+
+
+def _holds_mappings(value: Any, depth: int) -> bool:
+    """A tuple is an entry of YAML's `!!pairs`."""
+    if depth > MAX_DEPTH or not isinstance(value, list | tuple):
+        return False
+    return isinstance(value, tuple) or any(isinstance(each, dict) or _holds_mappings(each, depth + 1) for each in value)

@@ -1,0 +1,78 @@
+"""The settings of one command that starts a program."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from monitor.config import ConfigError
+from monitor.config.files import parse_config
+from monitor.setups.arguments import read_arguments, split_option
+from monitor.setups.configs import flattened
+from monitor.setups.shell.launchers import STRAY, Start, in_short
+from monitor.setups.shell.state import State
+from monitor.setups.shell.unknowns import GUARD, is_loose
+from monitor.setups.values import Setup, typed, under
+
+
+def written_file(path: str) -> str:
+    """The name of the variable that holds what the script has written to a file."""
+    return f">{path.removeprefix('./')}"
+
+
+def setup_of(start: Start, state: State) -> Setup:
+    """Its texts still hold marks."""
+    # `python -u -m torch.distributed.run` is torchrun.
+    names = " ".join(launcher.name for launcher in start.launchers).replace("python torchrun", "torchrun")
+    setup: Setup = {"launcher.command": names or None, "launcher.script": start.words[0]}
+    for launcher in reversed(start.launchers):
+        for key, value in _settled(launcher.options, state).items():
+            setup[f"launcher.{launcher.name}.{key}" if f"launcher.{key}" in setup else f"launcher.{key}"] = value
+    arguments, stray = _without_stray(start.words[1:], state)
+    setup |= _settled(read_arguments(arguments), state) | ({STRAY: stray} if stray else {})
+    for key, value in list(setup.items()):
+        if isinstance(value, str) and (file := state.get(written_file(value))):
+            setup |= _of_file(key, file.elements.get(0, ""), state)
+    return setup | of_environment(state.exported() | start.environment)
+
+
+def of_environment(variables: dict[str, str]) -> Setup:
+    """How an exported string of options is indented makes no difference."""
+    return {f"env.{name}": typed(" ".join(text.split()) if " --" in text else text) for name, text in variables.items()}
+
+
+def _without_stray(words: list[str], state: State) -> tuple[list[str], list[str]]:
+    """An unknown word may hold any options, unless it stands where an option's value is due."""
+    lists = state.unknowns.value("$@"), state.unknowns.value("$*")
+    kept: list[str] = []
+    stray = []
+    for word in words:
+        option = split_option(kept[-1]) if kept else None
+        is_value = option is not None and option[1] is None and word not in lists
+        if is_loose(word) and not is_value and not word.startswith("-"):
+            stray.append(word)
+        else:
+            kept.append(word)
+    return kept, stray
+
+
+def _settled(options: Iterable[tuple[str, Any]], state: State) -> Setup:
+    """The last of a repeated option stands. One with a guard may or may not be given."""
+    setup: Setup = {}
+    for guarded, value in options:
+        key = GUARD.sub("", guarded)
+        state.redactor.learn(key, value)
+        if key != guarded and setup.get(key) != value:
+            otherwise = f", else {in_short(setup[key])}" if key in setup else ""
+            value = state.unknowns.value(f"{in_short(value)} if {state.unknowns.conditions_in(guarded)}{otherwise}")
+        setup[key] = value
+    return setup
+
+
+def _of_file(key: str, text: str, state: State) -> Setup:
+    state.budget.spend(len(text) // 4)
+    try:
+        # As YAML, which also takes JSON that has a mark where a value should be.
+        return under(key, flattened(parse_config(text.expandtabs().encode(), key, is_json=False), key))
+    except ConfigError:
+        return {f"{key}.text": " ".join(text.split())}

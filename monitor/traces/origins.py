@@ -1,0 +1,73 @@
+"""From the module that an alert names to the operation that made the first NaN or Inf."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from monitor.alerts import Alert
+from monitor.records import ROOT
+from monitor.traces.calls import Call, Seen, Trace
+
+_RULES = "nonfinite", "skipped_steps"
+#: How long after an alert a trace may come, and still be taken to show the same fault.
+MAX_STEPS_LATER = 20
+
+
+def with_origins(alerts: Sequence[Alert], find_traces: Callable[[], Mapping[tuple[int, int], Path]]) -> list[Alert]:
+    """The first alert about a NaN or Inf gains the operation and line, if its step or one just after was traced."""
+    found = list(alerts)
+    if (position := next((i for i, alert in enumerate(found) if alert.rule in _RULES), None)) is None:
+        return found
+    alert, traces = found[position], find_traces()
+    near = [key for key in traces if alert.since <= key[0] <= alert.step + MAX_STEPS_LATER and key[1] in alert.ranks]
+    for step, rank in near[:3]:
+        if seen := first_nonfinite(Trace(traces[step, rank], step, rank), alert.name):
+            call, when = seen.call, "" if step == alert.step else f"In step {step}, which was traced, "
+            sentence = f"{when}{'it' if when else 'It'} was made by {call}{f', at {call.site}' * bool(call.site)}."
+            found[position] = replace(
+                alert, message=f"{alert.message} {sentence}", evidence=(*alert.evidence, *_evidence(seen))
+            )
+            break
+    return found
+
+
+def first_nonfinite(trace: Trace, place: str) -> Seen | None:
+    """The output that first had one. Masks hold Inf by design, so an Inf counts only where it leads to the fault."""
+    made = [each for each in trace.tensors() if each.is_output and (each.nans or each.infs) and _is_leaf(each.call)]
+    nans = [each for each in made if each.nans and not any(given.nans for given in each.call.inputs)]
+    infs = [each for each in made if not any(given.nans or given.infs for given in each.call.inputs)]
+    candidates = nans or [each for each in infs if "inf" not in each.call.arguments]
+    # Training may well survive a NaN elsewhere, in a branch that `where` does not take.
+    seen = next(
+        (each for each in candidates if _is_within(each.call.module, place)), candidates[0] if candidates else None
+    )
+    while seen is not None and (given := next((each for each in seen.call.inputs if each.infs), None)):
+        maker = next((each for each in reversed(made) if each.order < given.order and each.has_values_of(given)), None)
+        if maker is None or "inf" in maker.call.arguments:
+            break
+        seen = maker
+    return seen
+
+
+def _is_leaf(call: Call) -> bool:
+    """A call that has others inside it has only passed on what one of those made."""
+    return not any(each.nans or each.infs for child in call.children for each in child.outputs) and not call.recompute
+
+
+def _is_within(module: str, place: str) -> bool:
+    return place == ROOT or f"{module}.".startswith(f"{place.partition(':')[0]}.")
+
+
+def _evidence(seen: Seen) -> list[str]:
+    call = seen.call
+    lines = [
+        f"{call} in {call.module}: {seen.label} has {seen.nans:,} NaN and {seen.infs:,} Inf in {seen.count:,} values"
+    ]
+    for each in call.inputs[:4]:
+        if each.count:
+            lines.append(
+                f"{each.label} was from {each.min:.4g} to {each.max:.4g}{f', with {each.infs:,} Inf' * bool(each.infs)}"
+            )
+    return lines + [f"{call.site}: {call.source}"] * bool(call.source)

@@ -1,0 +1,73 @@
+"""The checksum of traces, against its definition in plain Python."""
+
+import struct
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from monitor.kernels import checksum, native
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int16, torch.int8, torch.bool]
+
+
+def by_definition(tensor):
+    content = bytes(tensor.clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8).tolist())
+    total = 0
+    for position, (word,) in enumerate(
+        struct.iter_unpack({1: "B", 2: "H"}.get(tensor.element_size(), "I"), content), 1
+    ):
+        mixed = position * 0x9E3779B1 % 2**32
+        mixed = (mixed ^ mixed >> 15) * 0x2C1B3C6D % 2**32
+        total += word * (mixed ^ mixed >> 13 | 1)
+    return total % 2**64
+
+
+def by_torch(tensor):
+    low, high = checksum.on_device(tensor).tolist()
+    return high << 32 | low
+
+
+@st.composite
+def views(draw):
+    shape = draw(st.lists(st.integers(1, 13), max_size=4))
+    tensor = (100 * torch.randn(shape, generator=torch.Generator().manual_seed(draw(st.integers(0, 9))))).to(
+        draw(st.sampled_from(DTYPES))
+    )
+    tensor = tensor.permute(draw(st.permutations(range(len(shape)))))
+    tensor = tensor[
+        tuple(slice(draw(st.integers(0, size - 1)), None, draw(st.integers(1, 2))) for size in tensor.shape)
+    ]
+    return tensor.expand(2, *tensor.shape) if draw(st.booleans()) else tensor
+
+
+@pytest.fixture(params=native.kernel.instruction_sets())
+def instruction_set(request):
+    before = native.kernel.instruction_set()
+    native.kernel.use_instruction_set(request.param)
+    yield
+    native.kernel.use_instruction_set(before)
+
+
+@settings(max_examples=60)
+@given(views())
+def test_both_kernels_give_the_definition_for_any_dtype_and_strides(instruction_set, tensor):
+    assert checksum.in_c(tensor) == by_torch(tensor) == by_definition(tensor)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_threads_and_chunks_change_nothing(two_threads, monkeypatch, dtype):
+    tensor = torch.randn(3, 301, 150, dtype=dtype).transpose(0, 1)[:, :, 1:]
+    monkeypatch.setattr(checksum, "CHUNK", 400)
+    assert checksum.in_c(tensor) == checksum.in_c(tensor.contiguous()) == by_torch(tensor) == by_definition(tensor)
+
+
+def test_no_two_orders_of_one_hot_rows_and_no_two_flipped_signs_collide():
+    rows = torch.eye(40, dtype=torch.float64)
+    sums = {checksum.in_c(rows)}
+    for i, j in torch.combinations(torch.arange(40)).tolist():
+        swapped, flipped = rows.clone(), rows.clone()
+        swapped[[i, j]], flipped[[i, j]] = rows[[j, i]], -rows[[i, j]]
+        sums |= {checksum.in_c(swapped), checksum.in_c(flipped)}
+    assert len(sums) == 1 + 40 * 39

@@ -1,0 +1,329 @@
+"""`trainermon compare`, on runs with one planted difference."""
+
+import itertools
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+from monitor import TrainerMon
+from monitor.cli.main import main
+from monitor.demo import gpt
+from tests.harness import TINY, Function, data, mlp, sgd, train
+from tests.ranks import on_ranks
+
+NUMBERS = itertools.count()
+SHAPE = replace(TINY, layers=2)
+
+
+def run_gpt(change=None, level=None, seed=0, at_step=0, dtype=None, batch_of=None, wrap=None, folder=None, **trace):
+    model, _ = gpt.build(SHAPE, seed)
+    if change and not at_step:
+        change(model)
+    model = wrap(model) if wrap else model
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    folder, trace = folder or f"run{next(NUMBERS)}", {"steps": "0-2", "level": level} | trace if level else {}
+    with TrainerMon(output_dir=folder, trace=trace, strict=True).monitor(model, optimizer):
+        for step, batch in enumerate(itertools.islice(gpt.batches(SHAPE), 3)):
+            if step == at_step != 0:
+                change(model)
+            optimizer.zero_grad()
+            with torch.autocast("cpu", dtype, enabled=dtype is not None):
+                loss = gpt.loss_of(model, batch_of(batch, step) if batch_of else batch)
+            loss.backward()
+            optimizer.step()
+    return folder
+
+
+@pytest.fixture
+def compare(capsys):
+    def run(a, b, *options):
+        status = main(["compare", a, b, "--json", *options])
+        result = json.loads(capsys.readouterr().out)
+        assert status == (result["first_difference"] is not None) == main(["compare", a, b, *options])
+        return result | {"text": capsys.readouterr().out}
+
+    return run
+
+
+def place(result, *more):
+    return tuple(result["first_difference"][key] for key in ("step", "phase", "module", *more))
+
+
+def other_epsilon(model, eps=1e-6):
+    model.blocks[1].mlp_norm.eps = eps
+
+
+def other_gelu(model):
+    model.blocks[1].act.approximate = "tanh"
+
+
+def after_up(function):
+    def change(model):
+        up = model.blocks[1].up
+        up.forward = lambda x: function(nn.Linear.forward(up, x))
+
+    return change
+
+
+@pytest.mark.parametrize("level", [None, "modules", "ops", "aten"])
+def test_identical_runs_have_no_difference(compare, level):
+    result = compare(run_gpt(level=level), run_gpt(level=level))
+    assert result["first_difference"] is None and result["tolerance"] == 0 and result["compared"] > 300
+    assert result["traced_steps"] == [0, 1, 2] * bool(level) and "No difference in steps 0-2" in result["text"]
+    assert not any(result["setup"].values()) and not result["only_in_a"]["calls"] and not result["only_in_b"]["calls"]
+
+
+@pytest.mark.parametrize("level", [None, "modules", "ops", "aten"])
+@pytest.mark.parametrize(
+    ("change", "module", "op"), [(other_epsilon, "mlp_norm", "layer_norm"), (other_gelu, "act", "gelu")]
+)
+def test_another_setting_of_one_module(compare, change, module, op, level):
+    result = compare(run_gpt(level=level), run_gpt(change, level))
+    first = result["first_difference"]
+    assert place(result, "rank") == (0, "forward", f"blocks.1.{module}", 0)
+    assert any(f"blocks.1.{module}" in key for key in result["setup"]["changed"])
+    assert first["inputs_differ"] is (False if level else None)
+    if level in ("ops", "aten"):
+        assert (
+            op in first["op"] and "gpt.py[" in first["site"] and "self.act(self.up(self.mlp_norm(x)))" in result["text"]
+        )
+        assert ("1e-06" if change is other_epsilon else "tanh") in first["evidence"][2]
+    else:
+        assert first["op"] is None and ("trace: {steps: [0]}" in result["text"]) == (level is None)
+
+
+def test_a_difference_that_begins_later_or_before_the_traced_step(compare):
+    assert place(compare(run_gpt(), run_gpt(other_gelu, at_step=2))) == (2, "forward", "blocks.1.act")
+    result = compare(run_gpt(level="ops", steps=2), run_gpt(other_gelu, "ops", at_step=1, steps=2))
+    assert place(result, "op") == (1, "forward", "blocks.1.act", None)
+
+
+def test_two_swapped_rows_have_equal_statistics_and_are_found(compare):
+    def swapping(order):
+        return after_up(lambda h: h.index_select(0, torch.tensor(order)))
+
+    a, b = (run_gpt(swapping(order), "ops") for order in ([0, 1, *range(2, 8)], [1, 0, *range(2, 8)]))
+    assert place(compare(a, b), "op", "inputs_differ") == (0, "forward", "blocks.1.up", "Tensor.index_select", True)
+
+    def swap_batch(batch, step):
+        return batch[[1, 0, *range(2, 8)]] if step == 1 else batch
+
+    for level in (None, "ops"):
+        result = compare(run_gpt(level=level), run_gpt(level=level, batch_of=swap_batch))
+        assert place(result) == (1, "forward", "(root)") and "order" in result["first_difference"]["message"]
+
+
+def test_another_seed_differs_in_the_first_weights(compare):
+    result = compare(run_gpt(level="ops"), run_gpt(level="ops", seed=1))
+    assert place(result, "op", "inputs_differ") == (0, "forward", "tokens", "functional.embedding", True)
+    assert result["setup"]["changed"]["seed"] == [0, 1] and "seed" in result["text"]
+    assert place(compare(run_gpt(), run_gpt(seed=1))) == (0, "forward", "tokens")
+
+
+@pytest.mark.parametrize("level", ["ops", "aten"])
+def test_an_extra_operation_is_blamed_if_it_changes_something_and_passed_over_if_not(compare, level):
+    plain, scaled = run_gpt(level=level), run_gpt(after_up(lambda h: (h.clone() * 1.001).clone()), level)
+    for a, b, side in ((plain, scaled, "B"), (scaled, plain, "A")):
+        first = compare(a, b)["first_difference"]
+        assert (first["module"], first["op"][-4:], first["site"].partition("[")[0]) == ("blocks.1.up", ".mul", __file__)
+        assert first["message"].startswith(f"only {side} calls")
+    harmless = after_up(lambda h: h * 1.0)
+    result = compare(plain, run_gpt(harmless, level))
+    assert result["first_difference"] is None and {each["op"][-4:] for each in result["only_in_b"]["calls"]} == {".mul"}
+    both = run_gpt(lambda model: (harmless(model), other_gelu(model)), level)
+    assert place(compare(plain, both)) == (0, "forward", "blocks.1.act")
+
+
+@settings(max_examples=12)
+@given(st.lists(st.booleans(), min_size=6, max_size=6), st.integers(0, 5))
+def test_the_changed_one_of_like_operations_is_found_among_inserted_ones(compare, inserted, changed):
+    def run(is_b):
+        def forward(self, x):
+            y = self.fc(x)
+            for position in range(6):
+                y = y * 1.0 if is_b and inserted[position] else y
+                y = y * (position + 2.0 + 0.5 * (is_b and position == changed))
+            return y
+
+        model, folder = Function(forward, fc=mlp()), f"run{next(NUMBERS)}"
+        with TrainerMon(output_dir=folder, trace={"steps": 0}, strict=True).monitor(model, optimizer := sgd(model)):
+            train(model, optimizer, 1)
+        return folder
+
+    first = compare(run(False), run(True))["first_difference"]
+    assert f"B: Tensor.mul(_, {changed + 2.5})" in first["evidence"]
+
+
+def test_two_ways_to_compute_attention_are_aligned_around_and_agree_within_a_tolerance(compare):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    def run(attention, level="ops", is_checkpointed=False):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+        config = LlamaConfig(
+            vocab_size=256, num_hidden_layers=1, attn_implementation=attention, use_cache=False, **sizes
+        )
+        model, folder = LlamaForCausalLM(config), f"run{next(NUMBERS)}"
+        if is_checkpointed:
+            model.model.layers[0] = checkpoint_wrapper(model.model.layers[0])
+        ids = next(gpt.batches(TINY))
+        with TrainerMon(output_dir=folder, trace={"steps": 0, "level": level}).monitor(model, optimizer := sgd(model)):
+            train(model, optimizer, 1, lambda model, step: model(input_ids=ids, labels=ids).loss)
+        return folder
+
+    fused, eager = run("sdpa"), run("eager")
+    assert place(compare(eager, fused), "op")[2:] == (
+        "model.layers.0.self_attn",
+        "functional.scaled_dot_product_attention",
+    )
+    for pair in ((fused, eager, "--tolerance"), (run("sdpa", "aten"), run("sdpa", "aten", True))):
+        assert (result := compare(*pair))["first_difference"] is None, result["text"]
+
+
+def test_a_view_with_other_arguments(compare):
+    a, b = (
+        run_gpt(after_up(lambda h, d=d: h.unflatten(-1, (4, 32)).transpose(1, d).flatten(2) * 1), "ops") for d in (1, 3)
+    )
+    assert place(compare(a, b), "op") == (0, "forward", "blocks.1.up", "Tensor.transpose")
+
+
+def test_a_difference_in_backward_and_one_in_the_optimizer(compare):
+    def run(leak=1.0, lr=0.1, **trace):
+        class Leak(torch.autograd.Function):
+            forward = staticmethod(lambda context, x: x.clone())
+            backward = staticmethod(lambda context, gradient: gradient * leak)
+
+        model, folder = nn.Sequential(mlp(), Function(lambda self, x: Leak.apply(x))), f"run{next(NUMBERS)}"
+        with TrainerMon(output_dir=folder, trace=trace, strict=True).monitor(model, optimizer := sgd(model, lr)):
+            train(model, optimizer)
+        return folder
+
+    assert place(compare(run(), run(leak=0.5)))[:2] == (0, "backward")
+    assert place(compare(run(steps=0), run(leak=0.5, steps=0)), "op") == (0, "backward", "1", "Tensor.mul")
+    assert place(compare(run(), run(lr=0.2))) == (0, "optimizer", "0.0")
+    result = compare(run(steps=0), run(lr=0.2, steps=0))
+    assert place(result, "op", "inputs_differ") == (0, "optimizer", "0.0", "SGD.step", False)
+
+
+@pytest.mark.parametrize("level", [None, "ops"])
+def test_other_wrappers_are_seen_through(compare, level):
+    def checkpointed(model):
+        model.blocks = nn.ModuleList(map(checkpoint_wrapper, model.blocks))
+        return model
+
+    plain = run_gpt(level=level)
+    result = compare(plain, run_gpt(level=level, wrap=checkpointed))
+    assert result["first_difference"] is None and result["tolerance"] == 0
+    assert place(compare(plain, run_gpt(other_gelu, level, wrap=checkpointed))) == (0, "forward", "blocks.1.act")
+
+
+@pytest.mark.parametrize("level", [None, "ops"])
+def test_across_precisions_the_tolerance_is_that_of_the_coarser_dtype(compare, level):
+    full, half = run_gpt(level=level), run_gpt(level=level, dtype=torch.bfloat16)
+    result = compare(full, half)
+    assert result["first_difference"] is None and "bfloat16" in result["tolerance_reason"], result["text"]
+    assert place(compare(full, half, "--exact")) == (0, "forward", "blocks.0.attn.qkv")
+    wrong = run_gpt(lambda model: other_epsilon(model, 2.0), level, dtype=torch.bfloat16)
+    assert place(compare(full, wrong)) == (0, "forward", "blocks.1.mlp_norm")
+
+
+def test_a_tolerance_on_request_and_kept_tensors_show_order_within_it(compare):
+    a, b = run_gpt(level="ops"), run_gpt(other_epsilon, "ops")
+    assert compare(a, b, "--tolerance", "0.01")["first_difference"] is None
+    assert compare(a, b, "--tolerance")["tolerance"] == 1e-4
+    a, b = (run_gpt(after_up(lambda h, d=d: h.roll(d, 0)), "ops", mode="tensors") for d in (0, 1))
+    assert place(compare(a, b, "--tolerance", "0.01"), "op") == (0, "forward", "blocks.1.up", "Tensor.roll")
+
+
+def test_traces_of_structure_or_of_two_levels(compare):
+    def bare(change=None):
+        return run_gpt(change, "ops", mode="structure")
+
+    assert place(compare(bare(), bare(after_up(lambda h: h * 1.0))), "op") == (
+        0,
+        "forward",
+        "blocks.1.up",
+        "Tensor.mul",
+    )
+    assert place(compare(bare(), bare(other_gelu))) == (0, "forward", "blocks.1.act")
+    result = compare(run_gpt(level="modules"), run_gpt(level="aten"))
+    assert result["first_difference"] is None and not result["only_in_b"]["calls"]
+
+
+def _sharded_runs(rank):
+    from torch.distributed.fsdp import fully_shard
+
+    def shard(model):
+        mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (2,))
+        for module in [*model.blocks, model]:
+            fully_shard(module, mesh=mesh)
+        return model
+
+    def on_rank_one(model):
+        return rank and other_gelu(model)
+
+    def wide_epsilon(model):
+        other_epsilon(model, 1e-2)
+
+    for strategy, wrap in (("fsdp", shard), ("ddp", nn.parallel.DistributedDataParallel)):
+        for name, change, level in [
+            *(("", None, level) for level in (None, "ops", "aten")),
+            *(("_eps", wide_epsilon, level) for level in (None, "ops")),
+            ("_again", None, "aten"),
+            ("_one", on_rank_one, "ops"),
+        ]:
+            run_gpt(
+                change,
+                level,
+                wrap=wrap,
+                batch_of=lambda batch, step: batch.chunk(2)[rank],
+                folder=f"{strategy}{name}_{level}",
+            )
+
+
+def test_one_process_against_two_ranks_and_two_ranks_against_two(compare):
+    on_ranks(2, _sharded_runs)
+    for level in (None, "ops"):
+        single = run_gpt(level=level)
+        for strategy in ("fsdp", "ddp"):
+            for pair in itertools.permutations([single, f"{strategy}_{level}"]):
+                result = compare(*pair)
+                assert result["first_difference"] is None, result["text"]
+                assert result["tolerance"] == 1e-4 and result["compared"] > (1000 if level else 300)
+            result = compare(single, f"{strategy}_eps_{level}")
+            assert place(result, "op") == (0, "forward", "blocks.1.mlp_norm", level and "functional.layer_norm")
+        assert compare(f"fsdp_{level}", f"ddp_{level}")["first_difference"] is None
+    for strategy in ("fsdp", "ddp"):
+        result = compare(f"{strategy}_aten", f"{strategy}_again_aten")
+        assert result["first_difference"] is None and result["tolerance"] == 0, result["text"]
+        assert place(compare(f"{strategy}_ops", f"{strategy}_one_ops"), "rank") == (0, "forward", "blocks.1.act", 1)
+
+
+def test_steps_without_rows_are_compared_by_their_scalars(compare):
+    def run(bad_step):
+        model, folder = mlp(), f"run{next(NUMBERS)}"
+        with TrainerMon(output_dir=folder, every=5, alerts=False).monitor(model, optimizer := sgd(model)):
+            train(model, optimizer, 8, lambda model, step: model(data(step)).square().mean() + (step == bad_step))
+        return folder
+
+    result = compare(run(None), run(7))
+    assert place(result) == (7, "forward", None) and "the loss is" in result["text"]
+
+
+def test_bad_input(record, capsys):
+    model = mlp()
+    late = record(model, optimizer := sgd(model), step=50)
+    train(model, optimizer)
+    assert (
+        main(["compare", run_gpt(), str(late.run.path)]) == 2
+        and "no recorded step in common" in capsys.readouterr().err
+    )
+    assert main(["compare", "nowhere", "nowhere"]) == 2
+    with pytest.raises(SystemExit, match="2"):
+        main(["compare", "a", "b", "--tolerance", "nan"])

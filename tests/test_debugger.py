@@ -1,0 +1,169 @@
+"""msprobe's `PrecisionDebugger`. The real one is the oracle."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from monitor import ConfigError, PrecisionDebugger, open_run
+from monitor.cli.main import main
+from tests import debugger_training as script
+from tests.harness import assert_same_weights, data, mlp, sgd, train
+from tests.test_msprobe import PEER, saved
+
+FIGURES = "Max", "Min", "Mean", "Norm"
+
+
+@pytest.fixture(autouse=True)
+def forgotten():
+    yield
+    if PrecisionDebugger._session is not None:
+        PrecisionDebugger._session.close()
+    PrecisionDebugger._session = None
+
+
+@pytest.fixture(scope="module")
+def dumps(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dumps")
+    for package in ("msprobe", "monitor"):
+        result = subprocess.run([sys.executable, script.__file__, package], cwd=folder, env=PEER, capture_output=True)
+        assert result.returncode == 0, result.stderr.decode()[-3000:]
+    assert result.stderr.decode() == ""
+    return folder
+
+
+def read(folder, name="dump.json", step=1):
+    (path,) = Path(folder).glob(f"step{step}/*/{name}")
+    return json.loads(path.read_text())
+
+
+def tensors_in(value):
+    if isinstance(value, dict) and "shape" in value:
+        # msprobe gives a scalar's norm its sign, and the gradient of a linear layer's weight transposed.
+        value = value | {"Norm": abs(value["Norm"])}
+        return [
+            (
+                value["dtype"],
+                sorted(value["shape"]),
+                *(pytest.approx(value[key], rel=1e-4, abs=1e-7) for key in FIGURES),
+            )
+        ]
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return [tensor for each in inner for tensor in tensors_in(each)]
+
+
+def dumped(steps=2, seed=0, **options):
+    debugger, model = PrecisionDebugger(saved({"dump_path": "dump"} | options)), mlp(seed)
+    optimizer = sgd(model)
+    for step in range(steps):
+        optimizer.zero_grad()
+        debugger.start(model)
+        model(data(step)).square().mean().backward()
+        debugger.stop()
+        optimizer.step()
+        debugger.step()
+    return model
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("level", script.LEVELS)
+def test_each_tensor_of_msprobes_dump_is_in_ours_under_the_same_name(dumps, level):
+    name = "debug.json" if level == "debug" else "dump.json"
+    theirs, ours = (read(dumps / f"{package}_{level}", name) for package in ("msprobe", "monitor"))
+    assert [path.name for path in (dumps / f"monitor_{level}").glob("step*")] == ["step1"]
+    assert {**ours, "data": None} == {**theirs, "data": None}
+    compared = 0
+    for key, entry in theirs["data"].items():
+        is_module = key.startswith("Module")
+        # Only L0 has parameters, and the gradients of the inputs of modules, which must have no children.
+        if level == "mix" and "parameters_grad" in key:
+            continue
+        for part in entry if level != "debug" else [None]:
+            if (
+                is_module
+                and (level == "mix" or "Sequential" in key)
+                and (part == "parameters" or ("backward" in key and part == "output"))
+            ):
+                continue
+            if key.startswith("Own") and "backward" in key and part == "output":
+                continue
+            sides = [each[key] if part is None else each[key].get(part) for each in (theirs["data"], ours["data"])]
+            if part == "input_args":
+                sides[1] = [sides[1], ours["data"][key]["input_kwargs"]]  # as torch's own Python passes them on
+            expected, found = map(tensors_in, sides)
+            found = [(*each[:2], *(figure.expected for figure in each[2:])) for each in found]
+            assert all(each in found for each in expected), (key, part)
+            compared += len(expected)
+    assert compared >= (3 if level == "debug" else 20)
+
+
+@pytest.mark.slow
+def test_the_tree_the_lines_and_saved_numbers_are_msprobes(dumps):
+    theirs, ours = (read(dumps / f"{package}_mix", "construct.json") for package in ("msprobe", "monitor"))
+    parents = {key: parent for key, parent in theirs.items() if parent and "forward" in key}
+    assert len(parents) >= 6 and parents.items() <= ours.items()
+    lines = [
+        next(
+            frames
+            for names, frames in read(dumps / f"{each}_L1", "stack.json").values()
+            if "Torch.mean.0.forward" in names
+        )
+        for each in ("msprobe", "monitor")
+    ]
+    assert lines[1][0] == lines[0][0]
+    numbers = [
+        read(dumps / f"{each}_debug", "debug.json")["data"]["more.0.debug"]["n"] for each in ("msprobe", "monitor")
+    ]
+    assert numbers[0] == numbers[1]
+
+
+def test_training_is_bit_identical_and_two_dumps_can_be_compared(capsys):
+    train(twin := mlp(), sgd(twin))
+    assert_same_weights(dumped(dump_path="a", level="mix"), twin)
+    dumped(dump_path="b", level="mix"), dumped(dump_path="c", level="mix", seed=1)
+    assert open_run("a").traced_steps() == [0, 1]
+    assert (main(["compare", "a", "b"]), main(["compare", "a", "c"])) == (0, 1)
+    assert "step 0, rank 0, forward, 0: input 1 of functional.linear" in capsys.readouterr().out
+
+
+def test_the_task_tensor_and_the_choice_of_entries():
+    dumped(task="tensor", step=["1-5"], tensor={"list": ["linear"], "data_mode": ["forward", "input"]})
+    dump = read("dump")
+    assert {key: list(entry) for key, entry in dump["data"].items()} == {
+        f"Functional.linear.{number}.forward": ["input_args", "input_kwargs"] for number in (0, 1)
+    }
+    entry = dump["data"]["Functional.linear.0.forward"]["input_args"][0]
+    assert torch.equal(load_file(Path(dump["dump_data_dir"], entry["data_name"]))[entry["data_key"]], data(1))
+    dumped(dump_path="part", statistics={"scope": ["Torch.tanh.0.forward", "Tensor.square.0.forward"]})
+    assert list(read("part")["data"]) == [
+        "Torch.tanh.0.forward",
+        "Functional.linear.1.forward",
+        "Tensor.square.0.forward",
+    ]
+
+
+def test_the_methods_work_on_the_class_and_several_starts_make_one_step():
+    PrecisionDebugger(dump_path="dump")
+    PrecisionDebugger.set_init_step(7)
+    for _ in range(2):
+        PrecisionDebugger.start()
+        torch.exp(torch.ones(3))
+        PrecisionDebugger.stop()
+        torch.log(torch.ones(3))
+    assert list(read("dump", step=7)["data"]) == [f"Torch.{op}.{n}.forward" for n in (0, 1) for op in ("ones", "exp")]
+
+
+def test_what_has_no_effect_is_said_and_a_mistake_is_refused(said):
+    dumped(task="acc_check", load={"path": "x"}, async_dump=True)
+    assert len(said()) == 2 and "no effect here: load." in said()[0]
+    assert main(["trace", "dump", "--unstable"]) == 0
+    with pytest.raises(ConfigError, match=r'task: .* Did you mean "statistics"'):
+        PrecisionDebugger(task="statistic")
+    with pytest.raises(ConfigError, match=r"mdoe: unknown key"):
+        PrecisionDebugger(saved({"trace": {"mdoe": "tensors"}}))
+    with pytest.raises(TypeError, match="needs the model"):
+        PrecisionDebugger(level="L0").start()
