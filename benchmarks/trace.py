@@ -10,7 +10,7 @@ from benchmarks.overhead import STEADY_MALLOC, take_turns
 from benchmarks.tables import heading, row, spread, verdict
 
 TARGETS = {("compute", "`ops`"): 1.5, ("launch", "`ops`"): 4.0}
-ROUNDS = {"compute": 12, "launch": 40}
+ROUNDS = {"compute": 12, "launch": 60}
 PEER_ROUNDS = 3
 
 

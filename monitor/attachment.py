@@ -144,6 +144,8 @@ class Attachment:
             self._target.events.clear()
             self._target.calls.forget_schedules()
             self.manual = ManualProbe(self._target, self.recorder, self._steps)
+            # First, so that its mode is off again by the time the others read the parameters.
+            self.tracing.attach(self._probes)
             extras = [(build.__name__, build) for build in self._owner.probes]
             for name, build in [*extras, *((name, PROBES[name]) for name in PROBES)]:
                 try:
@@ -151,7 +153,6 @@ class Attachment:
                 except Exception as error:
                     self._notes.failure(name, error)
                 self.recorder.account = self.recorder.accounts[FIXED]
-            self.tracing.attach(self._probes)
         # A job can hang before its first step has ended.
         self._target.events.forward_started.subscribe(self._start_pulse)
 

@@ -14,14 +14,14 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int
 
 def by_definition(tensor):
     content = bytes(tensor.clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8).tolist())
-    total = 0
-    for position, (word,) in enumerate(
-        struct.iter_unpack({1: "B", 2: "H"}.get(tensor.element_size(), "I"), content), 1
-    ):
-        mixed = position * 0x9E3779B1 % 2**32
-        mixed = (mixed ^ mixed >> 15) * 0x2C1B3C6D % 2**32
-        total += word * (mixed ^ mixed >> 13 | 1)
-    return total % 2**64
+    words = struct.iter_unpack({1: "B", 2: "H"}.get(tensor.element_size(), "I"), content)
+    return sum(word * hash_of(1 + at % 1024) * hash_of(1025 + at // 1024) for at, (word,) in enumerate(words)) % 2**64
+
+
+def hash_of(number):
+    mixed = number * 0x9E3779B1 % 2**32
+    mixed = (mixed ^ mixed >> 15) * 0x2C1B3C6D % 2**32
+    return mixed ^ mixed >> 13 | 1
 
 
 def by_torch(tensor):

@@ -31,7 +31,8 @@ def compile_kernel(sources, flags, output):
 
 
 def run_kernel_tests(library, *arguments, **environment):
-    command = [sys.executable, "-c", RUN_ON_BUILD, library, str(REPOSITORY / "tests/test_kernels.py"), *arguments]
+    files = [str(REPOSITORY / "tests" / name) for name in ("test_kernels.py", "test_checksum.py")]
+    command = [sys.executable, "-c", RUN_ON_BUILD, library, *files, *arguments]
     assert " passed" in run_python(command, env=os.environ | environment).stdout
 
 

@@ -125,7 +125,7 @@ def test_it_is_written_once_off_the_training_thread_and_reads_nothing_on_the_hos
             optimizer.step()
         operations.append({event.name for event in profiler.events()})
         recording.mon.flush()
-    assert ["aten::bitwise_xor_" in each for each in operations] == [True, False]
+    assert ["aten::bitwise_xor" in each for each in operations] == [True, False]
     assert "aten::_local_scalar_dense" not in operations[0]
     assert [thread for name, thread in written if name == "setup.json"] == ["trainermon-writer"]
 

@@ -46,6 +46,7 @@ class TraceProbe:
         events.model_changed.subscribe(self._watch_modules)
         events.step_started.subscribe(self._prepare)
         events.forward_started.subscribe(self._close_last_again)
+        events.optimizer_started.subscribe(self._before_optimizer)
         events.gradients_final.subscribe(self._before_update)
         events.optimizer_ended.subscribe(self._after_update)
         events.step_ending.subscribe(self._finish)
@@ -97,6 +98,10 @@ class TraceProbe:
     def _watch_modules(self) -> None:
         if self._tracer is not None:
             self._tracer.modules.watch(self._target.named_modules())
+
+    def _before_optimizer(self, optimizer: Optimizer) -> None:
+        if self._tracer is not None:
+            self._tracer.before_optimizer()
 
     def _before_update(self, optimizer: Optimizer) -> None:
         if (tracer := self._tracer) is None:

@@ -142,7 +142,9 @@ def keywords_of_current_call() -> dict[str, Any]:
 
     torch gives them only to hooks on the module itself, and those would be saved and copied with it.
     """
-    frame = next(frame for frame in _frames() if frame.f_globals is vars(module_internals))
+    frame: Any = sys._getframe(1)
+    while frame.f_globals is not module_internals.__dict__:
+        frame = frame.f_back
     keywords: dict[str, Any] = frame.f_locals["kwargs"]
     return keywords
 

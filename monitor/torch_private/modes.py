@@ -20,7 +20,7 @@ from monitor.torch_private import frame_above
 __all__ = ["OpOverload", "OpOverloadPacket", "TorchDispatchMode"]
 
 Mode = TorchFunctionMode | TorchDispatchMode
-_OPERATOR_CALL_CODE = OpOverload.__call__.__code__
+_OPERATORS = vars(torch._ops)
 _DYNAMO_WRAPPERS = "torch._compile", "torch._dynamo.eval_frame"
 #: The modules whose frames lie between a call and the mode that hears of it.
 RELAYS = *_DYNAMO_WRAPPERS, "torch._ops", "torch._tensor", "torch.overrides"
@@ -62,7 +62,7 @@ def place(mode: Mode, is_on: bool) -> bool:
 
 def caller_beyond_trace(frame: FrameType) -> FrameType | None:
     """A trace's dispatch mode calls each operator again from Python. Any other caller is returned as it is."""
-    if frame.f_code is not _OPERATOR_CALL_CODE or not _module_of(frame.f_back).startswith("monitor.tracing."):
+    if frame.f_globals is not _OPERATORS or not _module_of(frame.f_back).startswith("monitor.tracing."):
         return frame
     caller = frame.f_back
     while caller is not None and _module_of(caller).startswith(("monitor.tracing.", *_DYNAMO_WRAPPERS)):

@@ -36,10 +36,10 @@ def in_words(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
 
 
 def _word(value: Any, depth: int = 0) -> str:
-    if isinstance(value, Tensor):
-        return "_"
     if isinstance(value, _PLAIN):
         return repr(value)
+    if isinstance(value, Tensor):
+        return "_"
     if isinstance(value, str):
         return repr(value[:MAX_CHARACTERS])
     if isinstance(value, slice):

@@ -8,8 +8,6 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from torch import Tensor
-
 from monitor import torch_private
 from monitor.kernels import Value
 from monitor.notes import Notes
@@ -38,6 +36,15 @@ class BackwardRecords:
         #: Counts outermost backward passes.
         self.passes = 0
         self._buffer, self._notes, self._loss_scale = buffer, notes, loss_scale
+        self._last_node: Any = None
+        self._last_slots: list[tuple[str, int]] = []
+        self._last_calls: list[Record] = []
+
+    def start_pass(self) -> None:
+        self.passes, self._last_node = self.passes + 1, None
+
+    def close(self) -> None:
+        self.is_open, self._last_node = False, None
 
     def of(self, call: Record | None) -> Record | None:
         if call is None or call.phase == "backward":
@@ -58,7 +65,11 @@ class BackwardRecords:
             if (node := tensor.grad_fn) is not None and node_number(node) in made:
                 heads[node].append((name, tensor.output_nr))
         for node, slots in heads.items():
-            node.register_prehook(partial(self._see, call, False, slots))
+            # A module ends right after its last operation, and shares that one's hook and its reading.
+            if node is not self._last_node or slots != self._last_slots:
+                self._last_node, self._last_slots, self._last_calls = node, slots, []
+                node.register_prehook(partial(self._see, self._last_calls, False, slots))
+            self._last_calls.append(call)
         if edges is not None:
             self._follow_leaving(call, list(heads), made, edges)
 
@@ -76,16 +87,18 @@ class BackwardRecords:
                 name = edges.get((earlier, number)) or edges.get(id(getattr(earlier, "variable", None)))
                 slots.append((name or f"other.{next(others)}", slot))
             if slots:
-                node.register_hook(partial(self._see, call, True, slots))
+                node.register_hook(partial(self._see, [call], True, slots))
 
     @torch_private.never_compiled
     def _see(
-        self, call: Record, is_output: bool, slots: list[tuple[str, int]], gradients: Sequence[Tensor | None], *_: Any
+        self, calls: list[Record], is_output: bool, slots: list[tuple[str, int]], gradients: Sequence[Any], *_: Any
     ) -> None:
         try:
-            if self.is_open and not torch_private.is_in_function_transform() and (record := self.of(call)):
+            if self.is_open and not torch_private.is_in_function_transform() and (record := self.of(calls[0])):
                 found = [(name, gradient) for name, slot in slots if (gradient := gradients[slot]) is not None]
                 with modes.without_function_modes():
-                    self._buffer.see(record, is_output, found, scale=self._loss_scale())
+                    seen = self._buffer.see(record, is_output, found, scale=self._loss_scale())
+                for other in filter(None, map(self.of, calls[1:])):
+                    self._buffer.see_again(other, seen)
         except Exception as error:
             self._notes.failure("the trace", error)

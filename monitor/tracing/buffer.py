@@ -6,6 +6,7 @@ import linecache
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -82,17 +83,29 @@ class TraceBuffer:
         self.records.append(record)
         return record
 
-    def see(self, record: Record, is_output: bool, tensors: Named, reads: bool = True, scale: Value = 1.0) -> None:
+    def see(
+        self, record: Record, is_output: bool, tensors: Named, reads: bool = True, scale: Value = 1.0
+    ) -> list[_Seen]:
         """Call with function modes off. Statistics are of the tensor over `scale`."""
+        found = []
         for name, tensor in tensors:
-            if torch.nn.parameter.is_lazy(tensor):
+            is_plain = type(tensor) is Tensor
+            if not is_plain and torch.nn.parameter.is_lazy(tensor):
                 continue
-            local = torch_private.local_values(tensor)
+            local = tensor if is_plain else torch_private.local_values(tensor)
             shape = () if local.is_nested else local.shape
             seen = _Seen(record, is_output, name, shape, tensor.dtype, tensor.requires_grad)
-            self._seen.append(seen)
             if reads and self._has_values:
                 self._read(seen, tensor, scale)
+            found.append(seen)
+        self._seen += found
+        return found
+
+    def see_again(self, record: Record, seen: list[_Seen]) -> None:
+        self._seen += [
+            _Seen(record, s.is_output, s.name, s.shape, s.dtype, s.requires_grad, s.block, s.checksum, s.stored)
+            for s in seen
+        ]
 
     def score(self, record: Record, column: str, value: Tensor) -> None:
         self._scores.append((record, column, value))
@@ -105,9 +118,13 @@ class TraceBuffer:
             if self.is_unwritten(tensor) and tensor.nbytes >= tensor.untyped_storage().nbytes():
                 self._unwritten.discard(tensor.untyped_storage())
 
+    @property
+    def has_unwritten(self) -> bool:
+        return bool(self._unwritten)
+
     def is_unwritten(self, tensor: Tensor) -> bool:
         """Whether some of it may hold leftovers, which differ between any two runs and can look like NaN."""
-        return bool(self._unwritten) and tensor.layout is torch.strided and tensor.untyped_storage() in self._unwritten
+        return tensor.layout is torch.strided and tensor.untyped_storage() in self._unwritten
 
     def send(self, step: int) -> FinishedTrace:
         """Starts the copies from devices."""
@@ -119,8 +136,9 @@ class TraceBuffer:
 
     def _read(self, seen: _Seen, tensor: Tensor, scale: Value) -> None:
         seen.block = self._kernels.measure_plain(tensor, scale)
-        seen.checksum = None if seen.block is None else checksum.in_c(tensor)
-        if seen.checksum is None:
+        if seen.block is not None:
+            seen.checksum = checksum.of_plain(tensor)
+        else:
             with torch_private.unobserved():
                 try:
                     pieces = plain_pieces(tensor)
@@ -150,11 +168,14 @@ class FinishedTrace:
     ) -> None:
         self.records = records
         self._step, self._level, self._seen, self._copies = step, level, seen, copies
-        blocks: list[tuple[Sequence[int], Block]] = [
-            ([order] * (len(each.block) // _ROW_BYTES if type(each.block) is bytes else len(each.block)), each.block)
-            for order, each in enumerate(seen)
-            if each.block is not None
-        ]
+        # Those of one row from the C kernel go as one block, as a pair of lists for each would wake the collector.
+        plain = {
+            i: each.block for i, each in enumerate(seen) if type(each.block) is bytes and len(each.block) == _ROW_BYTES
+        }
+        blocks: list[tuple[Sequence[int], Block]] = [(list(plain), b"".join(plain.values()))]
+        for order, each in enumerate(seen):
+            if order not in plain and (block := each.block) is not None:
+                blocks.append(([order] * (len(block) // _ROW_BYTES if type(block) is bytes else len(block)), block))
         self._scored = [(record, column) for record, column, _ in scores]
         self._rows = InTransit(blocks, [(str(i), score[2], False) for i, score in enumerate(scores)], [])
         self._summed_on_devices = [each for each in seen if isinstance(each.checksum, Tensor)]
@@ -170,7 +191,10 @@ class FinishedTrace:
         calls = _columns(self.records, "kind", "op", "module", "phase", "recompute", "arguments")
         for link in ("parent", "forward"):
             calls[link] = [indices.get(id(getattr(record, link))) for record in self.records]
-        sites = [_site_in_words(record.site) for record in self.records]
+        # Hashing a code object reads all of it, so it goes by its id.
+        keys = [record.site and (id(record.site[0]), record.site[1]) for record in self.records]
+        words = {key: _site_in_words(record.site) for key, record in dict(zip(keys, self.records, strict=True)).items()}
+        sites = [words[key] for key in keys]
         calls["site"], calls["source"] = [each[0] for each in sites], [each[1] for each in sites]
         for column in files.SCORES:
             calls[column] = [None] * len(self.records)
@@ -189,7 +213,7 @@ _DTYPE_NAMES = {each: str(each).removeprefix("torch.") for each in vars(torch).v
 
 
 def _columns(items: Sequence[Any], *names: str) -> dict[str, list[Any]]:
-    return {name: [getattr(each, name) for each in items] for name in names}
+    return {name: list(map(attrgetter(name), items)) for name in names}
 
 
 def _site_in_words(site: Site | None) -> tuple[str, str]:

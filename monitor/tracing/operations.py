@@ -104,9 +104,15 @@ class Operations:
             return None
         record.arguments, visit = arguments.in_words(args, kwargs), Visit(None, None, record)
         unread = ("out", "0") if operation.group == "overwriters" else ("out",)
-        for each in inputs:
-            is_read = operation.group not in _WITHOUT_VALUES and each[0].partition(".")[0] not in unread
-            buffer.see(record, False, [each], is_read and not buffer.is_unwritten(each[1]))
+        if operation.group in _WITHOUT_VALUES:
+            buffer.see(record, False, inputs, reads=False)
+        elif operation.group == "overwriters" or "out" in kwargs or buffer.has_unwritten:
+            for each in inputs:
+                buffer.see(
+                    record, False, [each], each[0].partition(".")[0] not in unread and not buffer.is_unwritten(each[1])
+                )
+        else:
+            buffer.see(record, False, inputs)
         if self._is_aten and operation.group != "own":
             # Autograd has made the operator's node before a dispatch mode hears of it.
             if (node := visit.first_node - 1) != self._last_node:
@@ -142,8 +148,8 @@ class Operations:
             buffer.mark_unwritten(outputs)
         if is_filled := has_values and (operation.group == "overwriters" or has_target):
             buffer.mark_written(outputs)
-        for each in outputs:
-            buffer.see(record, True, [each], is_filled or (has_values and not buffer.is_unwritten(each[1])))
+        is_partial = not is_filled and buffer.has_unwritten and any(buffer.is_unwritten(each) for _, each in outputs)
+        buffer.see(record, True, outputs, has_values and not is_partial)
         if visit.edges is not None:
             self._backward.follow(record, outputs, visit.first_node, None if record.has_children else visit.edges)
 

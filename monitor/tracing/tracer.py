@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from monitor import torch_private
 from monitor.kernels import Value
@@ -20,7 +20,7 @@ from monitor.tracing import functions
 from monitor.tracing.arguments import Named
 from monitor.tracing.backward import BackwardRecords, edges_of
 from monitor.tracing.buffer import Record, TraceBuffer
-from monitor.tracing.callers import Callers
+from monitor.tracing.callers import Callers, Site
 from monitor.tracing.catalogue import Catalogue
 from monitor.tracing.operations import Operations
 from monitor.tracing.switch import Switch
@@ -51,6 +51,7 @@ class Tracer:
         self._backward, self._callers = BackwardRecords(buffer, notes, loss_scale), Callers()
         self._operations = Operations(level, catalogue, buffer, self._visits, self._backward, self._callers, notes)
         self._switch = Switch(level, catalogue, self._operations.run)
+        self._site_of_update: Site | None = None
         self._installed = ExitStack()
 
     def install(self) -> None:
@@ -67,7 +68,8 @@ class Tracer:
 
     def close(self) -> None:
         """Can be called again, for a mode that torch had taken off at the time and has put back."""
-        self.is_listening = self._backward.is_open = self._operations.is_open = False
+        self.is_listening = self._operations.is_open = False
+        self._backward.close()
         self._switch.turn(False)
         self._visits.forget()
         self._installed.close()
@@ -75,14 +77,20 @@ class Tracer:
     def say_unmatched(self) -> None:
         self._catalogue.say_unmatched(self._operations.own_names)
 
+    def before_optimizer(self) -> None:
+        """If it has a closure, the model's next call turns the mode on again."""
+        self._switch.turn(False)
+
     def before_update(self) -> None:
         """Above `level: aten`, an optimizer's operations are left out: they differ with how it batches parameters."""
         self._operations.end_pass(is_final=True)
+        self._site_of_update = self._callers.site(frame_above(1))
         self._switch.turn(self._has_begun_now() and self._level == "aten")
 
     def note(self, kind: str, op: str, module: str, inputs: Named) -> Record | None:
         """A record of something that is no call of a module or an operation."""
-        record = Record(kind, op, module, None, self._callers.site(frame_above(1)), self._operations.phase)
+        site = self._site_of_update if kind == "update" else self._callers.site(frame_above(1))
+        record = Record(kind, op, module, None, site, self._operations.phase)
         if self.buffer.add(record) is None:
             return None
         with modes.without_function_modes():
@@ -106,7 +114,7 @@ class Tracer:
             self.notes.failure("the trace", error)
 
     def before_backward(self, accumulates: bool) -> bool:
-        self._backward.passes += 1
+        self._backward.start_pass()
         self._operations.start_pass()
         # A forward pass that is compiled whole calls no hook.
         return (self.has_begun or accumulates) and self._has_begun_now() and self._switch.lend()
@@ -153,8 +161,11 @@ class Tracer:
             record = Record("module", known.kind, known.name, parent, site, "forward", graph_task_id() >= 0)
             visit.record = self.buffer.add(record)
         if visit.record is not None:
-            given = dict(enumerate(args)) | torch_private.keywords_of_current_call()
-            inputs = tensors_by_path(known.name, given, self.notes)
+            keywords = torch_private.keywords_of_current_call()
+            if len(args) == 1 and not keywords and isinstance(args[0], Tensor):
+                inputs = [("0", args[0])]
+            else:
+                inputs = tensors_by_path(known.name, dict(enumerate(args)) | keywords, self.notes)
             if self._level == "modules":
                 inputs += module.named_parameters(recurse=False)
                 visit.edges = edges_of(inputs)
@@ -163,7 +174,8 @@ class Tracer:
     def _end_visit(self, visit: Visit, output: Any) -> None:
         if (record := visit.record) is not None and self.is_listening:
             with modes.without_function_modes():
-                outputs = [(path or "0", each) for path, each in tensors_by_path(record.module, output, self.notes)]
+                is_one = isinstance(output, Tensor)
+                outputs = [("0", output)] if is_one else tensors_by_path(record.module, output, self.notes)
                 self.buffer.see(record, True, outputs)
                 self._operations.claim_nodes(record, visit.first_node)
                 self._backward.follow(record, outputs, visit.first_node, None if record.has_children else visit.edges)

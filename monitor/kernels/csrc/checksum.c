@@ -1,14 +1,29 @@
-/* Walks a strided tensor in the order of its indices, for the checksum. */
+/* The checksum that kernels/checksum.py defines. It walks a strided tensor in the order of its indices. */
 #include "moments.h"
 
-enum { PIECES = 64 };
+enum { PIECES = 64, GROUP = 1024 };
+
+static uint32_t weights_in_group[GROUP];
+
+static uint32_t hash_of(uint32_t number)
+{
+    uint32_t mixed = number * 0x9E3779B1u;
+    mixed = (mixed ^ mixed >> 15) * 0x2C1B3C6Du;
+    return (mixed ^ mixed >> 13) | 1;
+}
+
+void prepare_checksums(void)
+{
+    for (uint32_t place = 0; place < GROUP; place++)
+        weights_in_group[place] = hash_of(1 + place);
+}
 
 typedef struct {
     const char *data;
     size_t width;
     const Dim *dims;
     int ndim;
-    RunHasher hash_run;
+    Weigher weigh;
     int64_t offsets[PIECES + 1];
     uint64_t sums[PIECES];
 } Job;
@@ -17,22 +32,36 @@ static void hash_pieces(void *context, size_t first_piece, size_t end_piece)
 {
     Job *job = context;
     const Dim inner = job->dims[0];
-    const int64_t end = job->offsets[end_piece];
+    const int64_t end = job->offsets[end_piece], width = (int64_t)job->width;
+    uint64_t sum = 0;
     for (int64_t at = job->offsets[first_piece]; at < end;) {
         int64_t offset = 0, rest = at;
         for (int i = 0; i < job->ndim; i++) {
             offset += rest % job->dims[i].size * job->dims[i].stride;
             rest /= job->dims[i].size;
         }
-        const int64_t left = inner.size - at % inner.size, count = left < end - at ? left : end - at;
-        job->sums[first_piece] +=
-            job->hash_run(job->data + offset * (int64_t)job->width, job->width, inner.stride, at, count);
-        at += count;
+        const int64_t row_end = at + inner.size - at % inner.size, stop = row_end < end ? row_end : end;
+        while (at < stop) {
+            const int64_t place = at % GROUP, count = stop - at < GROUP - place ? stop - at : GROUP - place;
+            const uint32_t *weights = weights_in_group + place;
+            sum += hash_of((uint32_t)(1 + GROUP + at / GROUP)) *
+                   job->weigh(job->data + offset * width, job->width, inner.stride * width, weights, count);
+            offset += count * inner.stride;
+            at += count;
+        }
     }
+    if (first_piece < end_piece)
+        job->sums[first_piece] = sum;
 }
 
 uint64_t checksum_of(const char *data, size_t width, Dim *dims, int ndim, Settings settings)
 {
+    if (width == 8) {
+        for (int i = ndim++; i > 0; i--)
+            dims[i] = (Dim){dims[i - 1].size, 2 * dims[i - 1].stride};
+        dims[0] = (Dim){2, 1};
+        width = 4;
+    }
     int kept = 0;
     int64_t elements = 1;
     for (int i = 0; i < ndim; i++) {
@@ -45,7 +74,7 @@ uint64_t checksum_of(const char *data, size_t width, Dim *dims, int ndim, Settin
     if (!kept)
         dims[kept++] = (Dim){1, 1};
 
-    Job job = {.data = data, .width = width, .dims = dims, .ndim = kept, .hash_run = settings.isa->hash_run};
+    Job job = {.data = data, .width = width, .dims = dims, .ndim = kept, .weigh = settings.isa->weigh};
     for (int piece = 0; piece <= PIECES; piece++)
         job.offsets[piece] = piece < PIECES ? elements / PIECES * piece : elements;
     share_out(hash_pieces, &job, job.offsets, PIECES, settings.threads);

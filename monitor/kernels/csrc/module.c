@@ -142,7 +142,7 @@ static PyObject *checksum(PyObject *self, PyObject *args)
     const Py_ssize_t ndim = PyTuple_Size(sizes);
     if (ndim > MAX_DIMS || ndim != PyTuple_Size(strides))
         return PyErr_Format(PyExc_ValueError, "a tensor has a stride for each size, and at most %d", MAX_DIMS);
-    Dim dims[MAX_DIMS];
+    Dim dims[MAX_DIMS + 1];
     int64_t elements = 1;
     for (Py_ssize_t i = 0; i < ndim; i++) {
         Dim *dim = &dims[ndim - 1 - i];
@@ -224,5 +224,6 @@ PyMODINIT_FUNC PyInit__moments(void)
         if (INSTRUCTION_SETS[i]->is_supported())
             chosen = INSTRUCTION_SETS[i];
     }
+    prepare_checksums();
     return PyModule_Create(&MODULE);
 }

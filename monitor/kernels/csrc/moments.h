@@ -48,15 +48,15 @@ typedef struct {
 /* Sums `count` adjacent elements; `count` is a multiple of the instruction set's `granule`. */
 typedef Sums (*BlockSummer)(const char *data, size_t count, Pivot pivot, double zero_below);
 
-/* The terms of a checksum that come from `count` elements of `width` bytes, numbered from `first` on. */
-typedef uint64_t (*RunHasher)(const char *data, size_t width, int64_t stride, int64_t first, int64_t count);
+/* The sum of `count` words of `width` bytes, which are `step` bytes apart, each times its weight. */
+typedef uint64_t (*Weigher)(const char *data, size_t width, int64_t step, const uint32_t *weights, int64_t count);
 
 typedef struct {
     const char *name;
     int (*is_supported)(void);
     size_t granule;
     BlockSummer summers[FLOAT64 + 1];
-    RunHasher hash_run;
+    Weigher weigh;
 } InstructionSet;
 
 extern const InstructionSet PORTABLE;
@@ -87,7 +87,8 @@ void copy_spans(const Span *spans, const int64_t *offsets, size_t count, int thr
 void measure_changes(const Span *spans, const int64_t *offsets, size_t count, const double *before,
                      Settings settings, Row *rows);
 
-/* checksum.c. Unlike a span's, these dimensions are in the order of the tensor's indices, innermost first. */
+/* checksum.c. Unlike a span's, the dimensions are in the order of the indices. They need room for one more. */
+void prepare_checksums(void);
 uint64_t checksum_of(const char *data, size_t width, Dim *dims, int ndim, Settings settings);
 
 /* threads.c */

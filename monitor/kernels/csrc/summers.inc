@@ -101,4 +101,4 @@ TARGET static inline Floats widen_halves(Words halves)
 #include "hasher.inc"
 
 #define INSTRUCTION_SET(name, is_supported) \
-    {name, is_supported, 2 * WIDTH / sizeof(float), {sum_float32, sum_bfloat16, sum_float16, sum_float64}, hash_run}
+    {name, is_supported, 2 * WIDTH / sizeof(float), {sum_float32, sum_bfloat16, sum_float16, sum_float64}, weigh}
