@@ -20,7 +20,7 @@ from monitor import ConfigError, RunError, TrainerMon, open_run, traced
 from monitor.cli.main import main
 from monitor.resources import read_resource
 from monitor.tracing.catalogue import Catalogue
-from tests.harness import MODELS, Function, assert_same_weights, build, data, mlp, sgd, train
+from tests.harness import MODELS, Function, assert_same_weights, build, data, mlp, run_python, sgd, train
 from tests.test_checksum import by_definition
 
 LEVELS = ["modules", "ops", "aten"]
@@ -452,6 +452,14 @@ def test_the_command_prints_the_tree(record, capsys):
     assert main(["trace", str(run.path), "--step", "7"]) == main(["trace", str(run.path), "--unstable"]) == 2
     (run.path / "rank0/attempt0/trace/000000001.arrow").write_bytes(b"cut")
     assert main(["trace", str(run.path)]) == 2 and "cannot be read" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_reader_that_stops_early_gets_no_traceback(record):
+    run = traced_run(record, nn.Sequential(*(nn.Linear(6, 6) for _ in range(200))))
+    piped = f'"{sys.executable}" -m monitor trace "{run.path}" | head -n 1'
+    result = run_python(["sh", "-c", piped])
+    assert result.stdout.startswith("Step 1, rank 0") and result.stderr == ""
 
 
 def faulty(kind, from_step=3):
