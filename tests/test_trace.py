@@ -147,6 +147,29 @@ def test_training_is_bit_identical(record, name, dtype, level, said):
     assert ours[2].run.traced_steps() == [0, 1] and not said()
 
 
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("Tensor.prod", lambda y: y.prod(1)),
+        ("linalg.svdvals", lambda y: y * torch.linalg.svdvals(y.detach()).sum()),
+        ("linalg.eigvalsh", lambda y: y * torch.linalg.eigvalsh((y + y.T).detach()).sum()),
+        ("linalg.matrix_norm", lambda y: y / torch.linalg.matrix_norm(y.detach(), 2)),
+    ],
+)
+def test_functions_that_a_dispatch_mode_would_change_keep_their_bits(record, name, function):
+    def build_model():
+        torch.manual_seed(0)
+        return Function(lambda self, x: function(self.fc(x)), fc=nn.Linear(16, 16))
+
+    def loss_of(model, step):
+        return model(2 * data(step, 16, 16)).sin().sum()
+
+    train(twin := build_model(), sgd(twin), 1, loss_of)
+    run = traced_run(record, model := build_model(), 1, loss_of, level="aten")
+    assert torch.equal(model.fc.weight.grad, twin.fc.weight.grad) and has_no_modes()
+    assert name in ops_of(run) and "aten.mm" in ops_of(run, module="fc", phase="backward")
+
+
 def test_a_frozen_encoder_keeps_its_fused_path(record):
     def run(attach):
         torch.manual_seed(0)

@@ -84,6 +84,9 @@ stepwise: [
   __rmod__,
 ]
 
+# Under a dispatch mode torch computes these, or their backward, by other formulas. At `level: aten` each is one record.
+opaque: [cond, cumprod, eigvals, eigvalsh, matrix_norm, matrix_rank, norm, nuclear_norm, prod, svdvals]
+
 # Calls made by the code of these modules are plumbing, whose buffers may be in flight. They are never recorded.
 hidden_callers: [
   monitor.collectives, monitor.kernels, monitor.loop, monitor.msprobe, monitor.probes, monitor.recording,

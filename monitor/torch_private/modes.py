@@ -65,7 +65,7 @@ def caller_beyond_trace(frame: FrameType) -> FrameType | None:
     if frame.f_globals is not _OPERATORS or not _module_of(frame.f_back).startswith("monitor.tracing."):
         return frame
     caller = frame.f_back
-    while caller is not None and _module_of(caller).startswith(("monitor.tracing.", *_DYNAMO_WRAPPERS)):
+    while caller is not None and _module_of(caller).startswith(("monitor.tracing.", "torch._ops", *_DYNAMO_WRAPPERS)):
         caller = caller.f_back
     return caller
 

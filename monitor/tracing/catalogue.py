@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import pkgutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -41,10 +41,19 @@ def _group_by_name() -> dict[str, str]:
 
 @cache
 def _listed_functions() -> dict[Any, str]:
+    return _functions_named(_group_by_name())
+
+
+@cache
+def opaque_functions() -> dict[Any, str]:
+    return _functions_named(listing()["opaque"])
+
+
+def _functions_named(names: Collection[str]) -> dict[Any, str]:
     found: dict[Any, str] = {}
     for label, path in listing()["namespaces"].items():
         namespace = pkgutil.resolve_name(path)
-        for name in (form for each in _group_by_name() for form in (each, f"{each}_")):
+        for name in (form for each in names for form in (each, f"{each}_")):
             if callable(function := getattr(namespace, name, None)):
                 found.setdefault(function, f"{label}.{name}")
     return found
@@ -65,7 +74,7 @@ class Catalogue(dict[Any, Operation | None]):
 
     def __init__(self, options: TraceOptions, notes: Notes) -> None:
         self._options, self._notes = options, notes
-        self._names = dict(_listed_functions())
+        self._names = _listed_functions() | opaque_functions()
         #: The owner, attribute and name of each added function that no mode would hear of.
         self.own_functions = list(self._resolve_added())
 

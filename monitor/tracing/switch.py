@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from monitor.torch_private import modes, never_compiled
-from monitor.tracing.catalogue import Catalogue, Operation
+from monitor.tracing.catalogue import Catalogue, Operation, opaque_functions
 
 Handler = Callable[[Operation, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
@@ -23,27 +23,54 @@ class _Relay:
         self._catalogue, self._handler = catalogue, handler
 
     @never_compiled
-    def _relay(self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+    def relay(self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         if (operation := self._catalogue[function]) is None:
             return function(*args, **kwargs) if kwargs else function(*args)
         return self._handler(operation, function, args, kwargs or {})
 
 
 class _FunctionMode(_Relay, TorchFunctionMode):
-    __torch_function__ = _Relay._relay
+    __torch_function__ = _Relay.relay
 
 
 class _DispatchMode(_Relay, modes.TorchDispatchMode):
     supports_higher_order_operators = True
-    __torch_dispatch__ = _Relay._relay
+    __torch_dispatch__ = _Relay.relay
+
+
+class _Shield(TorchFunctionMode):
+    """Keeps the dispatch mode away from the functions whose bits it would change."""
+
+    def __init__(self, mode: _DispatchMode) -> None:
+        super().__init__()
+        self._mode, self._opaque = mode, opaque_functions()
+
+    @never_compiled
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function not in self._opaque or not modes.place(self._mode, False):
+            return function(*args, **kwargs or {})
+        try:
+            result = self._mode.relay(function, types, args, kwargs)
+        finally:
+            modes.place(self._mode, True)
+        if isinstance(result, Tensor) and result.grad_fn is not None:
+            result.grad_fn.register_prehook(self._before_node)
+        return result
+
+    def _before_node(self, gradients: Any) -> None:
+        """Autograd puts the modes back after each node."""
+        modes.place(self._mode, False)
 
 
 class Switch:
     """At `level: modules` there is no mode, and this does nothing."""
 
     def __init__(self, level: str, catalogue: Catalogue, handler: Handler) -> None:
-        kind = {"ops": _FunctionMode, "aten": _DispatchMode}.get(level)
-        self._mode: Any = kind and kind(catalogue, handler)
+        self._modes: list[modes.Mode] = []
+        if level == "ops":
+            self._modes = [_FunctionMode(catalogue, handler)]
+        elif level == "aten":
+            self._modes = [mode := _DispatchMode(catalogue, handler), _Shield(mode)]
         self._is_on = self._is_owed = False
         self._pauses = 0
         self._fast_paths: list[tuple[nn.Module, bool]] = []
@@ -62,16 +89,16 @@ class Switch:
         if not self._pauses and self._is_on and (was_placed or self._is_owed):
             self.turn(True)
 
-    def lend(self) -> bool:
+    def lend(self) -> list[modes.Mode]:
         """For a backward pass: torch takes a function mode off while it handles a call, and `backward` is one."""
-        return not self._pauses and not self._place(True)
+        return [] if self._pauses else [mode for mode in self._modes if not modes.place(mode, True)]
 
-    def take_back(self, was_lent: bool) -> None:
-        if was_lent:
-            self._place(False)
+    def take_back(self, lent: list[modes.Mode]) -> None:
+        for mode in lent:
+            modes.place(mode, False)
 
     def enter_module(self, module: nn.Module) -> None:
-        if isinstance(module, _HAVE_FAST_PATHS) and not module.training and isinstance(self._mode, _FunctionMode):
+        if isinstance(module, _HAVE_FAST_PATHS) and not module.training:
             self._fast_paths.append((module, self.pause()))
 
     def leave_module(self, module: nn.Module) -> None:
@@ -79,4 +106,5 @@ class Switch:
             self.resume(self._fast_paths.pop()[1])
 
     def _place(self, is_on: bool) -> bool:
-        return self._mode is not None and modes.place(self._mode, is_on)
+        were_placed = [modes.place(mode, is_on) for mode in self._modes]
+        return any(were_placed)

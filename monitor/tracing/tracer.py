@@ -113,14 +113,14 @@ class Tracer:
         except Exception as error:
             self.notes.failure("the trace", error)
 
-    def before_backward(self, accumulates: bool) -> bool:
+    def before_backward(self, accumulates: bool) -> list[modes.Mode]:
         self._backward.start_pass()
         self._operations.start_pass()
         # A forward pass that is compiled whole calls no hook.
-        return (self.has_begun or accumulates) and self._has_begun_now() and self._switch.lend()
+        return self._switch.lend() if (self.has_begun or accumulates) and self._has_begun_now() else []
 
-    def after_backward(self, started: bool | None, roots: Sequence[Any], has_failed: bool) -> None:
-        self._switch.take_back(bool(started))
+    def after_backward(self, started: list[modes.Mode] | None, roots: Sequence[Any], has_failed: bool) -> None:
+        self._switch.take_back(started or [])
         if self._visits.innermost() is None:
             self._operations.end_pass(is_final=False)
 
