@@ -3,6 +3,7 @@
 import itertools
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -314,6 +315,18 @@ def test_steps_without_rows_are_compared_by_their_scalars(compare):
 
     result = compare(run(None), run(7))
     assert place(result) == (7, "forward", None) and "the loss is" in result["text"]
+
+
+def test_more_cores_keep_it_exact_and_a_missing_setup_is_not_called_the_same(compare):
+    a, b = run_gpt(), run_gpt()
+    setup = json.loads((path := Path(b, "rank0/attempt0/setup.json")).read_text())
+    path.write_text(json.dumps(setup | {"hardware.cpus": setup["hardware.cpus"] + 1}))
+    assert compare(a, b)["tolerance"] == 0
+    path.write_text(json.dumps(setup | {"hardware.cpu": "another"}))
+    assert compare(a, b)["tolerance"] == 1e-4
+    path.unlink()
+    text = compare(a, b)["text"]
+    assert "The second run has no stored setup" in text and "same" not in text
 
 
 def test_bad_input(record, capsys):

@@ -66,8 +66,8 @@ class Comparison:
 
     def in_words(self) -> str:
         lines = "\n".join(map(printable, [*self._verdict(), *self._unmatched()]))
-        setup = f"The setups differ:\n{setups.in_words(self.setup)}" if self.setup else "The setups are the same."
-        return f"{lines}\n\n{setup}"
+        heading = "The setups differ:\n" if self.setup else ""
+        return f"{lines}\n\n{heading}{setups.in_words(self.setup)}"
 
     def _verdict(self) -> Iterator[str]:
         steps = f"step{'s' * (len(self.steps) > 1)} {format_ranges(self.steps)}"

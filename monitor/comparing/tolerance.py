@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from monitor.notes import some_of
+from monitor.setups.runs import IS_PARTIAL
 from monitor.stats import Column
 
 #: Relative. Rounding adds up over a model's depth, so each is well above one rounding.
@@ -19,7 +20,7 @@ FIGURES = "count", "nans", "infs", "min", "max", "mean", "rms"
 FLOOR = 0.1
 #: Keys of a setup under which the same computation may round differently.
 _ROUNDING = "numerics.", "hardware.", "versions."
-_HARMLESS = "versions.trainermon", "versions.python", "hardware.memory", "hardware.cpu_count"
+_HARMLESS = "versions.trainermon", "versions.python", "hardware.cpus", "hardware.gpu_gib"
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ def choose(a: Mapping[str, Any], b: Mapping[str, Any], is_cut_alike: bool, asked
     if keys or not is_cut_alike:
         cause = f"the runs differ in {some_of(keys)}" if is_cut_alike else "the runs are spread over ranks differently"
         return Tolerance(BY_DTYPE[dtype], f"{cause}, and compute in {dtype}")
+    if a.get(IS_PARTIAL) or b.get(IS_PARTIAL):
+        return Tolerance(0, "no stored setups say that the runs round differently")
     return Tolerance(0, "the runs have the same precision, hardware, versions and ranks")
 
 
