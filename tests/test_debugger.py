@@ -1,8 +1,6 @@
 """msprobe's `PrecisionDebugger`. The real one is the oracle."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,7 +11,7 @@ from monitor import ConfigError, PrecisionDebugger, open_run
 from monitor.cli.main import main
 from tests import debugger_training as script
 from tests.harness import assert_same_weights, data, mlp, sgd, train
-from tests.test_msprobe import PEER, saved
+from tests.test_msprobe import run_under_both, saved
 
 FIGURES = "Max", "Min", "Mean", "Norm"
 
@@ -28,12 +26,7 @@ def forgotten():
 
 @pytest.fixture(scope="module")
 def dumps(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("dumps")
-    for package in ("msprobe", "monitor"):
-        result = subprocess.run([sys.executable, script.__file__, package], cwd=folder, env=PEER, capture_output=True)
-        assert result.returncode == 0, result.stderr.decode()[-3000:]
-    assert result.stderr.decode() == ""
-    return folder
+    return run_under_both(script, tmp_path_factory.mktemp("dumps"))
 
 
 def read(folder, name="dump.json", step=1):

@@ -51,14 +51,17 @@ def lines(folder, table):
     ]
 
 
-@pytest.fixture(scope="module")
-def outputs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("msprobe")
+def run_under_both(script, folder):
     for package in ("msprobe", "monitor"):
         result = subprocess.run([sys.executable, script.__file__, package], cwd=folder, env=PEER, capture_output=True)
         assert result.returncode == 0, result.stderr.decode()[-3000:]
     assert result.stderr.decode() == ""
     return folder
+
+
+@pytest.fixture(scope="module")
+def outputs(tmp_path_factory):
+    return run_under_both(script, tmp_path_factory.mktemp("msprobe"))
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from monitor import setups
 from monitor.analysis.run import Run
@@ -27,11 +28,12 @@ def compare(a: Run, b: Run, asked: float | str | None = None) -> Comparison:
     is_cut_alike = sizes[0] == sizes[1] and (sizes[0] == 1 or all(ours[key] == theirs[key] for key in cuts))
     result = Comparison(tolerance.choose(ours, theirs, is_cut_alike, asked), setups.diff(ours, theirs))
     found = _first_in_rows(runs, is_cut_alike, result) if all(sizes) else None
-    for step in sorted(set(a.traced_steps()) & set(b.traced_steps())):
+    traces_a, traces_b = map(_traces_by_step, runs)
+    for step in sorted(traces_a.keys() & traces_b.keys()):
         if found is not None and found.step < step:
             break
         result.traced_steps.append(step)
-        if differences := list(_in_traces(runs, step, is_cut_alike, result)):
+        if differences := list(_in_traces(traces_a[step], traces_b[step], step, is_cut_alike, result)):
             # A rank that was handed a difference is not where it began.
             found = min(differences, key=lambda each: (_PHASES.index(each.phase), bool(each.inputs_differ)))
     if not result.compared:
@@ -49,8 +51,17 @@ def _first_in_rows(runs: Sequence[Run], is_cut_alike: bool, result: Comparison) 
     return None
 
 
-def _in_traces(runs: Sequence[Run], step: int, is_cut_alike: bool, result: Comparison) -> Iterator[FirstDifference]:
-    a, b = ({rank: folder for (at, rank), folder in run.find_traces().items() if at == step} for run in runs)
+def _traces_by_step(run: Run) -> dict[int, dict[int, Path]]:
+    """And then by rank."""
+    found: dict[int, dict[int, Path]] = {}
+    for (step, rank), attempt in run.find_traces().items():
+        found.setdefault(step, {})[rank] = attempt
+    return found
+
+
+def _in_traces(
+    a: dict[int, Path], b: dict[int, Path], step: int, is_cut_alike: bool, result: Comparison
+) -> Iterator[FirstDifference]:
     for rank in sorted(a.keys() & b.keys()) if is_cut_alike else [None]:
         ours, theirs = ([Trace(side[each], step, each) for each in side if rank in (None, each)] for side in (a, b))
         if found := TraceComparison(ours, theirs, rank, result).first():

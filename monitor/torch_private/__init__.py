@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.tensorboard.writer import FileWriter, SummaryWriter
 
 from monitor.patching import wrapped
+from monitor.torch_private.arguments import of_current_call
 
 Wrap = Callable[[Any], Any]
 MakeKernel = Callable[[Any, Callable[..., Any], Mapping[int, Any]], Callable[..., Any]]
@@ -142,11 +143,7 @@ def keywords_of_current_call() -> dict[str, Any]:
 
     torch gives them only to hooks on the module itself, and those would be saved and copied with it.
     """
-    frame: Any = sys._getframe(1)
-    while frame.f_globals is not module_internals.__dict__:
-        frame = frame.f_back
-    keywords: dict[str, Any] = frame.f_locals["kwargs"]
-    return keywords
+    return of_current_call()[1]
 
 
 def is_called_recursively(module: nn.Module) -> bool:
