@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import board, collectives, kernel, memory, overhead, scale, trace
+from benchmarks import board, collectives, estimates, kernel, memory, overhead, scale, trace
 from monitor import TrainerMon
 
 PARTS = {
@@ -20,6 +20,7 @@ PARTS = {
     "ranks": collectives.report_steps,
     "scale": scale.report,
     "board": board.report,
+    "estimates": estimates.report,
 }
 
 

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from benchmarks import estimates
 from benchmarks.arm import CONFIGS, PEER_CONFIG
 from benchmarks.kernel import peer_statistics
 from benchmarks.tables import heading, row, spread, verdict
@@ -150,7 +151,7 @@ def report_steps(arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {"kernel": report_kernel, "steps": report_steps}
+    parts = {"kernel": report_kernel, "steps": report_steps, "estimates": estimates.report_cuda}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))
     parser.add_argument("--peer", type=Path, help="the folder that msprobe is installed in (default: leave it out)")

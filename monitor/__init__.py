@@ -15,6 +15,12 @@ if TYPE_CHECKING:
     from monitor.analysis.run import Run, open_run
     from monitor.comm_debug import CommDebugMode
     from monitor.config import Config, ConfigError
+    from monitor.memory.errors import EstimateError
+    from monitor.memory.estimate import estimate_memory
+    from monitor.memory.experts import MixtureOfExperts
+    from monitor.memory.hooks import MemEvalHook, hook_runner
+    from monitor.memory.plans import Plan
+    from monitor.memory.results import MemoryEstimate
     from monitor.msprobe.debugger import PrecisionDebugger, seed_all
     from monitor.msprobe.v2 import TrainerMonitorV2
     from monitor.probes import probe
@@ -32,12 +38,17 @@ _HOMES = {
     "CommDebugMode": "comm_debug",
     "Config": "config",
     "ConfigError": "config",
+    "EstimateError": "memory.errors",
     "Finding": "rules",
     "Frame": "records",
     "IncompleteWarning": "store",
     "Key": "records",
+    "MemEvalHook": "memory.hooks",
+    "MemoryEstimate": "memory.results",
+    "MixtureOfExperts": "memory.experts",
     "ModuleTracker": "tracker",
     "Moments": "stats",
+    "Plan": "memory.plans",
     "PrecisionDebugger": "msprobe.debugger",
     "Rule": "rules",
     "Run": "analysis.run",
@@ -45,6 +56,8 @@ _HOMES = {
     "TrainerMon": "trainer",
     "TrainerMonitorV2": "msprobe.v2",
     "TrainingStopped": "alerts",
+    "estimate_memory": "memory.estimate",
+    "hook_runner": "memory.hooks",
     "open_run": "analysis.run",
     "probe": "probes",
     "rule": "rules",
@@ -59,12 +72,17 @@ __all__ = [
     "CommDebugMode",
     "Config",
     "ConfigError",
+    "EstimateError",
     "Finding",
     "Frame",
     "IncompleteWarning",
     "Key",
+    "MemEvalHook",
+    "MemoryEstimate",
+    "MixtureOfExperts",
     "ModuleTracker",
     "Moments",
+    "Plan",
     "PrecisionDebugger",
     "Rule",
     "Run",
@@ -72,6 +90,8 @@ __all__ = [
     "TrainerMon",
     "TrainerMonitorV2",
     "TrainingStopped",
+    "estimate_memory",
+    "hook_runner",
     "open_run",
     "probe",
     "rule",

@@ -22,6 +22,7 @@ COMMANDS = {
     "trace": "print a traced step as a tree of modules and operations",
     "compare": "find the first step, module and operation at which two runs differ",
     "diff": "list how two runs, launch scripts or config files were set up differently",
+    "memory": "estimate a job's peak memory before launching it, and say whether it fits",
     "report": "write a run's dashboards as one HTML file that opens offline",
     "comm": "list a run's collectives by module and call site",
     "export": "write a run's statistics, scalars or collectives as Parquet or CSV",

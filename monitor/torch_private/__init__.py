@@ -6,7 +6,8 @@ import operator
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from types import FrameType
+from traceback import walk_tb
+from types import FrameType, TracebackType
 from typing import Any, TypeVar
 
 import torch
@@ -156,6 +157,11 @@ def is_in_module_call() -> bool:
     while frame is not None and frame.f_code is not _MODULE_CALL_CODE:
         frame = frame.f_back
     return frame is not None
+
+
+def modules_in(trace: TracebackType | None) -> list[nn.Module]:
+    """Those whose calls an exception has passed through, outermost first."""
+    return [frame.f_locals["self"] for frame, _ in walk_tb(trace) if frame.f_code is _MODULE_CALL_CODE]
 
 
 def top_frame_of(thread_id: int) -> FrameType | None:

@@ -1,0 +1,68 @@
+"""An estimate as text."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from monitor.memory.results import MemoryEstimate, Peak
+from monitor.notes import printable
+from monitor.sizes import size_in_words
+
+SHOWN_MODULES = 8
+
+
+def in_words(estimate: MemoryEstimate, verdict: Sequence[str] = ()) -> str:
+    stage = f" of stage {highest_stage(estimate)}" * (len(estimate.stages) > 1)
+    parts = [
+        [f"The peak{stage} is {size_in_words(estimate.peak_bytes)}, in {estimate.moment}."],
+        _categories(estimate),
+        _modules(estimate.by_module),
+        _stages(estimate.stages) if stage else [],
+        verdict,
+        [line for note in estimate.notes for line in textwrap.wrap(f"- {note}", 110, subsequent_indent="  ")],
+    ]
+    return "\n\n".join("\n".join(map(printable, lines)) for lines in parts if lines)
+
+
+def highest_stage(estimate: MemoryEstimate) -> int:
+    return [each.peak_bytes for each in estimate.stages].index(estimate.peak_bytes)
+
+
+def table(rows: Iterable[Sequence[str]], left: Sequence[int] = (0,)) -> list[str]:
+    """The columns in `left` are text, and the others figures."""
+    cells = list(rows)
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  ".join(cell.ljust(widths[i]) if i in left else cell.rjust(widths[i]) for i, cell in enumerate(row)).rstrip()
+        for row in cells
+    ]
+
+
+def _categories(peak: Peak) -> list[str]:
+    rows = [
+        (name.replace("_", " "), size_in_words(size), f"{size / peak.peak_bytes:.0%}", size_in_words(most))
+        for (name, size), most in zip(peak.by_category.items(), peak.most_by_category.values(), strict=True)
+    ]
+    return table([("category", "at the peak", "share", "most at any time"), *rows])
+
+
+def _modules(by_module: Mapping[str, int]) -> list[str]:
+    """Like modules of different layers are added up."""
+    alike: dict[str, list[str]] = defaultdict(list)
+    for name in by_module:
+        alike[re.sub(r"(?<![^.])\d+(?![^.])", "*", name)].append(name)
+    sizes = Counter(
+        {f"{glob} ({len(names)})" if names[1:] else names[0]: sum(map(by_module.__getitem__, names)) for glob, names in alike.items()}
+    )
+    shown = sizes.most_common(SHOWN_MODULES)
+    if rest := sizes.total() - sum(size for _, size in shown):
+        shown.append(("all others", rest))
+    return table([("module, without its children", "at the peak"), *((name, size_in_words(size)) for name, size in shown)])
+
+
+def _stages(stages: Sequence[Peak]) -> list[str]:
+    rows = [(str(index), size_in_words(each.peak_bytes), str(each.moment)) for index, each in enumerate(stages)]
+    return table([("stage", "peak", "in"), *rows], left=(0, 2))

@@ -1,0 +1,91 @@
+"""Tensor parallelism and FSDP2, by torch's own code over the fake process group."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.experimental import implicit_replication
+from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
+
+from monitor import torch_private
+from monitor.memory.errors import EstimateError
+from monitor.memory.evaluator import modules_matching
+from monitor.memory.plans import Plan
+from monitor.notes import quoted
+from monitor.torch_private import fakes
+
+#: By the names that Hugging Face's plans use.
+_STYLES = {
+    "colwise": ColwiseParallel,
+    "rowwise": RowwiseParallel,
+    "colwise_gather_output": lambda: ColwiseParallel(output_layouts=Replicate()),
+    "rowwise_split_input": lambda: RowwiseParallel(input_layouts=Replicate()),
+}
+_STYLES |= {"colwise_rep": _STYLES["colwise_gather_output"], "rowwise_rep": _STYLES["rowwise_split_input"]}
+_STYLES["embedding_rowwise"] = _STYLES["rowwise_split_input"]
+#: Hugging Face's word for a module that stays whole.
+_WHOLE = "replicated_with_grad_allreduce"
+
+
+def make_mesh(plan: Plan) -> DeviceMesh:
+    shards = plan.shard_over or plan.data_parallel
+    sizes = plan.data_parallel // shards, shards, plan.tensor_parallel
+    with torch_private.hidden_from_modes():
+        return init_device_mesh("cpu", sizes, mesh_dim_names=("replicate", "shard", "tensor"))
+
+
+def split_tensors(model: Any, modules: Mapping[str, nn.Module], plan: Plan, mesh: DeviceMesh) -> None:
+    styles = plan.tensor_plan or _own_plan(model, plan.tensor_parallel)
+    with torch_private.hidden_from_modes():
+        ranks = mesh["tensor"]
+    for glob, style in styles.items():
+        if not isinstance(style, ParallelStyle) and style not in (*_STYLES, _WHOLE):
+            raise EstimateError(
+                f"tensor_plan: {quoted(style)}, for {quoted(glob)}, is not a style that can be traced. Give a "
+                f"tensor_plan of ParallelStyle objects, or of {', '.join(list(_STYLES)[:4])}."
+            )
+        if style != _WHOLE:
+            for module in modules_matching(modules, glob).values():
+                parallelize_module(module, ranks, style if isinstance(style, ParallelStyle) else _STYLES[style]())
+
+
+def allow_mixed_weights(stack: ExitStack) -> None:
+    """Split weights lie beside whole ones, which a step that was written for one device does not expect."""
+
+    def of_pieces(total_norm: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda tensors, *args: total_norm(list(map(torch_private.local_values, tensors)), *args)
+
+    stack.enter_context(implicit_replication())
+    stack.enter_context(fakes.wrap_total_norm(of_pieces))
+    # It scales in place.
+    stack.enter_context(torch_private.wrap_gradient_clipping(lambda _: lambda *args: None))
+
+
+def shard(model: nn.Module, layers: Mapping[str, nn.Module], plan: Plan, mesh: DeviceMesh) -> None:
+    with torch_private.hidden_from_modes():
+        ranks = mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"]
+    precision = MixedPrecisionPolicy(plan.autocast, plan.autocast and torch.float32)
+    # In a pipeline, resharding would have every micro-batch gather the weights twice.
+    reshards = plan.zero == 3 and plan.pipeline_parallel == 1
+    for layer in layers.values():
+        fully_shard(layer, mesh=ranks, mp_policy=precision, reshard_after_forward=reshards)
+    fully_shard(model, mesh=ranks, mp_policy=precision, reshard_after_forward=False)
+
+
+def _own_plan(model: Any, ranks: int) -> dict[str, str]:
+    if not (styles := dict(getattr(model, "tp_plan", None) or {})):
+        raise EstimateError(
+            "Tensor parallelism needs to know what to split. Give a tensor_plan, such as "
+            '{"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}.'
+        )
+    for name in ("num_attention_heads", "num_key_value_heads"):
+        if (heads := getattr(model.config, name, None) or ranks) % ranks:
+            raise EstimateError(f"tensor_parallel ({ranks}) should divide the model's {name} ({heads}).")
+    return styles

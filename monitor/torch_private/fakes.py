@@ -1,0 +1,159 @@
+"""Fake tensors and the fake process group, and what must be changed for them to take the paths of real ones."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils import _device, _foreach_utils
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from monitor.patching import wrapped
+from monitor.torch_private import Wrap
+
+__all__ = ["FakeTensor", "tree_leaves", "tree_map_only"]
+
+#: What an operator raises if its result, or the result's shape, depends on values.
+NEEDS_VALUES = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
+_CPU = torch.device("cpu")
+
+
+class Fakes:
+    """Its mode is on only while it works out a result. Under the mode, DTensor and FSDP2 would think they are compiled."""
+
+    def __init__(self) -> None:
+        self._mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self._mode.cache_enabled = False
+
+    def wrap(self, meta: Tensor, device: torch.device = _CPU) -> Tensor:
+        return FakeTensor(self._mode, meta, device)
+
+    def run(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        with self._mode:
+            return operator(*args, **kwargs)
+
+    def run_on_meta(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        """For views, which are the same on every device. New tensors come back unwrapped."""
+        with fake_tensor.in_kernel_invocation_manager(self._mode):
+            return operator(*args, **kwargs)
+
+
+def storage_id(tensor: Tensor) -> int:
+    return torch._C._storage_id(tensor)
+
+
+def id_of_storage(storage: torch.UntypedStorage) -> int:
+    return int(storage._cdata)
+
+
+def inner_tensors(tensor: Tensor) -> list[Tensor]:
+    """What holds the memory of a subclass that wraps other tensors, such as DTensor."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [inner for part in parts if isinstance(part, Tensor) for inner in inner_tensors(part)]
+
+
+def written_positions(operator: Any) -> list[tuple[int, str]]:
+    arguments = enumerate(operator._schema.arguments)
+    return [(position, each.name) for position, each in arguments if each.alias_info and each.alias_info.is_write]
+
+
+def finished_collective(operator: Any, args: tuple[Any, ...]) -> Any:
+    """What a c10d operator returns: its first argument and a handle, a handle alone, or nothing."""
+    work = torch._C._distributed_c10d.FakeWork().boxed()  # type: ignore[attr-defined]
+    return (None, work, (args[0], work))[len(operator._schema.returns)]
+
+
+@contextmanager
+def as_plain_tensors() -> Iterator[None]:
+    """Optimizers and clipping take their list-wise paths only for the types in these lists."""
+    from torch.optim.optimizer import _foreach_supported_types
+
+    with ExitStack() as stack:
+        for types in (_foreach_supported_types, _foreach_utils._foreach_supported_types):
+            types.append(FakeTensor)
+            stack.callback(types.remove, FakeTensor)
+        # It logs a traceback for each operator that fails, which the estimate's own error explains.
+        stack.callback(fake_tensor.log.setLevel, fake_tensor.log.level)
+        fake_tensor.log.setLevel(logging.CRITICAL)
+        yield
+
+
+def wrap_foreach_devices(wrap: Wrap) -> AbstractContextManager[None]:
+    """The device types on which an optimizer works on all parameters at once by default."""
+    return wrapped(sys.modules["torch.optim.optimizer"], "_get_foreach_kernels_supported_devices", wrap)
+
+
+def wrap_total_norm(wrap: Wrap) -> AbstractContextManager[None]:
+    """The first half of `clip_grad_norm_`."""
+    return wrapped(torch.nn.utils.clip_grad, "_get_total_norm", wrap)
+
+
+def wrap_default_device(wrap: Wrap) -> AbstractContextManager[None]:
+    """The constructor behind `with torch.device(...)`."""
+    return wrapped(_device.DeviceContext, "__init__", wrap)
+
+
+def wrap_shape_propagation(wrap: Wrap) -> AbstractContextManager[None]:
+    """DTensor learns a result's shape by running the operator on fake tensors of the whole size."""
+    from torch.distributed.tensor._sharding_prop import ShardingPropagator
+
+    return wrapped(ShardingPropagator, "_propagate_tensor_meta_non_cached", wrap)
+
+
+def convolution_backend(image: Tensor, weight: Tensor, options: Any) -> str:
+    """Such as `Mkldnn` or `Slow2d`. `options` are those of `aten.convolution`, from the stride on."""
+    return str(torch._C._select_conv_backend(image, weight, None, *options).name)
+
+
+def has_kernel(operator: Any, key: str) -> bool:
+    name = operator.name()  # some overloads are TorchScript's alone
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+@contextmanager
+def kernels(key: str, by_operator: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for operator, kernel in by_operator.items():
+                library.impl(operator, kernel, key)
+        yield
+    finally:
+        library._destroy()
+
+
+def as_composed(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs torch's own definition of an operator that is made of others."""
+    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def below_autocast() -> AbstractContextManager[None]:
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU))
+
+
+@contextmanager
+def fake_process_group(ranks: int) -> Iterator[None]:
+    """This process is rank 0. In an uneven split, that has the largest piece."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    # torch would go on putting `[rank0]` before every traceback.
+    excepthook = sys.excepthook
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    try:
+        yield
+    finally:
+        sys.excepthook = excepthook
+        if dist.is_initialized():
+            dist.destroy_process_group()
