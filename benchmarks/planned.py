@@ -98,7 +98,9 @@ def _build_stage(plan: Plan, case: Case, mesh: Any) -> tuple[Any, torch.optim.Op
     model, optimizer = _build(plan, case, mesh, Stage(case.make_model(), index, stages))
     stage = pipelining.PipelineStage(model, index, stages, torch.device("cpu"), group=mesh["stage"].get_group())
     kind = pipelining.ScheduleGPipe if plan.schedule == "gpipe" else pipelining.Schedule1F1B
-    return kind(stage, plan.micro_batches, lambda out, ids: F.cross_entropy(out.flatten(0, 1), ids.flatten())), optimizer
+    return kind(
+        stage, plan.micro_batches, lambda out, ids: F.cross_entropy(out.flatten(0, 1), ids.flatten())
+    ), optimizer
 
 
 def _step_of_pipeline(plan: Plan, case: Case, mesh: Any, schedule: Any, optimizer: torch.optim.Optimizer) -> None:

@@ -23,3 +23,16 @@ def parse_size(text: str) -> int:
     number, prefix, binary, suffix = match.groups()
     base = 1000 if suffix and not binary else 1024
     return int(float(number) * base ** (1 + "kmgt".index(prefix.lower()) if prefix else 0))
+
+
+def module_of(parameter: str) -> str:
+    return parameter.rpartition(".")[0] or ROOT
+
+
+def by_like_modules(sizes: Mapping[str, int]) -> Counter[str]:
+    """Adds up the same module of every layer, under a name such as `blocks.*.up (12)`."""
+    alike: dict[str, list[str]] = defaultdict(list)
+    for name in sizes:
+        alike[re.sub(r"(?<![^.])\d+(?![^.])", "*", name)].append(name)
+    labels = {f"{glob} ({len(names)})" if names[1:] else names[0]: names for glob, names in alike.items()}
+    return Counter({label: sum(sizes[name] for name in names) for label, names in labels.items()})

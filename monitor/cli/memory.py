@@ -34,7 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device-memory", type=_size, metavar="SIZE", help="such as 80GiB; exit 1 if the job does not fit")
     add("--no-advice", action="store_true", help="give the verdict without tracing other batches and plans")
     add("--micro-batch", **count, help="for a file, passed to a function that takes micro_batch")
-    add("--device", **word, choices=["cuda", "cpu"], help="whose kernels to assume (default: cuda, or as the file asks)")
+    add(
+        "--device", **word, choices=["cuda", "cpu"], help="whose kernels to assume (default: cuda, or as the file asks)"
+    )
     add("--hook", action="append", default=[], metavar="NAME", help="such as mixture-of-experts; may be repeated")
     add("--step", default="train_step", metavar="NAME", help="the file's step function (default: train_step)")
     add_json(parser)
@@ -123,11 +125,15 @@ def _judge(arguments: argparse.Namespace) -> _Verdict:
         if sys.stderr.isatty():
             print(f"Trace {estimate.cache_info().misses}...", end="\r", file=sys.stderr)
         device = arguments.device or (None if is_script else "cuda")
-        return estimate_memory(*subject.functions(setting.micro_batch), setting.plan, hooks=arguments.hook, device=device)
+        return estimate_memory(
+            *subject.functions(setting.micro_batch), setting.plan, hooks=arguments.hook, device=device
+        )
 
     setting, limit = Setting(plan, arguments.micro_batch or subject.micro_batch), arguments.device_memory
     found = estimate(setting)
-    batch = [] if setting.micro_batch is None else [f"The micro-batch is {setting.micro_batch:,}. {subject.note}".strip()]
+    batch = (
+        [] if setting.micro_batch is None else [f"The micro-batch is {setting.micro_batch:,}. {subject.note}".strip()]
+    )
     verdict = _Verdict(replace(found, notes=(*batch, *found.notes)), limit)
     if limit is None or arguments.no_advice:
         return verdict
@@ -166,11 +172,15 @@ def _config(arguments: argparse.Namespace) -> Subject:
 
     path, dtype = Path(arguments.model), getattr(torch, _TYPES[arguments.weights or "fp32"])
     path = path / "config.json" if path.is_dir() else path
-    return from_hugging_face(path, arguments.sequence_length, arguments.optimizer or "adamw", dtype, arguments.attention)
+    return from_hugging_face(
+        path, arguments.sequence_length, arguments.optimizer or "adamw", dtype, arguments.attention
+    )
 
 
 def _as_json(verdict: _Verdict) -> dict[str, Any]:
-    changes = verdict.changes and [{"change": c.what, "cost": c.cost, "peak_bytes": c.peak_bytes} for c in verdict.changes]
+    changes = verdict.changes and [
+        {"change": c.what, "cost": c.cost, "peak_bytes": c.peak_bytes} for c in verdict.changes
+    ]
     advice = {"largest_micro_batch": verdict.largest, "changes": changes}
     return {"fits": verdict.fits, "device_bytes": verdict.limit, **advice, **verdict.estimate.as_json()}
 
@@ -191,7 +201,9 @@ def _in_words(verdict: _Verdict) -> list[str]:
     if verdict.largest is None:
         lines.append("To learn the largest micro-batch, let the step take an argument micro_batch.")
     else:
-        lines.append(f"The largest micro-batch that fits is {verdict.largest:,}." if verdict.largest else "No micro-batch fits.")
+        lines.append(
+            f"The largest micro-batch that fits is {verdict.largest:,}." if verdict.largest else "No micro-batch fits."
+        )
     if verdict.changes:
         rows = [(each.what, each.cost, size_in_words(each.peak_bytes)) for each in verdict.changes]
         lines += ["", *table([("to make it fit, do all of these", "at the cost of", "peak"), *rows], left=(0, 1))]

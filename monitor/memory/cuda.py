@@ -47,7 +47,9 @@ class CudaOnCpu(TorchFunctionMode):
         stack.enter_context(torch_private.wrap_backward_engine(self._wrap_backward))
         composed = {_ATEN.dropout.default: self._dropout, _ATEN.scaled_dot_product_attention.default: self._attention}
         stack.enter_context(fakes.kernels("AutogradCPU", composed))
-        stack.enter_context(fakes.kernels("AutocastCPU", {each: partial(self._widened, each) for each in _float32_ops()}))
+        stack.enter_context(
+            fakes.kernels("AutocastCPU", {each: partial(self._widened, each) for each in _float32_ops()})
+        )
         stack.enter_context(self)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -119,5 +121,11 @@ def _is_narrow(value: Any) -> bool:
 
 def _float32_ops() -> list[Any]:
     names = read_resource("yaml", "cuda_autocast.yaml")["float32"]
-    overloads = [getattr(packet, name) for packet in (getattr(_ATEN, each) for each in names) for name in packet.overloads()]
-    return [each for each in overloads if fakes.has_kernel(each, "AutocastCUDA") and not fakes.has_kernel(each, "AutocastCPU")]
+    overloads = [
+        getattr(packet, name) for packet in (getattr(_ATEN, each) for each in names) for name in packet.overloads()
+    ]
+    return [
+        each
+        for each in overloads
+        if fakes.has_kernel(each, "AutocastCUDA") and not fakes.has_kernel(each, "AutocastCPU")
+    ]

@@ -45,7 +45,9 @@ class Job:
     @property
     def is_compiled(self) -> bool:
         layers = (layer for each in self.census.modules.values() for layer in (*each.wrappers, each.item))
-        return any(hasattr(each, torch_private.COMPILED_CHILD) or torch_private.is_compiled_in_place(each) for each in layers)
+        return any(
+            hasattr(each, torch_private.COMPILED_CHILD) or torch_private.is_compiled_in_place(each) for each in layers
+        )
 
     def count(self) -> None:
         self.census = Census(self.models)
@@ -167,7 +169,9 @@ class Job:
         self.count()
         now = {name: each.item.parameter for each in self.census.parameters.values() for name in each.names}
         for group, members in zip(self._groups(), trained, strict=True):
-            parts = (now[name] if isinstance(name, str) else name for each in members for name in tied.get(each, [each]))
+            parts = (
+                now[name] if isinstance(name, str) else name for each in members for name in tied.get(each, [each])
+            )
             group["params"] = list({id(each): each for each in parts}.values())
         for optimizer in self.optimizers:
             _restart(optimizer)

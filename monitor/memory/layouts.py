@@ -66,7 +66,9 @@ class Layout(NamedTuple):
         return Layout(tensor.shape, tensor.stride(), offset, tensor.dtype, size, device)
 
     def over(self, storage: torch.UntypedStorage) -> Tensor:
-        return torch.empty(0, dtype=self.dtype, device=storage.device).set_(storage, self.offset, self.shape, self.stride)
+        return torch.empty(0, dtype=self.dtype, device=storage.device).set_(
+            storage, self.offset, self.shape, self.stride
+        )
 
 
 class _Argument(NamedTuple):

@@ -30,7 +30,10 @@ class Ledger:
 
     def take(self, storage: torch.UntypedStorage, module: str, category: str = "", parameter: str = "") -> Block:
         """At the tick that is about to be added."""
-        key, block = fakes.id_of_storage(storage), Block(storage.nbytes(), len(self.moments), module, category, parameter)
+        key, block = (
+            fakes.id_of_storage(storage),
+            Block(storage.nbytes(), len(self.moments), module, category, parameter),
+        )
         self._blocks.append(block)
         self._held[key] = block, weakref.ref(storage, partial(self._free, key))
         return block
@@ -91,5 +94,3 @@ class Ledger:
     def _free(self, key: int, reference: object) -> None:
         self._held.pop(key)[0].died = len(self.moments)
         self._on_free(key)
-
-

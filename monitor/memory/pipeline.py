@@ -65,7 +65,9 @@ class _Passes:
             raise EstimateError("A pipeline needs a train_step that calls backward.")
         first, last = backward[0], backward[-1] + 1
         if any(each.phase == "forward" for each in moments[first:]):
-            raise EstimateError("In a pipeline, train_step should run one micro-batch. micro_batches gives their number.")
+            raise EstimateError(
+                "In a pipeline, train_step should run one micro-batch. micro_batches gives their number."
+            )
         self._entered: dict[str, int] = {}
         for tick, moment in enumerate(moments[:first]):
             for name in moment.path:
@@ -92,7 +94,9 @@ class _Passes:
     def stages_of(self, block: Block, weights: Mapping[str, Weight]) -> set[int]:
         if block.parameter in weights:
             return set(map(self.stage_of, weights[block.parameter].modules))
-        found = {stage for ticks in (self.forward, self.backward) for stage, each in enumerate(ticks) if block.born in each}
+        found = {
+            stage for ticks in (self.forward, self.backward) for stage, each in enumerate(ticks) if block.born in each
+        }
         return found or {self.stage_of(block.module)}
 
 

@@ -55,12 +55,17 @@ def _modules(by_module: Mapping[str, int]) -> list[str]:
     for name in by_module:
         alike[re.sub(r"(?<![^.])\d+(?![^.])", "*", name)].append(name)
     sizes = Counter(
-        {f"{glob} ({len(names)})" if names[1:] else names[0]: sum(map(by_module.__getitem__, names)) for glob, names in alike.items()}
+        {
+            f"{glob} ({len(names)})" if names[1:] else names[0]: sum(map(by_module.__getitem__, names))
+            for glob, names in alike.items()
+        }
     )
     shown = sizes.most_common(SHOWN_MODULES)
     if rest := sizes.total() - sum(size for _, size in shown):
         shown.append(("all others", rest))
-    return table([("module, without its children", "at the peak"), *((name, size_in_words(size)) for name, size in shown)])
+    return table(
+        [("module, without its children", "at the peak"), *((name, size_in_words(size)) for name, size in shown)]
+    )
 
 
 def _stages(stages: Sequence[Peak]) -> list[str]:

@@ -74,9 +74,10 @@ def shard(model: nn.Module, layers: Mapping[str, nn.Module], plan: Plan, mesh: D
     precision = MixedPrecisionPolicy(plan.autocast, plan.autocast and torch.float32)
     # In a pipeline, resharding would have every micro-batch gather the weights twice.
     reshards = plan.zero == 3 and plan.pipeline_parallel == 1
-    for layer in layers.values():
-        fully_shard(layer, mesh=ranks, mp_policy=precision, reshard_after_forward=reshards)
-    fully_shard(model, mesh=ranks, mp_policy=precision, reshard_after_forward=False)
+    with fakes.only_first_shard():
+        for layer in layers.values():
+            fully_shard(layer, mesh=ranks, mp_policy=precision, reshard_after_forward=reshards)
+        fully_shard(model, mesh=ranks, mp_policy=precision, reshard_after_forward=False)
 
 
 def _own_plan(model: Any, ranks: int) -> dict[str, str]:

@@ -52,12 +52,16 @@ def from_script(path: Path, name: str, step_name: str) -> Subject:
     defaults = [each.default if type(each.default) is int else 1 for each in parameters if each is not None]
 
     def for_batch(size: int | None) -> Any:
-        return tuple(partial(each, micro_batch=size) if takes else each for each, takes in zip(pair, parameters, strict=True))
+        return tuple(
+            partial(each, micro_batch=size) if takes else each for each, takes in zip(pair, parameters, strict=True)
+        )
 
     return Subject(for_batch, defaults[0] if defaults else None)
 
 
-def from_hugging_face(path: Path, sequence: int | None, optimizer: str, dtype: torch.dtype, attention: str | None) -> Subject:
+def from_hugging_face(
+    path: Path, sequence: int | None, optimizer: str, dtype: torch.dtype, attention: str | None
+) -> Subject:
     try:
         import transformers
     except ImportError:

@@ -73,7 +73,9 @@ class Values:
         """`call` is the operation's arguments and keywords, and `made` its new tensors."""
         changed = [each for each in _written(traits, *call) if type(each) is FakeTensor] if traits.written else []
         is_read = traits.name not in _SHAPED_LIKE
-        if not (is_read and not all(self.has(each, True) for each in inputs)) and _is_computable(traits, made + changed):
+        if not (is_read and not all(self.has(each, True) for each in inputs)) and _is_computable(
+            traits, made + changed
+        ):
             operands = _each_tensor(call, partial(self._operand, is_read=is_read))
             sources = [found[0] for each in inputs if is_read and (found := self.known.get(fakes.storage_id(each)))]
             if (depth := 1 + max((each.depth for each in sources), default=0)) <= MAX_CHAIN:

@@ -111,6 +111,16 @@ def wrap_shape_propagation(wrap: Wrap) -> AbstractContextManager[None]:
     return wrapped(ShardingPropagator, "_propagate_tensor_meta_non_cached", wrap)
 
 
+def only_first_shard() -> AbstractContextManager[None]:
+    """FSDP2 cuts each parameter into a view for every rank, to take one. Rank 0 needs only the first."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_param
+
+    def first_chunk(tensor: Tensor, num_chunks: int, dim: int) -> list[Tensor]:
+        return [tensor.narrow(dim, 0, -(-tensor.shape[dim] // num_chunks))]
+
+    return wrapped(_fsdp_param, "_chunk_with_empty", lambda _: first_chunk)
+
+
 def convolution_backend(image: Tensor, weight: Tensor, options: Any) -> str:
     """Such as `Mkldnn` or `Slow2d`. `options` are those of `aten.convolution`, from the stride on."""
     return str(torch._C._select_conv_backend(image, weight, None, *options).name)

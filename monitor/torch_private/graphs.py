@@ -1,0 +1,71 @@
+"""What an autograd graph holds, and where in a step an exception was raised."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import cache
+from traceback import walk_stack, walk_tb
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from monitor.torch_private import _ENGINE_CODE, _MODULE_CALL_CODE, _STEP_WRAPPER_CODE
+
+
+def saved_tensors(roots: Iterable[Any]) -> dict[int, list[Tensor]]:
+    """What each node still keeps for backward, by the node's number. Nothing is unpacked, so no checkpoint reruns."""
+    nodes = list({root.grad_fn: None for root in roots if isinstance(root, Tensor) and root.grad_fn is not None})
+    known, saved = set(nodes), {}
+    for node in nodes:
+        if tensors := [each for name in _saved_names(type(node)) for each in _saved_as(node, name)]:
+            saved[node._sequence_nr()] = tensors
+        for earlier, _ in node.next_functions:
+            if earlier is not None and earlier not in known:
+                known.add(earlier)
+                nodes.append(earlier)
+    return saved
+
+
+@cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def _saved_as(node: Any, name: str) -> Iterator[Tensor]:
+    try:
+        slots = getattr(node, name)
+    except RuntimeError:  # a list of them that has been released
+        return
+    for slot in slots if isinstance(slots, tuple) else [slots]:
+        if isinstance(data := getattr(slot, "data", None), Tensor):
+            yield data
+        elif data is not None:
+            # A checkpoint keeps its inputs where its hook can find them.
+            for cell in getattr(slot.unpack_hook, "__closure__", None) or ():
+                yield from (each for each in getattr(cell.cell_contents, "saved_args", ()) if isinstance(each, Tensor))
+
+
+class Failure(NamedTuple):
+    #: `forward`, `backward`, `recompute`, `optimizer` or `outside`.
+    phase: str
+    #: Those that were running, outermost first.
+    modules: list[nn.Module]
+    #: Those that the interrupted code has names for.
+    tensors: list[Tensor]
+
+
+def failure_of(error: BaseException) -> Failure:
+    below = [frame for frame, _ in walk_tb(error.__traceback__)]
+    frames: list[FrameType] = [frame for frame, _ in walk_stack(below[0])][:0:-1] + below if below else []
+    codes = [frame.f_code for frame in frames]
+    modules = [frame.f_locals["self"] for frame in frames if frame.f_code is _MODULE_CALL_CODE]
+    if _ENGINE_CODE in codes:
+        phase = "recompute" if modules else "backward"
+    else:
+        phase = "forward" if modules else "optimizer" if _STEP_WRAPPER_CODE in codes else "outside"
+    # Before Python 3.13, reading a frame's locals keeps them alive as long as the frame. The script may yet go on.
+    start = next((i for i, code in enumerate(codes) if code in (_ENGINE_CODE, _MODULE_CALL_CODE)), -len(below))
+    values = [value for frame in frames[start:] for value in list(frame.f_locals.values())]
+    values += [each for value in values if type(value) in (list, tuple) for each in value[:1000]]
+    return Failure(phase, modules, [value for value in values if issubclass(type(value), Tensor)])
