@@ -11,17 +11,22 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 SOURCES := pyproject.toml setup.py $(wildcard monitor/kernels/csrc/*)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 PEER := $(VENV)/peer
+MINDSPORE := $(VENV)/mindspore
+SITE_PACKAGES := import sysconfig; print(sysconfig.get_path('purelib'))
 # Idle OpenMP threads spin, and would take the other worker's core. Tests of threading ask for their own.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-quick test-gpu lint bench bench-gpu bench-faults clean
+.PHONY: demo test test-quick test-mindspore test-gpu lint bench bench-gpu bench-faults clean
 
 demo: $(VENV)/.package
 	$(BIN)/trainermon demo --steps $(STEPS) --ranks $(RANKS) $(if $(FAULT),--fault $(FAULT)) $(if $(filter 0,$(SERVE)),--no-serve)
 
-test: lint $(VENV)/.browser $(VENV)/.peer
+test: lint $(VENV)/.browser $(VENV)/.peer test-mindspore
 	$(BIN)/python -m compileall -q monitor tests benchmarks
 	$(PYTEST)
+
+test-mindspore: $(VENV)/.mindspore
+	OMP_NUM_THREADS=1 $(MINDSPORE)/bin/python -m pytest tests/mindspore
 
 test-quick: $(VENV)/.dev
 	$(PYTEST) -m "not slow"
@@ -36,7 +41,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.peer $(VENV)/.browser
+bench: $(VENV)/.peer $(VENV)/.browser $(VENV)/.mindspore
 	$(BIN)/python -m benchmarks --peer $(PEER) $(BENCH)
 
 bench-gpu: $(VENV)/.peer
@@ -64,6 +69,14 @@ $(VENV)/.dev: $(VENV)/.torch $(SOURCES)
 # The dashboards are tested in the system's Chromium. CHROMIUM can name another.
 $(VENV)/.browser: $(VENV)/.dev
 	command -v $${CHROMIUM:-chromium} || { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq chromium; }
+	touch $@
+
+# MindSpore needs an older NumPy, so it has an environment of its own, which borrows all else from the main one.
+$(VENV)/.mindspore: $(VENV)/.dev
+	test -x $(MINDSPORE)/bin/python || $(BIN)/python -m venv --without-pip $(MINDSPORE)
+	echo "import site; site.addsitedir('$$($(BIN)/python -c "$(SITE_PACKAGES)")')" \
+		> "$$($(MINDSPORE)/bin/python -c "$(SITE_PACKAGES)")/borrowed.pth"
+	$(MINDSPORE)/bin/python -m pip --disable-pip-version-check install --quiet --no-warn-conflicts --editable ".[mindspore]"
 	touch $@
 
 # msprobe, for comparison only. It has a folder of its own, which only benchmarks and its oracle test put on the path.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import board, collectives, estimates, kernel, memory, overhead, scale, trace
+from benchmarks import board, collectives, estimates, kernel, memory, mindspore, overhead, scale, trace
 from monitor import TrainerMon
 
 PARTS = {
@@ -18,6 +18,7 @@ PARTS = {
     "memory": memory.report,
     "calls": collectives.report_calls,
     "ranks": collectives.report_steps,
+    "mindspore": mindspore.report,
     "scale": scale.report,
     "board": board.report,
     "estimates": estimates.report,

@@ -7,8 +7,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ PEER_CONFIG = {
 CONFIGS: dict[str, dict[str, Any]] = {"default": {}, "`light`": {"preset": "light"}, "`every: 10`": {"every": 10}}
 TRACES = {f"`{level}`": {"trace": {"steps": "0-999", "level": level}} for level in ("modules", "ops", "aten")}
 PEER_DUMP = "msprobe's L1 dump"
+PROGRAM = sys.executable, "-m", "benchmarks.arm"
 
 
 class Trainer:
@@ -31,11 +33,11 @@ class Trainer:
     Args:
         kind: `plain`; `imported`, which is plain with the monitor's libraries loaded; `msprobe`; `PEER_DUMP`; or one
             of `CONFIGS` or `TRACES`.
+        models: The module that builds and trains the workloads.
     """
 
-    def __init__(self, workload: str, kind: str, folder: Path) -> None:
-        from monitor.demo import gpt
-
+    def __init__(self, workload: str, kind: str, folder: Path, models: str) -> None:
+        gpt = import_module(models)
         self._gpt, self._kind, self._folder = gpt, kind, folder
         self._model, self._optimizer = gpt.build(gpt.SHAPES[workload])
         self._batches = gpt.batches(gpt.SHAPES[workload])
@@ -150,14 +152,16 @@ class Arm:
 
 
 @contextmanager
-def start(workload: str, kind: str, environment: Mapping[str, str], strategy: str = "") -> Iterator[Arm]:
+def start(
+    workload: str, kind: str, environment: Mapping[str, str], strategy: str = "", program: Sequence[str] = PROGRAM
+) -> Iterator[Arm]:
     """With a strategy, `DDP` or `FSDP2`, there are two ranks."""
     with (
         tempfile.TemporaryDirectory() as folder,
         (log := Path(folder, "log")).open("w") as errors,
         ExitStack() as stack,
     ):
-        command = [sys.executable, "-m", "benchmarks.arm", workload, kind, folder, strategy]
+        command = [*program, workload, kind, folder, strategy]
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
         processes = [
             stack.enter_context(
@@ -168,11 +172,11 @@ def start(workload: str, kind: str, environment: Mapping[str, str], strategy: st
         yield Arm(processes, log)
 
 
-def serve(workload: str, kind: str, folder: str, strategy: str, rank: str) -> None:
+def serve(workload: str, kind: str, folder: str, strategy: str, rank: str, models: str = "monitor.demo.gpt") -> None:
     # msprobe and gloo print.
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    trainer = Trainer(workload, kind, Path(folder))
+    trainer = Trainer(workload, kind, Path(folder), models)
     if strategy:
         trainer.distribute(strategy, int(rank))
     for line in sys.stdin:

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from time import perf_counter
 from typing import Any
 
 from torch import nn
@@ -56,6 +57,11 @@ class Owner:
 
 
 class Attachment:
+    #: Another framework's adapter has its own.
+    target_class, trace_class = Target, TraceProbe
+    steps_class: type[StepTracker] = StepTracker
+    manual_class: type[ManualProbe] = ManualProbe
+
     def __init__(
         self,
         config: Config,
@@ -79,9 +85,9 @@ class Attachment:
         self._pulse: Pulse | None = None
         self._is_rank_settled = False
         self.recorder = Recorder(config, self._notes, first_step, self._submit)
-        self._target = Target(models, optimizers, self.recorder)
-        self._steps = StepTracker(self._target, self.recorder)
-        self.tracing = TraceProbe(self._target, self.recorder, self._steps, self._count_alerts)
+        self._target = self.target_class(models, optimizers, self.recorder)
+        self._steps = self.steps_class(self._target, self.recorder)
+        self.tracing = self.trace_class(self._target, self.recorder, self._steps, self._count_alerts)
         with ExitStack() as stack:
             self._attach(stack)
             self._installed = stack.pop_all()
@@ -89,6 +95,14 @@ class Attachment:
     def flush(self) -> None:
         if writer := self._started_writer():
             writer.flush()
+
+    def call_manual(self, method: str, *args: Any) -> None:
+        started = perf_counter()
+        try:
+            getattr(self.manual, method)(*args)
+        except Exception as error:
+            self._notes.failure(f"{method}()", error)
+        self.recorder.hook_seconds += perf_counter() - started
 
     def change_config(self, config: Config) -> None:
         """Now if no step is under way, and else once it has ended."""
@@ -143,11 +157,10 @@ class Attachment:
             self._probes = ExitStack()
             self._target.events.clear()
             self._target.calls.forget_schedules()
-            self.manual = ManualProbe(self._target, self.recorder, self._steps)
+            self.manual = self.manual_class(self._target, self.recorder, self._steps)
             # First, so that its mode is off again by the time the others read the parameters.
             self.tracing.attach(self._probes)
-            extras = [(build.__name__, build) for build in self._owner.probes]
-            for name, build in [*extras, *((name, PROBES[name]) for name in PROBES)]:
+            for name, build in self._probe_builders():
                 try:
                     build(self._config).attach(self._target, self.recorder, self._probes)
                 except Exception as error:
@@ -155,6 +168,9 @@ class Attachment:
                 self.recorder.account = self.recorder.accounts[FIXED]
         # A job can hang before its first step has ended.
         self._target.events.forward_started.subscribe(self._start_pulse)
+
+    def _probe_builders(self) -> list[tuple[str, Callable[[Config], Probe]]]:
+        return [*((build.__name__, build) for build in self._owner.probes), *((name, PROBES[name]) for name in PROBES)]
 
     def _between_steps(self) -> None:
         if self._edits:
@@ -263,10 +279,7 @@ class Attachment:
         if (writer := self._started_writer()) is None:
             return
         if not self._steps.has_stepped:
-            self._notes.say(
-                "the optimizer never stepped while it was monitored, so there is no finished step to record. "
-                "Pass monitor() the optimizer that training uses."
-            )
+            self._steps.say_why_none_ended()
         elif self.recorder.step <= self._config.start_step:
             self._notes.say(
                 f"nothing was recorded, as training ended at step {self.recorder.step}, before start_step "

@@ -13,10 +13,10 @@ import torch.distributed as dist
 
 from monitor import torch_private
 from monitor.config import Config
-from monitor.loop.ranks import find_rank, has_process_group
+from monitor.loop.ranks import CLUSTERS, find_rank, has_process_group
 from monitor.notes import Notes, quoted
 
-DEFAULT_PARENT = "monitor_output"
+DEFAULT_PARENT, DEFAULT_NAME = "monitor_output", "%Y-%m-%d_%H-%M-%S"
 STORE_TIMEOUT = timedelta(seconds=10)
 
 _folders_in_use: set[Path] = set()
@@ -47,7 +47,7 @@ class RunFolder:
     def settle(self) -> Path:
         """Late where need be, as the process group may be made after the monitor."""
         if not self._is_settled and _world_size() > 1:
-            if (name := _agree("folder", self._path.name)) is not None:
+            if (name := _agree_on_folder(self._path.name)) is not None:
                 self._path = self._path.with_name(name)
                 _folders_in_use.add(self._path)
             else:
@@ -64,13 +64,28 @@ def job_number(folder: Path, first_step: int) -> int:
     now = time.time_ns() // 1000
     if _world_size() == 1:
         return now
+    if (started_at := _cluster_start()) is not None:
+        _times_agreed[topic := f"job/{folder}"] += 1
+        return int(started_at * 1e6) + _times_agreed[topic]
     # torchrun keeps its store when it restarts the workers. Each node counts only the restarts that it has caused.
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT") if os.environ.get("GROUP_WORLD_SIZE") == "1" else None
     return int(_agree(ascii(f"job/{restarts}/{_world_size()}/{first_step}/{folder.name}"), str(now)) or 0)
 
 
 def can_agree() -> bool:
-    return has_process_group() or _has_agent_store()
+    return has_process_group() or _has_agent_store() or _cluster_start() is not None
+
+
+def _cluster_start() -> float | None:
+    return next(filter(None, (each.started_at() for each in CLUSTERS)), None)
+
+
+def _agree_on_folder(proposal: str) -> str | None:
+    if (started_at := _cluster_start()) is None:
+        return _agree("folder", proposal)
+    _times_agreed["folder"] += 1
+    name, number = time.strftime(DEFAULT_NAME, time.localtime(started_at)), _times_agreed["folder"]
+    return f"{name}_{number}" if number > 1 else name
 
 
 def _agree(topic: str, proposal: str) -> str | None:
@@ -97,7 +112,7 @@ def _world_size() -> int:
 
 
 def _unused_folder() -> Path:
-    first = Path(DEFAULT_PARENT, time.strftime("%Y-%m-%d_%H-%M-%S")).absolute()
+    first = Path(DEFAULT_PARENT, time.strftime(DEFAULT_NAME)).absolute()
     candidates = (first.with_name(f"{first.name}_{number}") if number > 1 else first for number in count(1))
     folder = next(each for each in candidates if each not in _folders_in_use and not os.path.exists(each))  # noqa: PTH110
     _folders_in_use.add(folder)

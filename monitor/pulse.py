@@ -28,7 +28,10 @@ from monitor.store.files import replacing
 USUAL_CALLS = 4
 MAX_FRAMES = 60
 LAST_BEAT_SECONDS = 2.0
-_COMMUNICATING = ("monitor.collectives.", "torch.distributed.", "torch.autograd", "torch.nn.parallel.", "torch._ops")
+_COMMUNICATING = (
+    "monitor.collectives.", "torch.distributed.", "torch.autograd", "torch.nn.parallel.", "torch._ops",
+    "monitor.integrations.mindspore.collectives", "mindspore.communication.", "mindspore.mint.distributed.",
+)  # fmt: skip
 _BACKEND_ERROR = re.compile(r"gloo|nccl|timed out|connection|Dist\w*Error", re.IGNORECASE)
 
 

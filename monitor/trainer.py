@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from importlib import import_module
 from pathlib import Path
-from time import perf_counter
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -20,11 +20,11 @@ from monitor.config.loading import file_of
 from monitor.config.msprobe import settled
 from monitor.kernels import Kernels, native
 from monitor.launch import RunFolder, is_recorded
+from monitor.loop.managed import lineage
 from monitor.loop.ranks import find_rank
 from monitor.loop.target import Models, Optimizers, by_label
 from monitor.msprobe.calls import MsprobeCalls
 from monitor.notes import Notes
-from monitor.probes.manual import ManualProbe
 from monitor.reloading import ConfigFile, stamp_of
 
 if TYPE_CHECKING:
@@ -66,12 +66,13 @@ class TrainerMon(MsprobeCalls):
         """Starts recording, and returns this monitor. It stays alive if the caller drops it.
 
         Args:
-            model: A module, or a list or dict of them.
+            model: A torch module or a MindSpore cell, or a list or dict of them.
             optimizer: An optimizer, or a list or dict of them.
             step: The number of the next step, when resuming.
             writer: The user's own SummaryWriter, to write TensorBoard events through.
         """
-        models, optimizers = by_label(model, nn.Module, "model"), by_label(optimizer, Optimizer, "optimizer")
+        adapter = import_module("monitor.integrations.mindspore") if _has_cells(model) else None
+        models, optimizers = (adapter.by_labels if adapter else _by_labels)(model, optimizer)
         if (step := operator.index(step)) < 0:
             raise ValueError(f"step is the number of the next step, from 0 up, not {step}.")
         if writer is not None and not hasattr(writer, "add_custom_scalars"):
@@ -86,7 +87,7 @@ class TrainerMon(MsprobeCalls):
         self._say_what_is_missing(config, step)
         on_change = partial(setattr, self, "config")
         owner = Owner(self._notes, self._folder, writer, self._callbacks, [self._table_probe], file, on_change)
-        self._attachment = Attachment(config, owner, step, models, optimizers)
+        self._attachment = (adapter.attach if adapter else Attachment)(config, owner, step, models, optimizers)
         return self
 
     @property
@@ -112,14 +113,14 @@ class TrainerMon(MsprobeCalls):
         if torch.compiler.is_compiling():
             _say_compiled()
         else:
-            self._call_probe(ManualProbe.log, values)
+            self._call_probe("log", values)
 
     def watch(self, name: str, tensor: Any) -> None:
         """Records a tensor's statistics as `watched`, and its gradient's as `watched_grad`."""
         if torch.compiler.is_compiling():
             _say_compiled()
         else:
-            self._call_probe(ManualProbe.watch, str(name), tensor)
+            self._call_probe("watch", str(name), tensor)
 
     def trace_next(self, steps: int = 1) -> None:
         """Traces the next steps to begin, as the config's `trace` describes."""
@@ -159,17 +160,12 @@ class TrainerMon(MsprobeCalls):
         return _detached, (given, self.output_dir)
 
     @torch.compiler.disable
-    def _call_probe(self, method: Callable[..., None], *args: Any) -> None:
-        if self._attachment is None or not self._attachment.is_open:
-            if not self._was_attached:
-                self._notes.say("log() and watch() record nothing before monitor(model, optimizer) is called.")
-            return
-        started = perf_counter()
-        try:
-            method(self._attachment.manual, *args)
-        except Exception as error:
-            self._notes.failure(f"{method.__name__}()", error)
-        self._attachment.recorder.hook_seconds += perf_counter() - started
+    def _call_probe(self, method: str, *args: Any) -> None:
+        # MindSpore's jit compiles this where a script logs inside it, so it must stay this plain.
+        if self._attachment is not None and self._attachment.is_open:
+            self._attachment.call_manual(method, *args)
+        elif not self._was_attached:
+            self._notes.say("log() and watch() record nothing before monitor(model, optimizer) is called.")
 
     def _change_config(self, config: Config) -> None:
         self.config = config
@@ -186,6 +182,16 @@ class TrainerMon(MsprobeCalls):
             self._notes.say("reload has no effect, as the config was not given as a file. Pass the file's path.")
         if config.stop_step is not None and step >= config.stop_step:
             self._notes.say(f"nothing is recorded, as step {step} is not before stop_step ({config.stop_step}).")
+
+
+def _has_cells(model: Any) -> bool:
+    """Told by the names of classes, so that a PyTorch script never imports MindSpore."""
+    several = model.values() if isinstance(model, Mapping) else model if isinstance(model, list | tuple) else [model]
+    return any(("mindspore", "Cell") in lineage(type(each)) for each in several)
+
+
+def _by_labels(model: Models, optimizer: Optimizers) -> tuple[dict[str, nn.Module], dict[str, Optimizer]]:
+    return by_label(model, nn.Module, "model"), by_label(optimizer, Optimizer, "optimizer")
 
 
 def _detached(config: ConfigSource, output_dir: Path) -> TrainerMon:

@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -11,6 +12,9 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# MindSpore needs NumPy 1, so `make test` runs these by name in an environment of their own.
+collect_ignore = [] if find_spec("mindspore") else ["mindspore"]
 
 
 def pytest_collection_modifyitems(items):

@@ -4,7 +4,9 @@
 # Python modules, with all below them, wherever they are installed.
 modules:
   - torch
+  - mindspore
   - monitor.collectives
+  - monitor.integrations.mindspore
   - monitor.loop
   - monitor.torch_private
   - monitor.tracing

@@ -88,7 +88,7 @@ def _collective_kernel(description: Description, schema: Any, run: Kernel, below
     return intercept
 
 
-def _wrap_wait(original: Kernel) -> Kernel:
+def wrap_wait(original: Kernel) -> Kernel:
     # pybind11 knows a call from an override to its base by the function's name, so this one must keep it.
     @torch_private.never_compiled
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -162,7 +162,7 @@ def _install(stack: ExitStack) -> None:
     stack.enter_context(TENSOR_WAITS.joined(_LANDINGS))
     for work in (dist.Work, *dist.Work.__subclasses__()):
         if "wait" in vars(work):
-            stack.enter_context(wrapped(work, "wait", _wrap_wait))
+            stack.enter_context(wrapped(work, "wait", wrap_wait))
     stack.enter_context(torch_private.wrap_coalescing(_wrap_start_of_coalescing, _wrap_end_of_coalescing))
     stack.enter_context(torch_private.wrap_buffer_broadcast(_wrap_buffer_broadcast))
     for operator, description in descriptions().items():

@@ -40,6 +40,9 @@ class Comparison:
     tolerance: Tolerance
     setup: setups.Difference
     first_difference: FirstDifference | None = None
+    #: 0 or 1 for the run that is a MindSpore port of the other.
+    port: int | None = None
+    can_trace: bool = True
     #: The steps that both runs have, up to the difference, and those of them that both have traced.
     steps: list[int] = field(default_factory=list)
     traced_steps: list[int] = field(default_factory=list)
@@ -78,7 +81,7 @@ class Comparison:
             rank = "" if first.rank is None else f", rank {first.rank}"
             yield f"step {first.step}{rank}, {first.phase}{f', {first.module}' * bool(first.module)}: {first.message}"
             yield from (f"  {line}" for line in first.evidence)
-            if first.step not in self.traced_steps:
+            if self.can_trace and first.step not in self.traced_steps:
                 yield f"For the operation and its line, run both again with `trace: {{steps: [{first.step}]}}`."
         yield str(self.tolerance)
 

@@ -14,6 +14,7 @@ from monitor.comparing import tolerance
 from monitor.comparing.findings import Comparison, FirstDifference
 from monitor.records import ROOT
 from monitor.rules.step import owner_of
+from monitor.setups.ports import in_torch_words
 from monitor.stats import Column
 from monitor.store.joining import Gaps
 
@@ -53,6 +54,8 @@ class RowComparison:
         self._kinds = [kind for kind in _KINDS if (is_cut_alike and not self._limit) or kind not in _ONLY_IF_EXACT]
         # Each rank takes the mean over its own share of the batch, so its gradients are larger by the number of ranks.
         self._factors = {1.0, runs[0].world_size() / runs[1].world_size()}
+        # What one framework keeps as a buffer, such as a mask, the other may keep as a frozen parameter.
+        self._scalars = [tag for tag in _SCALARS if result.port is None or tag != "overview/weight_norm"]
         self._names: tuple[set[str], set[str]] = set(), set()
 
     def first_in(self, steps: range) -> FirstDifference | None:
@@ -60,7 +63,7 @@ class RowComparison:
         return min(found, key=lambda each: each[0])[1] if found else None
 
     def _in_scalars(self, steps: range) -> Iterator[Ranked]:
-        parts = (run.scalars_in_parts(list(_SCALARS), None, steps, self._is_merged, Gaps()) for run in self._runs)
+        parts = (run.scalars_in_parts(self._scalars, None, steps, self._is_merged, Gaps()) for run in self._runs)
         pairs = self._paired([pa.concat_tables(each) for each in parts], self._keys)
         self._result.steps += sorted(set(pairs["step"].to_pylist()))
         a, b = pairs["value"].to_numpy(), pairs["value_b"].to_numpy()
@@ -87,6 +90,8 @@ class RowComparison:
     def _in_rows(self, steps: range) -> Iterator[Ranked]:
         parts = (run.stats_in_parts(self._kinds, None, None, steps, self._is_merged, Gaps()) for run in self._runs)
         tables = [pa.concat_tables(each).select([*self._keys, "kind", *tolerance.FIGURES]) for each in parts]
+        if (port := self._result.port) is not None:
+            tables[port] = _renamed_like(tables[port], tables[1 - port])
         self._note_names(tables)
         pairs = self._paired(tables, [*self._keys, "kind"])
         a, b = (np.column_stack([pairs[name + end].to_numpy() for name in tolerance.FIGURES]) for end in ("", "_b"))
@@ -142,6 +147,13 @@ class RowComparison:
                 pc.unique(table.filter(pc.is_in(table["kind"], pa.array(["activation", "grad"])))["name"]).to_pylist()
             )
         self._result.unmatched_names = self._names[0] - self._names[1], self._names[1] - self._names[0]
+
+
+def _renamed_like(port: pa.Table, original: pa.Table) -> pa.Table:
+    own, known = pc.unique(port["name"]), set(pc.unique(original["name"]).to_pylist())
+    unclaimed = known.difference(own.to_pylist())
+    names = pa.array([name if name in known else in_torch_words(name, unclaimed) for name in own.to_pylist()], own.type)
+    return port.set_column(port.column_names.index("name"), "name", names.take(pc.index_in(port["name"], own)))
 
 
 def _codes(texts: pa.ChunkedArray) -> np.typing.NDArray[np.int64]:

@@ -12,6 +12,7 @@ from monitor.comparing.findings import Comparison, FirstDifference
 from monitor.comparing.rows import RowComparison
 from monitor.comparing.traces import TraceComparison
 from monitor.notes import quoted
+from monitor.setups.ports import MINDSPORE, side_of_port
 from monitor.store import RunError
 from monitor.traces.calls import Trace
 
@@ -24,9 +25,13 @@ def compare(a: Run, b: Run, asked: float | str | None = None) -> Comparison:
     """`asked` is a relative tolerance, 0 for exact, `dtype`, or None to go by the two setups."""
     runs, ours, theirs = (a, b), setups.of_run(a.path), setups.of_run(b.path)
     sizes = a.world_size(), b.world_size()
-    cuts = (key for key in ours.keys() & theirs.keys() if key.startswith("parallel."))
+    port = side_of_port(ours, theirs)
+    # A port has other wrappers and another backend, and is never sharded.
+    prefix = "parallel." if port is None else "parallel.layouts"
+    cuts = (key for key in ours.keys() & theirs.keys() if key.startswith(prefix))
     is_cut_alike = sizes[0] == sizes[1] and (sizes[0] == 1 or all(ours[key] == theirs[key] for key in cuts))
     result = Comparison(tolerance.choose(ours, theirs, is_cut_alike, asked), setups.diff(ours, theirs))
+    result.port, result.can_trace = port, MINDSPORE not in ours | theirs
     found = _first_in_rows(runs, is_cut_alike, result) if all(sizes) else None
     traces_a, traces_b = map(_traces_by_step, runs)
     for step in sorted(traces_a.keys() & traces_b.keys()):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from monitor.notes import some_of
+from monitor.setups.ports import side_of_port
 from monitor.setups.runs import IS_PARTIAL
 from monitor.stats import Column
 
@@ -44,6 +45,10 @@ def choose(a: Mapping[str, Any], b: Mapping[str, Any], is_cut_alike: bool, asked
     ]
     if asked:
         return Tolerance(BY_DTYPE[dtype], f"asked, for {dtype}")
+    if side_of_port(a, b) is not None:
+        return Tolerance(
+            BY_DTYPE[dtype], f"one run is MindSpore's and the other PyTorch's, and they compute in {dtype}"
+        )
     if keys or not is_cut_alike:
         cause = f"the runs differ in {some_of(keys)}" if is_cut_alike else "the runs are spread over ranks differently"
         return Tolerance(BY_DTYPE[dtype], f"{cause}, and compute in {dtype}")

@@ -18,6 +18,7 @@ from monitor.loop.gradient_hooks import GradientHooks
 from monitor.loop.names import Named
 from monitor.loop.tensors import tensors_by_path
 from monitor.recording import Recorder, Rows, Schedule
+from monitor.torch_private import arguments
 
 
 def hides_its_module(wrapper: nn.Module) -> bool:
@@ -61,6 +62,9 @@ class Call(OpenCall):
 
 class ModuleCalls(CallStack[Call]):
     """A pass is decided at its outermost call, so a frozen or checkpointed part inside it still counts."""
+
+    #: The positional and keyword arguments of the call that is being entered.
+    current_arguments = staticmethod(arguments.of_current_call)
 
     def __init__(self, recorder: Recorder, events: Events, gradients: GradientHooks) -> None:
         super().__init__()

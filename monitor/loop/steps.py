@@ -79,6 +79,9 @@ class StepTracker:
                 continue
             stack.enter_context(optimizer.register_step_pre_hook(self._pre_hook))
             stack.enter_context(optimizer.register_step_post_hook(self._post_hook))
+        self._follow_calls(stack)
+
+    def _follow_calls(self, stack: ExitStack) -> None:
         self._target.calls.attach(stack)
         self._target.calls.before_forward = self._target.refresh
         self._target.calls.is_paused = self._is_paused
@@ -98,6 +101,12 @@ class StepTracker:
             self._end_step()
         if is_unfinished or self._recorder.rows:
             self._recorder.end_step(functools.partial(self._events.step_ending.emit, False), is_unfinished)
+
+    def say_why_none_ended(self) -> None:
+        self.notes.say(
+            "the optimizer never stepped while it was monitored, so there is no finished step to record. "
+            "Pass monitor() the optimizer that training uses."
+        )
 
     def before_backward(self, accumulates: bool) -> _StartedBackward:
         target = self._target

@@ -18,6 +18,7 @@ from monitor.loop.gradient_hooks import GradientHooks
 from monitor.loop.holdings import Holding
 from monitor.loop.managed import ManagedOptimizer, steppable
 from monitor.loop.names import Census, Named
+from monitor.loop.ranks import has_other_ranks
 from monitor.loop.scaling import LossScaling
 from monitor.loop.selection import Selection, check_globs
 from monitor.recording import Recorder
@@ -28,7 +29,9 @@ Models = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
 Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
 
 
-def by_label(given: Any, kind: type, argument: str, call: str = "monitor(model, optimizer)") -> dict[str, Any]:
+def by_label(
+    given: Any, kind: type | tuple[type, ...], argument: str, call: str = "monitor(model, optimizer)"
+) -> dict[str, Any]:
     """One object has no label. Several are labelled by key, or by position."""
     if isinstance(given, Mapping) and not isinstance(given, kind):
         labelled = {str(key): value for key, value in given.items()}
@@ -41,9 +44,9 @@ def by_label(given: Any, kind: type, argument: str, call: str = "monitor(model, 
     wrong = [type(value).__name__ for value in labelled.values() if not isinstance(value, kind)]
     if wrong or not labelled:
         found = wrong[0] if wrong else f"an empty {type(given).__name__}"
-        raise TypeError(
-            f"{call}: {argument} should be a torch {kind.__name__}, or a list or dict of them, not {found}."
-        )
+        first = kind[0] if isinstance(kind, tuple) else kind
+        wanted = f"{first.__module__.partition('.')[0]} {first.__name__}"
+        raise TypeError(f"{call}: {argument} should be a {wanted}, or a list or dict of them, not {found}.")
     return labelled
 
 
@@ -63,13 +66,16 @@ def _present(
 class Target:
     """Holds optimizers weakly: once they are gone no step can follow, and the models are let go too."""
 
+    #: Another framework's adapter has its own.
+    gradient_hooks_class, calls_class, has_other_ranks = GradientHooks, ModuleCalls, staticmethod(has_other_ranks)
+
     def __init__(
         self, models: Mapping[str, nn.Module], optimizers: Mapping[str, Optimizer], recorder: Recorder
     ) -> None:
         self.events = Events(recorder)
         self.scaling = LossScaling(recorder.kernels)
-        self.gradients = GradientHooks(recorder, self.scaling)
-        self.calls = ModuleCalls(recorder, self.events, self.gradients)
+        self.gradients = self.gradient_hooks_class(recorder, self.scaling)
+        self.calls = self.calls_class(recorder, self.events, self.gradients)
         #: Every parameter of the models, once, as this rank holds it.
         self.holdings: list[Holding] = []
 

@@ -38,12 +38,12 @@ def _walk(value: Any, path: str, above: tuple[int, ...]) -> Iterator[tuple[str, 
     if isinstance(value, Tensor):
         yield path, value
     elif len(above) < MAX_DEPTH and id(value) not in above:
-        for key, item in _members(value):
+        for key, item in members(value):
             if not isinstance(item, str | int | float | None):
                 yield from _walk(item, f"{path}.{key}" if above else str(key), (*above, id(value)))
 
 
-def _members(value: Any) -> Iterable[tuple[Any, Any]]:
+def members(value: Any) -> Iterable[tuple[Any, Any]]:
     """Nothing for other objects, such as a key-value cache: their attributes are their own business."""
     if isinstance(value, Mapping):
         return value.items()

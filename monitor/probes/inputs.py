@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
 
-from monitor import torch_private
 from monitor.config import Config
 from monitor.loop import Call, Target
 from monitor.probes.activations import Tap
@@ -33,7 +33,7 @@ class InputProbe:
                     tap = InputTap(
                         "input", each.name, target, recorder, schedule, is_chosen and self._options.gradients
                     )
-                    tap.is_of_root = each.item is each.root
+                    tap.is_of_root, tap.current_arguments = each.item is each.root, target.calls.current_arguments
                     target.calls[each.item].on_enter.append(tap)
 
         target.events.model_changed.subscribe(tap_modules)
@@ -41,10 +41,11 @@ class InputProbe:
 
 class InputTap(Tap):
     is_of_root = False
+    current_arguments: Callable[[], tuple[tuple[Any, ...], dict[str, Any]]]
 
     def __call__(self, call: Call, args: Any) -> None:
         if self._schedule.due:
-            super().__call__(call, dict(enumerate(args)) | torch_private.keywords_of_current_call())
+            super().__call__(call, dict(enumerate(args)) | self.current_arguments()[1])
 
     def _measure(self, call: Call, name: str, tensor: Tensor) -> None:
         super()._measure(call, name, tensor)

@@ -51,11 +51,14 @@ class ManualProbe:
             )
         for tensor_name, tensor in found:
             # A checkpoint's second run would count the same values twice.
-            if torch_private.graph_task_id() < 0:
+            if not self._is_recomputed():
                 recorder.rows.measure(recorder.key("watched", tensor_name), tensor)
             if tensor.requires_grad and torch.is_grad_enabled() and not torch_private.is_in_function_transform():
                 self._target.gradients.follow(tensor, recorder.key("watched_grad", tensor_name), None)
         recorder.rows.compact()
+
+    def _is_recomputed(self) -> bool:
+        return torch_private.graph_task_id() >= 0
 
 
 def _as_value(value: Any) -> Value | None:

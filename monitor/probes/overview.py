@@ -9,7 +9,6 @@ from torch.optim import Optimizer
 from monitor.config import Config
 from monitor.kernels import Value
 from monitor.loop import Backward, Target
-from monitor.loop.ranks import has_other_ranks
 from monitor.recording import Recorder
 
 
@@ -30,7 +29,7 @@ class OverviewProbe:
                 self._recorder.rows.add("overview/loss", root, backward.scale)
                 self._needs_advice = False
         # Of a pipeline's stages, only the last has the loss.
-        self._needs_advice = self._needs_advice and not has_other_ranks()
+        self._needs_advice = self._needs_advice and not self._target.has_other_ranks()
         self._recorder.rows.set("overview/loss_scale", backward.scale)
 
     def _set_rates(self, optimizer: Optimizer) -> None:

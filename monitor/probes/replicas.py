@@ -9,7 +9,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -19,7 +18,7 @@ from monitor.config import Config
 from monitor.kernels import Unmeasurable
 from monitor.loop import Backward, Target
 from monitor.loop.holdings import Holding
-from monitor.loop.ranks import has_other_ranks
+from monitor.loop.ranks import find_rank
 from monitor.recording import Recorder
 from monitor.shares import WHOLE
 
@@ -88,10 +87,11 @@ class ReplicaProbe:
 
     def _add_checksums(self, optimizer: Optimizer) -> None:
         recorder = self._recorder
-        if not (self._schedule.due and has_other_ranks()) or recorder.step == self._checked_step:
+        if not (self._schedule.due and self._target.has_other_ranks()) or recorder.step == self._checked_step:
             return
         self._checked_step = recorder.step
         if self._groups is None:
+            self._rank, self._world_size = find_rank() or (0, 1)
             self._groups = self._find_groups()
             self._state_facts()
         for group in self._groups:
@@ -109,7 +109,7 @@ class ReplicaProbe:
 
     def _find_groups(self) -> list[_Group]:
         by_cut: dict[str, list[tuple[str, int, Holding]]] = defaultdict(list)
-        world_size, state, groups = dist.get_world_size(), self._recorder.state, {}
+        world_size, state, groups = self._world_size, self._recorder.state, {}
         for named in self._target.named_parameters():
             holding = named.item
             if holding.parameter.requires_grad and (weight := holding.weight()) is not None:
@@ -135,5 +135,5 @@ class ReplicaProbe:
     def _state_facts(self) -> None:
         state, named = self._recorder.state, self._target.named_parameters()
         state("stage", "", 1 + zlib.crc32(ascii([each.name for each in named]).encode()))
-        state("follows_data", "", self._recorder.key_table.shares.of_own_data.shard not in (-1, dist.get_rank()))
+        state("follows_data", "", self._recorder.key_table.shares.of_own_data.shard not in (-1, self._rank))
         state("data_parallel", "", any(type(each.item) is not Holding for each in named))

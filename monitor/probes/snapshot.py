@@ -27,13 +27,15 @@ from monitor.records import Frame
 from monitor.setups.process import completed
 from monitor.setups.runs import write_setup
 from monitor.setups.values import Setup
-from monitor.torch_private import arguments
 
 _SIGNAL = "fingerprints."
 
 
 class SnapshotProbe:
     """The fingerprints leave their devices as signals, within the step's one transfer."""
+
+    #: Another framework's adapter has its own.
+    settings_of, autocast_of = staticmethod(settings.of_training), staticmethod(settings.autocast_dtype)
 
     def __init__(self, config: Config) -> None:
         self._is_done = self._has_batch = self._has_backward = False
@@ -65,11 +67,11 @@ class SnapshotProbe:
             return
         if not self._has_batch and len(self._target.calls.running) == 1:
             self._see_batch()
-        self._autocast = self._autocast or settings.autocast_dtype(self._target)
+        self._autocast = self._autocast or self.autocast_of(self._target)
 
     def _see_batch(self) -> None:
-        self._autocast = settings.autocast_dtype(self._target)
-        args, keywords = arguments.of_current_call()
+        self._autocast = self.autocast_of(self._target)
+        args, keywords = self._target.calls.current_arguments()
         unheard = Notes()
         unheard.is_muted = True
         tensors = [each for _, each in tensors_by_path("", dict(enumerate(args)) | keywords, unheard)]
@@ -82,7 +84,7 @@ class SnapshotProbe:
     def _before_update(self, optimizer: Optimizer | None) -> None:
         if self._setup is None and self._recorder.is_recording:
             self._setup = {}  # so that a failure is not met again in every step
-            self._setup = settings.of_training(self._target, self._recorder.kernels)
+            self._setup = self.settings_of(self._target, self._recorder.kernels)
             self._fingerprint("weights", [each.weight() for each in self._target.holdings])
 
     def _fingerprint(self, name: str, tensors: Iterable[Tensor | None]) -> None:

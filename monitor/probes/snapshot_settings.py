@@ -52,6 +52,11 @@ class _NotASetting(Exception):
 def of_training(target: Target, kernels: Kernels) -> Setup:
     setup = {**_of_installation(target), **under("numerics", _numerics(target)), **under("parallel", _parallel(target))}
     setup["seed"] = torch.initial_seed()
+    return setup | of_models_and_optimizers(target, kernels)
+
+
+def of_models_and_optimizers(target: Target, kernels: Kernels) -> Setup:
+    setup: Setup = {}
     for label, optimizer in target.optimizers.items():
         setup |= under(f"optimizer.{label}".rstrip("."), _of_optimizer(optimizer, kernels))
     return setup | under("model", _of_models(target))
@@ -149,7 +154,7 @@ def _of_optimizer(optimizer: Optimizer, kernels: Kernels) -> Setup:
             for key, value in group.items()
             if type(value) is Tensor and value.is_cpu and value.numel() == 1
         }
-        own = {"parameters": len(group["params"]), **_settings_among({**group, **on_host})}
+        own = {"parameters": len(group["params"]), **settings_among({**group, **on_host})}
         setup |= under(f"groups.{number}", own) if number else own
     return setup
 
@@ -157,13 +162,13 @@ def _of_optimizer(optimizer: Optimizer, kernels: Kernels) -> Setup:
 def _of_models(target: Target) -> Setup:
     setup: Setup = {}
     for each in target.named_modules():
-        own = {"class": _class_name(each.item), **_settings_among(vars(each.item))}
+        own = {"class": _class_name(each.item), **settings_among(vars(each.item))}
         if any(type(wrapper).__name__ == _CHECKPOINTING for wrapper in each.wrappers):
             own["checkpointed"] = True
         # Hugging Face and Megatron keep most settings in one object, which every layer shares.
         if each.item is each.root and hasattr(config := vars(each.item).get("config"), "__dict__"):
             attention = {"attention": getattr(config, "_attn_implementation", None)}
-            own |= under("config", _settings_among({**vars(config), **attention}))
+            own |= under("config", settings_among({**vars(config), **attention}))
         setup |= under(each.name, own)
     for named in target.named_parameters():
         parameter = named.item.parameter
@@ -183,7 +188,7 @@ def _class_name(module: nn.Module) -> str:
     return next(kinds).__name__
 
 
-def _settings_among(attributes: Mapping[Any, Any]) -> Setup:
+def settings_among(attributes: Mapping[Any, Any]) -> Setup:
     settings = {}
     for name, value in attributes.items():
         if isinstance(name, str) and not name.startswith("_") and name not in _OF_THIS_START:

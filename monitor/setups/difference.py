@@ -10,6 +10,7 @@ from typing import Any
 
 from monitor.notes import some_of
 from monitor.resources import read_resource
+from monitor.setups import ports
 from monitor.setups.redaction import HIDDEN
 from monitor.setups.runs import IS_PARTIAL
 from monitor.setups.values import Setup, are_same, is_unresolved
@@ -45,6 +46,9 @@ def diff(a: Mapping[str, Any], b: Mapping[str, Any]) -> Difference:
         whose = "Neither run has a" if len(partial) == 2 else f"{partial[0].capitalize()} run has no"
         outcome = f"only {' and '.join(shared)} were compared" if shared else "nothing was compared"
         notes.append(f"{whose} stored setup, so {outcome}.")
+    elif ports.side_of_port(a, b) is not None:
+        a, b = ports.comparable(a, b)
+        notes.append(ports.NOTE)
 
     only_in_b = {_meaning(key): key for key in b if key not in a}
     partners = {key: key if key in b else only_in_b.pop(_meaning(key), None) for key in a}

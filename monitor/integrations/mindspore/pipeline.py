@@ -1,0 +1,27 @@
+"""Waits for MindSpore's queue of operators, and hands on the errors that come out of it.
+
+An operator that fails raises once, in whoever waits next. When that is the monitor, the error is still the script's.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from monitor.integrations.mindspore import private
+
+_errors: list[Exception] = []
+
+
+def await_address(tensor: Any) -> int:
+    """Of the first element, once all queued operators have run. 0 if there are no values to read."""
+    try:
+        return 0 if _errors else int(private.address_of(tensor))
+    except Exception as error:
+        _errors.append(error)
+        return 0
+
+
+def raise_what_was_met() -> None:
+    """For where an exception reaches the script."""
+    if _errors:
+        raise _errors.pop()
