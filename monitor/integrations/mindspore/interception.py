@@ -15,7 +15,7 @@ from mindspore import amp, nn
 
 from monitor.integrations.mindspore import private
 from monitor.integrations.mindspore.disguise import DISGUISE
-from monitor.integrations.mindspore.pipeline import raise_what_was_met
+from monitor.integrations.mindspore.pipeline import raise_what_was_met, was_handed_on
 from monitor.loop.interception import Reporting, guarded
 from monitor.patching import SharedPatch, wrapped
 
@@ -79,7 +79,14 @@ class _Differentiation:
 
     def wrap_forward(self, run: Function) -> Function:
         def run_monitored(*args: Any, **kwargs: Any) -> Any:
-            result = run(*args, **kwargs)
+            try:
+                result = run(*args, **kwargs)
+            except Exception as error:
+                # Unmonitored, it might have come out of backward, which drops the graph. Forward leaves it open, and
+                # the next pass would be taken for one of second order.
+                if was_handed_on(error):
+                    private.drop_graph()
+                raise
             self._output = result[1]
             return result
 

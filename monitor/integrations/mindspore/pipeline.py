@@ -9,6 +9,7 @@ from typing import Any
 
 from monitor.integrations.mindspore import private
 
+_MARK = "_met_by_trainermon"
 _errors: list[Exception] = []
 
 
@@ -24,4 +25,10 @@ def await_address(tensor: Any) -> int:
 def raise_what_was_met() -> None:
     """For where an exception reaches the script."""
     if _errors:
-        raise _errors.pop()
+        error = _errors.pop()
+        vars(error)[_MARK] = True
+        raise error
+
+
+def was_handed_on(error: Exception) -> bool:
+    return _MARK in vars(error)

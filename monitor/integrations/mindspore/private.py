@@ -24,6 +24,7 @@ GlobalNormClipper: Any = _clipping._ClipByGlobalNorm
 address_of = AnyTensor._data_ptr
 builds_graph = api._pynative_executor.requires_grad
 no_grad = api._no_grad
+drop_graph = api._pynative_executor.clear_res
 
 # Functions that MindSpore looks up at each call, so that replacing them reaches names that a script has imported.
 FORWARD_PASS = _composite, "_pynative_forward_run"
