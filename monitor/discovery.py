@@ -8,6 +8,7 @@ import os
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -75,6 +76,10 @@ class Discovery:
     @torch_private.never_compiled
     def _attach(self, called: nn.Module | None) -> None:
         self._listen(False)
+        self.attach_to(partial(find_training, called))
+
+    def attach_to(self, find: Callable[[], tuple[dict[str, Any], list[Any]]]) -> None:
+        """`find` gives the models and optimizers, of any framework."""
         if os.getpid() != self._pid:
             return
         try:
@@ -82,7 +87,7 @@ class Discovery:
                 self._has_own_monitor = True
                 self._notes.say("the script attaches a monitor of its own, so `run` adds none.")
                 return
-            models, optimizers = find_training(called)
+            models, optimizers = find()
             if not models or set(map(id, optimizers)) <= self._found:
                 return
             self._found = set(map(id, optimizers))

@@ -19,7 +19,8 @@ from tests.ranks import on_ranks
 
 def test_no_other_module_uses_a_private_name():
     allowed = {"_fields", "_replace", "_moments", "_was_attached", "_get_file_writer"}
-    for path in set((REPOSITORY / "monitor").rglob("*.py")) - set((REPOSITORY / "monitor/torch_private").glob("*.py")):
+    homes = {*REPOSITORY.glob("monitor/torch_private/*.py"), REPOSITORY / "monitor/integrations/mindspore/private.py"}
+    for path in set((REPOSITORY / "monitor").rglob("*.py")) - homes:
         source = path.read_text()
         own = set(re.findall(r"(?:def |self\.|^    )(_\w+)", source, re.MULTILINE))
         used = {node.attr for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Attribute)}

@@ -46,4 +46,5 @@ classes:
 
 # Globs over the keys of a setup that say nothing about a port, though both runs have them.
 # `padding` counts only under some values of MindSpore's `pad_mode`, and one seed gives each framework other numbers.
-incomparable: [seed, script, parallel.backend, "model.*.padding"]
+# MindSpore needs an older NumPy, and sets that variable when it is imported.
+incomparable: [seed, script, parallel.backend, "model.*.padding", versions.numpy, env.HCCL_CONNECT_TIMEOUT]

@@ -12,11 +12,14 @@ from functools import partial
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from monitor.cli.arguments import BadInput
 from monitor.config import load_config
-from monitor.notes import quoted
+from monitor.notes import Notes, quoted
+
+if TYPE_CHECKING:
+    from monitor.discovery import Discovery
 
 _WITH_A_VALUE = "-c", "--config", "-o", "--output-dir"
 #: Never closed: the script's own exit handlers may still train.
@@ -49,14 +52,27 @@ def execute(arguments: argparse.Namespace) -> Callable[[], None]:
     if not (arguments.module or Path(arguments.script).is_file()):
         raise BadInput(f"there is no file {quoted(arguments.script)}. For a module, use -m.")
 
+    discoveries: list[Discovery] = []
+
     def install() -> None:
         from monitor.discovery import Discovery
         from monitor.trainer import TrainerMon
 
-        Discovery(partial(TrainerMon, source, **overrides)).install(_INSTALLED)
+        discoveries.append(Discovery(partial(TrainerMon, source, **overrides)))
+        discoveries[0].install(_INSTALLED)
+
+    def install_for_mindspore() -> None:
+        importlib.import_module("torch")  # which calls `install`
+        try:
+            from monitor.integrations.mindspore.discovery import CellDiscovery
+
+            CellDiscovery(discoveries[0].attach_to).install(_INSTALLED)
+        except Exception as error:
+            Notes().failure("preparing for MindSpore", error)
 
     def run() -> None:
         sys.meta_path.insert(0, _AfterImport("torch", install))
+        sys.meta_path.insert(0, _AfterImport("mindspore", install_for_mindspore))
         sys.argv = [arguments.script, *arguments.passed_on]
         if arguments.module:
             sys.path[0] = str(Path.cwd())

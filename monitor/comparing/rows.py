@@ -127,6 +127,11 @@ class RowComparison:
         owners = _codes(pc.replace_substring_regex(pairs["name"], ":.*", ""))
         is_noise = (kinds == "grad") & (np.maximum(a[:, -1], b[:, -1]) < self._limit * typical)
         sizes[np.isin(owners, owners[is_noise]) & np.isin(kinds, ["weight", "state"]) & np.isfinite(sizes)] = 0
+        # That step shifts the output of a bias's own module, which the batch norm or softmax after it takes away again.
+        biases = pc.filter(pairs["name"], is_noise & (a[:, -1] > 0)).to_pylist()
+        shifted = pa.array({owner_of(name) for name in biases if name.endswith(".bias")}, pa.string())
+        is_shifted = pc.is_in(pairs["name"], shifted).to_numpy() & (steps > min(self._result.steps, default=0))
+        sizes[is_shifted & (kinds == "activation") & np.isfinite(sizes)] = 0
         # Joined rows of other sizes are not shards of one tensor. Each rank's own loss is one such.
         return np.where(a[:, 0] == b[:, 0], sizes, 0 if self._is_merged else np.inf)
 

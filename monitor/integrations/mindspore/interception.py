@@ -27,21 +27,31 @@ Ending = Callable[[Any], None]
 
 
 class StepListener(Reporting, Protocol):
-    def before_cell(self, cell: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ending | None: ...
+    """A subclass hears nothing of what it does not override."""
 
-    def before_gradients(self, weights: Sequence[Any], roots: Sequence[Any], sens: Any) -> Ending | None: ...
+    def before_cell(self, cell: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ending | None:
+        return None
 
-    def before_scaling(self, scale: Any) -> None: ...
+    def before_gradients(self, weights: Sequence[Any], roots: Sequence[Any], sens: Any) -> Ending | None:
+        return None
 
-    def before_unscaling(self) -> None: ...
+    def before_scaling(self, scale: Any) -> None:
+        return
 
-    def before_finite_check(self, gradients: Any) -> Ending | None: ...
+    def before_unscaling(self) -> None:
+        return
 
-    def before_adjusting(self, is_finite: Any) -> None: ...
+    def before_finite_check(self, gradients: Any) -> Ending | None:
+        return None
 
-    def before_norm_clipping(self, gradients: Any) -> None: ...
+    def before_adjusting(self, is_finite: Any) -> None:
+        return
 
-    def before_compiled(self, function: Any, owner: Any) -> None: ...
+    def before_norm_clipping(self, gradients: Any) -> None:
+        return
+
+    def before_compiled(self, function: Any, owner: Any) -> None:
+        return
 
 
 def _followed(run: Callable[[], Any], method: str, *args: Any) -> Any:

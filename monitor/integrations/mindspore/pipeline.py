@@ -5,6 +5,8 @@ An operator that fails raises once, in whoever waits next. When that is the moni
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from monitor.integrations.mindspore import private
@@ -20,6 +22,17 @@ def await_address(tensor: Any) -> int:
     except Exception as error:
         _errors.append(error)
         return 0
+
+
+@contextmanager
+def reading_after(tensor: Any) -> Iterator[bool]:
+    """Yields whether a queued operator has failed. Inside, tensors are read anyway, so they must be older than that."""
+    await_address(tensor)
+    met, _errors[:] = list(_errors), []
+    try:
+        yield bool(met)
+    finally:
+        _errors[:] = met or _errors
 
 
 def raise_what_was_met() -> None:

@@ -54,6 +54,10 @@ def maker_of(tensor: Any) -> tuple[Any, int] | None:
     return None if tensor._is_leaf else (tensor._grad_node, tensor._output_index)
 
 
+def is_constructed(cell: Any) -> bool:
+    return "_cells" in vars(cell) and "_params" in vars(cell)
+
+
 def own_children(cell: Any) -> Mapping[str, Any]:
     """The live mapping, with the duplicates that `name_cells` drops."""
     children: Mapping[str, Any] = cell._cells

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -15,6 +15,7 @@ from mindspore import nn
 from monitor.integrations.mindspore import private
 from monitor.integrations.mindspore.interception import FAILED, INTERCEPTION, Ending
 from monitor.integrations.mindspore.optimizers import CellOptimizer
+from monitor.integrations.mindspore.pipeline import reading_after
 from monitor.integrations.mindspore.target import CellTarget
 from monitor.loop import Clipping, StepTracker
 from monitor.notes import quoted
@@ -190,12 +191,14 @@ class CellSteps(StepTracker):
 
     def _after_update(self, optimizer: CellOptimizer, result: Any) -> None:
         optimizer.forget_state()
-        for holding in self._target.holdings if self._recorder.is_recording else ():
-            holding.weight()
-        try:
-            self.end_managed_step(optimizer, skipped=float(result is FAILED))
-        finally:
-            optimizer.forget_state()
+        is_recording = self._recorder.is_recording
+        with reading_after(optimizer.original.parameters[0]) if is_recording else nullcontext(False) as has_failed:
+            for holding in self._target.holdings if is_recording else ():
+                holding.weight()
+            try:
+                self.end_managed_step(optimizer, skipped=float(has_failed or result is FAILED))
+            finally:
+                optimizer.forget_state()
 
     def _parameters_for(self, gradients: Any) -> Sequence[Any]:
         count = len(gradients) if isinstance(gradients, list | tuple) else -1
