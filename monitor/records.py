@@ -44,6 +44,11 @@ FEATURE_KINDS = {
 }  # fmt: skip
 
 
+def owner_of(name: str) -> str:
+    """The module that holds a parameter or a module."""
+    return name.rpartition(".")[0] or ROOT
+
+
 class Key(NamedTuple):
     """What a row measures, such as `Key("grad", "blocks.0.up.weight")`."""
 

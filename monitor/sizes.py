@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 
 CATEGORIES = "weights", "gradients", "optimizer_state", "activations", "temporaries", "communication_buffers"
 WEIGHTS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS, TEMPORARIES, COMMUNICATION = CATEGORIES
@@ -23,10 +25,6 @@ def parse_size(text: str) -> int:
     number, prefix, binary, suffix = match.groups()
     base = 1000 if suffix and not binary else 1024
     return int(float(number) * base ** (1 + "kmgt".index(prefix.lower()) if prefix else 0))
-
-
-def module_of(parameter: str) -> str:
-    return parameter.rpartition(".")[0] or ROOT
 
 
 def by_like_modules(sizes: Mapping[str, int]) -> Counter[str]:

@@ -39,7 +39,7 @@ class _Landings:
     def notes(self) -> Notes:
         return next((listener.notes for listener in COLLECTIVES.members), None) or Notes()
 
-    def before_backward(self, accumulates: bool) -> None:
+    def before_backward(self, accumulates: bool, roots: Sequence[Any]) -> None:
         IN_FLIGHT.start_backward()
 
     def after_backward(self, started: Any, roots: Sequence[Any], has_failed: bool) -> None:

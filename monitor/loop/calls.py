@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from time import perf_counter
@@ -19,6 +21,8 @@ from monitor.loop.names import Named
 from monitor.loop.tensors import tensors_by_path
 from monitor.recording import Recorder, Rows, Schedule
 from monitor.torch_private import arguments
+
+MAX_SPANS = 200_000
 
 
 def hides_its_module(wrapper: nn.Module) -> bool:
@@ -69,6 +73,8 @@ class ModuleCalls(CallStack[Call]):
     def __init__(self, recorder: Recorder, events: Events, gradients: GradientHooks) -> None:
         super().__init__()
         self.has_forward = False
+        #: For each measured call since the last backward pass: its module, and the numbers of the nodes that it made.
+        self.spans: deque[tuple[str, int, int]] = deque(maxlen=MAX_SPANS)
         self._recorder = recorder
         self._account = recorder.accounts["activations"]
         self._events = events
@@ -188,6 +194,8 @@ class ModuleCalls(CallStack[Call]):
 
     def _end_call(self, calls: list[Call], output: Any) -> None:
         started, listener = perf_counter(), None
+        if output is None:
+            self._events.tell_of(sys.exc_info()[1])
         call = calls.pop()
         try:
             if call.late_hook is not None:

@@ -82,6 +82,8 @@ class Events:
         self.evaluated: Event[[]] = Event(recorder)
         #: A micro-batch's first training call of the model.
         self.forward_started: Event[[]] = Event(recorder)
+        #: With the roots of a backward pass that is about to run.
+        self.graph_complete: Event[[Sequence[Any]]] = Event(recorder)
         #: A backward pass that adds to gradients is about to run. It may be another model's.
         self.backward_started: Event[[]] = Event(recorder)
         self.backward_ended: Event[[Backward]] = Event(recorder)
@@ -97,6 +99,12 @@ class Events:
         self.optimizer_ended: Event[[Optimizer, Value]] = Event(recorder)
         #: The last chance to add to the step. With False if no optimizer ran, as after a crash.
         self.step_ending: Event[[bool]] = Event(recorder)
+        #: An exception is passing through a module or backward, or has ended training. One may be told of repeatedly.
+        self.raised: Event[[BaseException]] = Event(recorder)
+
+    def tell_of(self, error: BaseException | None) -> None:
+        if error is not None:
+            self.raised.emit(error)
 
     def clear(self) -> None:
         for event in vars(self).values():

@@ -31,7 +31,7 @@ class Reporting(Protocol):
 class BackwardListener(Reporting, Protocol):
     """Hears of outermost backward passes, on the thread that starts them."""
 
-    def before_backward(self, accumulates: bool) -> Any:
+    def before_backward(self, accumulates: bool, roots: Sequence[Any]) -> Any:
         """What this returns is passed to `after_backward`."""
 
     def after_backward(self, started: Any, roots: Sequence[Any], has_failed: bool) -> None: ...
@@ -67,13 +67,13 @@ def _tell_all(method: str, *args: Any) -> None:
 
 
 @torch.compiler.disable
-def _start_backward(accumulates: bool) -> list[tuple[BackwardListener, Any]]:
+def _start_backward(accumulates: bool, roots: Sequence[Any]) -> list[tuple[BackwardListener, Any]]:
     # A reentrant checkpoint runs a backward pass inside the real one.
     if torch_private.graph_task_id() >= 0:
         return []
     if _waiting_for_pipelines and (stage := torch_private.pipeline_stage_class()) is not None:
         _wrap_stage(stage, _waiting_for_pipelines.pop())
-    return [(each, guarded(each, each.before_backward, accumulates)) for each in BACKWARD_PASSES.members]
+    return [(each, guarded(each, each.before_backward, accumulates, roots)) for each in BACKWARD_PASSES.members]
 
 
 @torch.compiler.disable
@@ -86,7 +86,7 @@ def _wrap_backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
     # Not recursive: whatever would be compiled inside backward without the monitor still is.
     @torch.compiler.disable(recursive=False)
     def run_monitored_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        started, has_failed = _start_backward(kwargs.get("accumulate_grad", False)), True
+        started, has_failed = _start_backward(kwargs.get("accumulate_grad", False), roots), True
         try:
             result = run_backward(roots, *args, **kwargs)
             has_failed = False

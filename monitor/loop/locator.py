@@ -158,7 +158,7 @@ class Locator(CallStack[Visit]):
         if torch_private.forward_hooks(module):
             self._end_after_own_hooks(visit)
 
-    def before_backward(self, accumulates: bool) -> None:
+    def before_backward(self, accumulates: bool, roots: Sequence[Any]) -> None:
         self._passes += 1
         self._open_passes += 1
         self._timeline_of_backward = self._timelines.own

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -96,6 +97,8 @@ class StepTracker:
 
     def finish(self) -> None:
         """Ends what is open: a step in which only some optimizers ran, and then an unfinished one."""
+        # At exit, the error that ended the script is the last value.
+        self._events.tell_of(sys.exc_info()[1] or getattr(sys, "last_value", None))
         is_unfinished = not self.is_between_steps
         if self._stepped:
             self._end_step()
@@ -108,7 +111,7 @@ class StepTracker:
             "Pass monitor() the optimizer that training uses."
         )
 
-    def before_backward(self, accumulates: bool) -> _StartedBackward:
+    def before_backward(self, accumulates: bool, roots: Sequence[Any] = ()) -> _StartedBackward:
         target = self._target
         started = _StartedBackward(target.gradients.is_listening)
         if self._is_paused() or not accumulates or not self._recorder.is_recording:
@@ -121,6 +124,7 @@ class StepTracker:
             if isinstance(scale := optimizer.loss_scale(), Tensor) or scale != 1:
                 target.scaling.announce(scale)
         started.previous_scale = target.scaling.start_backward()
+        self._events.graph_complete.emit(roots)
         self._events.backward_started.emit()
         marking_at = perf_counter()
         started.marks = target.gradient_marks()
@@ -135,6 +139,8 @@ class StepTracker:
         target.gradients.is_listening = started.was_listening
         if started.marks is None:
             return
+        if has_failed:
+            self._events.tell_of(sys.exc_info()[1])
         first_nonfinite, target.gradients.first_nonfinite = target.gradients.first_nonfinite, None
         marking_at, marks = perf_counter(), target.gradient_marks()
         reached = [now is not None and now != before for before, now in zip(started.marks, marks, strict=False)]

@@ -53,7 +53,7 @@ def largest_micro_batch(estimate: Estimator, setting: Setting, limit: int) -> in
 
 
 def cheapest_changes(estimate: Estimator, setting: Setting, limit: int) -> list[Change]:
-    """Each adds to those before it. Cheap ones are tried first, and dropped again if a dearer one makes them needless."""
+    """Each adds to those before it. Cheap ones come first, and are dropped if a dearer one makes them needless."""
     chosen: list[Callable[[Setting], Change]] = []
     found = estimate(setting)
     for offer in _OFFERS:

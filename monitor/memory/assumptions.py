@@ -62,7 +62,8 @@ def _methods(plan: Plan, facts: Facts) -> Iterator[str]:
     if plan.pipeline_parallel > 1:
         yield (
             f"The pipeline is by formula: one traced micro-batch, repeated {plan.pipeline_batches} times as "
-            f"{SCHEDULES[plan.schedule]} orders them, with the buffers of torch.distributed.pipelining and no outputs kept."
+            f"{SCHEDULES[plan.schedule]} orders them, with the buffers of torch.distributed.pipelining and no "
+            "outputs kept."
         )
     if plan.pipeline_parallel > 1 and plan.is_sharded:
         yield "In the pipeline, FSDP2 is taken not to reshard after forward, so ZeRO 2 and 3 come to the same."

@@ -95,7 +95,7 @@ class Evaluator:
         self.notes.append(f"A hook gave the figure for {category}{f' in {some_of(names)}' if names else ''}.")
 
     def set_routing(self, modules: Modules, choose: Router) -> None:
-        """Decides what `topk`, `argmax`, `max` and `sort` pick from scores in these modules, so that they can be traced.
+        """Decides what `topk`, `argmax`, `max` and `sort` pick from scores in these modules, so they can be traced.
 
         `choose(shape, choices)` returns real indices of that shape, each less than `choices`.
         """

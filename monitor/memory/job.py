@@ -23,7 +23,7 @@ from monitor.memory.layers import find_layers, needed_layers
 from monitor.memory.pipeline import Cuts, Weight, even_cuts
 from monitor.memory.plans import Plan
 from monitor.memory.tracer import Tracer
-from monitor.records import ROOT
+from monitor.records import ROOT, owner_of
 from monitor.sizes import GRADIENTS, OPTIMIZER_STATE, WEIGHTS
 from monitor.torch_private import fakes
 from monitor.torch_private.fakes import FakeTensor
@@ -54,7 +54,7 @@ class Job:
         self.modules = {each.name: each.item for each in self.census.modules.values()}
         self._owners: dict[int, tuple[str, str]] = {}
         for each in self.census.parameters.values():
-            self._owners[id(each.item.parameter)] = _module_of(each.name), each.name
+            self._owners[id(each.item.parameter)] = owner_of(each.name), each.name
         self._tracer.locator.watch(self.census.modules.values())
         self._tracer.owner_of = self._owner_of
 
@@ -87,13 +87,13 @@ class Job:
         for each in self.census.parameters.values():
             for tensor in {each.item.parameter, each.item.accumulator()}:
                 if tensor is not None:
-                    ledger.label(tensor, WEIGHTS, _module_of(each.name), each.name)
+                    ledger.label(tensor, WEIGHTS, owner_of(each.name), each.name)
         self._buckets.label(ledger, self._owners.get)
 
     def label_gradients(self) -> None:
         for each in self.census.parameters.values():
             if (gradient := each.item.parameter.grad) is not None:
-                self._tracer.ledger.label(gradient, GRADIENTS, _module_of(each.name), each.name)
+                self._tracer.ledger.label(gradient, GRADIENTS, owner_of(each.name), each.name)
 
     def label_state(self, optimizer: Optimizer) -> int:
         """Returns its bytes."""
@@ -112,7 +112,7 @@ class Job:
                 whole, trains = torch_private.local_values(gathered), parameter.requires_grad
                 gradient = whole.numel() * (4 if plan.autocast else whole.itemsize)
                 sizes = whole.nbytes, gradient * trains, torch_private.local_values(parameter).nbytes * trains
-            weights[each.name] = Weight(list(map(_module_of, each.names)), sizes)
+            weights[each.name] = Weight(list(map(owner_of, each.names)), sizes)
         return Cuts(self._cuts, self._cut_sizes, weights)
 
     def _unpack(self, model: Any, optimizer: Any) -> None:
@@ -131,7 +131,7 @@ class Job:
     def _owner_of(self, leaf: Tensor) -> tuple[str, str] | None:
         if id(leaf) not in self._owners:  # FSDP2 makes its gathered parameters in the first forward pass
             for each in self.census.parameters.values():
-                self._owners.setdefault(id(each.item.accumulator()), (_module_of(each.name), each.name))
+                self._owners.setdefault(id(each.item.accumulator()), (owner_of(each.name), each.name))
         return self._owners.get(id(leaf))
 
     def _fuse_optimizers(self) -> None:
@@ -191,10 +191,6 @@ class Job:
             if id(parameter := each.item.parameter) in trained:
                 stages[-1].append((id(parameter), torch_private.local_values(parameter).numel()))
         return {each for sizes in stages for each in replicas.largest_share(sizes, plan.data_parallel)}
-
-
-def _module_of(parameter: str) -> str:
-    return parameter.rpartition(".")[0] or ROOT
 
 
 def _fake_like(real: Tensor) -> Tensor:

@@ -121,7 +121,7 @@ class _Stage:
         return Timeline([*copies, *self._messages()], self._moments)
 
     def _actions(self) -> Iterator[tuple[bool, int]]:
-        """Whether each is a forward pass, and its micro-batch. Those that repeat an earlier one's memory are left out."""
+        """Whether each is a forward pass, and its micro-batch. Those that repeat another's memory are left out."""
         batches = self._plan.pipeline_batches
         ahead = batches if self._plan.schedule == "gpipe" else self._plan.pipeline_parallel - self._stage
         batches = min(batches, ahead + 2)
@@ -133,9 +133,9 @@ class _Stage:
 
     def _copies(self, block: Block) -> Iterator[Block]:
         update, batches = self._passes.update, [batch for is_forward, batch in self._shifts if is_forward]
-        if self._plan.is_sharded and block.category in (WEIGHTS, GRADIENTS, COMMUNICATION):
-            if block.category != WEIGHTS or block.died != NEVER:
-                return
+        is_fsdps = self._plan.is_sharded and block.category in (WEIGHTS, GRADIENTS, COMMUNICATION)
+        if is_fsdps and (block.category != WEIGHTS or block.died != NEVER):
+            return
         if block.born >= update.start:
             yield replace(block, born=self._in_update(block.born), died=self._in_update(block.died))
         elif block.born < 0:

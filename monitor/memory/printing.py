@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from monitor.memory.results import MemoryEstimate, Peak
 from monitor.notes import printable
-from monitor.sizes import size_in_words
+from monitor.sizes import by_like_modules, size_in_words
 
 SHOWN_MODULES = 8
 
@@ -50,16 +50,7 @@ def _categories(peak: Peak) -> list[str]:
 
 
 def _modules(by_module: Mapping[str, int]) -> list[str]:
-    """Like modules of different layers are added up."""
-    alike: dict[str, list[str]] = defaultdict(list)
-    for name in by_module:
-        alike[re.sub(r"(?<![^.])\d+(?![^.])", "*", name)].append(name)
-    sizes = Counter(
-        {
-            f"{glob} ({len(names)})" if names[1:] else names[0]: sum(map(by_module.__getitem__, names))
-            for glob, names in alike.items()
-        }
-    )
+    sizes = by_like_modules(by_module)
     shown = sizes.most_common(SHOWN_MODULES)
     if rest := sizes.total() - sum(size for _, size in shown):
         shown.append(("all others", rest))

@@ -18,7 +18,7 @@ from monitor.config.files import MAX_BYTES, TOO_LARGE
 from monitor.memory.errors import EstimateError
 from monitor.notes import did_you_mean, quoted
 
-OPTIMIZERS = {
+OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adamw": torch.optim.AdamW,
     "sgd": partial(torch.optim.SGD, momentum=0.9),
     "adafactor": torch.optim.Adafactor,
@@ -69,11 +69,11 @@ def from_hugging_face(
     fields = _read(path)
     if (kind := fields.pop("model_type", None)) not in list(transformers.CONFIG_MAPPING):
         raise EstimateError(
-            f"{path}: transformers {transformers.__version__} knows no model_type {quoted(kind or '')}. For a model with "
-            "code of its own, give file.py:function."
+            f"{path}: transformers {transformers.__version__} knows no model_type {quoted(kind or '')}. For a model "
+            "with code of its own, give file.py:function."
         )
     config = transformers.CONFIG_MAPPING[kind].from_dict(fields)
-    text = config.get_text_config()
+    text: Any = config.get_text_config()
     if (getattr(text, "num_hidden_layers", None) or 0) > MAX_LAYERS:
         raise EstimateError(f"{path} has more than {MAX_LAYERS:,} layers.")
     text.use_cache = config.use_cache = False

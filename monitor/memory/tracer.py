@@ -140,15 +140,16 @@ class Tracer(TorchDispatchMode):
     def _record(self, operator: Any, traits: Traits, call: Any, inputs: list[Tensor], result: Any) -> None:
         ledger, results = self.ledger, _tensors_in(result)
         if not traits.is_view:
-            made = [each for each in results if type(each) is FakeTensor and ledger.block_of(each) is None]
+            made: list[Tensor] = [each for each in results if type(each) is FakeTensor and ledger.block_of(each) is None]
             has_grown = traits.written and [each for each in results if ledger.resize(each.untyped_storage())]
             if made or has_grown or (traits.written and not traits.is_reshaping) or traits.namespace == "c10d":
                 self._enter(operator, traits, call, inputs, made)
         if traits.namespace in _COLLECTIVES:
             for block in filter(None, map(ledger.block_of, inputs + results)):
                 block.category = block.category or COMMUNICATION
-        elif (leaf := getattr(torch_private.current_node(), "variable", None)) is not None and results:
-            if traits.name in ("detach", "copy_", "clone") and (owner := self.owner_of(leaf)):
+        elif traits.name in ("detach", "copy_", "clone"):
+            leaf = getattr(torch_private.current_node(), "variable", None)
+            if leaf is not None and results and (owner := self.owner_of(leaf)):
                 ledger.label(results[0], GRADIENTS, *owner)
 
     def _enter(self, operator: Any, traits: Traits, call: Any, inputs: list[Tensor], made: list[Tensor]) -> None:
@@ -175,10 +176,10 @@ class Tracer(TorchDispatchMode):
     def _route(self, name: str, moment: Moment, call: Any, indices: Tensor) -> None:
         router = next((self.routers[each] for each in reversed(moment.path) if each in self.routers), None)
         (args, kwargs), position = call, _CHOOSERS[name]
-        if router is not None and args[0].is_floating_point() and not self.values.has(args[0], may_guess=False):
-            if not indices.is_floating_point():
-                dim = args[position] if position < len(args) else kwargs.get("dim", -1)
-                self.values.give(indices, partial(router, indices.shape, args[0].shape[dim]))
+        is_from_scores = args[0].is_floating_point() and not self.values.has(args[0], may_guess=False)
+        if router is not None and is_from_scores and not indices.is_floating_point():
+            dim = args[position] if position < len(args) else kwargs.get("dim", -1)
+            self.values.give(indices, partial(router, indices.shape, args[0].shape[dim]))
 
 
 class _NeedsData(Exception):

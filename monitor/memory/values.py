@@ -71,11 +71,10 @@ class Values:
 
     def follow(self, operator: Any, traits: Traits, call: Any, inputs: list[Tensor], made: list[Tensor]) -> None:
         """`call` is the operation's arguments and keywords, and `made` its new tensors."""
-        changed = [each for each in _written(traits, *call) if type(each) is FakeTensor] if traits.written else []
+        changed: list[Tensor] = [each for each in _written(traits, *call) if type(each) is FakeTensor] if traits.written else []
         is_read = traits.name not in _SHAPED_LIKE
-        if not (is_read and not all(self.has(each, True) for each in inputs)) and _is_computable(
-            traits, made + changed
-        ):
+        has_inputs = not is_read or all(self.has(each, True) for each in inputs)
+        if has_inputs and _is_computable(traits, made + changed):
             operands = _each_tensor(call, partial(self._operand, is_read=is_read))
             sources = [found[0] for each in inputs if is_read and (found := self.known.get(fakes.storage_id(each)))]
             if (depth := 1 + max((each.depth for each in sources), default=0)) <= MAX_CHAIN:
@@ -104,9 +103,9 @@ class Values:
 def _is_computable(traits: Traits, results: Sequence[Tensor]) -> bool:
     if traits.namespace != "aten" or not results:
         return False
-    if traits.is_random or traits.name in _UNSET:
-        if any(each.is_floating_point() and each.numel() > MAX_RANDOM_FRACTIONS for each in results):
-            return False
+    is_arbitrary = traits.is_random or traits.name in _UNSET
+    if is_arbitrary and any(each.is_floating_point() and each.numel() > MAX_RANDOM_FRACTIONS for each in results):
+        return False
     return all(each.untyped_storage().nbytes() <= MAX_BYTES for each in results)
 
 

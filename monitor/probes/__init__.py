@@ -18,6 +18,7 @@ from monitor.probes.gradients import GradientProbe
 from monitor.probes.histograms import HistogramProbe
 from monitor.probes.inputs import InputProbe
 from monitor.probes.local_gradients import LocalGradientProbe
+from monitor.probes.memory import MemoryProbe
 from monitor.probes.modes import ModeProbe
 from monitor.probes.overview import OverviewProbe
 from monitor.probes.recipe import RecipeProbe
@@ -66,6 +67,7 @@ for _builtin in (
     FeatureProbe,
     OverviewProbe,
     SystemProbe,
+    MemoryProbe,
     GpuProbe,
     TimingProbe,
 ):

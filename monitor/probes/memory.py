@@ -18,7 +18,7 @@ from monitor import torch_private
 from monitor.config import Config
 from monitor.loop import Target
 from monitor.recording import Recorder
-from monitor.records import ROOT
+from monitor.records import ROOT, owner_of
 from monitor.sizes import (
     ACTIVATIONS,
     COMMUNICATION,
@@ -26,7 +26,6 @@ from monitor.sizes import (
     OPTIMIZER_STATE,
     WEIGHTS,
     by_like_modules,
-    module_of,
     parse_size,
 )
 from monitor.torch_private import fakes, graphs
@@ -66,7 +65,9 @@ class MemoryProbe:
             self._activation_bytes = _by_category(_sizes(held))[ACTIVATIONS]
 
     def _end_step(self, is_finished: bool) -> None:
-        if is_finished and self._is_due:
+        if is_finished and self._has_failed:
+            self._recorder.rows.signal("went_on")
+        elif is_finished and self._is_due:
             self._next_count = self._recorder.step + COUNT_STEPS
             sizes = _by_category(_sizes(list(self._lasting())) + self._buckets())
             if self._activation_bytes is not None:
@@ -103,9 +104,9 @@ class MemoryProbe:
 
     def _lasting(self) -> Iterator[Held]:
         target = self._target
-        modules = {id(each.item.parameter): module_of(each.name) for each in target.named_parameters()}
+        modules = {id(each.item.parameter): owner_of(each.name) for each in target.named_parameters()}
         for each in target.named_parameters():
-            holding, module = each.item, module_of(each.name)
+            holding, module = each.item, owner_of(each.name)
             for weight in {holding.parameter, holding.accumulator()}:
                 if weight is not None:
                     yield WEIGHTS, module, weight

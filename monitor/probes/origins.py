@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +16,6 @@ from monitor.recording import Recorder
 from monitor.recording.signals import SUSPECT_INPUT
 from monitor.stats import Moments
 
-MAX_SPANS = 200_000
 #: Autograd nodes that only move or add up a gradient, and those whose slope is never infinite.
 _PASSIVE = re.compile(
     r"(Add|Sub|Neg|T|Transpose|Permute|View|UnsafeView|Reshape\w*|Squeeze|Unsqueeze|Expand|Clone|Alias|Select|Slice"
@@ -33,8 +32,7 @@ class NonfiniteOrigins:
     """The activation probe tells it of each module call, and of each output that may not be finite."""
 
     def __init__(self, target: Target, recorder: Recorder) -> None:
-        #: For each call since the last backward pass: its module, and the numbers of the autograd nodes it made.
-        self.spans: deque[tuple[str, int, int]] = deque(maxlen=MAX_SPANS)
+        self.spans = target.calls.spans
         self._target, self._recorder = target, recorder
         self._measured: set[str] = set()
         self._last_faulty: object = None

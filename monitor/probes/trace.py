@@ -13,7 +13,7 @@ from monitor.config import TargetedOptions
 from monitor.kernels import Value
 from monitor.loop import StepTracker, Target
 from monitor.recording import Recorder
-from monitor.rules.step import owner_of
+from monitor.records import owner_of
 from monitor.torch_private import modes
 from monitor.tracing import Budget, Catalogue, TraceBuffer, Tracer
 from monitor.tracing.buffer import MAX_RECORDS, FinishedTrace, Record

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from monitor.alerts import Phase
-from monitor.rules.step import Mask, Rows, Step, owner_of
+from monitor.rules.step import Mask, Rows, Step
+from monitor.records import owner_of
 
 FORWARD_KINDS = ("input", "activation")
 PHASES = {

@@ -1,4 +1,4 @@
-"""Memory that only grows, and time that goes into waiting."""
+"""Memory that grows or runs out, and time that goes into waiting."""
 
 from __future__ import annotations
 
@@ -10,20 +10,29 @@ from statistics import median
 
 import numpy as np
 
+from monitor.alerts import Phase
 from monitor.rules import base
 from monitor.rules.base import Finding, Fraction, Positive, Rule, Steps, figure, rule
 from monitor.rules.job import JobSteps, RecentHits
 from monitor.rules.step import Step
+from monitor.sizes import CATEGORIES, size_in_words
 
 #: A leak is looked for in stretches of each of these lengths, so that a slow one shows too.
 STRETCH_STEPS = (20, 200, 2000, 20_000)
 STRETCHES = 8
 _TAGS = {"process": "system/rss_bytes", "workers": "system/workers_rss_bytes", "device": "system/device_bytes"}
-
-
-def _size(size: float) -> str:
-    unit, name = next((pair for pair in ((2**30, "GiB"), (2**20, "MiB")) if size >= pair[0]), (2**10, "KiB"))
-    return f"{figure(size / unit)} {name}"
+_OUT_OF_MEMORY_IN = {
+    "forward": ("in the forward pass", Phase.FORWARD),
+    "recompute": ("in the recomputed forward pass", Phase.BACKWARD),
+    "backward": ("in the backward pass", Phase.BACKWARD),
+    "optimizer": ("in the optimizer", Phase.UPDATE),
+    "outside": ("outside the model", Phase.AFTER),
+}
+_TO_SAVE = {
+    "request": "That one tensor is larger than all that was held. Check its shape, and this batch's.",
+    "activations": "Use smaller micro-batches, or activation checkpointing.",
+    "weights": "Shard the model with FSDP2, or use a fused optimizer or one with less state.",
+}
 
 
 def duration(seconds: float) -> str:
@@ -74,7 +83,7 @@ class MemoryLeak(Rule):
         "Look for a list, dict or cache that grows with each step, such as losses kept without .item() or "
         ".detach(), which keep their whole graph."
     )
-    explains = frozenset({"rank_lost", "input_stall"})
+    explains = frozenset({"out_of_memory", "rank_lost", "input_stall"})
     urgency = 3
 
     def __init__(self, options: Options) -> None:
@@ -107,13 +116,46 @@ class MemoryLeak(Rule):
             "workers": f"a loader worker (the largest is pid {step.signals.get('largest_worker', 0):.0f})",
             "device": f"the training process (pid {pid:.0f}), on its device,",
         }[owner]
-        message = f"{who} leaks {_size(rate)} a step, and has grown from {_size(low)} to {_size(high)}."
+        message = f"{who} leaks {size_in_words(rate)} a step, and has grown from {size_in_words(low)} to {size_in_words(high)}."
         if free is not None:
             seconds = free / (high - low) * (ended - began)
             if seconds > self.options.days * 86_400:
                 return None
             message += f" Time left until memory runs out: about {duration(seconds)}, or {free / rate:,.0f} steps."
         return Finding(message, "scalar", _TAGS[owner], first)
+
+
+@rule
+class OutOfMemory(Rule):
+    severity = "error"
+    explains = frozenset({"rank_lost", "collective_mismatch", "long_pause"})
+    urgency = 1
+
+    def check(self, step: Step) -> Iterator[Finding]:
+        for where, request in step.named_signals("out_of_memory").items():
+            phase, _, module = where.partition("/")
+            sizes = {each: step.scalars.get(f"system/{each}_bytes", 0.0) for each in CATEGORIES}
+            holders = [
+                f"{kind.replace('_', ' ')} of {name}: {size_in_words(size)}"
+                for holder, size in sorted(step.named_signals("holder").items(), key=lambda pair: -pair[1])
+                for kind, _, name in [holder.partition("/")]
+            ]
+            words, moment = _OUT_OF_MEMORY_IN[phase]
+            message = f"memory ran out {words}{f' of {module}' * bool(module)}"
+            message += f", at a request for {size_in_words(request)}." if request else "."
+            message += f" The largest holder: {holders[0]}." if holders else ""
+            held = ", ".join(f"{kind.replace('_', ' ')} {size_in_words(size)}" for kind, size in sizes.items() if size)
+            is_the_request = request >= sum(sizes.values())
+            largest = "request" if is_the_request else max(sizes, key=sizes.__getitem__)
+            yield Finding(
+                message + " Training went on." * (went_on := "went_on" in step.signals),
+                "activation" if module else "",
+                module,
+                phase=moment,
+                evidence=[f"held: {held}", *holders],
+                advice=f"{_TO_SAVE.get(largest, _TO_SAVE['weights'])} `trainermon memory` tells what would fit.",
+                severity="warning" if went_on else None,
+            )
 
 
 @rule

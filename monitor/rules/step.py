@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from monitor.records import FACT, ROOT, Frame, KeyTable
+from monitor.records import FACT, ROOT, Frame, KeyTable, owner_of
 from monitor.stats import Column, Moments
 from monitor.stats.moments import Indices
 
@@ -18,11 +18,6 @@ Mask = NDArray[np.bool_]
 HISTORY_STEPS = 31
 #: A set of optimizers that has not stepped together for this long is no longer the usual one.
 USUAL_STEPS = 100
-
-
-def owner_of(name: str) -> str:
-    """The module that holds a parameter or a module."""
-    return name.rpartition(".")[0] or ROOT
 
 
 class Memory:

@@ -23,7 +23,8 @@ from monitor.rules.base import (
     rule,
 )
 from monitor.rules.spikes import LossHistory
-from monitor.rules.step import Memory, Rows, Step, Streaks, owner_of
+from monitor.rules.step import Memory, Rows, Step, Streaks
+from monitor.records import owner_of
 
 #: Steps before a second moment says what a gradient usually is.
 SETTLING_STEPS = 5

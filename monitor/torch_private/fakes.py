@@ -28,7 +28,7 @@ _CPU = torch.device("cpu")
 
 
 class Fakes:
-    """Its mode is on only while it works out a result. Under the mode, DTensor and FSDP2 would think they are compiled."""
+    """Its mode is on only while it works out a result. Under it, DTensor and FSDP2 would think they are compiled."""
 
     def __init__(self) -> None:
         self._mode = FakeTensorMode(allow_non_fake_inputs=True)
@@ -48,7 +48,11 @@ class Fakes:
 
 
 def storage_id(tensor: Tensor) -> int:
-    return torch._C._storage_id(tensor)
+    return int(torch._C._storage_id(tensor))  # type: ignore[attr-defined]
+
+
+def has_storage(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and torch._C._has_storage(tensor)
 
 
 def id_of_storage(storage: torch.UntypedStorage) -> int:

@@ -113,7 +113,7 @@ class Tracer:
         except Exception as error:
             self.notes.failure("the trace", error)
 
-    def before_backward(self, accumulates: bool) -> list[modes.Mode]:
+    def before_backward(self, accumulates: bool, roots: Sequence[Any]) -> list[modes.Mode]:
         self._backward.start_pass()
         self._operations.start_pass()
         # A forward pass that is compiled whole calls no hook.
