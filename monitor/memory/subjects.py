@@ -72,10 +72,14 @@ def from_hugging_face(
             f"{path}: transformers {transformers.__version__} knows no model_type {quoted(kind or '')}. For a model "
             "with code of its own, give file.py:function."
         )
-    config = transformers.CONFIG_MAPPING[kind].from_dict(fields)
-    text: Any = config.get_text_config()
-    if (getattr(text, "num_hidden_layers", None) or 0) > MAX_LAYERS:
+    # Before the config is built, which may make a list as long.
+    if _most_layers(fields) > MAX_LAYERS:
         raise EstimateError(f"{path} has more than {MAX_LAYERS:,} layers.")
+    try:
+        config: Any = transformers.CONFIG_MAPPING[kind].from_dict(fields)
+    except Exception as error:
+        raise EstimateError(f"{path}: {' '.join(str(error).split())}") from None
+    text = config.get_text_config()
     text.use_cache = config.use_cache = False
     length = sequence or min(DEFAULT_SEQUENCE, getattr(text, "max_position_embeddings", None) or DEFAULT_SEQUENCE)
     auto, make_batch = _task(transformers, config, length)
@@ -109,6 +113,12 @@ def _read(path: Path) -> dict[str, Any]:
         problem = TOO_LARGE if len(content) > MAX_BYTES else "has no model_type, so it is not a model's config.json."
         raise EstimateError(f"{path} {problem}")
     return fields
+
+
+def _most_layers(fields: dict[str, Any]) -> int:
+    parts = [fields, *(each for each in fields.values() if isinstance(each, dict))]
+    counts = [value for part in parts for key, value in part.items() if key.endswith(("layer", "layers"))]
+    return max((each for each in counts if isinstance(each, int)), default=0)
 
 
 def _task(transformers: Any, config: Any, length: int) -> tuple[Any, Callable[[int], dict[str, torch.Tensor]]]:

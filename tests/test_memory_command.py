@@ -1,0 +1,112 @@
+"""`trainermon memory`"""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from monitor.cli.main import main
+from tests.harness import REPOSITORY
+
+JOB = """
+import torch
+from torch import nn
+print("loading")
+def build():
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(1024, 1024), nn.GELU(), nn.Tanh()) for _ in range(6)))
+    return model, torch.optim.AdamW(model.parameters())
+def train_step(model, optimizer, micro_batch=64):
+    model(torch.randn(micro_batch, 128, 1024, device="cuda")).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+if __name__ == "__main__":
+    raise SystemExit("trained")
+"""
+LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "vocab_size": 1000,
+}
+
+
+@pytest.fixture
+def memory(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", sys.argv)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("job.py").write_text(JOB)
+    Path("config.json").write_text(json.dumps(LLAMA))
+
+    def run(*arguments):
+        status = main(["memory", *map(str, arguments)])
+        out, err = capsys.readouterr()
+        return status, json.loads(out) if "--json" in arguments else out + err
+
+    return run
+
+
+def test_the_largest_micro_batch_fits_and_the_next_does_not(memory):
+    common = "job.py:build", "--device-memory", "300MiB", "--json"
+    status, found = memory(*common)
+    assert (status, found["fits"], found["device_bytes"]) == (1, False, 300 * 2**20)
+    largest = found["largest_micro_batch"]
+    assert [memory(*common, "--no-advice", "--micro-batch", largest + more)[0] for more in (0, 1)] == [0, 1]
+    assert [each["change"] for each in found["changes"]] == [f"use micro-batches of {largest}, and accumulate"]
+
+
+def test_advice_that_is_followed_gives_the_promised_peak(memory):
+    common = "job.py", "--device-memory", "80mib", "--json", "--data-parallel", 8, "--micro-batch", 1
+    [change] = memory(*common)[1]["changes"]
+    status, found = memory(*common, "--zero", 3, "--no-advice")
+    assert "FSDP2" in change["change"] and (status, found["peak_bytes"]) == (0, change["peak_bytes"])
+
+
+def test_the_example_gets_a_table_a_verdict_and_what_is_left_out(memory):
+    status, text = memory(f"{REPOSITORY}/examples/memory_job.py:build", "--device-memory", "80GiB", "--no-advice")
+    assert status == 0
+    for words in ("optimizer state", "blocks.*.up (24)", "It fits in 80 GiB", "FlashAttention", "fragmentation"):
+        assert words in text
+
+
+def test_a_config_is_read_however_it_was_saved(memory):
+    clean = memory("config.json", "--json", "--sequence-length", 32)[1]
+    parameters = 2 * 1000 * 64 + 2 * (4 * 64 * 64 + 3 * 64 * 128 + 2 * 64) + 64
+    assert clean["most_by_category"]["gradients"] == 4 * parameters
+    for encoding in ("utf-8-sig", "utf-16"):
+        Path("config.json").write_text(f"\n{json.dumps(LLAMA, indent=2)}\n\n", encoding, newline="\r\n")
+        assert memory(".", "--json", "--sequence-length", 32)[1] == clean
+
+
+def test_eager_attention_is_said_to_keep_its_scores(memory):
+    fused, eager = (memory("config.json", "--json", "--attention", each)[1] for each in ("sdpa", "eager"))
+    assert eager["peak_bytes"] - fused["peak_bytes"] > 2 * 4 * 2048**2 * 4
+    assert any("with its matrix of scores" in note for note in eager["notes"])
+
+
+@pytest.mark.parametrize(
+    ("content", "arguments", "problem"),
+    [
+        ("", ["none.py:build"], "there is no file"),
+        ("", ["job.py:biuld"], 'Did you mean "build"'),
+        ("", ["job.py", "--step", "step"], "no function step(model, optimizer)"),
+        ("", ["job.py", "--sequence-length", 8], "is for a config.json"),
+        ("", ["job.py", "--hook", "mixture"], 'Did you mean "mixture-of-experts"'),
+        ("", ["job.py", "--shard-over", 2], "needs zero 2 or 3"),
+        ("", ["config.json", "--tensor-parallel", 3], "should divide"),
+        ("", ["none.json"], "cannot be read"),
+        ("", ["bad.json"], "not valid JSON"),
+        ("[" * 100_000, ["bad.json"], "not valid JSON"),
+        ("[]", ["bad.json"], "no model_type"),
+        ('{"model_type": "lama"}', ["bad.json"], "knows no model_type"),
+        ('{"model_type": "llama", "hidden_size": "wide"}', ["bad.json"], "hidden_size"),
+        ('{"model_type": "qwen2", "num_hidden_layers": 1000000000}', ["bad.json"], "more than 2,000 layers"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_bad_input_exits_2_with_its_cause(memory, content, arguments, problem):
+    Path("bad.json").write_text(content)
+    status, text = memory(*arguments)
+    assert status == 2 and problem in text and "Traceback" not in text
