@@ -42,7 +42,9 @@ def test_categories_equal_a_count_by_hand_and_recur(record):
 def test_a_checkpoint_keeps_its_input_and_is_not_run_again_to_be_counted(record, is_reentrant):
     calls = []
     inner = Function(lambda self, x: calls.append(1) or self.rest(x), rest=layers())
-    model = Function(lambda self, x: checkpoint(self.inner, x.requires_grad_(), use_reentrant=is_reentrant), inner=inner)
+    model = Function(
+        lambda self, x: checkpoint(self.inner, x.requires_grad_(), use_reentrant=is_reentrant), inner=inner
+    )
     recording = record(model, optimizer := torch.optim.SGD(model.parameters()))
     train(model, optimizer, 1, loss_of)
     assert (sizes(recording.run)["activations"], len(calls)) == (OUTPUT, 2)
@@ -51,7 +53,9 @@ def test_a_checkpoint_keeps_its_input_and_is_not_run_again_to_be_counted(record,
 def train_on_two(rank):
     for name, wrap in (("ddp", nn.parallel.DistributedDataParallel), ("fsdp", fully_shard)):
         model = wrap(layers())
-        with TrainerMon({"output_dir": name, "strict": True}).monitor(model, sgd := torch.optim.SGD(model.parameters())):
+        with TrainerMon({"output_dir": name, "strict": True}).monitor(
+            model, sgd := torch.optim.SGD(model.parameters())
+        ):
             train(model, sgd, 1, loss_of)
 
 

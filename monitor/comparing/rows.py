@@ -12,8 +12,7 @@ import pyarrow.compute as pc
 from monitor.analysis.run import Run
 from monitor.comparing import tolerance
 from monitor.comparing.findings import Comparison, FirstDifference
-from monitor.records import ROOT
-from monitor.records import owner_of
+from monitor.records import ROOT, owner_of
 from monitor.setups.ports import in_torch_words
 from monitor.stats import Column
 from monitor.store.joining import Gaps

@@ -140,7 +140,9 @@ class Tracer(TorchDispatchMode):
     def _record(self, operator: Any, traits: Traits, call: Any, inputs: list[Tensor], result: Any) -> None:
         ledger, results = self.ledger, _tensors_in(result)
         if not traits.is_view:
-            made: list[Tensor] = [each for each in results if type(each) is FakeTensor and ledger.block_of(each) is None]
+            made: list[Tensor] = [
+                each for each in results if type(each) is FakeTensor and ledger.block_of(each) is None
+            ]
             has_grown = traits.written and [each for each in results if ledger.resize(each.untyped_storage())]
             if made or has_grown or (traits.written and not traits.is_reshaping) or traits.namespace == "c10d":
                 self._enter(operator, traits, call, inputs, made)

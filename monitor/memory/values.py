@@ -71,7 +71,9 @@ class Values:
 
     def follow(self, operator: Any, traits: Traits, call: Any, inputs: list[Tensor], made: list[Tensor]) -> None:
         """`call` is the operation's arguments and keywords, and `made` its new tensors."""
-        changed: list[Tensor] = [each for each in _written(traits, *call) if type(each) is FakeTensor] if traits.written else []
+        changed: list[Tensor] = (
+            [each for each in _written(traits, *call) if type(each) is FakeTensor] if traits.written else []
+        )
         is_read = traits.name not in _SHAPED_LIKE
         has_inputs = not is_read or all(self.has(each, True) for each in inputs)
         if has_inputs and _is_computable(traits, made + changed):

@@ -137,7 +137,10 @@ class MemoryProbe:
         """DDP does not show them. They are as large as the gradients."""
         sizes: Counter[tuple[str, str]] = Counter()
         for named in self._target.named_modules():
-            if any(isinstance(each, DistributedDataParallel) and not each.gradient_as_bucket_view for each in named.wrappers):
+            if any(
+                isinstance(each, DistributedDataParallel) and not each.gradient_as_bucket_view
+                for each in named.wrappers
+            ):
                 trained = (each for each in named.item.parameters() if each.requires_grad)
                 sizes[COMMUNICATION, named.name] = sum(torch_private.local_values(each).nbytes for each in trained)
         return sizes

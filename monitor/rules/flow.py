@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from monitor.alerts import Phase
+from monitor.records import owner_of
 from monitor.rules import base
 from monitor.rules.base import NUMERICAL_FAULTS, Finding, Fraction, Rule, Steps, and_others, figure, listed, rule
 from monitor.rules.step import Mask, Memory, Step, Streaks
-from monitor.records import owner_of
 from monitor.stats.moments import Column, Indices
 
 

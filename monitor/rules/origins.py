@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from monitor.alerts import Phase
-from monitor.rules.step import Mask, Rows, Step
 from monitor.records import owner_of
+from monitor.rules.step import Mask, Rows, Step
 
 FORWARD_KINDS = ("input", "activation")
 PHASES = {

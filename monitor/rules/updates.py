@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from monitor.alerts import Phase
+from monitor.records import owner_of
 from monitor.rules import base
 from monitor.rules.base import (
     LOSS,
@@ -24,7 +25,6 @@ from monitor.rules.base import (
 )
 from monitor.rules.spikes import LossHistory
 from monitor.rules.step import Memory, Rows, Step, Streaks
-from monitor.records import owner_of
 
 #: Steps before a second moment says what a gradient usually is.
 SETTLING_STEPS = 5
