@@ -9,7 +9,7 @@ from collections.abc import Mapping
 CATEGORIES = "weights", "gradients", "optimizer_state", "activations", "temporaries", "communication_buffers"
 WEIGHTS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS, TEMPORARIES, COMMUNICATION = CATEGORIES
 
-_SIZE = re.compile(r"\s*(\d{1,15}(?:\.\d{1,15})?)\s*(?:([kmgt])(i?)(b?)|b)\s*", re.IGNORECASE)
+_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,15})?)\s*(?:([kmgt])(i?)(b?)|b)\s*", re.IGNORECASE)
 
 
 def size_in_words(size: float) -> str:

@@ -109,7 +109,9 @@ def test_random_models_are_near_their_real_peak(seed):
         partial(torch.optim.AdamW, fused=True),
     ],
 )
-def test_any_optimizer_is_followed_into_its_steady_state(optimizer):
+def test_any_optimizer_is_followed_into_its_steady_state(optimizer, monkeypatch):
+    # Muon multiplies in bfloat16, for which oneDNN takes scratch memory on some processors.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     assert_near_real(builder(optimizer=optimizer), partial(step, rows=8))
 
 

@@ -24,7 +24,7 @@ def loss_of(model, step):
 
 def sizes(run, step=0, **filters):
     rows = run.scalars("system/*_bytes", **filters).to_pylist()
-    return {row["tag"][len("system/") : -len("_bytes")]: row["value"] for row in rows if row["step"] == step}
+    return {row["name"][len("system/") : -len("_bytes")]: row["value"] for row in rows if row["step"] == step}
 
 
 def test_categories_equal_a_count_by_hand_and_recur(record):

@@ -94,7 +94,7 @@ class Layouts:
         if key in self._results:
             return self._build(self._results[key], tensors)
         shapes = [each.shape for each in tensors]
-        result = self._fakes.run(operator, args, kwargs)
+        result = self._fakes.run(_grouped_product if traits.name == "_grouped_mm" else operator, args, kwargs)
         positions = {id(each): position for position, each in enumerate(tensors)}
         made = [each for each in fakes.tree_leaves(result) if isinstance(each, Tensor) and id(each) not in positions]
         if any(each.layout != torch.strided for each in made):
@@ -124,6 +124,14 @@ class Layouts:
         if kind is _Argument:
             return tensors[recipe.position]
         return kind(self._build(each, tensors) for each in recipe) if kind in (list, tuple) else recipe
+
+
+def _grouped_product(
+    left: Tensor, right: Tensor, offs: Any = None, bias: Any = None, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    """torch's rule for the shape refuses every dtype but bfloat16, though the real kernels take them."""
+    groups = () if left.dim() != right.dim() else (len(left if left.dim() == 3 else offs),)
+    return left.new_empty((*groups, left.shape[-2], right.shape[-1]), dtype=out_dtype)
 
 
 def _describe(values: Any, tensors: list[Tensor], ignores_floats: bool) -> tuple[Any, ...]:

@@ -34,7 +34,7 @@ from monitor.torch_private import fakes, graphs
 COUNT_STEPS = 100
 LARGEST_HOLDERS = 8
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.IGNORECASE)
-_REQUEST = re.compile(r"to allocate (\d[\d.]* ?(?:[KMGT]iB|b))", re.IGNORECASE)
+_REQUEST = re.compile(r"to allocate ([1-9]\d{0,19}(?:\.\d{1,15})? ?(?:[KMGT]iB|b))", re.IGNORECASE)
 
 #: A category, a module and a tensor.
 Held = tuple[str, str, Tensor]

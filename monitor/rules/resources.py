@@ -116,7 +116,8 @@ class MemoryLeak(Rule):
             "workers": f"a loader worker (the largest is pid {step.signals.get('largest_worker', 0):.0f})",
             "device": f"the training process (pid {pid:.0f}), on its device,",
         }[owner]
-        message = f"{who} leaks {size_in_words(rate)} a step, and has grown from {size_in_words(low)} to {size_in_words(high)}."
+        growth = f"from {size_in_words(low)} to {size_in_words(high)}"
+        message = f"{who} leaks {size_in_words(rate)} a step, and has grown {growth}."
         if free is not None:
             seconds = free / (high - low) * (ended - began)
             if seconds > self.options.days * 86_400:
