@@ -87,7 +87,8 @@ def _build(plan: Plan, case: Case, mesh: Any, model: Any = None) -> tuple[nn.Mod
             fully_shard(block, mesh=ranks, mp_policy=precision, reshard_after_forward=plan.zero == 3)
         fully_shard(model, mesh=ranks, mp_policy=precision)
     elif plan.data_parallel > 1:
-        model = DistributedDataParallel(model)
+        # gloo's thread may be the one to free the buffer of the first broadcast, which the profiler would miss.
+        model = DistributedDataParallel(model, init_sync=False)
     if plan.zero == 1:
         return model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)
     return model, torch.optim.AdamW(model.parameters())

@@ -15,6 +15,7 @@ Layers:
   Update norms: ['^update\.norm/']
 System:
   Memory in bytes: ['^system/(workers_)?rss_bytes$']
+  Tensor memory in bytes: ['^system/(weights|gradients|optimizer_state|activations|communication_buffers)_bytes$']
   GPU memory in bytes: ['^system/device_(peak_|reserved_)?bytes$']
   GPU utilisation in percent: ['^system/device_utilization_percent$']
   GPU throttling: ['^system/device_(throttled|power_capped)$']

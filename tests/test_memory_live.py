@@ -92,9 +92,9 @@ def test_a_failed_allocation_names_the_module_and_the_largest_holders(record, ph
     assert (alert.rule, alert.severity, alert.step, alert.name) == ("out_of_memory", "error", 2, "greedy")
     assert alert.message == (
         f"memory ran out in the {phase} pass of greedy, at a request for 4,096 TiB. "
-        "The largest holder: activations of blocks.*.1 (4): 2 MiB."
+        "The largest holder: activations of blocks.*.* (5): 2.5 MiB."
     )
-    assert "weights of blocks.*.0 (4): 1 MiB" in alert.evidence
+    assert "weights of blocks.*.* (4): 1 MiB" in alert.evidence
     assert sizes(recording.run, 2)["activations"] == 5 * OUTPUT
 
 

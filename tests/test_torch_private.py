@@ -5,6 +5,7 @@ import re
 import sys
 import threading
 
+import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.tensorboard import SummaryWriter
 
 from monitor import torch_private as private
-from monitor.torch_private import fsdp, modes
+from monitor.torch_private import fakes, fsdp, graphs, modes
 from tests.harness import REPOSITORY, Function, data, mlp, sgd
 from tests.ranks import on_ranks
 
@@ -241,3 +242,30 @@ def test_a_mode_is_placed_under_the_others_and_compiled_calls_are_heard_of_once_
     add = torch.ops.aten.add_.Tensor
     assert (modes.qualified_name(add), modes.written_arguments(add)) == (("aten", "add_"), ["self"])
     assert modes.named_arguments(add, (1, 2), {}) == {"self": 1, "other": 2, "alpha": 1}
+
+
+def test_fake_tensors_know_their_memory_and_refuse_to_give_values():
+    maker = fakes.Fakes()
+    fake = maker.wrap(torch.empty(4, 6, device="meta"))
+    product = maker.run(torch.ops.aten.mm.default, (fake, fake.T), {})
+    assert (product.shape, product.device.type, product.untyped_storage().nbytes()) == ((4, 4), "cpu", 64)
+    assert fakes.storage_id(fake.T) == fakes.id_of_storage(fake.untyped_storage()) != fakes.storage_id(product)
+    with pytest.raises(fakes.NEEDS_VALUES):
+        maker.run(torch.ops.aten.nonzero.default, (fake,), {})
+    assert fakes.written_positions(torch.ops.aten.add.out) == [(3, "out")]
+    assert not fakes.has_storage(torch.eye(2).to_sparse())
+
+
+def test_a_fake_group_has_any_size_and_leaves_none_behind():
+    with fakes.fake_process_group(512):
+        assert (torch.distributed.get_rank(), torch.distributed.get_world_size()) == (0, 512)
+    assert not torch.distributed.is_initialized()
+
+
+def test_a_graph_shows_what_it_keeps_until_backward():
+    leaf = data(0).requires_grad_()
+    output = (inner := leaf.exp()).sin()
+    saved = graphs.saved_tensors([output])
+    assert [each.data_ptr() for each in saved[private.node_number(output.grad_fn)]] == [inner.data_ptr()]
+    output.sum().backward()
+    assert not graphs.saved_tensors([output])

@@ -178,10 +178,8 @@ def _config(arguments: argparse.Namespace) -> Subject:
 
 
 def _as_json(verdict: _Verdict) -> dict[str, Any]:
-    changes = verdict.changes and [
-        {"change": c.what, "cost": c.cost, "peak_bytes": c.peak_bytes} for c in verdict.changes
-    ]
-    advice = {"largest_micro_batch": verdict.largest, "changes": changes}
+    changes = [{"change": c.what, "cost": c.cost, "peak_bytes": c.peak_bytes} for c in verdict.changes or ()]
+    advice = {"largest_micro_batch": verdict.largest, "changes": None if verdict.changes is None else changes}
     return {"fits": verdict.fits, "device_bytes": verdict.limit, **advice, **verdict.estimate.as_json()}
 
 

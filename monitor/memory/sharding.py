@@ -22,7 +22,7 @@ from monitor.notes import quoted
 from monitor.torch_private import fakes
 
 #: By the names that Hugging Face's plans use.
-_STYLES = {
+_STYLES: dict[str, Callable[[], ParallelStyle]] = {
     "colwise": ColwiseParallel,
     "rowwise": RowwiseParallel,
     "colwise_gather_output": lambda: ColwiseParallel(output_layouts=Replicate()),

@@ -97,7 +97,7 @@ def from_hugging_face(
     data = "images" if "Image" in auto.__name__ else f"sequences of {length:,} tokens"
     weights = str(dtype).removeprefix("torch.")
     note = f"The step trains {auto.__name__} on {data}, with {weights} weights, clipping and {optimizer}."
-    return Subject(lambda size: (build, partial(train_step, micro_batch=size)), 1, note)
+    return Subject(lambda size: (build, partial(train_step, micro_batch=size or 1)), 1, note)
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -143,7 +143,7 @@ class Tracer(TorchDispatchMode):
             made: list[Tensor] = [
                 each for each in results if type(each) is FakeTensor and ledger.block_of(each) is None
             ]
-            has_grown = traits.written and [each for each in results if ledger.resize(each.untyped_storage())]
+            has_grown = bool(traits.written and [each for each in results if ledger.resize(each.untyped_storage())])
             if made or has_grown or (traits.written and not traits.is_reshaping) or traits.namespace == "c10d":
                 self._enter(operator, traits, call, inputs, made)
         if traits.namespace in _COLLECTIVES:

@@ -74,7 +74,7 @@ def written_positions(operator: Any) -> list[tuple[int, str]]:
 
 def finished_collective(operator: Any, args: tuple[Any, ...]) -> Any:
     """What a c10d operator returns: its first argument and a handle, a handle alone, or nothing."""
-    work = torch._C._distributed_c10d.FakeWork().boxed()  # type: ignore[attr-defined]
+    work = torch._C._distributed_c10d.FakeWork().boxed()
     return (None, work, (args[0], work))[len(operator._schema.returns)]
 
 

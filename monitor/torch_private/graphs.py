@@ -43,7 +43,8 @@ def _saved_as(node: Any, name: str) -> Iterator[Tensor]:
         elif data is not None:
             # A checkpoint keeps its inputs where its hook can find them.
             for cell in getattr(slot.unpack_hook, "__closure__", None) or ():
-                yield from (each for each in getattr(cell.cell_contents, "saved_args", ()) if isinstance(each, Tensor))
+                kept = (getattr(each, "data", None) for each in getattr(cell.cell_contents, "saved_args", ()))
+                yield from (each for each in kept if isinstance(each, Tensor))
 
 
 class Failure(NamedTuple):
