@@ -1,8 +1,11 @@
-"""Builds the C kernel. Everything else is declared in pyproject.toml."""
+"""Builds the C kernel and the signal handler. Everything else is declared in pyproject.toml."""
 
 from glob import glob
 
 from setuptools import Extension, setup
+
+# Without a compiler the install still works, on the torch-ops kernel.
+PORTABLE = {"define_macros": [("Py_LIMITED_API", "0x030A0000")], "py_limited_api": True, "optional": True}
 
 setup(
     ext_modules=[
@@ -10,13 +13,11 @@ setup(
             "monitor.kernels._moments",
             sources=sorted(glob("monitor/kernels/csrc/*.c")),
             depends=sorted(glob("monitor/kernels/csrc/*.h") + glob("monitor/kernels/csrc/*.inc")),
-            define_macros=[("Py_LIMITED_API", "0x030A0000")],
             extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden", "-fno-math-errno"],
             libraries=["m", "dl"],
-            py_limited_api=True,
-            # Without a compiler the install still works, on the torch-ops kernel.
-            optional=True,
-        )
+            **PORTABLE,
+        ),
+        Extension("monitor._sigterm", sources=["monitor/sigterm.c"], libraries=["pthread"], **PORTABLE),
     ],
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

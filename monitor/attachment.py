@@ -36,6 +36,7 @@ from monitor.recording.frames import PendingStep
 from monitor.records import Attempt, Probe
 from monitor.reloading import ConfigFile, ConfigWatcher
 from monitor.sinks import SINKS
+from monitor.termination import BEFORE_SIGTERM, halt_if_dying
 
 #: Keeps each monitor alive after its caller has dropped it.
 _OPEN: list[Attachment] = []
@@ -130,6 +131,13 @@ class Attachment:
     def _close_at_exit(self) -> None:
         self.close(is_exiting=True)
 
+    def _save_before_dying(self) -> None:
+        if (pulse := self._pulse) is not None:
+            pulse.freeze()
+        if (writer := self._writer) is not None:
+            self._notes.keep(f"SIGTERM ended the process in step {self.recorder.step}.")
+            writer.save_before_dying()
+
     def _attach(self, stack: ExitStack) -> None:
         _OPEN.append(self)
         stack.callback(_OPEN.remove, self)
@@ -137,6 +145,7 @@ class Attachment:
         stack.callback(multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=100).cancel)
         atexit.register(self._close_at_exit)
         stack.callback(atexit.unregister, self._close_at_exit)
+        stack.enter_context(BEFORE_SIGTERM.joined(self._save_before_dying))
         for optimizer in self._target.optimizers.values():
             finalizer = weakref.finalize(optimizer, self._after_optimizer_is_freed)
             finalizer.atexit = False
@@ -253,6 +262,7 @@ class Attachment:
     def _submit(self, pending: PendingStep) -> None:
         if writer := self._started_writer():
             writer.submit(pending)
+            halt_if_dying()
         else:
             self.is_abandoned = self._owner.file is None
             self.recorder.stop()

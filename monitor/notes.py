@@ -57,6 +57,10 @@ class Notes:
         self._unstored.append(message)
         logger.warning("trainermon: %s", message)
 
+    def keep(self, message: str) -> None:
+        """For the stored run alone."""
+        self._unstored.append(message)
+
     def failure(self, part: str, error: Exception) -> None:
         """Reports the first failure of a part of the monitor. Under `strict`, raises it."""
         self.has_failed = True

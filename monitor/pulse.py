@@ -10,6 +10,7 @@ import threading
 import time
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from operator import attrgetter
 from types import FrameType
 
@@ -19,6 +20,7 @@ from monitor import torch_private
 from monitor.collectives.sites import SiteFinder
 from monitor.config.schema import CollectiveOptions
 from monitor.heartbeat import BEAT_SECONDS, STUCK_SECONDS, Call, Heartbeat
+from monitor.notes import quoted
 from monitor.recording import Recorder
 from monitor.records import Attempt
 from monitor.store import RunError, layout
@@ -45,7 +47,8 @@ class Pulse:
         self._progress: object = None
         self._progress_at = time.monotonic()
         self._ending: dict[str, object] = {}
-        self._has_manifest = False
+        self._has_manifest = self._is_frozen = False
+        self._has_published = False
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="trainermon-heartbeat", daemon=True)
         self._thread.start()
@@ -64,9 +67,13 @@ class Pulse:
         self._stopping.set()
         self._thread.join(LAST_BEAT_SECONDS)
 
+    def freeze(self) -> None:
+        """The last heartbeat stays as SIGTERM found it, since hangs are read from which ranks outlived which."""
+        self._is_frozen = True
+
     def _run(self) -> None:
         is_last = self._attempt.world_size == 1 and self._stopping.wait(BEAT_SECONDS)
-        while True:
+        while not self._is_frozen:
             try:
                 self._publish(self._beat())
             except (OSError, RunError):
@@ -126,8 +133,26 @@ class Pulse:
         if not self._has_manifest:
             layout.write_manifest(folder, rank)
             self._has_manifest = True
-        with replacing(layout.rank_folder(folder, rank) / layout.HEARTBEAT_FILE) as temporary:
-            temporary.write_text(beat.model_dump_json(exclude_defaults=True), encoding="utf-8")
+        path, content = (
+            layout.rank_folder(folder, rank) / layout.HEARTBEAT_FILE,
+            beat.model_dump_json(exclude_defaults=True),
+        )
+        with suppress(FileNotFoundError, ValueError):
+            if self._has_published:
+                self._say_if_anothers(Heartbeat.model_validate_json(path.read_bytes()), beat)
+        with replacing(path) as temporary:
+            temporary.write_text(content, encoding="utf-8")
+        self._has_published = True
+
+    def _say_if_anothers(self, found: Heartbeat, own: Heartbeat) -> None:
+        """A heartbeat that has replaced ours is that of a live process."""
+        if (found.host, found.pid) != (own.host, own.pid):
+            self._attempt.notes.say(
+                f"another job (pid {found.pid} on {found.host}) is writing to {quoted(self._attempt.folder)} too. Both "
+                "are stored, but the later one hides the earlier, and TensorBoard's curves mix them. Give each its own "
+                "output_dir. To read the earlier one, open its folder rank0/attempt<N> in place of the run.",
+                topic="two jobs",
+            )
 
 
 def _text(text: str) -> str:

@@ -182,6 +182,14 @@ class Frame:
         return Frame(self.step, self.wall_time, *rows, {}, self.histograms, onsets=self.onsets)
 
 
+class Gap(NamedTuple):
+    """Steps that were lost, with both ends included."""
+
+    first_step: int
+    last_step: int
+    cause: str
+
+
 @dataclass(frozen=True)
 class Attempt:
     """One process's part in a run, from `monitor()` to `close()`. Sinks are built from it."""
@@ -199,6 +207,10 @@ class Attempt:
     job: int = 0
     #: Those given to `on_alert`. The list may still grow.
     callbacks: Sequence[Callable[[Alert], object]] = ()
+
+    @property
+    def recorded_ranks(self) -> list[int]:
+        return [rank for rank in self.config.ranks or range(self.world_size) if rank < self.world_size]
 
 
 class Probe(Protocol):

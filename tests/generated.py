@@ -20,7 +20,8 @@ def moments_of(values):
 class Rank:
     def __init__(self, rank, ranks, first_step=0, job=1, folder="run", **config):
         self.number, self.table = rank, KeyTable()
-        self.writer = StoreWriter(Attempt(Config(**config), Path(folder), rank, ranks, first_step, Notes(), job=job))
+        self.attempt = Attempt(Config(**config), Path(folder), rank, ranks, first_step, Notes(), job=job)
+        self.writer = StoreWriter(self.attempt)
 
     def write(self, step, rows=(), **scalars):
         """Each row is a kind, a name, a share and the values."""

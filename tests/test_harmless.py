@@ -19,7 +19,6 @@ from tests.harness import (
     assert_same_weights,
     background,
     data,
-    events_in,
     mlp,
     run_python,
     script,
@@ -162,19 +161,6 @@ def test_an_unwritable_folder_is_reported_once(record, said, tmp_path, strict):
     assert "cannot write to" in said()[0]
 
 
-def test_a_deleted_folder_is_made_again(record, said):
-    import shutil
-
-    recording = record(model := mlp(), optimizer := sgd(model), strict=False)
-    for step in range(4):
-        train(model, optimizer, 1)
-        recording.mon.flush()
-        if step == 0:
-            shutil.rmtree(recording.mon.output_dir)
-    assert recording.steps()[-2:] == [2, 3]
-    assert events_in(recording.mon.output_dir / "rank0")[-1].step == 3
-
-
 def test_a_stalled_sink_blocks_neither_training_nor_close_and_dropped_steps_are_said(record, said, extend, monkeypatch):
     release = threading.Event()
 
@@ -203,6 +189,8 @@ def test_a_stalled_sink_blocks_neither_training_nor_close_and_dropped_steps_are_
     kept = recording.steps()
     assert len(kept) <= 8
     assert recording.scalar("system/dropped_steps")[30] == 31 - len(kept)
+    (gap,) = recording.run.gaps().to_pylist()
+    assert sorted([*kept, *range(gap["first_step"], gap["last_step"] + 1)]) == list(range(31))
     assert ["steps are dropped" in said()[0], "nothing could be written" in said()[1], len(said())] == [True, True, 2]
 
 
@@ -223,22 +211,6 @@ def test_without_the_c_kernel_it_runs_on_torch_operations_and_says_so(said, monk
     assert len(open_run("run").stats("grad")) == 8
     assert len(said()) == 1
     assert "C compiler" in said()[0]
-
-
-@pytest.mark.slow
-def test_a_disk_that_fills_is_reported_once_and_writing_resumes_when_it_frees(tmp_path):
-    body = """
-        import resource
-        mon = TrainerMon(output_dir="run").monitor(model, optimizer)
-        for limit in [-1] * 2 + [1000] * 4 + [-1] * 2:
-            resource.setrlimit(resource.RLIMIT_FSIZE, (limit, -1))  # the kernel refuses to grow any file further
-            step()
-            mon.flush()
-    """
-    assert run_python(script(body)).stderr.count("\n") == 1
-    assert open_run("run").stats("grad")["step"].unique().to_pylist() == [0, 1, 6, 7]
-    assert "cannot write" in " ".join(open_run("run").notes()["message"].to_pylist())
-    assert [event.step for event in events_in(tmp_path / "run/rank0") if len(event.summary.value) > 1] == [0, 1, 6, 7]
 
 
 @pytest.mark.slow

@@ -36,11 +36,14 @@ class Findings:
 
     Args:
         options: In place of those that the run was recorded with.
+        last_job: The heartbeats of any later one are passed over.
     """
 
-    def __init__(self, run: Path, notes: Notes, options: AlertOptions | None = None) -> None:
+    def __init__(
+        self, run: Path, notes: Notes, options: AlertOptions | None = None, last_job: int | None = None
+    ) -> None:
         self.beats: list[Heartbeat] = []
-        self._run, self._notes, self._options = run, notes, options
+        self._run, self._notes, self._options, self._last_job = run, notes, options, last_job
         self._jobs: dict[tuple[int, int, int], _Job] = {}
         self._alerted: dict[int, AlertedSteps] = {}
         self._hangs: list[Alert] = []
@@ -88,7 +91,7 @@ class Findings:
         return [alert for job in self._jobs.values() for alert in job.judge.alerts]
 
     def _of_heartbeats(self, attempts: Sequence[StoredAttempt]) -> list[Alert]:
-        self.beats = read_heartbeats(self._run)
+        self.beats = read_heartbeats(self._run, self._last_job)
         newest = max(attempts, key=lambda attempt: attempt.job, default=None)
         self._hangs = self._judge_for(newest).check_heartbeats(self.beats) if self.beats else []
         return self._hangs

@@ -28,8 +28,7 @@ class Lookout:
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
-        recorded = range(attempt.world_size) if attempt.config.ranks is None else attempt.config.ranks
-        ranks = [rank for rank in recorded if rank < attempt.world_size]
+        ranks = attempt.recorded_ranks
         self._ranks = ranks if attempt.config.alerts.enabled and len(ranks) <= MAX_RANKS else []
         self._alerted = AlertedSteps(attempt.folder, attempt.job)
         self._surveyor = Surveyor(attempt.folder)

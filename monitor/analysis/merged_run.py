@@ -18,6 +18,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from monitor.alerts import Alert
 from monitor.notes import Notes
 from monitor.records import Frame, KeyTable
+from monitor.retention import Retention
 from monitor.stats import STATISTICS, Moments
 from monitor.store import layout, queries
 from monitor.store.alerted import AlertedSteps
@@ -25,6 +26,7 @@ from monitor.store.files import replacing
 from monitor.store.filters import NumberFilter
 from monitor.store.joining import JOINED_COLUMNS, Gaps, JoinedScalars, join_stats
 from monitor.store.labels import Labels
+from monitor.store.quota import Quota
 from monitor.store.survey import StoredAttempt, Surveyor
 from monitor.store.windows import catalogues, read_windows
 from monitor.summaries import FAST_CHECKSUM, EventFile, SummaryEncoder, alert_text
@@ -32,6 +34,7 @@ from monitor.summaries import FAST_CHECKSUM, EventFile, SummaryEncoder, alert_te
 #: How long a step waits for ranks that have not written it. They may be dead, or not monitored at all.
 PATIENCE_SECONDS = 30.0
 PROGRESS_FILE, LOCK_FILE = "joined.json", "joining.lock"
+THINNING_SECONDS = 5.0
 
 
 @dataclass
@@ -70,6 +73,7 @@ class MergedRun:
         self._run, self._folder = run, run / layout.MERGED_FOLDER
         self._notes = notes
         self._surveyor = Surveyor(run)
+        self._retention = Retention(self._folder, notes)
         self._stack = ExitStack()
         self._progress: Progress | None = None
         self._file: EventFile | None = None
@@ -106,9 +110,14 @@ class MergedRun:
         if not is_open:
             return Status(newest.world_size, len(current), -1, has_ended, is_taken=True)
         state = ready, has_ended, newest.job, sum(stat.st_size for stat in files)
+        assert self._file is not None
+        quota = Quota(newest.config.get("retention"), len({each.rank for each in attempts} | expected))
+        self._file.max_file_bytes = quota.file_bytes
         if state != self._joined_state or self._awaits_rows:
             self._join(attempts, sorted(last_steps.values()), ready, has_ended)
             self._joined_state = state
+            if quota.retention:
+                self._retention.enforce(quota.folder_bytes, newest.config["write_every"], THINNING_SECONDS, has_ended)
         return Status(newest.world_size, len(current), ready, has_ended)
 
     def add_alert(self, alert: Alert) -> None:

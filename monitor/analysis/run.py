@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,26 +18,34 @@ from monitor.config.alerts import AlertOptions
 from monitor.heartbeat import BEAT_SECONDS, STUCK_SECONDS, Heartbeat
 from monitor.notes import Notes, quoted
 from monitor.ranges import format_ranges
+from monitor.records import Gap
 from monitor.rules import RULES, diagnose
 from monitor.stats import STATISTICS, Moments, compute
 from monitor.store import layout, queries
 from monitor.store.filters import NumberFilter, Numbers, Words, word_pattern
+from monitor.store.gaps import find_gaps
+from monitor.store.heartbeats import read_heartbeats
 from monitor.store.joining import JOINED_COLUMNS, Gaps, join_stats
 from monitor.store.labels import Labels, text_column
-from monitor.store.layout import RunError
+from monitor.store.layout import RunError, Vanished
 from monitor.store.streams import as_arrow
-from monitor.store.survey import StoredAttempt, Surveyor
+from monitor.store.survey import StoredAttempt, Surveyor, locate
 from monitor.store.windows import Window, read_windows
 from monitor.traces import files as trace_files
 from monitor.traces.calls import Trace
 from monitor.traces.origins import with_origins
 
 HANG_SECONDS = 15.0
+MAX_SURVEYS = 5
+_GAPS = pa.schema({"first_step": pa.int64(), "last_step": pa.int64(), "cause": pa.string(), "rank": pa.int64()})
 _SCALARS = pa.schema([("step", pa.int64()), ("rank", pa.int64()), ("name", pa.string()), ("value", pa.float64())])
 
 
 def open_run(path: str | os.PathLike[str]) -> Run:
-    """Opens the folder that was a monitor's `output_dir`. Raises `RunError` if it is not one."""
+    """Opens the folder that was a monitor's `output_dir`. Raises `RunError` if it is not one.
+
+    An attempt's folder, such as `rank0/attempt0`, opens the run as it stood before any later job.
+    """
     return Run(Path(path).expanduser().absolute())
 
 
@@ -45,18 +53,18 @@ class Run:
     """Each call reads the files as they are now, so one object can follow a live job."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        #: As it was given. `path` is the run's folder.
+        self.address = path
         try:
-            if not (path / layout.MANIFEST).is_file():
-                raise RunError(_why_not_a_run(path))
-            layout.check_manifest(path)
+            self.path, self.last_job = locate(path)
+            layout.check_run(self.path)
         except OSError as error:
             raise RunError(f"{quoted(path)} cannot be read: {error.strerror}.") from None
-        self._surveyor = Surveyor(path)
+        self._surveyor = Surveyor(self.path, self.last_job)
         self._notes = Notes()
 
     def __repr__(self) -> str:
-        return f"open_run({str(self.path)!r})"
+        return f"open_run({str(self.address)!r})"
 
     def ranks(self) -> list[int]:
         return list(layout.numbered_folders(self.path, "rank"))
@@ -95,8 +103,8 @@ class Run:
     ) -> Iterator[pa.Table]:
         """The rows of `stats`, in at least one table. With `gaps`, what is left out goes there, and nothing warns."""
         labels, found = queries.key_labels(kind, name), gaps or Gaps()
-        attempts, stored = self._attempts(ranks), JOINED_COLUMNS if merged else ["moments"]
-        for window in read_windows(attempts, "stats", NumberFilter(steps, "steps"), {"key": labels}, stored):
+        stored = JOINED_COLUMNS if merged else ["moments"]
+        for window in self._stat_windows(ranks, NumberFilter(steps, "steps"), labels, stored):
             if merged:
                 row_steps, keys, moments = join_stats(window, labels.texts, found)
             else:
@@ -173,6 +181,13 @@ class Run:
         windows = read_windows(self._attempts(None), "notes", NumberFilter(None, "steps"), labels)
         return pa.concat_tables(_as_table(window, labels) for window in windows)
 
+    def gaps(self) -> pa.Table:
+        """`first_step, last_step, cause, rank`: the steps that were lost, with both ends included."""
+        return pa.Table.from_pylist([gap._asdict() | {"rank": rank} for gap, rank in self.find_gaps()], _GAPS)
+
+    def find_gaps(self) -> list[tuple[Gap, int]]:
+        return find_gaps(self._attempts(None), read_heartbeats(self.path, self.last_job))
+
     def traced_steps(self) -> list[int]:
         return sorted({step for step, _ in self.find_traces()})
 
@@ -216,7 +231,7 @@ class Run:
         """
         deadline = time.monotonic() + HANG_SECONDS * wait
         while True:
-            findings = Findings(self.path, self._notes)
+            findings = Findings(self.path, self._notes, last_job=self.last_job)
             alerts = findings.alerts(self._attempts(None))
             is_told = any(RULES[each.rule].has("check_heartbeats") for each in alerts if each.rule in RULES)
             if is_told or time.monotonic() >= deadline or not _is_stalling(findings.beats):
@@ -230,7 +245,24 @@ class Run:
     def replay(self, alerts: AlertOptions | Mapping[str, Any] | None = None) -> list[Alert]:
         """Runs the rules again on the stored steps, with a config's `alerts` in place of the run's own."""
         options = None if alerts is None else load_config(alerts=alerts).alerts
-        return self._with_origins(Findings(self.path, self._notes, options).replayed(self._attempts(None)))
+        findings = Findings(self.path, self._notes, options, self.last_job)
+        return self._with_origins(findings.replayed(self._attempts(None)))
+
+    def _stat_windows(
+        self, ranks: Numbers, steps: NumberFilter, keys: Labels, columns: Collection[str]
+    ) -> Iterator[Window]:
+        """Goes on from where it was, if `retention` replaces a file meanwhile."""
+        wanted, surveys = NumberFilter(ranks, "ranks"), 0
+        while True:
+            attempts = [each for each in self._surveyor.survey() if each.rank in wanted]
+            try:
+                for window in read_windows(attempts, "stats", steps, {"key": keys}, columns):
+                    steps, surveys = steps.from_on(max(window.ranks, default=-1) + 1), 0
+                    yield window
+                return
+            except Vanished:
+                if (surveys := surveys + 1) == MAX_SURVEYS:
+                    raise
 
     def _with_origins(self, alerts: list[Alert]) -> list[Alert]:
         try:
@@ -273,12 +305,3 @@ def _as_table(window: Window, labels: Mapping[str, Labels]) -> pa.Table:
             for name, each in columns.items()
         }
     )
-
-
-def _why_not_a_run(path: Path) -> str:
-    if not path.exists():
-        return f"{quoted(path)} does not exist."
-    problem = f"{quoted(path)} is not a TrainerMon run: it has no {layout.MANIFEST}."
-    above = [parent / layout.MANIFEST for parent in path.parents[:3] if (parent / layout.MANIFEST).is_file()]
-    nearby = above or sorted(path.glob(f"*/{layout.MANIFEST}"), key=lambda each: -each.stat().st_mtime)
-    return f"{problem} Did you mean {quoted(nearby[0].parent)}?" if nearby else problem

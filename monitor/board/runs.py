@@ -13,7 +13,7 @@ from monitor.board.query import Query
 from monitor.notes import Notes
 from monitor.store import RunError, layout
 from monitor.store.filters import NumberFilter
-from monitor.store.survey import StoredAttempt, Surveyor
+from monitor.store.survey import StoredAttempt, Surveyor, locate
 
 SEARCH_SECONDS = 3.0
 #: The requests for one view follow its summary, and should see the same steps.
@@ -26,10 +26,10 @@ class FollowedRun:
     """Its readers are not thread-safe. Hold `lock`."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, last_job = locate(path)
         self.lock = threading.Lock()
-        self.findings = Findings(path, Notes())
-        self._surveyor = Surveyor(path)
+        self.findings = Findings(self.path, Notes(), last_job=last_job)
+        self._surveyor = Surveyor(self.path, last_job)
         self._attempts: list[StoredAttempt] = []
         self._steps = range(0)
         self._surveyed_at = -SURVEY_SECONDS

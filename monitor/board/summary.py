@@ -17,6 +17,7 @@ from monitor.board.scalars import BLOCKED
 from monitor.heartbeat import STUCK_SECONDS, Heartbeat
 from monitor.records import FEATURE_KINDS
 from monitor.rules import diagnose
+from monitor.store.gaps import find_gaps, gaps_in_words
 from monitor.store.heartbeats import read_heartbeats
 from monitor.store.labels import Labels
 from monitor.store.layout import EXTREME_STATISTICS
@@ -59,7 +60,7 @@ def summary(run: FollowedRun, query: Query) -> dict[str, Any]:
         "effects": list(map(_as_json, diagnosis.effects[:MAX_ALERTS])),
         "others": list(map(_as_json, diagnosis.others[:MAX_ALERTS])),
         "unlisted": sum(max(0, len(each) - MAX_ALERTS) for each in (diagnosis.effects, diagnosis.others)),
-        "notes": _notes(sampled),
+        "notes": gaps_in_words(find_gaps(attempts, run.findings.beats)) + _notes(sampled),
     }
 
 

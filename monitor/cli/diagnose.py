@@ -5,12 +5,15 @@ from __future__ import annotations
 import argparse
 import json
 import shutil
+import sys
 
 from monitor.analysis.run import Run, open_run
 from monitor.analysis.verdicts import in_words
 from monitor.cli.arguments import add_json, add_run
 from monitor.config import load_config
+from monitor.notes import printable
 from monitor.rules import diagnose
+from monitor.store.gaps import gaps_in_words
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +38,8 @@ def execute(arguments: argparse.Namespace) -> int:
         print(in_words(diagnosis, min(shutil.get_terminal_size().columns, 120), arguments.all))
         if verdict is None:
             print(_what_was_checked(run))
+    for line in gaps_in_words(run.find_gaps()):
+        print(printable(line), file=sys.stderr if arguments.json else sys.stdout)
     return int(verdict is not None and verdict.severity != "note")
 
 

@@ -24,7 +24,7 @@ def execute(arguments: argparse.Namespace) -> int:
     output: Path = arguments.output
     if output.suffix.lower() not in (".html", ".htm"):
         raise BadInput(f"the name of {quoted(output)} should end in .html, or a browser will not open it.")
-    page = report([open_run(path).path for path in (arguments.run, arguments.other) if path is not None]).encode()
+    page = report([open_run(path).address for path in (arguments.run, arguments.other) if path is not None]).encode()
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         with replacing(output) as temporary:

@@ -23,7 +23,7 @@ _PHASES = "forward", "backward", "optimizer"
 
 def compare(a: Run, b: Run, asked: float | str | None = None) -> Comparison:
     """`asked` is a relative tolerance, 0 for exact, `dtype`, or None to go by the two setups."""
-    runs, ours, theirs = (a, b), setups.of_run(a.path), setups.of_run(b.path)
+    runs, ours, theirs = (a, b), setups.of_run(a.address), setups.of_run(b.address)
     sizes = a.world_size(), b.world_size()
     port = side_of_port(ours, theirs)
     # A port has other wrappers and another backend, and is never sharded.

@@ -24,6 +24,7 @@ from monitor.config.values import (
     Globs,
     Ranks,
     Regexes,
+    Size,
     StatisticNames,
     Step,
     as_word,
@@ -137,6 +138,8 @@ class Config(Section):
     """Measure every Nth step, counted from `start_step`."""
     write_every: Count = 10
     """After the first 100 steps, write per-layer rows every Nth step."""
+    retention: Size = None
+    """The most that the run's folder may hold, such as `20GiB`. Old per-layer rows are then thinned."""
     max_overhead: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     """The most time that the monitor may add, such as 0.02. The dearest probes are then measured less often."""
     start_step: Step = 0

@@ -9,9 +9,12 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from monitor.notes import quoted
 from monitor.ranges import parse_ranges
+from monitor.sizes import parse_size
 from monitor.stats import STATISTICS
 
 MAX_RANK = 2**20
+#: A smaller number of bytes was meant as some other unit.
+MIN_SIZE = 100_000
 
 
 def as_list(value: Any) -> Any:
@@ -46,6 +49,18 @@ def _not_a_switch(value: Any) -> Any:
     return value
 
 
+def _as_size(value: Any) -> int | None:
+    if value is None or value is False or as_word(value) in ("off", "false", "none"):
+        return None
+    try:
+        size = int(value) if str(value).strip().isdecimal() else parse_size(str(value))
+    except ValueError:
+        size = 0
+    if size < MIN_SIZE:
+        raise ValueError(f"should be a size with its unit, such as 20GiB, from 100kB up, not {quoted(value)[:80]}.")
+    return size
+
+
 def _as_glob(value: Any) -> Any:
     # The children of a Sequential are named by numbers.
     return str(value).strip() if type(value) in (int, str) else value
@@ -69,6 +84,7 @@ def _valid_regex(pattern: str) -> str:
 
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_switch)]
 Step = Annotated[int, Field(ge=0), BeforeValidator(_not_a_switch)]
+Size = Annotated[int | None, BeforeValidator(_as_size)]
 Ranks = Annotated[tuple[int, ...] | None, BeforeValidator(_as_ranks)]
 Globs = Annotated[tuple[Annotated[str, BeforeValidator(_as_glob)], ...], BeforeValidator(as_list)]
 Regexes = Annotated[tuple[Annotated[str, AfterValidator(_valid_regex)], ...], BeforeValidator(as_list)]

@@ -11,7 +11,7 @@ from monitor.alerts import Alert
 from monitor.config import Config
 from monitor.notes import quoted
 from monitor.recording.thinning import Thinning
-from monitor.records import Attempt, Frame, Sink
+from monitor.records import Attempt, Frame, Gap, Sink
 from monitor.rules import Judge
 
 ALERT_UPDATE_SECONDS = 30.0
@@ -47,8 +47,9 @@ class Outlets:
             elif isinstance(error, OSError) and error.errno and part in self._builders:
                 # A full disk stops every sink, and is one piece of news.
                 self._notes.say(
-                    f"cannot write to {quoted(self._attempt.folder)} ({error.strerror}). Training goes on, and "
-                    "steps are lost until writing works again. Free some space, or choose another output_dir.",
+                    f"cannot write to {quoted(self._attempt.folder)} ({error.strerror}). Training goes on. Steps "
+                    "wait in memory for writing to work again, and are lost if that takes too long. Free some space, "
+                    "or choose another output_dir.",
                     topic="write",
                 )
             else:
@@ -67,9 +68,7 @@ class Outlets:
         if self._judge is not None:
             with self.guarded("the rules"):
                 self._judge.reconfigure(config.alerts.rule_options())
-        for name, sink in self._sinks.items():
-            with self.guarded(name):
-                getattr(sink, "reconfigure", lambda attempt: None)(self._attempt)
+        self._tell_sinks("reconfigure", self._attempt)
 
     def write(self, frame: Frame) -> None:
         self._last = frame.without_rows().only_rows()
@@ -87,6 +86,9 @@ class Outlets:
         frame = frame.with_rows(frame.key_table.is_listed(frame.key_ids))
         self._pass_on(replace(self._thinning.thin(frame), notes=self._notes.take_unstored(), alerts=alerts))
 
+    def note_gap(self, gap: Gap) -> None:
+        self._tell_sinks("note_gap", gap)
+
     def write_held_rows(self) -> None:
         for frame in self._thinning.release():
             self._pass_on(frame)
@@ -100,9 +102,7 @@ class Outlets:
             self._update_alerts_at = time.monotonic() + ALERT_UPDATE_SECONDS * bool(updated)
         if self._last is not None and ((notes := self._notes.take_unstored()) or updated):
             self._pass_on(replace(self._last, notes=notes, updated_alerts=updated))
-        for name, sink in self._sinks.items():
-            with self.guarded(name):
-                sink.flush()
+        self._tell_sinks("flush")
 
     def close(self) -> None:
         self._heed_alerts_elsewhere()  # first, so that the held rows go out in order
@@ -110,19 +110,13 @@ class Outlets:
         self.flush(is_asked_for=True)
         if self._thinning.has_begun:
             # Only now that the last steps are on disk, since a job that has crashed may be killed at any moment.
-            for name, sink in self._sinks.items():
-                with self.guarded(name):
-                    getattr(sink, "await_alerted_steps", lambda: None)()
+            self._tell_sinks("await_alerted_steps")
             self.flush()
-        for name, sink in self._sinks.items():
-            with self.guarded(name):
-                getattr(sink, "close", lambda: None)()
+        self._tell_sinks("close")
 
     def settle(self) -> None:
         """Waits for sinks that deliver from a thread of their own."""
-        for name, sink in self._sinks.items():
-            with self.guarded(name):
-                getattr(sink, "settle", lambda: None)()
+        self._tell_sinks("settle")
 
     def _heed_alerts_elsewhere(self) -> None:
         """Asks the sinks that hear from other ranks and from `watch`."""
@@ -145,6 +139,13 @@ class Outlets:
     def _after_rule_failed(self, part: str, error: Exception) -> None:
         with self.guarded(part):
             raise error
+
+    def _tell_sinks(self, method: str, *args: object) -> None:
+        """Those that have such a method."""
+        for name, sink in self._sinks.items():
+            with self.guarded(name):
+                if hasattr(sink, method):
+                    getattr(sink, method)(*args)
 
     def _pass_on(self, frame: Frame) -> None:
         for name, sink in self._sinks.items():

@@ -13,7 +13,7 @@ from monitor.alerts import Alert
 from monitor.config import Config
 from monitor.recording.frames import PendingStep, build_frame
 from monitor.recording.outlets import Outlets
-from monitor.records import Attempt, Frame, Sink
+from monitor.records import Attempt, Frame, Gap, Sink
 
 #: The queue's bound, in rows of about 100 bytes. A step counts as at least STEP_ROWS.
 MAX_QUEUED_ROWS = 1_000_000
@@ -37,6 +37,10 @@ class _Judged(threading.Event):
     """In the queue, it is set once the rules have seen all before it. Nothing is flushed for it."""
 
 
+class _Final(threading.Event):
+    """As for `flush`, but the process is about to die, so the rows that are held back go out too."""
+
+
 class Writer:
     def __init__(
         self,
@@ -54,6 +58,9 @@ class Writer:
         # Each counter is written by one thread only, so there is no lock for training to wait on.
         self._rows_submitted = self._rows_taken = 0
         self._dropped_steps = 0
+        #: The steps that are being dropped, and all that have been since the writer last looked, by first step.
+        self._dropping: Gap | None = None
+        self._gaps: dict[int, Gap] = {}
         self._newest: Frame | None = None
         self._flush_at = self._quiet_at = 0.0
         self._judged = threading.Condition()
@@ -67,14 +74,13 @@ class Writer:
 
     def submit(self, pending: PendingStep) -> None:
         self._raise_if_strict()
-        if self._rows_submitted - self._rows_taken >= MAX_QUEUED_ROWS:
-            self._dropped_steps += 1
-            self._notes.say(
-                f"writing cannot keep up, so steps are dropped, from step {pending.step} on; system/dropped_steps "
-                "counts them. Use a faster disk, raise write_every or narrow targets.",
-                topic="dropped",
-            )
+        # Dropping goes on until there is real room, so that a slow disk makes few gaps.
+        if self._rows_submitted - self._rows_taken >= MAX_QUEUED_ROWS // (2 if self._dropping else 1):
+            self._drop(pending.step)
             return
+        if self._dropping and pending.step <= self._dropping.last_step:
+            return  # what was logged after a dropped step
+        self._dropping = None
         size = max(pending.size, STEP_ROWS)
         self._rows_submitted += size
         self._queue.append((pending, size))
@@ -113,10 +119,28 @@ class Writer:
         self._queue.append(flushed)
         self._wait_for(flushed)
 
+    def save_before_dying(self) -> None:
+        """From another thread than training's. The process does not outlive its deadline, so this needs none."""
+        self._queue.append(saved := _Final())
+        self._wake_ups.put(None)
+        saved.wait()
+
     def close(self) -> None:
         self._queue.append(None)
         if self._wait_for(self._stopped):
             self._thread.join()
+
+    def _drop(self, step: int) -> None:
+        if step <= (self._dropping.last_step if self._dropping else self._submitted_step):
+            return
+        first = self._dropping.first_step if self._dropping else step
+        self._dropping = self._gaps[first] = Gap(first, step, "writing could not keep up")
+        self._dropped_steps += 1
+        self._notes.say(
+            f"writing cannot keep up, so steps are dropped, from step {step} on; system/dropped_steps counts them. "
+            "Use a faster disk, raise write_every or narrow targets.",
+            topic="dropped",
+        )
 
     def _wait_for(self, event: threading.Event) -> bool:
         self._wake_ups.put(None)
@@ -152,11 +176,14 @@ class Writer:
                 self._report_cost(time.thread_time())
                 continue
             self._release_newest()
+            self._report_gaps()
             if item is None:
                 break
             if isinstance(item, Config):
                 self._outlets.reconfigure(item)
                 continue
+            if isinstance(item, _Final):
+                self._outlets.write_held_rows()
             if not isinstance(item, _Judged):
                 self._outlets.flush(is_asked_for=True)
                 self._flush_at = time.monotonic() + FLUSH_SECONDS
@@ -187,7 +214,12 @@ class Writer:
                 self._while_idle()
             time.sleep(min(SHORTEST_POLL_SECONDS + (now - started) / 4, LONGEST_POLL_SECONDS))
 
+    def _report_gaps(self) -> None:
+        for first in list(self._gaps):
+            self._outlets.note_gap(self._gaps.pop(first))
+
     def _flush_sinks(self) -> None:
+        self._report_gaps()
         self._outlets.flush()
         self._flush_at = time.monotonic() + FLUSH_SECONDS
 

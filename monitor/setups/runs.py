@@ -10,6 +10,7 @@ from monitor.notes import quoted
 from monitor.setups.values import Setup
 from monitor.store import RunError, layout
 from monitor.store.files import write_json
+from monitor.store.survey import Surveyor, locate
 
 #: True in the setup of a run that has stored none, and is known only from its attempt file.
 IS_PARTIAL = "(no stored setup)"
@@ -22,25 +23,19 @@ def write_setup(setup: Setup, attempt_folder: Path) -> None:
 
 
 def of_run(path: str | os.PathLike[str]) -> Setup:
-    """That of the lowest rank's first attempt. Raises `RunError`."""
-    run = Path(path).expanduser()
+    """That of the lowest rank's first attempt that still stands. Raises `RunError`."""
     try:
-        if not (run / layout.MANIFEST).is_file():
-            raise RunError(f"{quoted(run)} is not a TrainerMon run: it has no {layout.MANIFEST}.")
-        layout.check_manifest(run)
-        for rank in layout.numbered_folders(run, "rank").values():
-            for attempt in layout.numbered_folders(rank, "attempt").values():
-                if (file := Path(attempt, layout.SETUP_FILE)).exists():
-                    return _mapping_in(file)
-                if (file := Path(attempt, layout.ATTEMPT_FILE)).exists():
-                    described = _mapping_in(file)
-                    return {
-                        IS_PARTIAL: True,
-                        "versions.trainermon": described.get("trainermon"),
-                        "parallel.world_size": described.get("world_size"),
-                    }
+        run, last_job = locate(Path(path).expanduser())
+        layout.check_run(run)
+        for attempt in Surveyor(run, last_job).survey():
+            if attempt.first_step >= attempt.superseded_from:
+                continue
+            if (file := Path(attempt.folder, layout.SETUP_FILE)).exists():
+                return _mapping_in(file)
+            version = _mapping_in(Path(attempt.folder, layout.ATTEMPT_FILE)).get("trainermon")
+            return {IS_PARTIAL: True, "versions.trainermon": version, "parallel.world_size": attempt.world_size}
     except OSError as error:
-        raise RunError(f"{quoted(error.filename or run)} cannot be read: {error.strerror}.") from None
+        raise RunError(f"{quoted(error.filename or path)} cannot be read: {error.strerror}.") from None
     return {IS_PARTIAL: True}
 
 

@@ -9,6 +9,7 @@ from monitor.records import Attempt, Sink
 from monitor.registry import Registry
 from monitor.sinks.alerts import AlertSink
 from monitor.sinks.relay import AlertRelay
+from monitor.sinks.retention import RetentionSink
 from monitor.sinks.tensorboard import TensorBoardSink
 from monitor.store.writer import StoreWriter
 
@@ -26,4 +27,5 @@ def sink(cls: SinkClass) -> SinkClass:
 SINKS.add(AlertRelay)
 SINKS.add(StoreWriter)
 SINKS.add(TensorBoardSink)
+SINKS.add(RetentionSink)
 SINKS.add(AlertSink)

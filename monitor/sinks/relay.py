@@ -13,7 +13,7 @@ class AlertRelay:
         self.reconfigure(attempt)
 
     def reconfigure(self, attempt: Attempt) -> None:
-        is_needed = attempt.world_size > 1 and attempt.config.write_every > 1
+        is_needed = attempt.world_size > 1 and (attempt.config.write_every > 1 or attempt.config.retention)
         self._alerted = AlertedSteps(attempt.folder, attempt.job) if is_needed else None
         self._lookout = Lookout(attempt) if is_needed else None
 

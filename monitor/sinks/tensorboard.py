@@ -15,6 +15,7 @@ from monitor import torch_private
 from monitor.records import Attempt, Frame
 from monitor.resources import read_resource
 from monitor.store.layout import rank_folder
+from monitor.store.quota import Quota
 from monitor.summaries import FAST_CHECKSUM, EventFile, SummaryEncoder, alert_text
 
 _GPU_TAGS = "system/device_"
@@ -63,8 +64,11 @@ class TensorBoardSink:
         self._last_step_with_rows = -1
         self._stack = ExitStack()
         self._stack.enter_context(FAST_CHECKSUM.joined(self))
+        self.reconfigure(attempt)
 
     def reconfigure(self, attempt: Attempt) -> None:
+        if isinstance(self._writer, DirectSummaryWriter):
+            self._writer.file.max_file_bytes = Quota.of(attempt).file_bytes
         if attempt.config.stats != self._statistics:
             self._statistics = attempt.config.stats
             self._encoder = SummaryEncoder(self._statistics)
@@ -93,8 +97,8 @@ class TensorBoardSink:
 
     def flush(self) -> None:
         if self._has_news:
-            self._has_news = False
             self._writer.flush()
+            self._has_news = False
 
     def close(self) -> None:
         """The user's own writer stays open, and ours holds no file."""

@@ -21,6 +21,10 @@ COMPLETE_FILE = "complete"
 _STEP = re.compile(r"[0-9]{1,18}")
 
 
+def all_alerted_steps(run: Path) -> list[int]:
+    return [int(path.name) for path in run.glob(f"{layout.ALERTED_FOLDER}/*/*") if _STEP.fullmatch(path.name)]
+
+
 class AlertedSteps:
     """Of one job."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import uuid
@@ -10,10 +11,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
-def append_whole(path: Path, data: bytes, is_new: bool) -> None:
+def append_whole(path: Path, data: bytes, is_new: bool, expected_bytes: int | None = None) -> None:
     """Opens and closes the file each time, which is when a shared file system shows it to other hosts."""
     with path.open("xb" if is_new else "r+b", buffering=0) as file:
         size = file.seek(0, os.SEEK_END)
+        if expected_bytes not in (None, size):
+            raise OSError(errno.ESTALE, "Another file has taken its place", str(path))
         try:
             remaining = memoryview(data)
             while remaining:
@@ -27,7 +30,8 @@ def append_whole(path: Path, data: bytes, is_new: bool) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a temporary path that takes the place of `path` only if the block succeeds."""
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    # Not named after `path`, since TensorBoard loads any file with "tfevents" in its name.
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         yield temporary
         temporary.replace(path)

@@ -36,6 +36,10 @@ class NumberFilter:
         #: No wanted number is below this.
         self.lowest: int = min([*(span.start for span in self._ranges), *self._singles[:1].tolist()], default=0)
 
+    def from_on(self, lowest: int) -> NumberFilter:
+        spans = [span[max(0, -((span.start - lowest) // span.step)) :] for span in self._ranges]
+        return NumberFilter([*spans, *self._singles[self._singles >= lowest].tolist()], "numbers")
+
     def overlaps(self, first: int, last: int) -> bool:
         """Whether any wanted number is from `first` to `last`."""
         for span in self._ranges:

@@ -13,7 +13,7 @@ from monitor.heartbeat import Heartbeat
 from monitor.store import layout
 
 
-def read_heartbeats(run: Path) -> list[Heartbeat]:
+def read_heartbeats(run: Path, last_job: int | None = None) -> list[Heartbeat]:
     """Of the latest job. Ages come from the file system's clock, so the hosts' clocks need not agree."""
     beats = []
     now, host = time.time(), socket.gethostname()
@@ -23,7 +23,7 @@ def read_heartbeats(run: Path) -> list[Heartbeat]:
             beat = Heartbeat.model_validate_json(path.read_bytes())
             beat.age_seconds = now - path.stat().st_mtime
             beat.is_process_alive = _is_alive(beat) if beat.host == host else None
-            beats.append(beat)
+            beats += [beat] * (last_job is None or beat.job <= last_job)
     newest = max((beat.job for beat in beats), default=0)
     return [beat for beat in beats if beat.job in (newest, 0)]
 

@@ -24,6 +24,8 @@ SETUP_FILE = "setup.json"
 ENDED_FILE = "ended"
 #: An alert a line, as JSON. A later line with the same identity replaces an earlier one.
 ALERTS_FILE = "alerts.jsonl"
+#: A list of the steps that were lost, if any were.
+GAPS_FILE = "gaps.json"
 #: In a rank's folder, and replaced every second.
 HEARTBEAT_FILE = "heartbeat.json"
 #: An empty file for each alert that some rank has taken to the webhook.
@@ -84,12 +86,19 @@ SCHEMAS = {
     "scalars": _NAMED_VALUES,
 }
 
-_SEGMENT = re.compile(r"([a-z]+)\.(\d+)-(\d+)\.(\d+)\.arrows")
+_SEGMENT = re.compile(r"([a-z]+)\.(\d+)-(\d+)\.(\d+)(?:-(\d+))?\.arrows")
 _NUMBER = re.compile(r"0|[1-9][0-9]{0,8}")
 
 
 class RunError(ValueError):
     """A folder cannot be read or written as a run."""
+
+
+class Vanished(RunError):
+    """A file has gone since the run was surveyed."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(f"{quoted(path)} was thinned or deleted while it was being read. Try again.")
 
 
 @dataclass(frozen=True, order=True)
@@ -100,6 +109,8 @@ class Segment:
     first_step: int
     last_step: int
     part: int
+    #: How often `retention` has rewritten it.
+    thinned: int = 0
 
     @classmethod
     def around(cls, table: str, step: int, part: int) -> Segment:
@@ -110,11 +121,19 @@ class Segment:
     @functools.lru_cache(maxsize=4096)
     def parse(file_name: str) -> Segment | None:
         match = _SEGMENT.fullmatch(file_name)
-        return Segment(match[1], *map(int, match.groups()[1:])) if match else None
+        return Segment(match[1], *map(int, match.groups("0")[1:])) if match else None
 
     @property
     def file_name(self) -> str:
-        return f"{self.table}.{self.first_step:09d}-{self.last_step:09d}.{self.part}.arrows"
+        part = f"{self.part}-{self.thinned}" if self.thinned else self.part
+        return f"{self.table}.{self.first_step:09d}-{self.last_step:09d}.{part}.arrows"
+
+
+@functools.lru_cache(maxsize=16)
+def segments_among(names: frozenset[str]) -> list[tuple[Segment, str]]:
+    """In order, and of each part only its most thinned copy. Most ranks have files of the same names."""
+    found = sorted((segment, name) for name in names if (segment := Segment.parse(name)))
+    return list({(each.table, each.first_step, each.part): (each, name) for each, name in found}.values())
 
 
 def rank_folder(run: Path, rank: int) -> Path:
@@ -143,6 +162,21 @@ def write_manifest(run: Path, rank: int) -> None:
         check_manifest(run)
     else:
         write_json(run / MANIFEST, {"format_version": FORMAT_VERSION})
+
+
+def check_run(path: Path) -> None:
+    if not (path / MANIFEST).is_file():
+        raise RunError(_why_not_a_run(path))
+    check_manifest(path)
+
+
+def _why_not_a_run(path: Path) -> str:
+    if not path.exists():
+        return f"{quoted(path)} does not exist."
+    problem = f"{quoted(path)} is not a TrainerMon run: it has no {MANIFEST}."
+    above = [parent / MANIFEST for parent in path.parents[:3] if (parent / MANIFEST).is_file()]
+    nearby = above or sorted(path.glob(f"*/{MANIFEST}"), key=lambda each: -each.stat().st_mtime)
+    return f"{problem} Did you mean {quoted(nearby[0].parent)}?" if nearby else problem
 
 
 def check_manifest(run: Path) -> None:

@@ -10,7 +10,7 @@ import os
 from collections.abc import Sequence
 
 from monitor.notes import quoted
-from monitor.store.layout import RunError
+from monitor.store.layout import RunError, Vanished
 
 #: Up to this size, reading costs less than mapping.
 MAX_COPIED_BYTES = 1 << 18
@@ -27,6 +27,8 @@ class OpenFile:
     def __enter__(self) -> OpenFile:
         try:
             self._descriptor = os.open(self._path, os.O_RDONLY)
+        except FileNotFoundError:
+            raise Vanished(self._path) from None
         except OSError as error:
             raise self._unreadable(error) from None
         return self

@@ -10,12 +10,15 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
+import pyarrow as pa
+
 from monitor.store.files import append_whole
 
 #: The columns that a repeat shares with its original.
 REPEATED_COLUMNS = ("key", "shard", "shards")
 #: A smaller batch is read whole, as skipping through it would touch nearly every page.
 MIN_SKIPPED_BYTES = 1 << 13
+MIN_ROWS = 64
 #: Records are appended so many at a time, to spare the file system.
 RECORDS_A_WRITE = 8
 #: Probes with different `every` make a few kinds of step, which take turns.
@@ -30,6 +33,13 @@ _RECORD = struct.Struct("<qqqq")
 def repeats_path(stream: str | Path) -> Path:
     path = Path(stream)
     return path.with_name(f"repeats.{path.stem.partition('.')[2]}.bin")
+
+
+def repeated_in(batch: pa.RecordBatch) -> bytes | None:
+    """The content of its `REPEATED_COLUMNS`. None if it is too small to gain."""
+    if batch.num_rows < MIN_ROWS:
+        return None
+    return b"".join(batch[name].buffers()[1][: 4 * batch.num_rows] for name in REPEATED_COLUMNS)
 
 
 def read_repeats(stream: str, stream_bytes: int) -> list[Repeat]:
@@ -57,7 +67,7 @@ class RepeatWriter:
         self._records: list[bytes] = []
 
     def add(self, repeated: bytes | None, end: int, step: int) -> None:
-        """`repeated` is the content of `REPEATED_COLUMNS`, or None for a batch that is too small to gain."""
+        """`repeated` is from `repeated_in`."""
         original = next((number for content, number in self._originals if content == repeated), None)
         if original is not None:
             self._records.append(_RECORD.pack(end, step, original, ~(end ^ step ^ original)))

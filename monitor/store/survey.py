@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import os
 import sys
@@ -17,7 +16,7 @@ from monitor.notes import quoted
 from monitor.store import layout
 from monitor.store.filters import NumberFilter
 from monitor.store.index import Stream
-from monitor.store.layout import RunError, Segment
+from monitor.store.layout import RunError, Segment, Vanished
 
 
 @dataclass(eq=False)
@@ -35,19 +34,12 @@ class StoredAttempt:
     files: dict[str, list[tuple[Segment, os.DirEntry[str]]]] = field(default_factory=dict)
     streams: dict[str, Stream] = field(default_factory=dict)
     has_alerts: bool = False
+    has_gaps: bool = False
 
     def alerts(self) -> list[Alert]:
         """Those that its rank raised while training, and that still stand."""
-        found = {}
-        try:
-            lines = Path(self.folder, layout.ALERTS_FILE).read_bytes().splitlines() if self.has_alerts else []
-        except OSError as error:
-            raise RunError(f"{quoted(error.filename)} cannot be read: {error.strerror}.") from None
-        for line in lines:
-            with suppress(KeyError, TypeError, ValueError):  # a kill may have cut the last line short
-                alert = Alert.from_json(json.loads(line))
-                found[alert.identity] = replace(alert, last_step=min(alert.last_step, self.superseded_from - 1))
-        return [alert for alert in found.values() if alert.step < self.superseded_from]
+        found, last = read_alerts(self.folder) if self.has_alerts else [], self.superseded_from - 1
+        return [replace(each, last_step=min(each.last_step, last)) for each in found if each.step <= last]
 
     def streams_of(self, table: str, steps: NumberFilter) -> list[tuple[Segment, Stream]]:
         """Those that may hold wanted steps, in the order they were written. The others' indexes are let go."""
@@ -61,12 +53,11 @@ class StoredAttempt:
 
     def stream(self, table: str, entry: os.DirEntry[str]) -> Stream:
         stream = self.streams.get(entry.name) or self.streams.setdefault(entry.name, Stream(entry.path, table))
-        # An entry asks for the size once, so one survey sees one state of the file.
-        stream.refresh(entry.stat().st_size)
+        stream.refresh(_status_of(entry).st_size)
         return stream
 
     def newest_files(self, *tables: str) -> list[os.stat_result]:
-        return [entry.stat() for table in tables for _, entry in self.files.get(table, [])[-1:]]
+        return [_status_of(entry) for table in tables for _, entry in self.files.get(table, [])[-1:]]
 
     def last_step(self) -> int:
         """The last that has scalars, which are written after a step's other tables. -1 if none has."""
@@ -79,8 +70,8 @@ class StoredAttempt:
 class Surveyor:
     """Remembers what cannot change, so that following a live job costs only what is new."""
 
-    def __init__(self, run: Path) -> None:
-        self._run = str(run)
+    def __init__(self, run: Path, last_job: int | None = None) -> None:
+        self._run, self._last_job = str(run), sys.maxsize if last_job is None else last_job
         self._known: dict[tuple[str, int, int], StoredAttempt] = {}
 
     def survey(self) -> list[StoredAttempt]:
@@ -90,12 +81,15 @@ class Surveyor:
         try:
             for rank, rank_folder in layout.numbered_folders(self._run, "rank").items():
                 for folder in layout.numbered_folders(rank_folder, "attempt").values():
-                    if attempt := self._look_into(folder, rank, known):
+                    if (attempt := self._look_into(folder, rank, known)) and attempt.job <= self._last_job:
                         by_rank[rank].append(attempt)
         except OSError as error:
             raise RunError(f"{quoted(error.filename or self._run)} cannot be read: {error.strerror}.") from None
         jobs = {each.job: each.first_step for attempts in by_rank.values() for each in attempts}
         for attempts in by_rank.values():
+            if len({each.world_size for each in attempts}) == 1 and all(each.job for each in attempts):
+                # Two jobs that run at once can claim their folders in another order on each rank.
+                attempts.sort(key=lambda each: each.job)
             # A later job also supersedes ranks that it does not have, or that have yet to write.
             others = [(job, jobs[job]) for job in jobs.keys() - {each.job for each in attempts}]
             for index, attempt in enumerate(attempts):
@@ -114,15 +108,41 @@ class Surveyor:
         attempt = self._known[identity] = known.get(identity) or _described(folder, rank, description.path)
         attempt.ended_at = entries[layout.ENDED_FILE].stat().st_mtime if layout.ENDED_FILE in entries else None
         attempt.files, attempt.has_alerts = defaultdict(list), layout.ALERTS_FILE in entries
-        for segment, name in _segments_among(frozenset(entries)):
+        attempt.has_gaps = layout.GAPS_FILE in entries
+        attempt.streams = {name: stream for name, stream in attempt.streams.items() if name in entries}
+        for segment, name in layout.segments_among(frozenset(entries)):
             attempt.files[segment.table].append((segment, entries[name]))
         return attempt
 
 
-@functools.lru_cache(maxsize=16)
-def _segments_among(names: frozenset[str]) -> list[tuple[Segment, str]]:
-    """In order. Most ranks have files of the same names."""
-    return sorted((segment, name) for name in names if (segment := Segment.parse(name)))
+def read_alerts(attempt_folder: str) -> list[Alert]:
+    found = {}
+    try:
+        lines = Path(attempt_folder, layout.ALERTS_FILE).read_bytes().splitlines()
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise RunError(f"{quoted(error.filename)} cannot be read: {error.strerror}.") from None
+    for line in lines:
+        with suppress(KeyError, TypeError, ValueError, OverflowError, RecursionError):  # a kill has cut it short
+            alert = Alert.from_json(json.loads(line))
+            found[alert.identity] = alert
+    return list(found.values())
+
+
+def locate(path: Path) -> tuple[Path, int | None]:
+    """The run's folder. An attempt's folder stands for the run without any later job, and also gives its job."""
+    if (path / layout.ATTEMPT_FILE).is_file() and ((run := path.resolve().parent.parent) / layout.MANIFEST).is_file():
+        return run, _described(str(path), 0, str(path / layout.ATTEMPT_FILE)).job
+    return path, None
+
+
+def _status_of(entry: os.DirEntry[str]) -> os.stat_result:
+    """An entry asks once, so one survey sees one state of the file."""
+    try:
+        return entry.stat()
+    except FileNotFoundError:
+        raise Vanished(entry.path) from None
 
 
 def _described(folder: str, rank: int, path: str) -> StoredAttempt:

@@ -103,6 +103,7 @@ def read_windows(
             window, is_empty = reader.read(catalogue, most_rows, start, stop), False
             if table == "stats" and window.ranks:
                 _excuse_ranks_that_ended(window, attempts)
+                window = _without_half_thinned(window, attempts) if "shards" in (columns or ()) else window
             yield window
     if is_empty:
         yield reader.read(Catalogue([], steps, True), np.empty(0, np.int64), 0, 0)
@@ -114,6 +115,17 @@ def _excuse_ranks_that_ended(window: Window, attempts: Sequence[StoredAttempt]) 
     standing = [attempt for attempt in attempts if attempt.first_step <= step < attempt.superseded_from]
     if window.missing_ranks(step) and all(attempt.last_step() < step for attempt in standing):
         window.ranks[step].update(attempt.rank for attempt in standing if attempt.ended_at is not None)
+
+
+def _without_half_thinned(window: Window, attempts: Sequence[StoredAttempt]) -> Window:
+    """For a join. Ranks reach their share of `retention` at different times, so a step may be gone from only some."""
+    if not (lacking := [step for step in window.ranks if window.missing_ranks(step)]):
+        return window
+    reached = {each.rank: each.last_step() for each in attempts if each.config.get("retention")}
+    gone = {step for step in lacking if all(step < reached.get(rank, -1) for rank in window.missing_ranks(step))}
+    rows = np.flatnonzero(~np.isin(window.columns["step"], list(gone)))
+    ranks = {step: each for step, each in window.ranks.items() if step not in gone}
+    return Window(_rows_of(window.columns, rows), ranks, window.world_sizes) if gone else window
 
 
 def _split(catalogue: Catalogue, most_rows: Integers) -> Iterator[tuple[int, int]]:

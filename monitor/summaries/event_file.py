@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import socket
+import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,6 +18,9 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from monitor.patching import SharedPatch, wrapped
 from monitor.store.files import append_whole
 
+EVENTS_PREFIX = "events.out.tfevents."
+#: While writing fails, so much waits for it to work again.
+MAX_WAITING_BYTES = 32 << 20
 _SUMMARY_FIELD = Event(summary={}).SerializeToString()[:1]
 
 
@@ -32,40 +36,53 @@ class EventFile:
     """In place of TensorBoard's EventFileWriter, whose thread dies with a traceback when the disk fills."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
-        self._folder = folder
+        #: A file of this size gets no more.
+        self.max_file_bytes = sys.maxsize
+        self._folder, self._file_bytes = folder, 0
         self._first_step: int | None = first_step
         self._path: Path | None = None
-        self._pending: list[bytes] = []
+        self._pending = io.BytesIO()
 
     def get_logdir(self) -> str:
         return str(self._folder)
 
     def add_event(self, event: Event) -> None:
-        self._pending.append(event.SerializeToString())
+        self._add(event.SerializeToString())
 
     def add_encoded_summary(self, summary: bytes, step: int, wall_time: float) -> None:
         """Parsing thousands of values, only to serialise them again, would double the cost of writing them."""
         # A message is framed as bytes are. Only the first byte differs, which names the field.
         field = _SUMMARY_FIELD + BytesValue(value=summary).SerializeToString()[1:] if summary else b""
-        self._pending.append(Event(wall_time=wall_time, step=step).SerializeToString() + field)
+        self._add(Event(wall_time=wall_time, step=step).SerializeToString() + field)
 
     def flush(self) -> None:
-        events, self._pending = self._pending, []
-        if not events:
+        if not (records := self._pending.getvalue()):
             return
-        is_new = self._path is None or not self._path.exists()
+        try:
+            self._append(records)
+        except OSError:
+            if len(records) > MAX_WAITING_BYTES:
+                self._pending = io.BytesIO()
+            raise
+        self._pending, self._first_step = io.BytesIO(), None
+
+    close = flush
+
+    def _add(self, event: bytes) -> None:
+        RecordWriter(self._pending).write(event)
+
+    def _append(self, records: bytes) -> None:
+        is_new = self._path is None or self._file_bytes >= self.max_file_bytes or not self._path.exists()
         if self._path is None or is_new:
             self._folder.mkdir(parents=True, exist_ok=True)
             # TensorBoard reads files in the order of their names.
-            self._path = self._folder / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
-            events = [event.SerializeToString() for event in self._opening_events()] + events
-        buffer = io.BytesIO()
-        for event in events:
-            RecordWriter(buffer).write(event)
-        append_whole(self._path, buffer.getvalue(), is_new)
-        self._first_step = None
-
-    close = flush
+            self._path = self._folder / f"{EVENTS_PREFIX}{time.time():.6f}.{socket.gethostname()}"
+            self._file_bytes, opening = 0, io.BytesIO()
+            for event in self._opening_events():
+                RecordWriter(opening).write(event.SerializeToString())
+            records = opening.getvalue() + records
+        append_whole(self._path, records, is_new)
+        self._file_bytes += len(records)
 
     def _opening_events(self) -> list[Event]:
         events = [Event(wall_time=time.time(), file_version="brain.Event:2")]

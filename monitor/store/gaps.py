@@ -1,0 +1,64 @@
+"""The steps that a run should have, and lacks."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import groupby, pairwise
+from operator import attrgetter
+from pathlib import Path
+
+from monitor.alerts import ranks_in_words
+from monitor.heartbeat import Heartbeat
+from monitor.records import Gap
+from monitor.store import layout
+from monitor.store.survey import StoredAttempt
+
+KILLED, UNMONITORED = "the process was killed before they were written", "no monitor was attached"
+#: A process on another host that has been silent for this long is taken to be gone.
+GONE_SECONDS = 120.0
+MAX_LISTED = 10
+
+
+def find_gaps(attempts: Sequence[StoredAttempt], beats: Iterable[Heartbeat]) -> list[tuple[Gap, int]]:
+    """Each with its rank, in order of steps."""
+    last_beats, found = {beat.rank: beat for beat in beats}, []
+    for rank, own in groupby(attempts, attrgetter("rank")):
+        standing = [each for each in own if each.first_step < each.superseded_from]
+        found += [(gap, rank) for gap in _of_rank(standing, last_beats.get(rank)) if gap.first_step <= gap.last_step]
+    return sorted(found)
+
+
+def gaps_in_words(gaps: Sequence[tuple[Gap, int]]) -> list[str]:
+    lines = []
+    for (first, last, cause), alike in groupby(gaps, lambda pair: pair[0]):
+        steps = f"Step {first:,} is" if first == last else f"Steps {first:,} to {last:,} are"
+        lines.append(f"{steps} missing from {ranks_in_words([rank for _, rank in alike])}: {cause}.")
+    return lines[:MAX_LISTED] + [f"There are {len(lines) - MAX_LISTED:,} more gaps."] * (len(lines) > MAX_LISTED)
+
+
+def _of_rank(attempts: list[StoredAttempt], beat: Heartbeat | None) -> Iterator[Gap]:
+    reached = {}
+    for attempt in attempts:
+        stored = list(_stored(attempt))
+        yield from (gap._replace(last_step=min(gap.last_step, attempt.superseded_from - 1)) for gap in stored)
+        reached[attempt] = max(attempt.last_step(), attempt.first_step - 1, *(gap.last_step for gap in stored))
+
+    def up_to(stop: int, attempt: StoredAttempt) -> Gap:
+        first = max(reached[attempt] + 1, attempt.config.get("start_step") or 0)
+        stop = min(stop, attempt.superseded_from, attempt.config.get("stop_step") or stop)
+        return Gap(first, stop - 1, KILLED if attempt.ended_at is None else UNMONITORED)
+
+    for earlier, later in pairwise(attempts):
+        yield up_to(later.first_step, earlier)
+    if attempts and beat is not None and beat.job == attempts[-1].job and attempts[-1].ended_at is None:
+        is_silent = beat.is_process_alive is None and beat.age_seconds > GONE_SECONDS
+        if is_silent or beat.is_process_alive is False:
+            yield up_to(beat.step, attempts[-1])
+
+
+def _stored(attempt: StoredAttempt) -> Iterator[Gap]:
+    with suppress(OSError, KeyError, TypeError, ValueError, OverflowError, RecursionError):
+        for each in json.loads(Path(attempt.folder, layout.GAPS_FILE).read_bytes()) if attempt.has_gaps else ():
+            yield Gap(int(each["first_step"]), int(each["last_step"]), str(each["cause"]))

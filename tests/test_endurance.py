@@ -1,0 +1,273 @@
+"""What a month on a cluster does to a job: training never suffers, finished steps survive, and gaps are listed."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from monitor import open_run, termination
+from monitor.cli.main import main
+from monitor.store import streams
+from monitor.store import writer as store_writer
+from tests.generated import Rank
+from tests.harness import REPOSITORY, background, events_in, mlp, run_python, script, sgd, train, wait_for
+
+slow = pytest.mark.slow
+
+
+def steps_of(folder, table="scalars"):
+    run = open_run(folder)
+    return (run.scalars("overview/loss") if table == "scalars" else run.stats("grad"))["step"].unique().to_pylist()
+
+
+def charted_steps(folder):
+    events = events_in(Path(folder, "rank0"))
+    return [event.step for event in events if any(each.tag == "overview/loss" for each in event.summary.value)]
+
+
+def gaps_of(folder):
+    return [tuple(gap.values()) for gap in open_run(folder).gaps().to_pylist()]
+
+
+@slow
+def test_kills_at_random_moments_leave_every_step_stored_or_listed_as_a_gap(tmp_path):
+    code = f"""
+        import signal, pathlib
+        from benchmarks.kills import kill_and_resume
+        killed = kill_and_resume(pathlib.Path({str(tmp_path / "killed")!r}), 5, signal.SIGKILL, 3.0)
+        assert killed.steps and not killed.unaccounted and max(killed.lost_seconds) < 5, killed
+        ended = kill_and_resume(pathlib.Path({str(tmp_path / "ended")!r}), 4, signal.SIGTERM, 1.5)
+        assert ended.steps and not ended.unaccounted and not any(ended.lost_seconds), ended
+    """
+    run_python(code, cwd=REPOSITORY)
+
+
+@slow
+def test_sigterm_to_all_processes_ends_the_job_as_ever_with_its_last_steps_in_full():
+    body = """
+        import signal
+        mon = TrainerMon(output_dir="run", write_every=1000).monitor(model, optimizer)
+        assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+        if not os.fork():
+            time.sleep(100)
+        while True:
+            step()
+            print(mon.step - 1, flush=True)
+    """
+    with background(script(body), start_new_session=True) as process:
+        while int(process.stdout.readline()) < 125:
+            pass
+        # A launcher passes the scheduler's signal on, so it comes twice.
+        os.killpg(process.pid, signal.SIGTERM)
+        process.terminate()
+        last = int(["125", *process.stdout.read().split()][-1])
+        assert process.wait() == -signal.SIGTERM
+    assert steps_of("run")[: last + 1] == charted_steps("run")[: last + 1] == list(range(last + 1))
+    assert set(steps_of("run", "stats")) >= set(range(last - 8, last + 1))
+    assert "SIGTERM" in open_run("run").notes()["message"][-1].as_py()
+    assert (gaps_of("run"), open_run("run").diagnose()) == ([], None)
+
+
+@slow
+def test_sigterm_is_left_to_the_scripts_handler_and_to_a_child_and_kills_what_holds_the_gil():
+    body = """
+        import ctypes, multiprocessing, signal
+        from monitor import termination
+        heard = []
+        with TrainerMon(output_dir="handled").monitor(model, optimizer):
+            (child := multiprocessing.get_context("fork").Process(target=time.sleep, args=[100])).start()
+            child.terminate()
+            child.join()
+            assert child.exitcode == -signal.SIGTERM
+            signal.signal(signal.SIGTERM, lambda *_: heard.append("during"))
+            step()
+            signal.raise_signal(signal.SIGTERM)
+        signal.raise_signal(signal.SIGTERM)
+        with TrainerMon(output_dir="earlier").monitor(model, optimizer):
+            step()
+            signal.raise_signal(signal.SIGTERM)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        termination.GRACE_SECONDS = 1
+        TrainerMon(output_dir="stuck").monitor(model, optimizer)
+        time.sleep(0.2)
+        print(len(heard), flush=True)
+        while True:
+            ctypes.PyDLL(None).sigwait(ctypes.create_string_buffer(128), ctypes.byref(ctypes.c_int()))
+    """
+    with background(script(body)) as process:
+        assert process.stdout.readline() == "3\n"
+        time.sleep(0.3)
+        process.terminate()
+        assert process.wait(4 * termination.GRACE_SECONDS) == -signal.SIGTERM
+
+
+@slow
+def test_a_disk_that_fills_and_then_frees_loses_nothing_and_is_reported_once():
+    body = """
+        import resource
+        mon = TrainerMon(output_dir="run").monitor(model, optimizer)
+        for limit in [100] + [-1] * 2 + [1000] * 3 + [-1] * 2:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (limit, -1))  # the kernel refuses to grow any file further
+            step()
+            mon.flush()
+    """
+    assert run_python(script(body)).stderr.count("\n") == 1
+    assert steps_of("run") == steps_of("run", "stats") == charted_steps("run") == list(range(8))
+    assert "cannot write" in " ".join(open_run("run").notes()["message"].to_pylist())
+    assert [path.name for path in Path("run/rank0").glob("attempt*")] == ["attempt0"]
+    assert Path("run/rank0/attempt0/setup.json").exists()
+    assert gaps_of("run") == []
+
+
+def test_a_disk_that_stays_full_for_too_long_leaves_a_gap(record, monkeypatch, capsys):
+    mon = record(model := mlp(), optimizer := sgd(model), strict=False, output_dir="run").mon
+    monkeypatch.setattr(store_writer, "MAX_WAITING_ROWS", 0)
+    for step in range(8):
+        with monkeypatch.context() as patch:
+            if step in (2, 3, 4, 6):
+                patch.setattr(streams, "append_whole", lambda *_: Path("/dev/full").write_text("x"))
+            train(model, optimizer, 1)
+            mon.flush()
+    mon.close()
+    cause = f"writing failed ({os.strerror(errno.ENOSPC)})"
+    assert (steps_of("run"), gaps_of("run")) == ([0, 1, 5, 7], [(2, 4, cause, 0), (6, 6, cause, 0)])
+    assert main(["diagnose", "run"]) == 0
+    assert f"Steps 2 to 4 are missing from rank 0: {cause}." in capsys.readouterr().out
+
+
+@slow
+def test_a_file_system_that_stalls_is_never_waited_for_and_gets_every_step_afterwards():
+    body = """
+        import threading
+        from monitor.recording import writer
+        writer.PATIENCE_SECONDS = 0.1
+        is_working = threading.Event()
+        def stall(event, arguments):
+            if event.startswith(("open", "os.")) and "stalled" in str(arguments[:1]):
+                assert threading.current_thread() is not threading.main_thread()
+                is_working.wait()
+        sys.addaudithook(stall)
+        mon = TrainerMon(output_dir="stalled", alerts={"stop_on": "error"}).monitor(model, optimizer)
+        for number in range(60):
+            is_working.set() if number < 5 else is_working.clear()
+            step()
+            if number in (4, 10):
+                mon.flush()
+        writer.PATIENCE_SECONDS = 60
+        is_working.set()
+    """
+    assert "nothing could be written" in run_python(script(body)).stderr
+    assert steps_of("stalled") == steps_of("stalled", "stats") == charted_steps("stalled") == list(range(60))
+
+
+def test_a_deleted_folder_is_made_again_with_its_alerts_and_a_gap(record, said):
+    mon = record(
+        model := mlp(),
+        optimizer := sgd(model),
+        output_dir="run",
+        alerts={"thresholds": {"overview/loss": {"above": 0}}, "repeated_batch": False},
+    ).mon
+    for step in range(5):
+        train(model, optimizer, 1)
+        mon.flush()
+        if step == 1:
+            Path("run").rename("deleted")
+    mon.close()
+    assert steps_of("run") == steps_of("run", "stats") == charted_steps("run") == [2, 3, 4]
+    assert gaps_of("run") == [(0, 1, "the folder was deleted", 0)]
+    assert [(alert.rule, alert.step) for alert in open_run("run").alerts()] == [("threshold", 0)]
+    assert sum("was deleted while training" in each for each in said()) == len(said()) - 1 == 1
+
+
+def test_a_job_whose_folder_was_deleted_and_used_again_does_not_write_into_the_new_jobs_files():
+    old, new = Rank(0, 1, job=1), Rank(0, 1, job=2)
+    old.write(0, loss=1.0)
+    old.write(1, loss=1.0)
+    shutil.rmtree("run")
+    new.write(0, other=2.0)
+    old.write(2, loss=1.0)
+    new.write(1, other=2.0)
+    assert open_run("run").scalars()["name"].to_pylist() == ["overview/other"] * 2
+    assert steps_of("run/rank0/attempt1") == [2]
+
+
+def test_steps_between_two_attempts_are_a_gap():
+    for first, job, has_ended in ((0, 1, False), (5, 2, True), (9, 3, True), (10, 4, True)):
+        rank = Rank(0, 1, first, job)
+        rank.write(first, loss=1.0)
+        rank.write(first + 1, loss=1.0)
+        if has_ended:
+            rank.end()
+    killed, unmonitored = "the process was killed before they were written", "no monitor was attached"
+    assert gaps_of("run") == [(2, 4, killed, 0), (7, 8, unmonitored, 0)]
+
+
+@slow
+def test_a_forked_child_that_trains_and_exits_leaves_the_parents_run_alone():
+    body = """
+        torch.set_num_threads(1)
+        mon = TrainerMon(output_dir="run", strict=True).monitor(model, optimizer)
+        for number in range(12):
+            print(step().item(), flush=True)
+            if number % 4 == 1 and not os.fork():
+                mon.log(child=step())
+                mon.flush()
+                if number == 5:
+                    TrainerMon(output_dir="own", strict=True).monitor(model, optimizer)
+                    step()
+                sys.exit()
+        assert [os.wait()[1] for _ in range(3)] == [0, 0, 0]
+    """
+    losses = list(map(float, run_python(script(body)).stdout.split()))
+    assert open_run("run").scalars(["overview/loss", "overview/child"])["value"].to_pylist() == losses
+    assert (charted_steps("run"), steps_of("own")) == (list(range(12)), [0])
+    assert [path.name for path in Path("run/rank0").glob("attempt*")] == ["attempt0"]
+
+
+@slow
+def test_two_jobs_in_one_folder_are_both_told_and_both_can_be_read(capsys):
+    body = """
+        mon = TrainerMon(output_dir="run", alerts=False).monitor(model, optimizer)
+        while not os.path.exists("stop"):
+            mon.log(pid=os.getpid())
+            step()
+            time.sleep(0.05)
+        print(mon.step)
+    """
+
+    def has_been_told(attempt):
+        return "another job" in " ".join(open_run(attempt).notes()["message"].to_pylist())
+
+    with background(script(body)) as first, background(script(body)) as second:
+        wait_for(lambda: len(attempts := list(Path("run/rank0").glob("attempt*/attempt.json"))) == 2 and attempts)
+        attempts = sorted(Path("run/rank0").glob("attempt*"))
+        wait_for(lambda: all(map(has_been_told, attempts)))
+        Path("stop").touch()
+        expected = {job.pid: int(job.stdout.read()) for job in (first, second)}
+    for attempt in attempts:
+        pids = open_run(attempt).scalars("overview/pid")["value"].to_pylist()
+        assert pids == pids[:1] * expected.pop(pids[0])
+        assert main(["export", str(attempt), "--table=scalars", "--name=overview/pid", "-o=pids.csv", "--json"]) == 0
+        assert json.loads(capsys.readouterr().out)["rows"] == len(pids)
+    assert len(open_run("run").scalars("overview/pid")["value"].unique()) == 1
+
+
+def test_two_jobs_that_claim_their_folders_in_another_order_on_each_rank_are_not_mixed():
+    for rank, job in ((0, 1), (1, 2), (0, 2), (1, 1)):
+        Rank(rank, 2, job=job).write(0, loss=float(job))
+    assert open_run("run").scalars()["value"].to_pylist() == [2, 2]
+    assert open_run("run/rank1/attempt1").scalars()["value"].to_pylist() == [1, 1]
+
+
+def test_diff_reads_the_setup_of_the_job_that_stands(record, capsys):
+    for rate in (0.1, 0.5):
+        with record(model := mlp(), optimizer := torch.optim.SGD(model.parameters(), rate), output_dir="run").mon:
+            train(model, optimizer)
+    assert main(["diff", "run/rank0/attempt0", "run", "--json"]) == 1
+    assert json.loads(capsys.readouterr().out)["changed"] == {"optimizer.lr": [0.1, 0.5]}
