@@ -49,7 +49,8 @@ def test_a_planted_fault_is_the_verdict(fault, workload, tmp_path):
 
 
 def test_every_rule_has_a_planted_fault():
-    assert set(RULES) - {fault.rule for fault in FAULTS.values()} == {"threshold", "anomaly", "long_pause"}
+    elsewhere = {"threshold", "anomaly", "long_pause", "out_of_memory"}
+    assert set(RULES) - {fault.rule for fault in FAULTS.values()} == elsewhere
 
 
 @pytest.mark.parametrize(

@@ -242,7 +242,7 @@ def test_after_kill_9_the_run_opens_with_all_but_the_last_five_seconds(tmp_path)
 @pytest.mark.parametrize(
     ("ending", "start", "status"),
     [
-        ("raise MemoryError", "main()", 1),
+        ("raise KeyError", "main()", 1),
         ("sys.exit(3)", "main()", 3),
         ("return", "p = multiprocessing.get_context('fork').Process(target=main); p.start(); p.join()", 0),
     ],
