@@ -68,9 +68,7 @@ def bare_kernel() -> list[float]:
 
     added = []
     for _ in range(CALL_PAIRS):
-        with intercepted(
-            "c10d::allreduce_", lambda _, run, below: lambda keys, *args: run(below[keys.raw_repr()], *args)
-        ):
+        with intercepted("c10d::allreduce_", lambda _, run, below: lambda keys, *args: run(below(keys), *args)):
             with_kernel = microseconds()
         added.append(with_kernel - microseconds())
     return added

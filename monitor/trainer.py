@@ -26,6 +26,7 @@ from monitor.loop.target import Models, Optimizers, by_label
 from monitor.msprobe.calls import MsprobeCalls
 from monitor.notes import Notes
 from monitor.reloading import ConfigFile, stamp_of
+from monitor.torch_private import needs
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard.writer import SummaryWriter
@@ -178,6 +179,9 @@ class TrainerMon(MsprobeCalls):
                 "the C kernel is not built, so CPU tensors are measured with torch operations, which is much "
                 "slower. Install a C compiler (gcc or clang) and reinstall trainermon."
             )
+        for need in (needs.PASSES, needs.CLIPPING):
+            if need.lack:
+                self._notes.say(need.lack)
         if config.reload and self._file is None:
             self._notes.say("reload has no effect, as the config was not given as a file. Pass the file's path.")
         if config.stop_step is not None and step >= config.stop_step:

@@ -28,7 +28,7 @@ def cases():
             yield pytest.param(fault, workload, id=f"{fault.name}-{workload}", marks=[pytest.mark.slow] * is_slow)
 
 
-@pytest.mark.parametrize(("fault", "workload"), cases())
+@pytest.mark.parametrize(("fault", "workload"), list(cases()))
 def test_a_planted_fault_is_the_verdict(fault, workload, tmp_path):
     trial = Trial(fault.name, workload, {"output_dir": tmp_path / "run", "strict": True}, 1, "forkserver")
     if fault.rule in RESOURCE_RULES:

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.tensorboard import SummaryWriter
 
 from monitor import torch_private as private
-from monitor.torch_private import fakes, fsdp, graphs, modes
+from monitor.torch_private import fakes, fsdp, graphs, modes, storages
 from tests.harness import REPOSITORY, Function, data, mlp, sgd
 from tests.ranks import on_ranks
 
@@ -161,7 +161,7 @@ def test_an_intercepted_operator_still_runs_and_a_missing_one_is_passed_over():
     library.impl("double", lambda x: 2 * x, "CPU")
 
     def make_kernel(schema, run, below):
-        return lambda keys, x: calls.append(schema.arguments[0].name) or run(below[keys.raw_repr()], x)
+        return lambda keys, x: calls.append(schema.arguments[0].name) or run(below(keys), x)
 
     with private.intercepted("trainermon_test::double", make_kernel), private.intercepted("c10d::nothing", make_kernel):
         assert torch.ops.trainermon_test.double(torch.ones(())) == 2
@@ -249,11 +249,11 @@ def test_fake_tensors_know_their_memory_and_refuse_to_give_values():
     fake = maker.wrap(torch.empty(4, 6, device="meta"))
     product = maker.run(torch.ops.aten.mm.default, (fake, fake.T), {})
     assert (product.shape, product.device.type, product.untyped_storage().nbytes()) == ((4, 4), "cpu", 64)
-    assert fakes.storage_id(fake.T) == fakes.id_of_storage(fake.untyped_storage()) != fakes.storage_id(product)
+    assert storages.storage_id(fake.T) == fakes.id_of_storage(fake.untyped_storage()) != storages.storage_id(product)
     with pytest.raises(fakes.NEEDS_VALUES):
         maker.run(torch.ops.aten.nonzero.default, (fake,), {})
     assert fakes.written_positions(torch.ops.aten.add.out) == [(3, "out")]
-    assert not fakes.has_storage(torch.eye(2).to_sparse())
+    assert not storages.has_storage(torch.eye(2).to_sparse())
 
 
 def test_a_fake_group_has_any_size_and_leaves_none_behind():

@@ -6,7 +6,7 @@ compiled graphs. Whatever fails in here, the collective still runs, or the other
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from time import perf_counter
@@ -22,6 +22,7 @@ from monitor.collectives.operations import Description, Operation, Symbolic, des
 from monitor.loop.interception import BACKWARD_PASSES, Reporting
 from monitor.notes import Notes
 from monitor.patching import SharedPatch, wrapped
+from monitor.torch_private import needs
 from monitor.torch_private.modes import caller_beyond_trace
 
 Kernel = Callable[..., Any]
@@ -52,7 +53,7 @@ class _Landings:
 _LANDINGS = _Landings()
 
 
-def _collective_kernel(description: Description, schema: Any, run: Kernel, below: Mapping[int, Any]) -> Kernel:
+def _collective_kernel(description: Description, schema: Any, run: Kernel, below: Kernel) -> Kernel:
     operation, unbox = Operation(description, schema), dist.Work.unbox
 
     @torch_private.never_compiled
@@ -71,7 +72,7 @@ def _collective_kernel(description: Description, schema: Any, run: Kernel, below
         except Exception as error:
             failure = error
         started = perf_counter()
-        result = run(below[keys.raw_repr()], *args)
+        result = run(below(keys), *args)
         try:
             if flight is not None and flight.followers:
                 seconds = perf_counter() - started
@@ -139,11 +140,11 @@ def _wrap_buffer_broadcast(broadcast: Kernel) -> Kernel:
     return broadcast_timed
 
 
-def _wait_tensor_kernel(schema: Any, run: Kernel, below: Mapping[int, Any]) -> Kernel:
+def _wait_tensor_kernel(schema: Any, run: Kernel, below: Kernel) -> Kernel:
     @torch_private.never_compiled
     def intercept(keys: Any, tensor: Tensor) -> Any:
         started = perf_counter()
-        result = run(below[keys.raw_repr()], tensor)
+        result = run(below(keys), tensor)
         seconds = perf_counter() - started
         for listener in () if torch_private.is_symbolic(tensor) else TENSOR_WAITS.members:
             try:
@@ -156,6 +157,9 @@ def _wait_tensor_kernel(schema: Any, run: Kernel, below: Mapping[int, Any]) -> K
 
 
 def _install(stack: ExitStack) -> None:
+    if needs.COLLECTIVES.lack:
+        _LANDINGS.notes.say(needs.COLLECTIVES.lack)
+        return
     restart_counting()
     stack.callback(IN_FLIGHT.abandon_all)
     stack.enter_context(BACKWARD_PASSES.joined(_LANDINGS))
@@ -169,8 +173,11 @@ def _install(stack: ExitStack) -> None:
         stack.enter_context(torch_private.intercepted(operator, partial(_collective_kernel, description)))
 
 
+def _install_waits(stack: ExitStack) -> None:
+    if not needs.COLLECTIVES.lack:
+        stack.enter_context(torch_private.intercept_wait_tensor(_wait_tensor_kernel))
+
+
 # A second kernel on an operator would hide the first.
 COLLECTIVES: SharedPatch[CollectiveListener] = SharedPatch(_install)
-TENSOR_WAITS: SharedPatch[WaitListener] = SharedPatch(
-    lambda stack: stack.enter_context(torch_private.intercept_wait_tensor(_wait_tensor_kernel))
-)
+TENSOR_WAITS: SharedPatch[WaitListener] = SharedPatch(_install_waits)

@@ -18,7 +18,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from monitor import torch_private
 from monitor.patching import SharedPatch
-from monitor.torch_private import compiler
+from monitor.torch_private import compiler, needs
 
 
 class CallListener(Protocol):
@@ -54,7 +54,7 @@ class GlobalHooks:
         if not (self.listeners or self.were_traced):
             while self._handles:
                 self._handles.pop().remove()
-        elif not self._handles:
+        elif not (self._handles or needs.PASSES.lack):
             self._handles = [
                 register_module_forward_pre_hook(_before_forward),
                 register_module_forward_hook(_after_forward, always_call=True),

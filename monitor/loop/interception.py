@@ -21,6 +21,7 @@ from monitor.alerts import TrainingStopped
 from monitor.loop.events import Clipping
 from monitor.notes import Notes
 from monitor.patching import SharedPatch, wrapped
+from monitor.torch_private import needs
 
 
 class Reporting(Protocol):
@@ -188,8 +189,11 @@ def _install(stack: ExitStack) -> None:
                 stack.enter_context(wrapped(scaler, name, wrap))
 
 
+def _install_backward(stack: ExitStack) -> None:
+    if not needs.PASSES.lack:
+        stack.enter_context(torch_private.wrap_backward_engine(_wrap_backward))
+
+
 _waiting_for_pipelines: list[ExitStack] = []
 INTERCEPTION: SharedPatch[LoopListener] = SharedPatch(_install)
-BACKWARD_PASSES: SharedPatch[BackwardListener] = SharedPatch(
-    lambda stack: stack.enter_context(torch_private.wrap_backward_engine(_wrap_backward))
-)
+BACKWARD_PASSES: SharedPatch[BackwardListener] = SharedPatch(_install_backward)

@@ -31,7 +31,7 @@ from monitor.memory.timeline import Timeline
 from monitor.memory.tracer import Tracer, Untraceable
 from monitor.notes import did_you_mean, quoted
 from monitor.patching import wrapped
-from monitor.torch_private import fakes
+from monitor.torch_private import fakes, needs
 
 Hook = type[MemEvalHook] | MemEvalHook | str
 
@@ -65,6 +65,8 @@ def estimate_memory(
     plan, runners = plan or Plan(), _runners(hooks)
     if device is not None and (device := str(device).partition(":")[0].lower()) not in ("cpu", "cuda"):
         raise ValueError(f"device should be cuda or cpu, not {quoted(device)}.")
+    if lack := needs.ESTIMATES.lack or ((plan.is_sharded or plan.tensor_parallel > 1) and needs.TRACED_PLANS.lack):
+        raise EstimateError(lack)
     tracer, buckets, job = Tracer(), Buckets(), None
     cuda = CudaOnCpu(device, lambda: setattr(tracer, "has_cpu_kernels", False))
     with ExitStack() as stack:

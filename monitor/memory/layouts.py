@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from monitor.torch_private import fakes
+from monitor.torch_private import fakes, storages
 from monitor.torch_private.fakes import FakeTensor
 from monitor.torch_private.modes import OpOverload, qualified_name
 
@@ -99,8 +99,8 @@ class Layouts:
         made = [each for each in fakes.tree_leaves(result) if isinstance(each, Tensor) and id(each) not in positions]
         if any(each.layout != torch.strided for each in made):
             raise NotImplementedError("the size of a sparse tensor depends on its values")
-        storages = [*{*map(fakes.storage_id, tensors)}, *map(fakes.storage_id, made)]
-        if len(set(storages)) < len(storages) or shapes != [each.shape for each in tensors]:
+        held = [*{*map(storages.storage_id, tensors)}, *map(storages.storage_id, made)]
+        if len(set(held)) < len(held) or shapes != [each.shape for each in tensors]:
             return result
         self._results[key] = recipe = _recipe(result, positions)
         # Not torch's own result: that has weak references to it, and `Module.to` refuses such a parameter.

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from monitor.memory.timeline import NEVER, Block, Moment, Timeline
 from monitor.sizes import ACTIVATIONS, GRADIENTS, OPTIMIZER_STATE, TEMPORARIES, WEIGHTS
-from monitor.torch_private import fakes
+from monitor.torch_private import fakes, storages
 
 #: A tensor that is sent to other ranks may still turn out to be an activation.
 _SETTLED = WEIGHTS, GRADIENTS, OPTIMIZER_STATE
@@ -58,11 +58,11 @@ class Ledger:
         return True
 
     def block_of(self, tensor: Tensor) -> Block | None:
-        found = self._held.get(fakes.storage_id(tensor))
+        found = self._held.get(storages.storage_id(tensor))
         return found and found[0]
 
     def label(self, tensor: Tensor, category: str, module: str, parameter: str = "") -> list[Block]:
-        blocks = [block for each in fakes.inner_tensors(tensor) if (block := self.block_of(each))]
+        blocks = [block for each in storages.inner_tensors(tensor) if (block := self.block_of(each))]
         for block in blocks:
             block.category, block.module, block.parameter = category, module, parameter
         return blocks

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from monitor.memory.layouts import Layout, Traits
-from monitor.torch_private import fakes
+from monitor.torch_private import fakes, storages
 from monitor.torch_private.fakes import FakeTensor
 
 MAX_BYTES = 1 << 28
@@ -56,7 +56,7 @@ class Values:
     def has(self, tensor: Tensor, may_guess: bool) -> bool:
         if type(tensor) is not FakeTensor:
             return True
-        found = self.known.get(fakes.storage_id(tensor))
+        found = self.known.get(storages.storage_id(tensor))
         return found is not None and (may_guess or not found[0].is_guess)
 
     def is_guess(self, tensor: Tensor) -> bool:
@@ -67,7 +67,7 @@ class Values:
 
     def give(self, tensor: Tensor, make: Callable[[], Tensor], is_guess: bool = False) -> None:
         layout = Layout.of(tensor)
-        self.known[fakes.storage_id(tensor)] = _Source(lambda: [_stored(make(), layout)], 0, is_guess), 0
+        self.known[storages.storage_id(tensor)] = _Source(lambda: [_stored(make(), layout)], 0, is_guess), 0
 
     def follow(self, operator: Any, traits: Traits, call: Any, inputs: list[Tensor], made: list[Tensor]) -> None:
         """`call` is the operation's arguments and keywords, and `made` its new tensors."""
@@ -78,14 +78,14 @@ class Values:
         has_inputs = not is_read or all(self.has(each, True) for each in inputs)
         if has_inputs and _is_computable(traits, made + changed):
             operands = _each_tensor(call, partial(self._operand, is_read=is_read))
-            sources = [found[0] for each in inputs if is_read and (found := self.known.get(fakes.storage_id(each)))]
+            sources = [found[0] for each in inputs if is_read and (found := self.known.get(storages.storage_id(each)))]
             if (depth := 1 + max((each.depth for each in sources), default=0)) <= MAX_CHAIN:
                 compute = partial(_compute, operator, traits, operands, [Layout.of(each) for each in made])
                 source = _Source(compute, depth, any(each.is_guess for each in sources))
-                self.known.update((fakes.storage_id(each), (source, i)) for i, each in enumerate(made + changed))
+                self.known.update((storages.storage_id(each), (source, i)) for i, each in enumerate(made + changed))
                 return
         for each in changed:
-            storage = fakes.storage_id(each)
+            storage = storages.storage_id(each)
             # A flag or a running sum, such as GradScaler's count of infinities, is taken to stay as it was.
             if (found := self.known.pop(storage, None)) is not None and each.numel() == 1:
                 self.known[storage] = _Source(partial(_same, *found), found[0].depth + 1, True), 0
@@ -98,7 +98,7 @@ class Values:
         if not is_read:
             return _Operand(Layout.of(tensor), None, 0)
         if type(tensor) is FakeTensor:
-            return _Operand(Layout.of(tensor), *self.known[fakes.storage_id(tensor)])
+            return _Operand(Layout.of(tensor), *self.known[storages.storage_id(tensor)])
         return _Operand(Layout.of(tensor), _Source(partial(list, [tensor.untyped_storage()])), 0)
 
 

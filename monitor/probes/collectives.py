@@ -22,6 +22,7 @@ from monitor.probes.reductions import ReductionsByHand
 from monitor.recording import Recorder
 from monitor.records import Collective
 from monitor.shares import OWN, Share
+from monitor.torch_private import needs
 
 #: An all_gather has an output for each rank. Beyond this many they share a row, or a run would grow as ranks squared.
 MAX_ROWS_OF_A_CALL = 64
@@ -34,7 +35,11 @@ class CollectiveProbe:
         self._options = config.collectives
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
-        if self._options.enabled and dist.is_available():
+        if not (self._options.enabled and dist.is_available()):
+            return
+        if lack := needs.COLLECTIVES.lack:
+            target.events.step_ending.subscribe(lambda _: recorder.notes.say(lack) if has_process_group() else None)
+        else:
             StepLedger(target, recorder).attach(stack)
 
 

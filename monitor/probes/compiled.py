@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 
-import torch
-
 from monitor.config import Config
 from monitor.loop import Target
 from monitor.recording import Recorder
-from monitor.torch_private import compiler
+from monitor.torch_private import needs
 
 
 class CompiledProbe:
@@ -19,11 +17,8 @@ class CompiledProbe:
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
         if not (self._config.activations.enabled and self._config.activations.compiled):
             return
-        if missing := compiler.missing_names():
-            recorder.notes.say(
-                f"activations.compiled is off, as torch {torch.__version__} has no {missing[0]}. It works with torch "
-                "2.11 and 2.13. Weights, gradients, optimizer state and uncompiled modules are recorded."
-            )
+        if needs.TAP.lack:
+            recorder.notes.say(needs.TAP.lack)
             return
         # Importing it needs those names, and makes the tap known to the compiler.
         from monitor.probes.compiled_sites import CompiledSites

@@ -14,6 +14,7 @@ from monitor.loop.global_hooks import GLOBAL_HOOKS
 from monitor.loop.names import Named
 from monitor.notes import some_of
 from monitor.recording import Recorder
+from monitor.torch_private import needs
 
 _OTHERS_ARE = "Their weights, gradients and optimizer state are recorded."
 _REMEDY = "Set `activations: {compiled: true}` to record inside torch.compile, which can change the bits."
@@ -28,7 +29,8 @@ class CoverageProbe:
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
         self._target, self._recorder = target, recorder
         self._schedule = recorder.schedule(self._options)
-        target.events.step_ending.subscribe(self._check)
+        if not needs.PASSES.lack:
+            target.events.step_ending.subscribe(self._check)
 
     def _check(self, is_finished: bool) -> None:
         """Once, and again if compiling begins later."""

@@ -28,7 +28,7 @@ from monitor.sizes import (
     by_like_modules,
     parse_size,
 )
-from monitor.torch_private import fakes, graphs
+from monitor.torch_private import graphs, needs, storages
 
 #: A count walks the whole autograd graph, and its result seldom changes.
 COUNT_STEPS = 100
@@ -49,9 +49,15 @@ class MemoryProbe:
         self._earlier_error = _id_of_last_error()
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
+        if needs.MEMORY_COUNTS.lack:
+            recorder.notes.say(needs.MEMORY_COUNTS.lack)
+            return
         self._target, self._recorder = target, recorder
         self._schedule = recorder.schedule(self._options)
-        target.events.graph_complete.subscribe(self._count_activations)
+        if needs.SAVED_TENSORS.lack:
+            recorder.notes.keep(needs.SAVED_TENSORS.lack)  # too slight a loss to print in every run
+        else:
+            target.events.graph_complete.subscribe(self._count_activations)
         target.events.step_ending.subscribe(self._end_step)
         target.events.raised.subscribe(self._examine)
 
@@ -147,7 +153,7 @@ class MemoryProbe:
 
 
 def _each(category: str, module: str, value: Any) -> Iterator[Held]:
-    return ((category, module, each) for each in fakes.tree_leaves(value) if isinstance(each, Tensor))
+    return ((category, module, each) for each in storages.tree_leaves(value) if isinstance(each, Tensor))
 
 
 def _sizes(held: Sequence[Held]) -> Counter[tuple[str, str]]:
@@ -157,11 +163,11 @@ def _sizes(held: Sequence[Held]) -> Counter[tuple[str, str]]:
     has_device = any(not tensor.is_cpu for *_, tensor in held)
     with torch_private.unobserved():
         for category, module, outer in held:
-            for tensor in (each for each in fakes.inner_tensors(outer) if not (has_device and each.is_cpu)):
+            for tensor in (each for each in storages.inner_tensors(outer) if not (has_device and each.is_cpu)):
                 if tensor.is_sparse:
                     sizes[category, module] += torch_private.sparse_bytes(tensor)
-                elif fakes.has_storage(tensor):
-                    rest = unclaimed.get(key := fakes.storage_id(tensor), tensor.untyped_storage().nbytes())
+                elif storages.has_storage(tensor):
+                    rest = unclaimed.get(key := storages.storage_id(tensor), tensor.untyped_storage().nbytes())
                     # Parameters may share one flat buffer, while a saved view keeps all of its base alive.
                     size = rest if category == ACTIVATIONS else min(rest, tensor.numel() * tensor.itemsize)
                     unclaimed[key] = rest - size

@@ -14,7 +14,7 @@ from monitor.kernels import Value
 from monitor.loop import StepTracker, Target
 from monitor.recording import Recorder
 from monitor.records import owner_of
-from monitor.torch_private import modes
+from monitor.torch_private import modes, needs
 from monitor.tracing import Budget, Catalogue, TraceBuffer, Tracer
 from monitor.tracing.buffer import MAX_RECORDS, FinishedTrace, Record
 from monitor.tracing.visits import TracedModules
@@ -73,7 +73,9 @@ class TraceProbe:
         may_follow_alert = self._options.on_alert and self._traces_on_alert < MAX_TRACES_ON_ALERT
         if self._tracer is not None or not (may_follow_alert or step in self._listed or step in self._requested):
             return
-        if recorder.is_recording:
+        if needs.TRACES.lack:
+            recorder.notes.say(needs.TRACES.lack)
+        elif recorder.is_recording:
             if self._catalogue is None:
                 self._catalogue = Catalogue(self._options, recorder.notes)
             selection = self._target.selection(TargetedOptions(targets=self._options.targets, exclude=()))

@@ -1,27 +1,29 @@
-"""Every private name of torch that the monitor relies on. tests/test_torch_private.py pins each."""
+"""Every private name of torch that the monitor relies on. tests/test_torch_private.py pins each.
+
+A name that is missing has a stand-in here, and `needs` tells which feature must then stay off.
+"""
 
 from __future__ import annotations
 
 import operator
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from traceback import walk_tb
 from types import FrameType, TracebackType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.modules import module as module_internals
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.tensorboard.writer import FileWriter, SummaryWriter
 
 from monitor.patching import wrapped
 from monitor.torch_private.arguments import of_current_call
+from monitor.torch_private.needs import find, wrapped_if_there
 
 Wrap = Callable[[Any], Any]
-MakeKernel = Callable[[Any, Callable[..., Any], Mapping[int, Any]], Callable[..., Any]]
+MakeKernel = Callable[[Any, Callable[..., Any], Callable[[Any], Any]], Callable[..., Any]]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 #: The attributes under which torch's wrappers keep the module that they wrap.
@@ -31,29 +33,34 @@ WRAPPED_CHILDREN = (COMPILED_CHILD, "_fsdp_wrapped_module", "_checkpoint_wrapped
 FLAT_PARAMETER = "_flat_param"
 
 _STEP_WRAPPER_CODE = torch.optim.Optimizer.profile_hook_step(print).__code__
-_MODULE_CALL_CODE = nn.Module._call_impl.__code__
-_ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
+_MODULE_CALL_CODE = find("torch.nn:Module._call_impl.__code__")
+_ENGINE_CODE = find("torch.autograd.graph:_engine_run_backward.__code__")
+_FAKE_TENSOR = find("torch._subclasses.fake_tensor:FakeTensor")
+_without_dispatch = find("torch._C:_DisableTorchDispatch", nullcontext)
+_without_dispatch_modes = find("torch.utils._python_dispatch:_disable_current_modes", nullcontext)
+#: Under it, a tensor's attributes cost what they do without a function mode.
+without_function_modes: Callable[[], AbstractContextManager[None]] = find("torch._C:DisableTorchFunction", nullcontext)
 
 #: The running backward pass. -1 outside one; nested passes have larger numbers.
-graph_task_id: Callable[[], int] = torch._C._current_graph_task_id
+graph_task_id: Callable[[], int] = find("torch._C:_current_graph_task_id", lambda: -1)
 #: The number that this thread's next autograd node will get.
-next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+next_node_number: Callable[[], int] = find("torch._C:_autograd._get_sequence_nr", int)
 #: The autograd node that this thread is running, or whose hooks it is running.
-current_node: Callable[[], Any] = torch._C._current_autograd_node
+current_node: Callable[[], Any] = find("torch._C:_current_autograd_node", lambda: None)
 view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 #: True in a test if the module has any of its own.
 forward_hooks: Callable[[nn.Module], object] = operator.attrgetter("_forward_hooks")
 frame_above: Callable[[int], FrameType] = sys._getframe
-is_in_function_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+is_in_function_transform: Callable[[], bool] = find("torch._C:_are_functorch_transforms_active", bool)
 #: These two are missing from a build without CUDA. The public ones take ten times as long.
-current_raw_stream: Callable[[int], int] = vars(torch._C).get("_cuda_getCurrentRawStream", int)
-current_cuda_device: Callable[[], int] = vars(torch._C).get("_cuda_getDevice", int)
-is_transformed: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+current_raw_stream: Callable[[int], int] = find("torch._C:_cuda_getCurrentRawStream", int)
+current_cuda_device: Callable[[], int] = find("torch._C:_cuda_getDevice", int)
+is_transformed: Callable[[Tensor], bool] = find("torch._C:_functorch.is_functorch_wrapped_tensor", lambda _: False)
 
 
 def never_compiled(function: Function) -> Function:
     """`torch.compiler.disable` for hooks that run hundreds of times a step: it marks the code, and wraps nothing."""
-    frames: Any = torch._C._dynamo.eval_frame
+    frames = find("torch._C:_dynamo.eval_frame")
     if not hasattr(frames, "set_code_exec_strategy"):
         return torch.compiler.disable(function)  # type: ignore[no-any-return]
     skip = frames._FrameAction.SKIP
@@ -106,7 +113,7 @@ def is_in_custom_function() -> bool:
 @contextmanager
 def hidden_from_modes() -> Iterator[None]:
     """As `unobserved`, but tensor subclasses still do their own dispatch, and autograd stays as it is."""
-    with _disable_current_modes():
+    with _without_dispatch_modes():
         yield
 
 
@@ -117,7 +124,7 @@ def unobserved() -> Iterator[None]:
     Selective checkpointing counts the operations that it sees, and gives wrong gradients if the
     first pass has more of them than the second.
     """
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
+    with _without_dispatch(), without_function_modes(), torch.no_grad():
         yield
 
 
@@ -182,7 +189,7 @@ def wrap_backward_engine(wrap: Wrap) -> AbstractContextManager[None]:
 
 def wrap_gradient_clipping(wrap: Wrap) -> AbstractContextManager[None]:
     """Wraps the second half of `clip_grad_norm_`, which scales the gradients."""
-    return wrapped(torch.nn.utils.clip_grad, "_clip_grads_with_norm_", wrap)
+    return wrapped_if_there("torch.nn.utils.clip_grad:_clip_grads_with_norm_", wrap)
 
 
 def hide_global_hooks(*ours: Callable[..., Any]) -> AbstractContextManager[None]:
@@ -197,7 +204,7 @@ def hide_global_hooks(*ours: Callable[..., Any]) -> AbstractContextManager[None]
     def has_other_hooks() -> bool:
         return any(hook not in ours for table in tables for hook in table.values())
 
-    return wrapped(module_internals, "_has_any_global_hook", lambda _: has_other_hooks)
+    return wrapped_if_there("torch.nn.modules.module:_has_any_global_hook", lambda _: has_other_hooks)
 
 
 def file_writer_of(writer: SummaryWriter) -> FileWriter:
@@ -224,7 +231,7 @@ def is_in_optimizer_step() -> bool:
 
 def is_symbolic(tensor: Tensor) -> bool:
     """It has no values, as while torch.compile traces."""
-    return tensor.is_meta or type(tensor) is FakeTensor
+    return tensor.is_meta or type(tensor) is _FAKE_TENSOR
 
 
 def sparse_bytes(tensor: Tensor) -> int:
@@ -247,13 +254,13 @@ def as_awaited(tensor: Any) -> tuple[Tensor, bool] | None:
     return (tensor.elem, tensor.completed) if hasattr(type(tensor), "_get_acs_underlying_tensor") else None
 
 
-class _KeysBelow(dict[int, Any]):
-    def __missing__(self, raw: int) -> Any:
-        keys = torch._C.DispatchKeySet.from_raw_repr(raw)
-        return self.setdefault(raw, keys.remove(torch._C.DispatchKey.BackendSelect))
+_KEYS_BELOW: dict[int, Any] = {}
 
 
-_KEYS_BELOW = _KeysBelow()
+def _keys_below(keys: Any) -> Any:
+    if (below := _KEYS_BELOW.get(raw := keys.raw_repr())) is None:
+        below = _KEYS_BELOW[raw] = keys.remove(torch._C.DispatchKey.BackendSelect)
+    return below
 
 
 @contextmanager
@@ -261,7 +268,7 @@ def intercepted(qualified_name: str, make_kernel: MakeKernel) -> Iterator[None]:
     """Puts `make_kernel(schema, run, below)` in the way of each call, unless this torch lacks the operator.
 
     BackendSelect is the one dispatch key that every call passes, from C++ and in inference mode too. The kernel
-    takes `keys, *args`, and passes the call on with `run(below[keys.raw_repr()], *args)`.
+    takes `keys, *args`, and passes the call on with `run(below(keys), *args)`.
     """
     namespace, name = qualified_name.split("::")
     if (packet := getattr(getattr(torch.ops, namespace), name, None)) is None:
@@ -269,7 +276,7 @@ def intercepted(qualified_name: str, make_kernel: MakeKernel) -> Iterator[None]:
         return
     # Unlike `get_kernel(...).call_boxed`, this lets go of the GIL while the operator blocks.
     redispatch = packet.default._handle.redispatch_boxed
-    kernel = make_kernel(packet.default._schema, redispatch, _KEYS_BELOW)
+    kernel = make_kernel(packet.default._schema, redispatch, _keys_below)
     library = torch.library.Library(namespace, "IMPL")
     try:
         library.impl(name, kernel, "BackendSelect", with_keyset=True)

@@ -47,24 +47,8 @@ class Fakes:
             return operator(*args, **kwargs)
 
 
-def storage_id(tensor: Tensor) -> int:
-    return int(torch._C._storage_id(tensor))  # type: ignore[attr-defined]
-
-
-def has_storage(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and torch._C._has_storage(tensor)
-
-
 def id_of_storage(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
-
-
-def inner_tensors(tensor: Tensor) -> list[Tensor]:
-    """What holds the memory of a subclass that wraps other tensors, such as DTensor."""
-    if not hasattr(tensor, "__tensor_flatten__"):
-        return [tensor]
-    parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-    return [inner for part in parts if isinstance(part, Tensor) for inner in inner_tensors(part)]
 
 
 def written_positions(operator: Any) -> list[tuple[int, str]]:

@@ -5,27 +5,28 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch._dynamo import eval_frame
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from monitor.patching import wrapped
-from monitor.torch_private import frame_above
+from monitor.torch_private import frame_above, without_function_modes
+from monitor.torch_private.needs import find, wrapped_if_there
 
-__all__ = ["OpOverload", "OpOverloadPacket", "TorchDispatchMode"]
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode
+else:
+    TorchDispatchMode = find("torch.utils._python_dispatch:TorchDispatchMode", object)
+
+__all__ = ["OpOverload", "OpOverloadPacket", "TorchDispatchMode", "without_function_modes"]
 
 Mode = TorchFunctionMode | TorchDispatchMode
 _OPERATORS = vars(torch._ops)
 _DYNAMO_WRAPPERS = "torch._compile", "torch._dynamo.eval_frame"
 #: The modules whose frames lie between a call and the mode that hears of it.
 RELAYS = *_DYNAMO_WRAPPERS, "torch._ops", "torch._tensor", "torch.overrides"
-#: Under it, a tensor's attributes cost what they do without a function mode.
-without_function_modes: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunction
 
 
 class _Stack(NamedTuple):
@@ -34,11 +35,12 @@ class _Stack(NamedTuple):
     push: Callable[[Any], None]
 
 
-_C: Any = torch._C
-_FUNCTION_MODES = _Stack(_C._len_torch_function_stack, _C._pop_torch_function_stack, _C._push_on_torch_function_stack)
-_DISPATCH_MODES = _Stack(
-    _C._len_torch_dispatch_stack, lambda: _C._pop_torch_dispatch_stack(None), _C._push_on_torch_dispatch_stack
-)
+def _stack_of(kind: str, *arguments_of_pop: Any) -> _Stack:
+    size, pop, push = (find(f"torch._C:_{verb}_torch_{kind}_stack") for verb in ("len", "pop", "push_on"))
+    return _Stack(size, lambda: pop(*arguments_of_pop), push)
+
+
+_FUNCTION_MODES, _DISPATCH_MODES = _stack_of("function"), _stack_of("dispatch", None)
 
 
 def place(mode: Mode, is_on: bool) -> bool:
@@ -89,7 +91,7 @@ def around_compiled_calls(enter: Callable[[], object], leave: Callable[[Any], No
 
         return set_stance_monitored
 
-    return wrapped(eval_frame, "set_skip_guard_eval_unsafe", wrap)
+    return wrapped_if_there("torch._dynamo.eval_frame:set_skip_guard_eval_unsafe", wrap)
 
 
 def qualified_name(operator: OpOverload | OpOverloadPacket) -> tuple[str, str]:

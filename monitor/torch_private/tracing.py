@@ -1,4 +1,4 @@
-"""The private names that put an operator into compiled graphs. Import it only if `compiler.missing_names` has none."""
+"""The private names that put an operator into compiled graphs. Import it only if `needs.TAP` lacks none."""
 
 from __future__ import annotations
 

@@ -84,12 +84,12 @@ def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and not (tensor.is_nested or tensor.is_meta) and tensor.numel() > 0
 
 
-def _kernel(is_fused: bool, schema: Any, run: Callable[..., Any], below: Mapping[int, Any]) -> Callable[..., Any]:
+def _kernel(is_fused: bool, schema: Any, run: Callable[..., Any], below: Callable[[Any], Any]) -> Callable[..., Any]:
     names = [argument.name for argument in schema.arguments]
 
     @torch_private.never_compiled
     def intercept(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        result = run(below[keys.raw_repr()], *args, **kwargs)
+        result = run(below(keys), *args, **kwargs)
         for listener in _KERNELS.members:
             listener.hear(is_fused, dict(zip(names, args, strict=False)) | kwargs)
         return result
