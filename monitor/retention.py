@@ -107,9 +107,9 @@ class Retention:
             is_kept = file.levels > file.lowest_level
             file.steps, file.levels = file.steps[is_kept], file.levels[is_kept]
             excess -= file.path.stat().st_size
-            if (path := file.kind.thin(file.path, set(file.steps.tolist()))) is not None:
-                file.path, size = path, path.stat().st_size
-                self._steps[path, size] = file.steps
+            if (copy := file.kind.thin(file.path, set(file.steps.tolist()))) is not None:
+                file.path, size = copy, copy.stat().st_size
+                self._steps[copy, size] = file.steps
                 excess += size
         return excess
 
@@ -155,7 +155,7 @@ def _choices(files: list[_File]) -> Iterator[tuple[tuple[bool, int], _File]]:
 def _around(alerted: list[int], stored: Indices) -> Indices:
     """Counted in stored steps, since `every` may leave some out."""
     positions = (stored.searchsorted(alerted)[:, None] + np.arange(-STEPS_AROUND, STEPS_AROUND + 1)).ravel()
-    return stored[positions[(positions >= 0) & (positions < len(stored))]]
+    return stored.take(positions[(positions >= 0) & (positions < len(stored))])
 
 
 def _halvings(numbers: Indices) -> Indices:

@@ -10,7 +10,7 @@ from tests.harness import REPOSITORY, run_python
 NEEDS = {name: each for name, each in vars(needs).items() if isinstance(each, needs.Need)}
 #: What goes with each, besides the features that rest on it.
 LOST = {
-    "PASSES": {"activation", "loss", "clipping", "collectives", "trace", "activations_bytes", "estimate"},
+    "PASSES": {"activation", "loss", "clipping", "unclipped", "collectives", "trace", "activations_bytes", "estimate"},
     "CLIPPING": {"clipping"},
     "COLLECTIVES": {"collectives"},
     "TRACES": {"trace", "estimate"},
@@ -29,13 +29,15 @@ def test_each_feature_goes_alone_and_with_a_note():
     command = f"from tests.without_names import try_each; try_each({cases!r})"
     outcomes = dict(zip(cases, map(json.loads, run_python(command, cwd=REPOSITORY).stdout.splitlines()), strict=True))
     whole = outcomes.pop("nothing")
-    assert set(whole["recorded"]) >= {"grad", "weight", "state", *(LOST["PASSES"] - {"activations_bytes"})}
+    assert set(whole["recorded"]) >= {"clipping", "grad", "weight", "state", *(LOST["PASSES"] - {"activations_bytes"})}
     for feature, outcome in outcomes.items():
         assert outcome["weights"] == whole["weights"]
         assert set(whole["recorded"]) - set(outcome["recorded"]) == LOST[feature] & set(whole["recorded"]), feature
         assert any(note.startswith(NEEDS[feature].loss) for note in outcome["notes"]), feature
-        assert all(" has no torch." in note or note.startswith("no loss") for note in outcome["notes"]), outcome["notes"]
-        assert outcome["alerts"] == []
+        assert all(" has no torch." in note or note.startswith("no loss") for note in outcome["notes"]), outcome[
+            "notes"
+        ]
+        assert set(outcome["alerts"]) <= {"clip_before_unscale"}
 
 
 def test_a_lack_names_the_loss_the_version_and_the_name():

@@ -59,11 +59,19 @@ def train_without(names):
             for _ in range(15):
                 dist.all_reduce(torch.ones(1))
                 train_step(model, optimizer)
+            scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+            for _ in range(5):
+                optimizer.zero_grad()
+                scaler.scale(model(torch.randn(3, 4)).square().sum()).backward()
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+                scaler.step(optimizer)
+                scaler.update()
         run = monitor.open_run(folder)
         found |= {kind: len(run.stats(kind)) for kind in ("activation", "grad", "weight", "state")}
         found |= {tag: len(run.scalars(f"*/{tag}")) for tag in ("loss", "weights_bytes", "activations_bytes")}
         found |= {"collectives": len(run.collectives()), "trace": run.traced_steps()}
-        found["clipping"] = run.scalars("overview/grad_norm")["value"][0].as_py() > 0.02
+        found["clipping"] = "clip_before_unscale" in [each.rule for each in run.alerts()]
+        found["unclipped"] = run.scalars("overview/grad_norm")["value"][0].as_py() > 0.02
         outcome = {"recorded": [name for name in found if found[name]], "weights": model[0].weight.tolist()}
-        outcome |= {"notes": run.notes()["message"].to_pylist(), "alerts": list(map(str, run.alerts()))}
+        outcome |= {"notes": run.notes()["message"].to_pylist(), "alerts": [each.rule for each in run.alerts()]}
     print(json.dumps(outcome), flush=True)

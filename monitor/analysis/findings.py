@@ -16,7 +16,7 @@ from monitor.heartbeat import Heartbeat
 from monitor.notes import Notes, quoted
 from monitor.rules import Judge, in_order
 from monitor.rules.job import JobFacts, JobSteps
-from monitor.store import layout, queries
+from monitor.store import RunError, layout, queries
 from monitor.store.alerted import AlertedSteps
 from monitor.store.filters import NumberFilter
 from monitor.store.frames import stored_frames
@@ -76,7 +76,13 @@ class Findings:
         return in_order([*found, *self.across_ranks(attempts, None), *self._of_heartbeats(attempts)])
 
     def _judge_for(self, attempt: StoredAttempt | None) -> Judge:
-        options = self._options or AlertOptions.from_stored(attempt and attempt.config.get("alerts"))
+        try:
+            options = self._options or AlertOptions.from_stored(attempt and attempt.config.alerts)
+        except (AttributeError, TypeError, ValueError):
+            raise RunError(
+                f"the options of the rules in {quoted(attempt.folder if attempt else self._run)} are damaged. Give "
+                "others with --config."
+            ) from None
         return Judge(options.rule_options(), self._notes.failure)
 
     def across_ranks(self, attempts: Sequence[StoredAttempt], ready: int | None) -> list[Alert]:
@@ -122,7 +128,7 @@ class _Job:
 
 def _differing_weights(attempts: list[StoredAttempt], step: int, ranks: Sequence[int]) -> list[str]:
     chosen = [attempt for attempt in attempts if attempt.rank in ranks]
-    span, keys = 2 * int(chosen[0].config.get("write_every", 1)), queries.key_labels("weight", None)
+    span, keys = 2 * chosen[0].config.write_every, queries.key_labels("weight", None)
     rows: dict[tuple[int, int], list[bytes]] = defaultdict(list)
     for window in read_windows(chosen, "stats", NumberFilter(range(step, step + span), "steps"), {"key": keys}):
         columns = window.columns

@@ -24,7 +24,7 @@ from monitor.store import layout, queries
 from monitor.store.alerted import AlertedSteps
 from monitor.store.files import replacing
 from monitor.store.filters import NumberFilter
-from monitor.store.joining import JOINED_COLUMNS, Gaps, JoinedScalars, join_stats
+from monitor.store.joining import JOINED_COLUMNS, JoinedScalars, JoinGaps, join_stats
 from monitor.store.labels import Labels
 from monitor.store.quota import Quota
 from monitor.store.survey import StoredAttempt, Surveyor
@@ -94,7 +94,7 @@ class MergedRun:
         newest = max(reversed(attempts), key=lambda attempt: attempt.job)
         # Where ranks could not agree on a job, each one's last attempt stands for it.
         current = {each.rank: each for each in attempts if each.job in (newest.job, 0)}
-        expected = {rank for rank in newest.config.get("ranks") or range(newest.world_size) if rank < newest.world_size}
+        expected = {rank for rank in newest.config.ranks or range(newest.world_size) if rank < newest.world_size}
         last_steps = {rank: max(each.last_step(), each.first_step - 1) for rank, each in current.items()}
         files = [stat for each in current.values() for stat in each.newest_files("stats", "scalars")]
         is_quiet = time.time() > max((stat.st_mtime for stat in files), default=time.time()) + PATIENCE_SECONDS
@@ -111,13 +111,13 @@ class MergedRun:
             return Status(newest.world_size, len(current), -1, has_ended, is_taken=True)
         state = ready, has_ended, newest.job, sum(stat.st_size for stat in files)
         assert self._file is not None
-        quota = Quota(newest.config.get("retention"), len({each.rank for each in attempts} | expected))
+        quota = Quota(newest.config.retention, len({each.rank for each in attempts} | expected))
         self._file.max_file_bytes = quota.file_bytes
         if state != self._joined_state or self._awaits_rows:
             self._join(attempts, sorted(last_steps.values()), ready, has_ended)
             self._joined_state = state
             if quota.retention:
-                self._retention.enforce(quota.folder_bytes, newest.config["write_every"], THINNING_SECONDS, has_ended)
+                self._retention.enforce(quota.folder_bytes, newest.config.write_every, THINNING_SECONDS, has_ended)
         return Status(newest.world_size, len(current), ready, has_ended)
 
     def add_alert(self, alert: Alert) -> None:
@@ -151,7 +151,7 @@ class MergedRun:
             start = min([progress.scalars, *(each.first_step for each in later)])
             self._progress = Progress(newest.job, most_attempts, start, min(progress.rows, start))
             self._file = EventFile(self._folder, start)
-            self._encoder = SummaryEncoder([name for name in newest.config.get("stats", ()) if name in STATISTICS])
+            self._encoder = SummaryEncoder([name for name in newest.config.stats if name in STATISTICS])
             self._written_tags, self._overdue_step = set(), -1
             self._sightings.clear()
         return True
@@ -166,7 +166,7 @@ class MergedRun:
 
     def _join(self, attempts: list[StoredAttempt], last_steps: list[int], ready: int, has_ended: bool) -> None:
         assert self._progress is not None
-        progress, gaps, times = self._progress, Gaps(), {}
+        progress, gaps, times = self._progress, JoinGaps(), {}
         self._awaits_rows = False
         stop = sys.maxsize if has_ended else ready + 1
         try:
@@ -201,7 +201,7 @@ class MergedRun:
         self._progress.scalars, self._written_tags = (step + 1, set()) if is_final else (step, written | due.keys())
 
     def _joined_rows(
-        self, attempts: list[StoredAttempt], last_steps: list[int], stop: int, has_ended: bool, gaps: Gaps
+        self, attempts: list[StoredAttempt], last_steps: list[int], stop: int, has_ended: bool, gaps: JoinGaps
     ) -> Iterator[tuple[int, np.typing.NDArray[np.int32], Moments]]:
         assert self._progress is not None
         steps = _span(self._progress.rows, stop)

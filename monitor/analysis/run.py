@@ -25,7 +25,7 @@ from monitor.store import layout, queries
 from monitor.store.filters import NumberFilter, Numbers, Words, word_pattern
 from monitor.store.gaps import find_gaps
 from monitor.store.heartbeats import read_heartbeats
-from monitor.store.joining import JOINED_COLUMNS, Gaps, join_stats
+from monitor.store.joining import JOINED_COLUMNS, JoinGaps, join_stats
 from monitor.store.labels import Labels, text_column
 from monitor.store.layout import RunError, Vanished
 from monitor.store.streams import as_arrow
@@ -87,7 +87,7 @@ class Run:
             merged: One row for the whole job, with no rank: shards are joined, and replicas count once. A row that
                 lacks a part is left out, with an `IncompleteWarning`.
         """
-        gaps = Gaps()
+        gaps = JoinGaps()
         table = pa.concat_tables(self.stats_in_parts(kind, name, ranks, steps, merged, gaps))
         gaps.warn(stacklevel=2)
         return table
@@ -99,10 +99,10 @@ class Run:
         ranks: Numbers = None,
         steps: Numbers = None,
         merged: bool = False,
-        gaps: Gaps | None = None,
+        gaps: JoinGaps | None = None,
     ) -> Iterator[pa.Table]:
         """The rows of `stats`, in at least one table. With `gaps`, what is left out goes there, and nothing warns."""
-        labels, found = queries.key_labels(kind, name), gaps or Gaps()
+        labels, found = queries.key_labels(kind, name), gaps or JoinGaps()
         stored = JOINED_COLUMNS if merged else ["moments"]
         for window in self._stat_windows(ranks, NumberFilter(steps, "steps"), labels, stored):
             if merged:
@@ -132,7 +132,7 @@ class Run:
         With `merged`, one value for the job and no rank: norms over the whole model, the largest of times and system
         figures, and the mean of the rest.
         """
-        gaps = Gaps()
+        gaps = JoinGaps()
         table = pa.concat_tables(self.scalars_in_parts(name, ranks, steps, merged, gaps))
         gaps.warn(stacklevel=2)
         return table
@@ -143,10 +143,10 @@ class Run:
         ranks: Numbers = None,
         steps: Numbers = None,
         merged: bool = False,
-        gaps: Gaps | None = None,
+        gaps: JoinGaps | None = None,
     ) -> Iterator[pa.Table]:
         attempts, wanted_steps = self._attempts(ranks), NumberFilter(steps, "steps")
-        tags, found = Labels(word_pattern(name).match), gaps or Gaps()
+        tags, found = Labels(word_pattern(name).match), gaps or JoinGaps()
         if not merged:
             for window in queries.scalar_windows(attempts, wanted_steps, tags):
                 yield _as_table(window, {"name": tags})

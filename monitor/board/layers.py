@@ -15,7 +15,7 @@ from monitor.records import ROOT
 from monitor.stats import Moments, compute
 from monitor.stats.moments import Indices
 from monitor.store.filters import NumberFilter
-from monitor.store.joining import JOINED_COLUMNS, Gaps, join_stats
+from monitor.store.joining import JOINED_COLUMNS, JoinGaps, join_stats
 from monitor.store.labels import Labels
 from monitor.store.layout import EXTREME_STATISTICS
 from monitor.store.survey import StoredAttempt
@@ -64,7 +64,7 @@ def layer_grids(
         is_covered[slice(*written.searchsorted([first, last + 1]))] = True
     is_covered[:1] = False  # only rows tell the order of execution
     wanted = NumberFilter(written[~is_covered].tolist(), "steps") if blocks else as_filter(steps)
-    gaps, order = Gaps(), dict[int, None]()
+    gaps, order = JoinGaps(), dict[int, None]()
     for window in read_windows(attempts, "stats", wanted, {"key": keys}, JOINED_COLUMNS if is_joined else ["moments"]):
         at, key_ids, moments = window.columns["step"], window.columns["key"], Moments(window.columns["moments"])
         if is_joined:

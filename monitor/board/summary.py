@@ -17,6 +17,7 @@ from monitor.board.scalars import BLOCKED
 from monitor.heartbeat import STUCK_SECONDS, Heartbeat
 from monitor.records import FEATURE_KINDS
 from monitor.rules import diagnose
+from monitor.store.description import StoredConfig
 from monitor.store.gaps import find_gaps, gaps_in_words
 from monitor.store.heartbeats import read_heartbeats
 from monitor.store.labels import Labels
@@ -44,13 +45,13 @@ def summary(run: FollowedRun, query: Query) -> dict[str, Any]:
     ranks = sorted({each.rank for each in attempts})
     chosen = {ranks[i] for i in np.linspace(0, len(ranks) - 1, min(len(ranks), SAMPLED_RANKS), dtype=int).tolist()}
     sampled = [each for each in attempts if each.rank in chosen]
-    config = newest.config if newest else {}
+    config = newest.config if newest else StoredConfig()
     return {
         "state": "ended" if has_ended else "live" if is_live or (running and not beats) else "stopped",
         "first": steps.start,
         "last": steps.stop - 1,
         "bytes": sum(stat.st_size for stat in files),
-        "spacing": max(int(config.get(key, 1)) for key in ("write_every", "every")),
+        "spacing": max(config.write_every, config.every),
         "ranks": ranks,
         "kinds": {kind: FEATURE_KINDS.get(kind, EXTREME_STATISTICS) for kind in _kinds(sampled, steps)},
         "parameterKinds": PARAMETER_KINDS,

@@ -18,7 +18,7 @@ from monitor.analysis.run import open_run
 from monitor.cli.arguments import BadInput, add_json, add_ranks_and_steps, add_run
 from monitor.notes import printable, quoted
 from monitor.store.files import replacing
-from monitor.store.joining import Gaps
+from monitor.store.joining import JoinGaps
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +41,7 @@ def execute(arguments: argparse.Namespace) -> int:
     run, filters = open_run(arguments.run), (arguments.name, arguments.ranks, arguments.steps)
     if arguments.table == "scalars" and arguments.kind:
         raise BadInput("scalars have no kind. Choose tags with --name, such as --name 'overview/*'.")
-    gaps = Gaps()
+    gaps = JoinGaps()
     if arguments.table == "stats":
         parts = run.stats_in_parts(arguments.kind, *filters, arguments.merged, gaps)
     elif arguments.table == "scalars":

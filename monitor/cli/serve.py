@@ -13,8 +13,10 @@ from io import StringIO
 from pathlib import Path
 
 from monitor.analysis.following import joining_ranks
+from monitor.analysis.run import open_run
 from monitor.cli.arguments import BadInput, add_address, add_json
 from monitor.notes import quoted
+from monitor.store import layout
 
 #: After TensorBoard's address, it opens the TrainerMon tab.
 TAB = "#trainermon"
@@ -29,6 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     if not arguments.run.is_dir():
         raise BadInput(f"{quoted(arguments.run)} is not a folder.")
+    if (arguments.run / layout.MANIFEST).exists():
+        open_run(arguments.run)  # which refuses a damaged manifest and a newer format
     url = start_tensorboard(arguments.run, arguments.host, arguments.port)
     print(json.dumps({"url": url}) if arguments.json else f"TensorBoard: {url}{TAB}  (Ctrl-C stops it)", flush=True)
     with joining_ranks(arguments.run):

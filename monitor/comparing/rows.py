@@ -15,7 +15,7 @@ from monitor.comparing.findings import Comparison, FirstDifference
 from monitor.records import ROOT, owner_of
 from monitor.setups.ports import in_torch_words
 from monitor.stats import Column
-from monitor.store.joining import Gaps
+from monitor.store.joining import JoinGaps
 
 #: Each has its place in the order in which a difference passes through a step, its phase, and its words.
 _KINDS = {
@@ -62,7 +62,7 @@ class RowComparison:
         return min(found, key=lambda each: each[0])[1] if found else None
 
     def _in_scalars(self, steps: range) -> Iterator[Ranked]:
-        parts = (run.scalars_in_parts(self._scalars, None, steps, self._is_merged, Gaps()) for run in self._runs)
+        parts = (run.scalars_in_parts(self._scalars, None, steps, self._is_merged, JoinGaps()) for run in self._runs)
         pairs = self._paired([pa.concat_tables(each) for each in parts], self._keys)
         self._result.steps += sorted(set(pairs["step"].to_pylist()))
         a, b = pairs["value"].to_numpy(), pairs["value_b"].to_numpy()
@@ -87,7 +87,7 @@ class RowComparison:
                 yield _order(row, 0), FirstDifference(row["step"], row["rank"], "forward", ROOT, message)
 
     def _in_rows(self, steps: range) -> Iterator[Ranked]:
-        parts = (run.stats_in_parts(self._kinds, None, None, steps, self._is_merged, Gaps()) for run in self._runs)
+        parts = (run.stats_in_parts(self._kinds, None, None, steps, self._is_merged, JoinGaps()) for run in self._runs)
         tables = [pa.concat_tables(each).select([*self._keys, "kind", *tolerance.FIGURES]) for each in parts]
         if (port := self._result.port) is not None:
             tables[port] = _renamed_like(tables[port], tables[1 - port])

@@ -50,7 +50,7 @@ def explain(error: ValidationError, within: str = "") -> list[str]:
 
 
 def _explain_one(detail: Any, within: str) -> str:
-    path = [part for part in detail["loc"] if isinstance(part, str)]
+    path = [part for part in detail["loc"] if isinstance(part, str) and part != "[key]"]
     given = detail["input"]
     if detail["type"] == "extra_forbidden":
         message = f"unknown key.{_nearest_key([within, *path] if within else path)}"

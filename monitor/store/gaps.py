@@ -46,8 +46,8 @@ def _of_rank(attempts: list[StoredAttempt], beat: Heartbeat | None) -> Iterator[
         reached[attempt] = max(attempt.last_step(), attempt.first_step - 1, *(gap.last_step for gap in stored))
 
     def up_to(stop: int, attempt: StoredAttempt) -> Gap:
-        first = max(reached[attempt] + 1, attempt.config.get("start_step") or 0)
-        stop = min(stop, attempt.superseded_from, attempt.config.get("stop_step") or stop)
+        first = max(reached[attempt] + 1, attempt.config.start_step)
+        stop = min(stop, attempt.superseded_from, attempt.config.stop_step or stop)
         return Gap(first, stop - 1, KILLED if attempt.ended_at is None else UNMONITORED)
 
     for earlier, later in pairwise(attempts):

@@ -6,6 +6,7 @@ millions of batches, so this finds each one once, and lets pyarrow decode only t
 
 from __future__ import annotations
 
+import os
 import struct
 from array import array
 from bisect import bisect_left
@@ -16,7 +17,7 @@ from operator import itemgetter
 import pyarrow as pa
 
 from monitor.store.batches import Batches
-from monitor.store.layout import KEYED_TABLES
+from monitor.store.layout import KEYED_TABLES, Segment
 from monitor.store.pages import MAX_COPIED_BYTES, OpenFile
 from monitor.store.repeats import MIN_SKIPPED_BYTES, Repeat, read_repeats
 from monitor.store.shapes import TABLES, Shape, texts_in
@@ -35,6 +36,8 @@ class Stream:
 
     def __init__(self, path: str, table: str) -> None:
         self.path = path
+        segment = Segment.parse(os.path.basename(path))  # noqa: PTH119
+        self._steps = range(segment.first_step, segment.last_step + 1) if segment else range(2**63)
         self._table = TABLES[table]
         self._has_one_step_a_batch = table in KEYED_TABLES
         self._has_repeats = table == "stats"
@@ -113,6 +116,8 @@ class Stream:
             else:
                 at, rows = body + shape.offsets[0], 1 if self._has_one_step_a_batch else shape.rows
                 steps = memoryview(take(at, at + _STEP.size * rows)).cast("q").tolist()
+                if min(steps) not in self._steps or max(steps) not in self._steps:
+                    break  # damage, which would have a reader walk through billions of steps
                 self._add(body, shape, min(steps), max(steps))
                 if self._has_one_step_a_batch:
                     self._originals.append(body)

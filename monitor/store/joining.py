@@ -34,7 +34,7 @@ class IncompleteWarning(UserWarning):
 
 
 @dataclass
-class Gaps:
+class JoinGaps:
     """What a join could not give."""
 
     missing_ranks: set[int] = field(default_factory=set)
@@ -88,7 +88,7 @@ def _numbers(noun: str, numbers: set[int], verb: bool = True) -> str:
 
 
 @np.errstate(all="ignore")
-def join_stats(window: Window, keys: list[str], gaps: Gaps) -> tuple[NDArray[np.int64], NDArray[np.int32], Moments]:
+def join_stats(window: Window, keys: list[str], gaps: JoinGaps) -> tuple[NDArray[np.int64], NDArray[np.int32], Moments]:
     """The step, key and moments of each joined row, in the order of execution of the lowest rank that has it."""
     columns, incomplete_steps = window.columns, gaps.note_missing_ranks(window)
     moments = Moments(columns["moments"])
@@ -187,7 +187,7 @@ class Portions:
         elif name != PARTIAL.cut and abs(value - first) > REPLICA_TOLERANCE * first:
             self._disagreeing.add(kind)
 
-    def whole(self, tag: str, world_size: int, gaps: Gaps) -> float | None:
+    def whole(self, tag: str, world_size: int, gaps: JoinGaps) -> float | None:
         """None, with the reason in `gaps`, if the figure cannot be given for the whole model."""
         whole = {}
         for kind in _KINDS_OF_TAGS[tag]:
@@ -209,7 +209,7 @@ def is_worst_case(tag: str) -> bool:
 
 
 def join_scalars(
-    window: Window, tags: list[str], portions: dict[int, Portions], gaps: Gaps
+    window: Window, tags: list[str], portions: dict[int, Portions], gaps: JoinGaps
 ) -> dict[int, JoinedScalars]:
     """The mean over ranks, but the largest for times, skips and system figures. Norms are those of the whole model."""
     columns = window.columns

@@ -182,7 +182,7 @@ def _why_not_a_run(path: Path) -> str:
 def check_manifest(run: Path) -> None:
     try:
         version = json.loads((run / MANIFEST).read_bytes())["format_version"]
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         version = None
     if not isinstance(version, int):
         raise RunError(f'{quoted(run / MANIFEST)} is damaged. It should hold {{"format_version": {FORMAT_VERSION}}}.')

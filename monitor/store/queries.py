@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from monitor.store.filters import NumberFilter, Words, word_pattern
-from monitor.store.joining import Gaps, JoinedScalars, Portions, join_scalars
+from monitor.store.joining import JoinedScalars, JoinGaps, Portions, join_scalars
 from monitor.store.labels import Labels
 from monitor.store.survey import StoredAttempt
 from monitor.store.windows import Window, read_windows
@@ -37,7 +37,7 @@ def scalar_windows(attempts: Sequence[StoredAttempt], steps: NumberFilter, tags:
 
 
 def joined_scalars(
-    attempts: Sequence[StoredAttempt], steps: NumberFilter, tags: Labels, gaps: Gaps
+    attempts: Sequence[StoredAttempt], steps: NumberFilter, tags: Labels, gaps: JoinGaps
 ) -> Iterator[dict[int, JoinedScalars]]:
     for window in scalar_windows(attempts, steps, tags):
         portions: dict[int, Portions] = defaultdict(Portions)

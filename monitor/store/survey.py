@@ -9,11 +9,11 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from monitor.alerts import Alert
 from monitor.notes import quoted
 from monitor.store import layout
+from monitor.store.description import Description, StoredConfig
 from monitor.store.filters import NumberFilter
 from monitor.store.index import Stream
 from monitor.store.layout import RunError, Segment, Vanished
@@ -26,7 +26,7 @@ class StoredAttempt:
     first_step: int
     world_size: int
     job: int
-    config: dict[str, Any]
+    config: StoredConfig
     #: When it closed. None if it is still running, or was killed.
     ended_at: float | None = None
     #: Its steps from here on were run again by a later attempt.
@@ -147,8 +147,7 @@ def _status_of(entry: os.DirEntry[str]) -> os.stat_result:
 
 def _described(folder: str, rank: int, path: str) -> StoredAttempt:
     try:
-        described = json.loads(Path(path).read_bytes())
-        numbers = [int(described[key]) for key in ("first_step", "world_size", "job")]
-        return StoredAttempt(folder, rank, numbers[0], numbers[1], numbers[2], dict(described["config"]))
-    except (ValueError, KeyError, TypeError):
+        found = Description.model_validate_json(Path(path).read_bytes())
+    except ValueError:
         raise RunError(f"{quoted(path)} is damaged. Move its folder away to read the other attempts.") from None
+    return StoredAttempt(folder, rank, found.first_step, found.world_size, found.job, found.config)

@@ -121,7 +121,7 @@ def _without_half_thinned(window: Window, attempts: Sequence[StoredAttempt]) -> 
     """For a join. Ranks reach their share of `retention` at different times, so a step may be gone from only some."""
     if not (lacking := [step for step in window.ranks if window.missing_ranks(step)]):
         return window
-    reached = {each.rank: each.last_step() for each in attempts if each.config.get("retention")}
+    reached = {each.rank: each.last_step() for each in attempts if each.config.retention}
     gone = {step for step in lacking if all(step < reached.get(rank, -1) for rank in window.missing_ranks(step))}
     rows = np.flatnonzero(~np.isin(window.columns["step"], list(gone)))
     ranks = {step: each for step, each in window.ranks.items() if step not in gone}

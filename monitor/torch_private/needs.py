@@ -62,7 +62,8 @@ PASSES = Need(
     ),
 )
 CLIPPING = Need(
-    "gradients are recorded after clip_grad_norm_, and not before", ("torch.nn.utils.clip_grad:_clip_grads_with_norm_",)
+    "clip_grad_norm_ is not noticed, so the rule clip_before_unscale misses it",
+    ("torch.nn.utils.clip_grad:_clip_grads_with_norm_",),
 )
 COLLECTIVES = Need(
     "collectives are not recorded",

@@ -1,0 +1,33 @@
+"""What readers take from an attempt's `attempt.json`. It has more, which is for people."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field
+
+MAX_STEP, MAX_WORLD_SIZE = 2**53, 2**24
+
+Step = Annotated[int, Field(ge=0, le=MAX_STEP)]
+Interval = Annotated[int, Field(ge=1)]
+WorldSize = Annotated[int, Field(ge=1, le=MAX_WORLD_SIZE)]
+
+
+class StoredConfig(BaseModel):
+    """Not `Config`, which would refuse the statistics and rules that only the training script defines."""
+
+    ranks: list[int] | None = None
+    every: Interval = 1
+    write_every: Interval = 1
+    start_step: int = 0
+    stop_step: int | None = None
+    retention: Interval | None = None
+    stats: list[str] = []
+    alerts: Any = None
+
+
+class Description(BaseModel):
+    first_step: Step
+    world_size: WorldSize
+    job: Annotated[int, Field(ge=0, lt=2**63)]
+    config: StoredConfig
