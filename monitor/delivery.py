@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from monitor.alerts import Alert
-from monitor.notes import Notes
+from monitor.notes import Notes, printable
 
 MAX_WAITING = 1000
 TIMEOUT_SECONDS = 5.0
@@ -74,7 +74,8 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 
 def webhook_body(alert: Alert, run: str) -> bytes:
-    text = f"{alert.severity}: {alert.rule} in {run}\n{alert}\nTry: {alert.advice}"[:MAX_TEXT]
+    lines = f"{alert.severity}: {alert.rule} in {run}", str(alert), f"Try: {alert.advice}"
+    text = "\n".join(map(printable, lines))[:MAX_TEXT]
     # Slack reads &, < and > as markup, even with mrkdwn off.
     body = {"text": html.escape(text, quote=False), "mrkdwn": False, "run": run, "alert": alert.as_json()}
     return json.dumps(body).encode()

@@ -23,6 +23,11 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def encodable(text: str) -> str:
+    """File names that are not UTF-8 reach Python as lone surrogates, which UTF-8 cannot hold."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
 def some_of(names: Iterable[str], shown: int = 3) -> str:
     """`"a", "b", "c" and 4 more`."""
     listed = list(names)

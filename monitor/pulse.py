@@ -20,7 +20,7 @@ from monitor import torch_private
 from monitor.collectives.sites import SiteFinder
 from monitor.config.schema import CollectiveOptions
 from monitor.heartbeat import BEAT_SECONDS, STUCK_SECONDS, Call, Heartbeat
-from monitor.notes import quoted
+from monitor.notes import encodable, quoted
 from monitor.recording import Recorder
 from monitor.records import Attempt
 from monitor.store import RunError, layout
@@ -63,7 +63,7 @@ class Pulse:
             text = traceback.format_exception_only(error)[-1].strip().partition("\n")[0][:300]
             place = self._place(list(traceback.walk_tb(error.__traceback__)))
             place["is_communicating"] = bool(_BACKEND_ERROR.search(text)) and (place["is_communicating"] or "[" in text)
-            self._ending |= {"error": _text(text), "is_exiting": True, **place}
+            self._ending |= {"error": encodable(text), "is_exiting": True, **place}
         self._stopping.set()
         self._thread.join(LAST_BEAT_SECONDS)
 
@@ -104,7 +104,7 @@ class Pulse:
                 c.seq,
                 c.bytes,
                 c.place.peer,
-                _text(c.place.site),
+                encodable(c.place.site),
                 c.observed,
             )
             for c in sorted(kept, key=attrgetter("order"))
@@ -119,7 +119,7 @@ class Pulse:
         """`frames` are outermost first."""
         if self._sites is None:
             self._sites = SiteFinder(CollectiveOptions(blacklist=self._attempt.config.collectives.blacklist))
-        stack = [_text(f"{frame.f_code.co_filename}[{line}] {frame.f_code.co_name}") for frame, line in frames]
+        stack = [encodable(f"{frame.f_code.co_filename}[{line}] {frame.f_code.co_name}") for frame, line in frames]
         users = [text for text, (frame, line) in zip(stack, frames, strict=True) if self._sites.is_users(frame, line)]
         module = str(frames[-1][0].f_globals.get("__name__")) if frames else ""
         return {
@@ -153,8 +153,3 @@ class Pulse:
                 "output_dir. To read the earlier one, open its folder rank0/attempt<N> in place of the run.",
                 topic="two jobs",
             )
-
-
-def _text(text: str) -> str:
-    """File names that are not UTF-8 reach Python as lone surrogates."""
-    return text.encode(errors="backslashreplace").decode()

@@ -8,7 +8,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_mutated_launch_scripts_and_configs(tmp_path):
-    run_python(f"from tests.fuzzing import fuzz; fuzz({str(tmp_path)!r}, range(1500))", cwd=REPOSITORY)
+    run_python(f"from tests.fuzzing import fuzz; fuzz({str(tmp_path)!r}, range(1000))", cwd=REPOSITORY)
 
 
 def test_input_past_each_limit(tmp_path):

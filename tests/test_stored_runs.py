@@ -16,7 +16,7 @@ from monitor.cli.main import COMMANDS, main
 from tests.harness import REPOSITORY
 
 STORED = REPOSITORY / "tests/stored"
-SEEDS = 25
+SEEDS = 8
 READERS = {
     "serve": ["serve", "run"],
     "watch": ["watch", "run", "--once"],

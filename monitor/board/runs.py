@@ -10,7 +10,7 @@ from pathlib import Path
 from monitor.analysis.findings import Findings
 from monitor.analysis.run import open_run
 from monitor.board.query import Query
-from monitor.notes import Notes
+from monitor.notes import Notes, encodable
 from monitor.store import RunError, layout
 from monitor.store.filters import NumberFilter
 from monitor.store.survey import StoredAttempt, Surveyor, locate
@@ -106,4 +106,4 @@ def _search(logdir: Path) -> dict[str, Path]:
 
 def name_of(run: Path, logdir: Path) -> str:
     name = run.resolve().name if run == logdir else run.relative_to(logdir).as_posix()
-    return name.encode(errors="backslashreplace").decode()
+    return encodable(name)

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from monitor.notes import encodable
 from monitor.stats.moments import Indices
 from monitor.store.files import append_whole
 from monitor.store.layout import SCHEMAS, SEGMENT_STEPS, Segment
@@ -48,8 +49,7 @@ class Texts:
 
     def extend(self, texts: list[str]) -> None:
         if texts:
-            # File names that are not UTF-8 reach Python as lone surrogates.
-            self._encoded += [text.encode(errors="backslashreplace") for text in texts]
+            self._encoded += [encodable(text).encode() for text in texts]
             self._array = string_array(self._encoded)
 
     def column(self, ids: Indices) -> pa.Array:

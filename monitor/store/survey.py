@@ -147,7 +147,7 @@ def _status_of(entry: os.DirEntry[str]) -> os.stat_result:
 
 def _described(folder: str, rank: int, path: str) -> StoredAttempt:
     try:
-        found = Description.model_validate_json(Path(path).read_bytes())
-    except ValueError:
+        found = Description.model_validate(json.loads(Path(path).read_bytes()))
+    except (ValueError, RecursionError):
         raise RunError(f"{quoted(path)} is damaged. Move its folder away to read the other attempts.") from None
     return StoredAttempt(folder, rank, found.first_step, found.world_size, found.job, found.config)

@@ -10,18 +10,14 @@ from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
 
 from monitor.alerts import Alert
-from monitor.notes import printable
+from monitor.notes import encodable, printable
 from monitor.records import FEATURE_KINDS, Frame, Key
 from monitor.stats import compute
 from monitor.stats.histograms import buckets
 
 
 def _tag(key: Key, statistic: str) -> str:
-    return _encodable(f"{key.kind}.{statistic}/{key.name}")
-
-
-def _encodable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
+    return encodable(f"{key.kind}.{statistic}/{key.name}")
 
 
 def alert_text(alerts: Sequence[Alert], title: str = "") -> Summary:
@@ -31,7 +27,7 @@ def alert_text(alerts: Sequence[Alert], title: str = "") -> Summary:
     summary = Summary()
     value = summary.value.add(tag=f"trainermon/alerts{f'/{title}' * bool(title)}/text_summary")
     value.metadata.plugin_data.plugin_name = "text"
-    value.tensor.CopyFrom(TensorProto(dtype="DT_STRING", string_val=[_encodable(text).encode()]))
+    value.tensor.CopyFrom(TensorProto(dtype="DT_STRING", string_val=[encodable(text).encode()]))
     return summary
 
 
@@ -75,7 +71,7 @@ class SummaryEncoder:
         summary = Summary()
         numbers = np.array(list(frame.scalars.values()), np.float32).tolist()
         for tag, number in zip(frame.scalars, numbers, strict=True):
-            summary.value.add(tag=_encodable(tag), simple_value=number)
+            summary.value.add(tag=encodable(tag), simple_value=number)
         if frame.histograms:
             self._add_histograms(frame, summary)
         return b"".join([self._encode_rows(frame) if len(frame.key_ids) else b"", summary.SerializeToString()])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import pyarrow as pa
 import safetensors
 from numpy.typing import NDArray
 
-from monitor.notes import quoted
+from monitor.notes import encodable, quoted
 from monitor.stats import Moments, compute
 from monitor.store.files import replacing
 from monitor.store.layout import RunError
@@ -70,6 +70,7 @@ def write_trace(
     moments: Moments,
 ) -> None:
     """`tensors`, `owners` and `moments` are in order of time. Moments are NaN where none were taken."""
+    calls, tensors = _storable(calls, SCHEMA), _storable(tensors, TENSOR)
     is_missing = np.isnan(moments.count)
     moments = Moments(np.where(is_missing[:, None], 0, moments.matrix))
     fields = {name: pa.array(compute(name, moments), mask=is_missing) for name in (*COUNTS, *FIGURES)}
@@ -88,6 +89,11 @@ def write_trace(
         pa.ipc.new_file(file, table.schema, options=pa.ipc.IpcWriteOptions(compression="lz4")) as writer,
     ):
         writer.write_table(table)
+
+
+def _storable(columns: Mapping[str, Sequence[Any]], fields: Iterable[pa.Field]) -> dict[str, Sequence[Any]]:
+    texts = [each.name for each in fields if each.type == pa.string() and each.name in columns]
+    return {**columns, **{name: [each and encodable(each) for each in columns[name]] for name in texts}}
 
 
 def find_traces(attempts: Sequence[StoredAttempt]) -> dict[tuple[int, int], Path]:

@@ -221,5 +221,5 @@ def _site_in_words(site: Site | None) -> tuple[str, str]:
     if site is None:
         return "", ""
     code, line = site
-    place = f"{code.co_filename}[{line}] {code.co_name}".encode(errors="backslashreplace").decode()
+    place = f"{code.co_filename}[{line}] {code.co_name}"
     return place, linecache.getline(code.co_filename, line or 0).strip()[:MAX_CHARACTERS]
