@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import board, collectives, estimates, kernel, memory, mindspore, overhead, scale, trace
+from benchmarks import board, collectives, estimates, kernel, kills, memory, mindspore, overhead, scale, soak, trace
 from monitor import TrainerMon
 
 PARTS = {
@@ -16,6 +16,9 @@ PARTS = {
     "overhead": overhead.report,
     "trace": trace.report,
     "memory": memory.report,
+    "soak": soak.report_soak,
+    "width": soak.report_width,
+    "kills": kills.report,
     "calls": collectives.report_calls,
     "ranks": collectives.report_steps,
     "mindspore": mindspore.report,

@@ -129,11 +129,6 @@ class Trainer:
     def peak_bytes(self) -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
-    def resident_bytes(self) -> int:
-        import psutil
-
-        return psutil.Process().memory_info().rss
-
 
 class Arm:
     """The parent's side, with a process for each rank."""

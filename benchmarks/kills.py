@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.soak import in_own_process
 from benchmarks.tables import heading, row
 from monitor import TrainerMon, open_run
 
@@ -75,15 +76,14 @@ def kill_and_resume(folder: Path, kills: int, number: signal.Signals, longest_se
     return tally
 
 
+def report_signal(number: signal.Signals) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        tally = kill_and_resume(Path(folder), KILLS, number, LONGEST_LIFE_SECONDS)
+    losses = tally.lost_seconds
+    row(number.name, f"{tally.steps:,}", sum(map(bool, losses)), f"{max(losses):.1f} s", tally.unaccounted)
+
+
 def report(arguments: argparse.Namespace) -> None:
     heading(f"{KILLS} kills", "signal", "steps", "kills that lost a step", "most lost", "unaccounted for")
     for number in (signal.SIGKILL, signal.SIGTERM):
-        with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(1) as pool:
-            tally = pool.apply(_in_fresh_process, (Path(folder), number))
-        losses = tally.lost_seconds
-        row(number.name, f"{tally.steps:,}", sum(map(bool, losses)), f"{max(losses):.1f} s", tally.unaccounted)
-
-
-def _in_fresh_process(folder: Path, number: signal.Signals) -> Tally:
-    multiprocessing.current_process().daemon = False  # a pool's worker may otherwise have no children
-    return kill_and_resume(folder, KILLS, number, LONGEST_LIFE_SECONDS)
+        in_own_process(report_signal, number)

@@ -1,4 +1,4 @@
-"""Peak memory added, and whether memory stays flat."""
+"""Peak memory added."""
 
 import argparse
 
@@ -10,7 +10,6 @@ from benchmarks.tables import heading, row, verdict
 #: Every tensor gets pages of its own and gives them back, so the peak is what was alive, not how the heap lay.
 EXACT_MALLOC = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 REPEATS = 3
-SOAK_STEPS, SOAK_READINGS = 10_000, 10
 
 
 def peak(kind: str) -> int:
@@ -38,11 +37,3 @@ def report(arguments: argparse.Namespace) -> None:
     compare("default", "default", "plain", 0.02)
     if arguments.peer:
         compare("msprobe", "msprobe", "plain")
-
-    turn = SOAK_STEPS // SOAK_READINGS
-    heading("Resident MiB on `tiny`, by step", "arm", *(f"{turn * (index + 1):,}" for index in range(SOAK_READINGS)))
-    with start("tiny", "default", {}) as arm:
-        arm.ask("attach")
-        readings = [(arm.ask("train", turn), arm.ask("resident_bytes"))[1] for _ in range(SOAK_READINGS)]
-        arm.ask("check")
-    row("default", *(f"{reading / 2**20:.1f}" for reading in readings))

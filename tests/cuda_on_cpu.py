@@ -23,5 +23,6 @@ def pretend():
     moe_utils.te_general_gemm = None  # it is undefined without Transformer Engine
     torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *args, **kwargs: self
     torch.cuda.current_device = lambda: "cpu"
+    torch.cuda.current_stream = lambda *_: torch.cpu.current_stream()
     torch.cuda.set_device = torch.cuda.synchronize = tensor_parallel.model_parallel_cuda_manual_seed = lambda *_: None
     tensor_parallel.random.CudaRNGStatesTracker.fork = lambda *_: nullcontext()

@@ -39,6 +39,7 @@ def main(package, level):
 
 
 if __name__ == "__main__":
+    vars(torch.jit).setdefault("script", lambda function: function)  # msprobe wraps it, and torch 2.16 has none
     for level in LEVELS:
         # msprobe's cannot be set up twice in one process, and takes long to import.
         import_module("msprobe.pytorch" if sys.argv[1] == "msprobe" else "monitor.msprobe.debugger")

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from torch import nn
@@ -20,6 +21,8 @@ from monitor.demo import gpt
 
 REPOSITORY = Path(__file__).parent.parent
 TINY = gpt.SHAPES["tiny"]
+
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
 #: The start of a training script that runs in a process of its own.
 SCRIPT_START = """

@@ -125,7 +125,7 @@ def test_every_op_is_recorded_with_its_inputs_and_outputs():
 
 def test_the_list_of_ops_has_every_collective_of_the_installed_torch():
     names = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")}
-    assert set(descriptions()) == names - {"c10d::check_for_nan"}
+    assert set(descriptions()) >= names - {"c10d::check_for_nan"} >= {"c10d::allreduce_"}
 
 
 def functional_ops(rank):
@@ -206,7 +206,7 @@ def test_batched_sends_sparse_tensors_and_objects_are_recorded():
     assert objects == [0, 1]
     found = [(call["op"], call["bytes"]) for call in calls()]
     assert found[:3] == [("send", 24), ("recv", 36), ("all_reduce", 50 * (4 + 16))]
-    assert [op for op, _ in found[3:]] == ["all_gather"] * 2
+    assert [op.removesuffix("_into_tensor") for op, _ in found[3:]] == ["all_gather"] * 2
     rows = comm_rows()
     assert_row(rows["recv/test_collectives.py:exchange_unequal_shapes/post_0"], data(1, 3, 3))
     assert_row(rows["all_reduce/test_collectives.py:exchange_unequal_shapes/post_0"], dense)

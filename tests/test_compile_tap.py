@@ -267,7 +267,8 @@ def test_nothing_is_copied_with_the_model_and_close_takes_the_operator_out(recor
     twin = copy.deepcopy(model)
     compiled = wrap(model, backend=backend)
     train(compiled, optimizer, 1, lambda _, step: loss_of(wrap(twin, backend=backend), 5) + loss_of(compiled, step))
-    torch.jit.script(model.blocks[0])
+    if hasattr(torch.jit, "script"):
+        torch.jit.script(model.blocks[0])
     assert "trainermon" not in torch.export.export(model, (data(0),), strict=True).graph_module.code
     expected(Net(), 1).assert_matches(recording.rows(), KINDS)
     assert nn.Module._call_impl is call

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.harness import MODELS, assert_same_weights, build, data, mlp, run_python, sgd, train
+from tests.harness import MODELS, assert_same_weights, build, data, mlp, needs_torchscript, run_python, sgd, train
 
 pytestmark = pytest.mark.usefixtures("two_threads")
 
@@ -122,8 +122,8 @@ def test_an_activation_can_be_saved_without_a_warning(record):
 @pytest.mark.parametrize(
     "convert",
     [
-        torch.jit.script,
-        lambda model: torch.jit.trace(model, data(0), check_trace=False),
+        pytest.param(lambda model: torch.jit.script(model), marks=needs_torchscript),
+        pytest.param(lambda model: torch.jit.trace(model, data(0), check_trace=False), marks=needs_torchscript),
         torch.fx.symbolic_trace,
         lambda model: torch.export.export(model, (data(0),)).module(),
     ],

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils import checkpoint
 
 from monitor.records import FEATURE_KINDS
-from tests.harness import Function, assert_same_weights, data, mlp, sgd, train
+from tests.harness import Function, assert_same_weights, data, mlp, needs_torchscript, sgd, train
 from tests.oracle import Oracle, assert_row
 
 
@@ -331,7 +331,7 @@ def test_names_have_no_wrapper_prefixes(record):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize("kind", ["TorchScript", "DataParallel"])
+@pytest.mark.parametrize("kind", [pytest.param("TorchScript", marks=needs_torchscript), "DataParallel"])
 def test_a_scripted_submodule_or_data_parallel_records_parameters_and_gives_one_note(record, said, kind):
     def build():
         return nn.Sequential(mlp(), nn.Linear(3, 2))

@@ -15,7 +15,7 @@ from monitor.cli.main import main
 from monitor.probes.snapshot_fingerprints import as_text, fingerprint_parts
 from monitor.setups import diff, of_run, runs
 from monitor.torch_private import arguments
-from tests.harness import Function, build, data, mlp, run_python, script, sgd, train
+from tests.harness import Function, build, data, mlp, needs_torchscript, run_python, script, sgd, train
 from tests.ranks import on_ranks
 from tests.test_diff import SHAPED
 
@@ -154,6 +154,7 @@ def test_a_hugging_face_models_config_and_keyword_batch_are_stored(record):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@needs_torchscript
 def test_lazy_scripted_and_sparse_parts_and_several_optimizers_are_stored(record):
     parts = {"lazy": nn.LazyLinear(6), "unused": nn.LazyLinear(2), "scripted": torch.jit.script(mlp())}
     model = Function(lambda self, batch, mask: self.scripted(self.lazy(batch)), **parts)

@@ -88,7 +88,7 @@ def test_a_name_stays_text(name, capsys, said):
         assert not UNPRINTABLE.search(body["text"])
         assert body["text"].count("\n") == 2
 
-    values = [each for event in events_in(run.path / "rank0") for each in event.summary.value]
+    values = [each for event in events_in((run.path / "rank0").rename("rank0")) for each in event.summary.value]
     texts = [each.tensor.string_val[0] for each in values if each.tag.startswith("trainermon/")]
     assert len(texts) > 1
     for text in texts:

@@ -19,6 +19,7 @@ c10d::allgather_: {op: all_gather, inputs: input_tensors, outputs: output_tensor
 c10d::allgather_coalesced_: {op: all_gather_coalesced, inputs: input_list, outputs: output_lists, same_output: true}
 c10d::_allgather_base_: {op: all_gather_into_tensor, inputs: input_tensor, outputs: output_tensor, same_output: true}
 c10d::allgather_into_tensor_coalesced_: {op: all_gather_into_tensor, inputs: inputs, outputs: outputs, same_output: true}
+c10d::gather_into_tensor_: {op: gather_into_tensor, inputs: input_tensor, outputs: output_tensor, peer: root_rank, root_only: outputs}
 c10d::gather_: {op: gather, inputs: input_tensors, outputs: output_tensors, peer: root_rank, root_only: outputs}
 
 c10d::scatter_: {op: scatter, inputs: input_tensors, outputs: output_tensors, peer: root_rank, root_only: inputs}

@@ -71,7 +71,8 @@ class FullyShardedPart:
 
     def unreduced_gradients(self) -> tuple[Tensor | None, Tensor | None]:
         """The gathered parameter's, and the sum of earlier ones where FSDP keeps that apart."""
-        return getattr(self.gathered, "grad", None), self._inner.unsharded_accumulated_grad
+        latest, earlier = getattr(self.gathered, "grad", None), getattr(self._inner, "unsharded_accumulated_grad", None)
+        return latest, None if earlier is latest else earlier  # in torch 2.16 the second is the first's alias
 
 
 def fully_sharded_parts(module: Any) -> list[FullyShardedPart]:

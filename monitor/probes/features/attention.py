@@ -51,9 +51,11 @@ class AttentionFeatures:
         call, name = calls[-1], self._names.get(id(calls[-1].module))
         if name is None or call.rows is None or call.watched is None or call.is_recomputed:
             return
+        if not _is_plain(first := next(iter(arguments.values()))):
+            return
         started, self._is_measuring, key = perf_counter(), True, self._recorder.key
         try:
-            with torch_private.unobserved(), torch.autocast(next(iter(arguments.values())).device.type, enabled=False):
+            with torch_private.unobserved(), torch.autocast(first.device.type, enabled=False):
                 for largest, entropy in (self._of_fused if is_fused else self._of_softmax)(arguments):
                     # A row that is all masked has -inf, or the lowest number, as its largest logit.
                     call.rows.measure(key("attention_logit", name), largest.amax())
@@ -66,7 +68,7 @@ class AttentionFeatures:
 
     def _of_fused(self, arguments: Mapping[str, Any]) -> Figures:
         query, key, mask = arguments["query"], arguments["key"], arguments.get("attn_mask", arguments.get("attn_bias"))
-        if _is_plain(query) and query.dim() == 4 and key.numel():
+        if query.dim() == 4 and key.numel():
             yield from features.attention_figures(
                 query, key, mask, arguments.get("is_causal", False), arguments.get("scale")
             )
@@ -74,7 +76,7 @@ class AttentionFeatures:
     def _of_softmax(self, arguments: Mapping[str, Any]) -> Figures:
         """Attention's scores have heads, or are square. A router's or a classifier's come straight from a layer."""
         logits = arguments["self"]
-        if not _is_plain(logits) or logits.dim() < 3 or arguments["dim"] not in (-1, logits.dim() - 1):
+        if logits.dim() < 3 or arguments["dim"] not in (-1, logits.dim() - 1):
             return
         if (logits.dim() > 3 or logits.shape[1] == logits.shape[2]) and logits.shape != self._last_output_size:
             yield from features.softmax_figures(logits)
