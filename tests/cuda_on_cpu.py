@@ -24,5 +24,6 @@ def pretend():
     torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *args, **kwargs: self
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.current_stream = lambda *_: torch.cpu.current_stream()
+    torch.cuda.is_current_stream_capturing = lambda: False
     torch.cuda.set_device = torch.cuda.synchronize = tensor_parallel.model_parallel_cuda_manual_seed = lambda *_: None
     tensor_parallel.random.CudaRNGStatesTracker.fork = lambda *_: nullcontext()

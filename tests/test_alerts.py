@@ -179,7 +179,7 @@ def own_rules():
 
 def test_the_manuals_rule_works_and_takes_options(own_rules, run_of):
     exec(
-        re.search(r"```python\n(from monitor import Finding.*?)```", (REPOSITORY / "docs/alerts.md").read_text(), re.S)[
+        re.search(r"```python\n(from monitor import Finding.*?)```", (REPOSITORY / "docs/architecture.md").read_text(), re.S)[
             1
         ],
         {},
