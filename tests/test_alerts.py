@@ -179,9 +179,9 @@ def own_rules():
 
 def test_the_manuals_rule_works_and_takes_options(own_rules, run_of):
     exec(
-        re.search(r"```python\n(from monitor import Finding.*?)```", (REPOSITORY / "docs/architecture.md").read_text(), re.S)[
-            1
-        ],
+        re.search(
+            r"```python\n(from monitor import Finding.*?)```", (REPOSITORY / "docs/architecture.md").read_text(), re.S
+        )[1],
         {},
     )
     run = run_of(spiking_at(), 3, alerts={"large_weight": {"limit": 0.3}})

@@ -5,14 +5,16 @@ import json
 import os
 import shutil
 import signal
+import socket
 import time
 from pathlib import Path
 
 import pytest
 import torch
 
-from monitor import open_run, termination
+from monitor import RunError, open_run, termination
 from monitor.cli.main import main
+from monitor.heartbeat import Heartbeat
 from monitor.store import streams
 from monitor.store import writer as store_writer
 from tests.generated import Rank
@@ -271,3 +273,19 @@ def test_diff_reads_the_setup_of_the_job_that_stands(record, capsys):
             train(model, optimizer)
     assert main(["diff", "run/rank0/attempt0", "run", "--json"]) == 1
     assert json.loads(capsys.readouterr().out)["changed"] == {"optimizer.lr": [0.1, 0.5]}
+
+
+def test_a_killed_ranks_unwritten_steps_are_a_gap():
+    for rank, steps in enumerate((9, 3)):
+        writer = Rank(rank, 2)
+        for step in range(steps):
+            writer.write(step, loss=1.0)
+        beat = Heartbeat(rank=rank, world_size=2, job=1, host=socket.gethostname(), pid=1, process_started=0, step=5)
+        Path(f"run/rank{rank}/heartbeat.json").write_text(beat.model_dump_json())
+    assert gaps_of("run") == [(3, 7, "the process was killed before they were written", 1)]
+
+
+def test_a_frameworks_output_folder_leads_to_its_run():
+    Rank(0, 1, folder="out/runs/trainermon").write(0, loss=1.0)
+    with pytest.raises(RunError, match=r'Did you mean ".*out/runs/trainermon"'):
+        open_run("out")

@@ -100,6 +100,8 @@ def wrap_wait(original: Kernel) -> Kernel:
             is_done = original(self, *args, **kwargs)
         except BaseException:
             flights[0].add_blocked(perf_counter() - started)
+            for flight in flights:
+                flight.is_scripts = False  # it has been waited for, so it must not be said to have been dropped
             raise
         if is_done is not False:
             IN_FLIGHT.land_handle(self, perf_counter() - started)

@@ -18,7 +18,8 @@ from monitor.rules.step import Mask, Memory, Rows, Step
 FLOAT16_MAX = 65504.0
 _NORMS = ("overview/grad_norm", "overview/grad_norm_applied", "overview/weight_norm")
 _IN_FORWARD = (
-    "Look in that module for a division by zero, a log or root of a negative number, or an exp that overflows. "
+    "Look in that module for a division by zero, a log or root of a negative number, or an exp that overflows, "
+    "and at its weights if anything but the optimizer writes to them. "
     "If its output had been growing, lower the learning rate, or normalise or clamp its input."
 )
 _IN_FLOAT16 = "Run that module in bfloat16 or float32, or scale its output down."

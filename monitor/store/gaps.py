@@ -24,9 +24,13 @@ MAX_LISTED = 10
 def find_gaps(attempts: Sequence[StoredAttempt], beats: Iterable[Heartbeat]) -> list[tuple[Gap, int]]:
     """Each with its rank, in order of steps."""
     last_beats, found = {beat.rank: beat for beat in beats}, []
+    # A heartbeat is up to a second old. The job's other ranks may show that it got further.
+    job = max((beat.job for beat in last_beats.values()), default=0)
+    furthest = max((each.last_step() for each in attempts if each.job == job), default=-1)
     for rank, own in groupby(attempts, attrgetter("rank")):
         standing = [each for each in own if each.first_step < each.superseded_from]
-        found += [(gap, rank) for gap in _of_rank(standing, last_beats.get(rank)) if gap.first_step <= gap.last_step]
+        gaps = _of_rank(standing, last_beats.get(rank), furthest)
+        found += [(gap, rank) for gap in gaps if gap.first_step <= gap.last_step]
     return sorted(found)
 
 
@@ -38,7 +42,7 @@ def gaps_in_words(gaps: Sequence[tuple[Gap, int]]) -> list[str]:
     return lines[:MAX_LISTED] + [f"There are {len(lines) - MAX_LISTED:,} more gaps."] * (len(lines) > MAX_LISTED)
 
 
-def _of_rank(attempts: list[StoredAttempt], beat: Heartbeat | None) -> Iterator[Gap]:
+def _of_rank(attempts: list[StoredAttempt], beat: Heartbeat | None, furthest: int) -> Iterator[Gap]:
     reached = {}
     for attempt in attempts:
         stored = list(_stored(attempt))
@@ -55,7 +59,7 @@ def _of_rank(attempts: list[StoredAttempt], beat: Heartbeat | None) -> Iterator[
     if attempts and beat is not None and beat.job == attempts[-1].job and attempts[-1].ended_at is None:
         is_silent = beat.is_process_alive is None and beat.age_seconds > GONE_SECONDS
         if is_silent or beat.is_process_alive is False:
-            yield up_to(beat.step, attempts[-1])
+            yield up_to(max(beat.step, furthest), attempts[-1])
 
 
 def _stored(attempt: StoredAttempt) -> Iterator[Gap]:

@@ -86,6 +86,8 @@ SCHEMAS = {
     "scalars": _NAMED_VALUES,
 }
 
+#: Under a folder that is given in a run's place: where the default folder and the callbacks put one.
+_USUAL_PLACES = "*", "runs/*", "monitor_output/*", "*/trainermon", "lightning_logs/*/trainermon"
 _SEGMENT = re.compile(r"([a-z]+)\.(\d+)-(\d+)\.(\d+)(?:-(\d+))?\.arrows")
 _NUMBER = re.compile(r"0|[1-9][0-9]{0,8}")
 
@@ -175,7 +177,8 @@ def _why_not_a_run(path: Path) -> str:
         return f"{quoted(path)} does not exist."
     problem = f"{quoted(path)} is not a TrainerMon run: it has no {MANIFEST}."
     above = [parent / MANIFEST for parent in path.parents[:3] if (parent / MANIFEST).is_file()]
-    nearby = above or sorted(path.glob(f"*/{MANIFEST}"), key=lambda each: -each.stat().st_mtime)
+    below = (found for place in _USUAL_PLACES for found in path.glob(f"{place}/{MANIFEST}"))
+    nearby = above or sorted(below, key=lambda each: -each.stat().st_mtime)
     return f"{problem} Did you mean {quoted(nearby[0].parent)}?" if nearby else problem
 
 
