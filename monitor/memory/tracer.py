@@ -90,7 +90,7 @@ class Tracer(TorchDispatchMode):
             return args[0].fake_device
         for kind in types:
             if kind not in _PLAIN:
-                return NotImplemented  # a DTensor comes back with the operations on its own piece
+                return self._pass_on(operator, kind, args, kwargs)
         traits, inputs = traits_of(operator), list[Tensor]()
         with without_function_modes():
             try:
@@ -100,6 +100,17 @@ class Tracer(TorchDispatchMode):
             if not self._is_paused:
                 self._record(operator, traits, (args, kwargs or {}), inputs, result)
         return result
+
+    def _pass_on(self, operator: Any, kind: type, args: Any, kwargs: Any) -> Any:
+        """A DTensor comes back with the operations on its own piece.
+
+        For an optimizer's lists it would first weigh every way of sharding each tensor, which takes most of the time.
+        """
+        traits = traits_of(operator)
+        is_elementwise = traits.name == "_foreach_sqrt" or (traits.name.startswith("_foreach_") and traits.written)
+        if kind.__name__ != "DTensor" or not is_elementwise or not self.optimizer_depth:
+            return NotImplemented
+        return fakes.on_pieces(lambda pieces: self.__torch_dispatch__(operator, (), pieces, kwargs), args)
 
     def _run(self, operator: Any, traits: Traits, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
         if traits.namespace == "profiler":

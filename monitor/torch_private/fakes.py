@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -18,7 +18,7 @@ from torch.utils import _device, _foreach_utils
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from monitor.patching import wrapped
-from monitor.torch_private import Wrap
+from monitor.torch_private import Wrap, local_values
 
 __all__ = ["FakeTensor", "tree_leaves", "tree_map_only"]
 
@@ -97,6 +97,21 @@ def wrap_shape_propagation(wrap: Wrap) -> AbstractContextManager[None]:
     from torch.distributed.tensor._sharding_prop import ShardingPropagator
 
     return wrapped(ShardingPropagator, "_propagate_tensor_meta_non_cached", wrap)
+
+
+def on_pieces(run: Callable[[list[Any]], Any], args: Sequence[Any]) -> Any:
+    """Runs an elementwise operation over lists on each DTensor's own piece. NotImplemented if it might communicate."""
+    lists = [each for each in args if isinstance(each, list) and each and isinstance(each[0], Tensor)]
+    specs = [[getattr(each, "_spec", None) for each in tensors] for tensors in lists if tensors[0].dim()]
+    cuts = [[spec and (spec.mesh, spec.placements) for spec in each] for each in specs]
+    is_summed = any(way.is_partial() for each in cuts[:1] for cut in each if cut for way in cut[1])
+    if not cuts or is_summed or any(each != cuts[0] for each in cuts) or any(hasattr(each, "_spec") for each in args):
+        return NotImplemented
+    results = run([list(map(local_values, each)) if isinstance(each, list) else each for each in args])
+    return results and [
+        piece if spec is None else type(whole)(piece, spec, requires_grad=False)
+        for piece, spec, whole in zip(results, specs[0], lists[0], strict=True)
+    ]
 
 
 def only_first_shard() -> AbstractContextManager[None]:
