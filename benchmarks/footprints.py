@@ -124,7 +124,8 @@ class Case:
             return model
         model = hugging_face(self.model).train()
         if self.checkpointing:
-            model.activation_checkpointing_enable()
+            # The transformers that Python 3.10 gets has only the second name.
+            getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
         return model
 
     def loss(self, model: nn.Module) -> Tensor:

@@ -27,7 +27,8 @@ def own_names(feature):
 def test_each_feature_goes_alone_and_with_a_note():
     cases = {"nothing": [], **{feature: own_names(feature) for feature in LOST}}
     command = f"from tests.without_names import try_each; try_each({cases!r})"
-    outcomes = dict(zip(cases, map(json.loads, run_python(command, cwd=REPOSITORY).stdout.splitlines()), strict=True))
+    lines = [line for line in run_python(command, cwd=REPOSITORY).stdout.splitlines() if not line.startswith("[Gloo]")]
+    outcomes = dict(zip(cases, map(json.loads, lines), strict=True))
     whole = outcomes.pop("nothing")
     assert set(whole["recorded"]) >= {"clipping", "grad", "weight", "state", *(LOST["PASSES"] - {"activations_bytes"})}
     for feature, outcome in outcomes.items():
