@@ -79,7 +79,8 @@ def every_op(rank):
         call("scatter", lambda: dist.scatter(b[0], a or None, src=1), a := new(2 * rank), b := new())
         call("reduce_scatter", lambda: dist.reduce_scatter(b[0], a), a := new(2), b := new())
         call("reduce_scatter_tensor", lambda: dist.reduce_scatter_tensor(b[0], a[0]), a := new(1, 8), b := new())
-        call("all_to_all", lambda: dist.all_to_all(b, a), a := new(2), b := new(2))
+        if torch.__version__ >= "2.13":  # earlier, gloo has none
+            call("all_to_all", lambda: dist.all_to_all(b, a), a := new(2), b := new(2))
         sizes = [1, 3][rank]
         call(
             "all_to_all_single",

@@ -192,10 +192,15 @@ def test_several_outputs_keywords_and_a_modules_own_hook(record, backend):
     def loss_of(model, step):
         return model(data(step), extra={"shift": data(5, 6), "step": step}, files=[f"{step}.png"] * step).sum()
 
-    model, counter = build(), CompileCounterWithBackend(backend)
-    recording = record(model, optimizer := sgd(model), activations=TAP)
-    train(torch.compile(lambda *a, **k: model(*a, **k), backend=counter, fullgraph=True), optimizer, 3, loss_of)
-    assert counter.frame_count == 1
+    def count_graphs(model, optimizer):
+        torch.compiler.reset()
+        counter = CompileCounterWithBackend(backend)
+        train(torch.compile(lambda *a, **k: model(*a, **k), backend=counter, fullgraph=True), optimizer, 3, loss_of)
+        return counter.frame_count
+
+    plain = count_graphs(model := build(), sgd(model))
+    recording = record(model := build(), optimizer := sgd(model), activations=TAP)
+    assert count_graphs(model, optimizer) == plain
     rows, oracle = recording.rows(), expected(build(), 3, loss_of)
     # The oracle's hooks pile up on a leaf.
     for step in range(3):

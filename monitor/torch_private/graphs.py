@@ -45,6 +45,9 @@ def _saved_as(node: Any, name: str) -> Iterator[Tensor]:
             for cell in getattr(slot.unpack_hook, "__closure__", None) or ():
                 kept = (getattr(each, "data", None) for each in getattr(cell.cell_contents, "saved_args", ()))
                 yield from (each for each in kept if isinstance(each, Tensor))
+                # Or, in torch 2.11, in a node of its own.
+                if saver := getattr(getattr(cell.cell_contents, "input_saver", None), "grad_fn", None):
+                    yield from _saved_as(saver, "_raw_saved_tensors")
 
 
 class Failure(NamedTuple):

@@ -12,7 +12,7 @@ import torch
 
 from monitor.patching import wrapped
 
-TESTED_VERSIONS = "2.13"
+TESTED_VERSIONS = "2.11, 2.13 and 2.16"
 
 
 def find(name: str, default: Any = None) -> Any:
