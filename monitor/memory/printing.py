@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
-from monitor.memory.results import MemoryEstimate, Peak
 from monitor.notes import printable
 from monitor.sizes import by_like_modules, size_in_words
+
+if TYPE_CHECKING:
+    from monitor.memory.results import MemoryEstimate, Peak
 
 SHOWN_MODULES = 8
 

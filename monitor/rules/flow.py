@@ -129,9 +129,9 @@ class NoGradient(Rule):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self._streaks, self._zero_streaks = Streaks(), Streaks()
+        self._streaks = Streaks()
         self._owners = Memory(-1)
-        self._is_seen_to_run, self._has_had_gaps = Memory(), Memory()
+        self._has_had_gaps = Memory()
         self._steps_seen = 0
 
     def check(self, step: Step) -> Iterator[Finding]:

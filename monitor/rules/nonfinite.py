@@ -263,7 +263,6 @@ class SkippedSteps(Rule):
         super().__init__(options)
         self._origins = Origins()
         self._has_trained = False
-        self._scales: list[float] = []
         self._since = self._length = 0
         self._finding: Finding | None = None
 
