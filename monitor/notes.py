@@ -7,6 +7,8 @@ import json
 import logging
 from collections import deque
 from collections.abc import Hashable, Iterable
+from itertools import pairwise
+from traceback import walk_tb
 
 # Not `warnings`: a filter can turn a warning into an exception inside the user's step.
 logger = logging.getLogger("trainermon")
@@ -41,6 +43,18 @@ def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.5) -> str:
     return f" Did you mean {quoted(nearest[0])}?" if nearest else ""
 
 
+def _is_from_signal_handler(error: Exception) -> bool:
+    """Such an error is the script's, though it strikes inside the monitor: a timeout, or a loader's dead worker.
+
+    A handler is called with a number and the frame that it has interrupted.
+    """
+    for (outer, _), (inner, _) in pairwise(walk_tb(error.__traceback__)):
+        values = [each for value in inner.f_locals.values() for each in (value if type(value) is tuple else [value])]
+        if any(type(number) is int and frame is outer for number, frame in pairwise(values)):
+            return True
+    return False
+
+
 class Notes:
     """Logs each topic once, and keeps the messages until the writer thread stores them."""
 
@@ -68,6 +82,8 @@ class Notes:
 
     def failure(self, part: str, error: Exception) -> None:
         """Reports the first failure of a part of the monitor. Under `strict`, raises it."""
+        if _is_from_signal_handler(error):
+            raise error
         self.has_failed = True
         if self.strict:
             raise error

@@ -15,6 +15,7 @@ import torch
 from monitor import RunError, open_run, termination
 from monitor.cli.main import main
 from monitor.heartbeat import Heartbeat
+from monitor.kernels import Kernels
 from monitor.store import streams
 from monitor.store import writer as store_writer
 from tests.generated import Rank
@@ -289,3 +290,24 @@ def test_a_frameworks_output_folder_leads_to_its_run():
     Rank(0, 1, folder="out/runs/trainermon").write(0, loss=1.0)
     with pytest.raises(RunError, match=r'Did you mean ".*out/runs/trainermon"'):
         open_run("out")
+
+
+@pytest.mark.parametrize("method", ["measure", "measure_many"])
+@pytest.mark.parametrize("takes_any", [False, True])
+def test_an_error_from_a_signal_handler_reaches_the_script(
+    record, said, monkeypatch, method, takes_any
+):
+    def preempt(number, frame):
+        raise TimeoutError("preempted")
+
+    monkeypatch.setattr(Kernels, method, lambda *_: signal.raise_signal(signal.SIGUSR1))
+    earlier = signal.signal(signal.SIGUSR1, (lambda *args: preempt(0, None)) if takes_any else preempt)
+    try:
+        mon = record(model := mlp(), optimizer := sgd(model), strict=False, kernel="torch").mon
+        with pytest.raises(TimeoutError, match="preempted"):
+            train(model, optimizer)
+        monkeypatch.undo()
+        mon.close()
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
+    assert not any("failed" in each for each in said())
