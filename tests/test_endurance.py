@@ -294,9 +294,7 @@ def test_a_frameworks_output_folder_leads_to_its_run():
 
 @pytest.mark.parametrize("method", ["measure", "measure_many"])
 @pytest.mark.parametrize("takes_any", [False, True])
-def test_an_error_from_a_signal_handler_reaches_the_script(
-    record, said, monkeypatch, method, takes_any
-):
+def test_an_error_from_a_signal_handler_reaches_the_script(record, said, monkeypatch, method, takes_any):
     def preempt(number, frame):
         raise TimeoutError("preempted")
 
