@@ -133,13 +133,13 @@ def _call_tapped(call: Callable[..., Any], module: nn.Module, label: _Label, arg
     if "<enter>" in wants:
         _tap(number, None, ENTER, "", False)
     if "<input>" in wants:
-        inputs = _find(args, "", 0) + _find(kwargs, "", 0)
+        inputs = _find(value=args) + _find(value=kwargs)
         _tap_all(number, inputs, "input", "<input_grad>" in wants)
-    elif f"<{SUSPECT_INPUT}>" in wants and len(args) > 0 and _is_tensor(args[0]):
+    elif f"<{SUSPECT_INPUT}>" in wants and len(args) > 0 and _is_tensor(value=args[0]):
         _tap(number, args[0], SUSPECT_INPUT, "", False)
     output = call(module, *args, **kwargs)
     if "<activation>" in wants:
-        _tap_all(number, _find(output, "", 0), "activation", "<activation_grad>" in wants)
+        _tap_all(number, _find(value=output), "activation", "<activation_grad>" in wants)
     if "<enter>" in wants:
         _tap(number, None, EXIT, "", False)
     return output
@@ -160,19 +160,19 @@ def _can_tap(wants: str) -> bool:
     return not operator
 
 
-def _is_tensor(value: Any) -> bool:
-    return not tracing.is_tensorless(value) and isinstance(value, Tensor)
+def _is_tensor(*, value: Any) -> bool:
+    return not tracing.is_tensorless(value=value) and isinstance(value, Tensor)
 
 
-def _find(value: Any, path: str, depth: int) -> list[tuple[str, Tensor]]:
+def _find(*, value: Any, path: str = "", depth: int = 0) -> list[tuple[str, Tensor]]:
     """`tensors_by_path` in Python that can be traced, and that adds no guard on what is not a tensor."""
-    if tracing.is_tensorless(value) or depth > MAX_DEPTH:
+    if tracing.is_tensorless(value=value) or depth > MAX_DEPTH:
         return []
     if isinstance(value, Tensor):
         return [(path, value)]
     found = []
     for key, member in _members(value):
-        found += _find(member, f"{path}.{key}" if depth else f":{key}", depth + 1)
+        found += _find(value=member, path=f"{path}.{key}" if depth else f":{key}", depth=depth + 1)
     return found
 
 

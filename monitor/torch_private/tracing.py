@@ -91,8 +91,11 @@ def enclosing_operator() -> str:
     return ""
 
 
-def is_tensorless(value: Any) -> bool:
-    """Asks the compiler itself. Traced code would tie the graph to a file's name, or break it at an odd type."""
+def is_tensorless(*, value: Any) -> bool:
+    """Asks the compiler itself. Traced code would tie the graph to a file's name, or break it at an odd type.
+
+    The value must come by keyword all the way here, as torch 2.11 guards on the first positional argument of any call.
+    """
     answer = False
     comptime(_answer_tensorless)
     return answer
