@@ -14,7 +14,8 @@ from benchmarks.tables import heading, row
 from monitor import TrainerMon, open_run
 
 STEPS, READINGS, PAIRED_STEPS = 200_000, 5, 500
-RETENTION = "800MB"
+#: The last fifth of the soak would outgrow it.
+RETENTION = "400MB"
 MODULES = 500, 5_000, 50_000
 #: Of one chain. Deeper ones would vanish, and raise alerts.
 DEPTH = 10
