@@ -78,6 +78,8 @@ class CellCalls(ModuleCalls):
         self.path.pop()
         if not (calls := self.running):
             return
+        # The wait for the cell's own operators is charged too. Without it the figure is a quarter of the real cost,
+        # and `max_overhead` would allow too much.
         watched, started, views = calls[-1].watched, perf_counter(), None
         try:
             if watched is not None and watched.on_exit and self._is_following:
