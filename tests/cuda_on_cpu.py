@@ -15,15 +15,26 @@ class _OnCpu(TorchFunctionMode):
         return result.replace(".", ".cuda.") if function.__name__ == "type" and isinstance(result, str) else result
 
 
+class _Stream(torch.cpu.Stream):
+    def record_event(self):
+        return torch.cpu.Event()
+
+
+def _to_host(value, as_numpy=False, record_stream=False):
+    return value.numpy() if as_numpy and torch.is_tensor(value) else value
+
+
 def pretend():
     from megatron.core import tensor_parallel
-    from megatron.core.transformer.moe import moe_utils
+    from megatron.core.transformer.moe import moe_utils, token_dispatcher
 
     _OnCpu().__enter__()
     moe_utils.te_general_gemm = None  # it is undefined without Transformer Engine
+    token_dispatcher.maybe_move_tensor_to_cpu = _to_host
     torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *args, **kwargs: self
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.current_stream = lambda *_: torch.cpu.current_stream()
+    torch.cuda.Stream, torch.cuda.stream = _Stream, torch.cpu.stream
     torch.cuda.is_current_stream_capturing = lambda: False
     torch.cuda.set_device = torch.cuda.synchronize = tensor_parallel.model_parallel_cuda_manual_seed = lambda *_: None
     tensor_parallel.random.CudaRNGStatesTracker.fork = lambda *_: nullcontext()

@@ -97,9 +97,10 @@ def train(name, folder=None, poisoned_step=None):
             norms[step] = float(optimizer.step()[1])
     parameters = [pair for model in models for pair in model.named_parameters()]
     bits = [each.detach().float().tolist() for _, each in parameters]
+    # As lists, since some versions of Megatron keep a pickled tensor from being loaded.
     pieces = [
-        (path, getattr(each, "tensor_model_parallel", False) and name.startswith("tensor"), each.detach().double())
-        for path, each in parameters
+        (path, getattr(each, "tensor_model_parallel", False) and name.startswith("tensor"), piece)
+        for (path, each), piece in zip(parameters, bits, strict=True)
     ]
     return (bits, losses, norms), pieces
 
@@ -140,8 +141,8 @@ def test_training_is_bit_identical_and_matches_megatrons_own_figures(job, name):
 def test_pieces_join_and_duplicates_count_once(job, name):
     whole = defaultdict(list)
     for rank, (results, _) in enumerate(job[1]):
-        for path, is_split, tensor in results[name][2]:
-            whole[path.replace("module.", "")] += [tensor.flatten()] * (is_split or rank == 0)
+        for path, is_split, piece in results[name][2]:
+            whole[path.replace("module.", "")] += [torch.tensor(piece).double().flatten()] * (is_split or rank == 0)
     table = open_run(job[0] / name).stats(["weight", "grad", "state"], steps=STEPS - 1, merged=True)
     rows = {(row["kind"], row["name"]): row for row in table.to_pylist()}
     assert len(rows) == 4 * len(whole)
