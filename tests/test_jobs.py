@@ -17,6 +17,8 @@ from monitor import TrainerMon, open_run
 from monitor.demo.faults import change_output, with_one_nan
 from monitor.demo.recipe import Recipe
 from monitor.demo.workloads import WORKLOADS
+from monitor.heartbeat import Call, Heartbeat
+from monitor.rules.hangs import LongPause
 from tests.harness import SCRIPT_START, background, events_in, run_python, wait_for
 from tests.ranks import on_ranks
 from tests.test_alerts import webhook
@@ -234,6 +236,21 @@ def test_a_long_checkpoint_is_a_note_that_says_who_waits_for_whom(free_port):
         assert open_run("run").diagnose() is None
     assert (note.rule, note.severity, note.ranks) == ("long_pause", "note", (1,))
     assert "save_checkpoint" in note.message and "rank 0 waits in barrier" in note.message
+
+
+def test_the_note_on_a_pause_awaits_a_rank_whose_heartbeat_is_a_little_behind():
+    def said(saving, waiting):
+        shared = {"world_size": 2, "job": 1, "host": "", "pid": 1, "process_started": 0, "step": 9}
+        barrier = Call("barrier", "default", "0-1", 0, 0, -1, "train.py[9]", False)
+        beats = [
+            Heartbeat(rank=0, idle_seconds=waiting, calls=[barrier], is_communicating=True, **shared),
+            Heartbeat(rank=1, idle_seconds=saving, **shared),
+        ]
+        return [each.message for each in LongPause(LongPause.Options()).check_heartbeats(beats)]
+
+    assert said(saving=8.1, waiting=7.1) == said(saving=7.1, waiting=8.1) == []
+    assert "rank 0 waits in barrier" in said(saving=9.1, waiting=8.1)[0]
+    assert len(said(saving=8.1, waiting=0)) == len(said(saving=11, waiting=7)) == 1
 
 
 def test_a_frozen_rank_is_lost_while_the_other_waits(free_port):

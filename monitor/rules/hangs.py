@@ -301,10 +301,15 @@ class LongPause(Rule):
         needed = {rank for _, ranks in job.awaited.values() for rank in ranks}
         if not needed.isdisjoint(job.lost):
             return
+        seconds = max(beat.idle_seconds for beat in stuck)
+        # Ranks that stopped together reach the limit a heartbeat or two apart, and the note is to name them all.
+        short = [self.options.seconds - beat.idle_seconds for beat in beats if not beat.has_closed]
+        if seconds < self.options.seconds + TOGETHER_SECONDS and any(0 < each <= TOGETHER_SECONDS for each in short):
+            return
         busy = [job.by_rank[rank] for rank in sorted(needed - job.awaited.keys())]
         busy = busy or [beat for beat in stuck if not beat.is_communicating] or stuck
         waiting = [beat.rank for beat in stuck if beat not in busy]
-        seconds, ranks = max(beat.idle_seconds for beat in stuck), [beat.rank for beat in busy]
+        ranks = [beat.rank for beat in busy]
         where = f" at {busy[0].site}" if busy[0].site else ""
         message = (
             f"no step has ended for {duration(seconds)}: {ranks_in_words(ranks)} {'is' if len(ranks) == 1 else 'are'} "
