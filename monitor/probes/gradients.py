@@ -53,6 +53,8 @@ class GradientProbe:
     def _name_parameters(self) -> None:
         self._grad_ids = self._target.parameter_keys("grad", self._options)
         self._applied_ids = self._target.parameter_keys("grad_applied", self._options, self._options.applied)
+        holdings, positions_of = self._target.holdings, self._target.positions_of
+        self._owned = {id(owner): {i: holdings[i] for i in positions_of(owner)} for owner in self._owners()}
         # Positions may have moved. What was measured stays, for a step that never finishes.
         now = {holding.identity: (position, holding) for position, holding in enumerate(self._target.holdings)}
         for pending in self._unclipped.values():
@@ -64,9 +66,10 @@ class GradientProbe:
     def _after_backward(self, backward: Backward) -> None:
         if not self._schedule.due:
             return
-        holdings = self._target.holdings
+        has_reached_all = all(backward.reached)
         for owner in self._owners():
-            if reached := {i: holdings[i] for i in self._target.positions_of(owner) if backward.reached[i]}:
+            owned = self._owned[id(owner)]
+            if reached := owned if has_reached_all else {i: owned[i] for i in owned if backward.reached[i]}:
                 if earlier := self._unclipped.get(id(owner)):
                     reached = dict(sorted((earlier.reached | reached).items()))
                 self._measure_unclipped(owner, reached, backward.scale, [backward.marks[i] for i in reached])
@@ -81,9 +84,7 @@ class GradientProbe:
                 pending.is_outdated = pending.marks is not None
             elif is_ready:
                 # A zero-bubble schedule assigns gradients, in some stages or all, with no backward pass.
-                everything = {i: self._target.holdings[i] for i in self._target.positions_of(owner)}
-                scale = self._target.scaling.on_gradients_of(owner)
-                self._measure_unclipped(owner, everything, scale)
+                self._measure_unclipped(owner, self._owned[id(owner)], self._target.scaling.on_gradients_of(owner))
 
     def _before_clipping(self, clipping: Clipping) -> None:
         """Some loops divide or reduce gradients by hand between backward and clipping."""

@@ -153,7 +153,12 @@ class MemoryProbe:
 
 
 def _each(category: str, module: str, value: Any) -> Iterator[Held]:
-    return ((category, module, each) for each in storages.tree_leaves(value) if isinstance(each, Tensor))
+    """`tree_leaves` is slow, and few values are nested."""
+    for part in value.values() if type(value) is dict else value if type(value) is list else [value]:
+        if isinstance(part, Tensor):
+            yield category, module, part
+        elif part is not None:
+            yield from ((category, module, each) for each in storages.tree_leaves(part) if isinstance(each, Tensor))
 
 
 def _sizes(held: Sequence[Held]) -> Counter[tuple[str, str]]:

@@ -88,7 +88,8 @@ class DeadLayer(Rule):
         self._streaks = Streaks()
 
     def check(self, step: Step) -> Iterator[Finding]:
-        rows = step.rows("activation")
+        if not len(rows := step.rows("activation")):
+            return
         moments = rows.moments
         is_zero = (moments.zeros >= self.options.zeros * moments.count) & (moments.count > 1)
         is_dead = is_negative = (moments.max <= 0) & (moments.min < 0)
