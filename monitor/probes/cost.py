@@ -19,6 +19,8 @@ from monitor.recording.measurements import Measurements
 
 #: The writer's work on any step, in rows that would cost it as much.
 STEP_ROWS = 500
+#: torch's own way to the three hooks of a module call and back, which no hook can time. docs/performance.md has it.
+CALL_SECONDS = 12e-6
 
 
 class CostProbe:
@@ -36,12 +38,16 @@ class CostProbe:
         self._target, self._recorder = target, recorder
         self._writer_seconds = recorder.writer_seconds
         target.events.backward_ended.subscribe(self._ask_device)
+        target.events.backward_ended.subscribe(self._charge_calls)
         target.events.step_ending.subscribe(self._before_step_ends)
 
     def _ask_device(self, backward: Backward) -> None:
         """Before any other listener launches something. This does not wait."""
         device = self._target.cuda_device
         self._is_device_behind = device is not None and not torch.cuda.current_stream(device).query()
+
+    def _charge_calls(self, backward: Backward) -> None:
+        self._recorder.accounts["activations"].seconds += CALL_SECONDS * len(self._target.calls.spans)
 
     def _before_step_ends(self, is_finished: bool) -> None:
         if is_finished:
