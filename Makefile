@@ -8,7 +8,7 @@ RANKS ?= 1
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
-SOURCES := pyproject.toml setup.py monitor/sigterm.c $(wildcard monitor/kernels/csrc/*)
+SOURCES := pyproject.toml setup.py monitor/sigterm.c $(wildcard monitor/*/csrc/*)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 PEER := $(VENV)/peer
 MINDSPORE := $(VENV)/mindspore
@@ -51,7 +51,7 @@ bench-faults: $(VENV)/.peer $(VENV)/.dev
 	$(BIN)/python -m benchmarks.faults --peer $(PEER) $(BENCH)
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info monitor/*.so monitor/kernels/*.so
+	rm -rf $(VENV) build dist *.egg-info monitor/*.so monitor/*/*.so
 
 $(VENV)/.torch:
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -1,4 +1,4 @@
-"""Builds the C kernel and the signal handler. Everything else is declared in pyproject.toml."""
+"""Builds the C kernel, the hooks' shortcuts and the signal handler. Everything else is declared in pyproject.toml."""
 
 from glob import glob
 
@@ -15,6 +15,13 @@ setup(
             depends=sorted(glob("monitor/kernels/csrc/*.h") + glob("monitor/kernels/csrc/*.inc")),
             extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden", "-fno-math-errno"],
             libraries=["m", "dl"],
+            **PORTABLE,
+        ),
+        Extension(
+            "monitor.loop._hooks",
+            sources=sorted(glob("monitor/loop/csrc/*.c")),
+            depends=[*glob("monitor/loop/csrc/*.h"), "monitor/kernels/csrc/moments.h"],
+            extra_compile_args=["-O2", "-std=gnu11", "-fvisibility=hidden"],
             **PORTABLE,
         ),
         Extension("monitor._sigterm", sources=["monitor/sigterm.c"], libraries=["pthread"], **PORTABLE),

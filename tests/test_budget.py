@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import monitor.probes  # noqa: F401  (so that `slow_loss` finds every clock)
+from monitor.loop import shortcuts
 from monitor.recording.budget import SPACINGS, Budget, StepCost
 from monitor.recording.rows import Rows
 from tests.harness import assert_same_weights, data, mlp, sgd, train
@@ -72,6 +73,7 @@ def slow_loss(monkeypatch):
         if name.startswith("monitor.") and hasattr(module, "perf_counter"):
             monkeypatch.setattr(module, "perf_counter", lambda: time.perf_counter() + skipped[0])
     monkeypatch.setattr(Rows, "measure", measure_slowly)
+    monkeypatch.setattr(shortcuts, "IS_BUILT", False)  # they read the real clock
     return loss_of
 
 

@@ -20,6 +20,7 @@ mon = TrainerMon(preset="full", strict=True).monitor(model, optimizer)
 step()
 mon.close()
 assert monitor.__file__.startswith(sys.prefix), monitor.__file__
+assert monitor.loop.shortcuts.IS_BUILT == (mon.kernel != "torch")
 print(mon.kernel, len(monitor.open_run(mon.output_dir).stats("grad")))
 """
 

@@ -1,4 +1,4 @@
-"""Runs the kernel's property tests again on other builds of it."""
+"""Runs the tests of the C code again on other builds of it."""
 
 import os
 import shutil
@@ -12,17 +12,20 @@ from tests.harness import REPOSITORY, run_python
 
 pytestmark = pytest.mark.slow
 
+KERNEL = "monitor.kernels._moments"
+TESTS = {KERNEL: ["test_kernels.py", "test_checksum.py"], "monitor.loop._hooks": ["test_shortcuts.py"]}
 RUN_ON_BUILD = """
 import importlib.util, sys, pytest
-spec = importlib.util.spec_from_file_location("monitor.kernels._moments", sys.argv[1])
-sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+name, library, *arguments = sys.argv[1:]
+sys.modules[name] = importlib.util.module_from_spec(importlib.util.spec_from_file_location(name, library))
 from monitor.kernels import native
-assert native.kernel.__file__ == sys.argv[1]
-sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", *sys.argv[2:]]))
+from monitor.loop import shortcuts
+assert library in (native.kernel.__file__, shortcuts._hooks.__file__)
+sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", *arguments]))
 """
 
 
-def compile_kernel(sources, flags, output):
+def compile_library(sources, flags, output):
     include = f"-I{sysconfig.get_path('include')}"
     warnings = ["-Wall", "-Wextra", "-Werror", "-Wno-unused-parameter", "-Wno-psabi"]
     command = ["gcc", "-shared", "-fPIC", "-O2", "-DPy_LIMITED_API=0x030A0000", include, *warnings, *flags]
@@ -30,20 +33,23 @@ def compile_kernel(sources, flags, output):
     return str(output)
 
 
-def run_kernel_tests(library, *arguments, **environment):
-    files = [str(REPOSITORY / "tests" / name) for name in ("test_kernels.py", "test_checksum.py")]
-    command = [sys.executable, "-c", RUN_ON_BUILD, library, *files, *arguments]
+def run_tests(module, library, *arguments, **environment):
+    files = [str(REPOSITORY / "tests" / name) for name in TESTS[module]]
+    command = [sys.executable, "-c", RUN_ON_BUILD, module, library, *files, *arguments]
     assert " passed" in run_python(command, env=os.environ | environment).stdout
 
 
-def test_the_kernel_is_clean_under_address_and_undefined_behaviour_sanitizers(tmp_path):
+@pytest.mark.parametrize("module", TESTS)
+def test_the_c_code_is_clean_under_address_and_undefined_behaviour_sanitizers(tmp_path, module):
     flags = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    library = compile_kernel(REPOSITORY / "monitor/kernels/csrc", flags, tmp_path / "_moments.so")
+    *package, name = module.split(".")
+    library = compile_library(REPOSITORY.joinpath(*package, "csrc"), flags, tmp_path / f"{name}.so")
     # libstdc++ must be there when the sanitizer starts, or torch's first C++ exception aborts.
     runtimes = [
         run_python(["gcc", f"-print-file-name={name}"]).stdout.strip() for name in ("libasan.so", "libstdc++.so.6")
     ]
-    run_kernel_tests(library, "-s", LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS="detect_leaks=0", PYTHONMALLOC="malloc")
+    environment = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
+    run_tests(module, library, "-s", "-k", "not (real_models or compiled_autograd)", **environment)
 
 
 def test_the_loops_are_right_at_the_width_of_avx512_on_any_processor(tmp_path):
@@ -51,4 +57,4 @@ def test_the_loops_are_right_at_the_width_of_avx512_on_any_processor(tmp_path):
     portable = sources / "isa_portable.c"
     assert "#define WIDTH 16" in portable.read_text()
     portable.write_text(portable.read_text().replace("#define WIDTH 16", "#define WIDTH 64"))
-    run_kernel_tests(compile_kernel(sources, [], tmp_path / "_moments.so"), "-k", "portable and float")
+    run_tests(KERNEL, compile_library(sources, [], tmp_path / "_moments.so"), "-k", "portable and float")

@@ -11,6 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from monitor import torch_private
+
 try:
     from monitor.kernels import _moments as kernel
 except ImportError:
@@ -38,6 +40,7 @@ DTYPE_CODES = {
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 
 
+@torch_private.never_compiled
 def span_of(tensor: Tensor) -> Span | None:
     """None unless the tensor is plain numbers in this process's memory."""
     if type(tensor) not in _PLAIN_TYPES or not tensor.is_cpu or tensor.is_neg():

@@ -18,6 +18,7 @@ from monitor.loop.events import Events, owner_name
 from monitor.loop.global_hooks import GLOBAL_HOOKS
 from monitor.loop.gradient_hooks import GradientHooks
 from monitor.loop.names import Named
+from monitor.loop.shortcuts import shortcut
 from monitor.loop.tensors import tensors_by_path
 from monitor.recording import Recorder, Rows, Schedule
 from monitor.torch_private import arguments
@@ -94,6 +95,7 @@ class ModuleCalls(CallStack[Call]):
         self.is_paused: Callable[[], bool] = lambda: False
 
     def attach(self, stack: ExitStack) -> None:
+        vars(self).update(enter=shortcut(self, "enter"), exit=shortcut(self, "exit"))
         stack.enter_context(GLOBAL_HOOKS.joined(self))
         stack.callback(self.listen, False)
 
@@ -157,7 +159,7 @@ class ModuleCalls(CallStack[Call]):
                 for listener in call.watched.on_enter:
                     listener(call, args)
         except Exception as error:
-            self._recorder.notes.failure(owner_name(listener or self.enter), error)
+            self._report(listener or self.enter, error)
         self._account.seconds += perf_counter() - started
 
     def _start_inner_call(self, module: nn.Module, outer: Call) -> Call:
@@ -208,8 +210,11 @@ class ModuleCalls(CallStack[Call]):
             elif not calls and call.rows and call.rows is not self._recorder.rows:
                 self._keep_if_trained_on(call.rows, output)
         except Exception as error:
-            self._recorder.notes.failure(owner_name(listener or self.exit), error)
+            self._report(listener or self.exit, error)
         self._account.seconds += perf_counter() - started
+
+    def _report(self, listener: Callable[..., None], error: Exception) -> None:
+        self._recorder.notes.failure(owner_name(listener), error)
 
     def _keep_if_trained_on(self, rows: Rows, output: Any) -> None:
         """Only the graph holds these rows, so they go with it if no backward pass comes."""

@@ -19,6 +19,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from monitor import torch_private
 from monitor.loop.scaling import LossScaling
+from monitor.loop.shortcuts import shortcut
 from monitor.notes import quoted
 from monitor.recording import Recorder
 from monitor.stats.moments import NONE_NONFINITE, NONFINITE_AT
@@ -43,6 +44,7 @@ class GradientHooks:
         #: The latest view that alone can reach its base, by its id and its node's number.
         self._sole_view = 0, 0
         self._attachers: dict[int, Callable[[Any], None]] = {}
+        self._receive = shortcut(self, "receive")
         self._on_leaves: dict[tuple[Receiver, int], tuple[weakref.ref[Tensor], RemovableHandle]] = {}
 
     def follow(
@@ -105,7 +107,7 @@ class GradientHooks:
             node.register_prehook(_NodeHook(self, receiver, index))
             return
         if (attach := self._attachers.get(receiver)) is None:
-            attach = self._attachers[receiver] = torch_private.reusable_hook(partial(self.receive, receiver))
+            attach = self._attachers[receiver] = torch_private.reusable_hook(partial(self._receive, receiver))
         attach(node)
 
     @torch_private.never_compiled

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from monitor import torch_private
 from monitor.config import Config
 from monitor.loop import Call, Target
+from monitor.loop.shortcuts import shortcut
 from monitor.loop.tensors import named_tensors
 from monitor.probes.origins import NonfiniteOrigins
 from monitor.recording import Recorder, Schedule
@@ -38,13 +39,18 @@ class ActivationProbe:
                 recorder.state("rectifier", name, isinstance(module, _RECTIFIERS) - isinstance(module, nn.Dropout))
                 # For more than two dimensions, Linear returns a view of a product that nothing else sees.
                 tap.owns_base = getattr_static(module, "forward") is nn.Linear.forward
-                target.calls[module].on_exit.append(tap)
+                target.calls[module].on_exit.append(shortcut(tap, "__call__"))
 
         target.events.model_changed.subscribe(tap_modules)
 
 
 class Tap:
     """Measures the tensors of one side of a module."""
+
+    __slots__ = (
+        "_dtype", "_gradients", "_key_ids", "_kind", "_name", "_origins", "_own_ids", "_recorder", "_schedule",
+        "owns_base",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -65,6 +71,8 @@ class Tap:
         self._recorder = recorder
         self._schedule = schedule
         self._key_ids: dict[str, tuple[int, int]] = {}
+        #: Those of the module's own name, once it has been used.
+        self._own_ids: tuple[int, int] | None = None
 
     def __call__(self, call: Call, value: Any) -> None:
         if not self._schedule.due:
@@ -79,16 +87,24 @@ class Tap:
         if (key_ids := self._key_ids.get(name)) is None:
             key = self._recorder.key
             key_ids = self._key_ids[name] = key(self._kind, name), key(f"{self._kind}_grad", name)
+            self._own_ids = self._key_ids.get(self._name)
         if call.rows is not None and not call.is_recomputed:
-            row = call.rows.measure(key_ids[0], tensor)
-            if (origins := self._origins) is not None:
-                origins.spans.append((self._name, call.first_node, torch_private.next_node_number()))
-                if not (type(row) is bytes and row.startswith(NONE_NONFINITE, NONFINITE_AT)):
-                    origins.suspect(call, tensor, row)
-                if tensor.dtype is not self._dtype and tensor.is_floating_point():
-                    self._dtype = tensor.dtype
-                    self._recorder.state("float16", self._name, tensor.dtype == torch.float16)
+            self._measure_value(call, key_ids[0], tensor)
+        self._follow_gradient(call, key_ids[1], tensor)
+
+    def _measure_value(self, call: Call, key_id: int, tensor: Tensor) -> None:
+        assert call.rows is not None
+        row = call.rows.measure(key_id, tensor)
+        if (origins := self._origins) is not None:
+            origins.spans.append((self._name, call.first_node, torch_private.next_node_number()))
+            if not (type(row) is bytes and row.startswith(NONE_NONFINITE, NONFINITE_AT)):
+                origins.suspect(call, tensor, row)
+            if tensor.dtype is not self._dtype and tensor.is_floating_point():
+                self._dtype = tensor.dtype
+                self._recorder.state("float16", self._name, tensor.dtype == torch.float16)
+
+    def _follow_gradient(self, call: Call, key_id: int, tensor: Tensor) -> None:
         if self._gradients is not None and tensor.requires_grad and torch.is_grad_enabled():
             # A hook of the user's may have put some other view in the output's place.
             owns_base = self.owns_base and not call.late_hook
-            self._gradients.follow(tensor, key_ids[1], call.first_node, owns_base, call.is_recomputed)
+            self._gradients.follow(tensor, key_id, call.first_node, owns_base, call.is_recomputed)

@@ -26,7 +26,7 @@ RECENT_COLLECTIVES = 256
 Settlement = Callable[[Mapping[str, float], Collection[str], Measurements], Mapping[str, float]]
 
 
-@dataclass
+@dataclass(slots=True)
 class Schedule:
     """Whether a probe should measure now. The recorder keeps `due` up to date."""
 
