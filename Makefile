@@ -14,14 +14,16 @@ PEER := $(VENV)/peer
 MINDSPORE := $(VENV)/mindspore
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path('purelib'))
 # Idle OpenMP threads spin, and would take the other worker's core. Tests of threading ask for their own.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-quick test-mindspore test-gpu lint bench bench-gpu bench-faults clean
 
 demo: $(VENV)/.package
 	$(BIN)/trainermon demo --steps $(STEPS) --ranks $(RANKS) $(if $(FAULT),--fault $(FAULT)) $(if $(filter 0,$(SERVE)),--no-serve)
 
-test: lint $(VENV)/.browser $(VENV)/.peer test-mindspore
+# The peer's packages come first, as nothing else should read the environment while pip changes it.
+test: $(VENV)/.dev $(VENV)/.peer
+	$(MAKE) --jobs 2 --output-sync --no-print-directory test-mindspore lint $(VENV)/.browser
 	$(BIN)/python -m compileall -q monitor tests benchmarks
 	$(PYTEST)
 
