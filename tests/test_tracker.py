@@ -3,6 +3,7 @@
 import json
 import threading
 
+import pyarrow as pa
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from monitor import CommDebugMode, ConfigError, ModuleTracker, TrainerMon, open_run
+from monitor.analysis.comm import CommSummary
 from monitor.cli.main import main
 from monitor.loop import locator
 from tests import strategies
@@ -196,6 +198,15 @@ def debug_and_record(rank):
 
 def without_time(rows):
     return [{key: value for key, value in row.items() if key != "seconds"} for row in rows]
+
+
+def test_stored_calls_are_listed_in_the_order_of_their_first_call():
+    # With this many keys, some collide in Arrow's hash table, which then gives their groups later.
+    sites = [f"train.py[{line}]" for line in range(500)]
+    same = {"module": "0", "phase": "forward", "op": "all_reduce", "seq": 0, "bytes": 4, "seconds": 1.0}
+    summary = CommSummary()
+    summary.add_table(pa.Table.from_pylist([same | {"site": site, "observed": True} for site in sites + sites[::-1]]))
+    assert [(row["site"], row["calls"]) for row in summary.rows()] == [(site, 2) for site in sites]
 
 
 def test_comm_and_comm_debug_mode_give_one_table(capsys):

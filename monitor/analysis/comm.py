@@ -7,6 +7,7 @@ from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -52,8 +53,11 @@ class CommSummary:
     def add_table(self, calls: pa.Table) -> None:
         """Rows of `run.collectives()`."""
         calls = calls.append_column("not_observed", pc.invert(calls["observed"]))
+        calls = calls.append_column("position", pa.array(np.arange(len(calls))))
         sums = [("seq", "count"), ("bytes", "sum"), ("seconds", "sum"), ("not_observed", "sum")]
-        for row in calls.group_by(_KEYS, use_threads=False).aggregate(sums).to_pylist():
+        groups = calls.group_by(_KEYS, use_threads=False).aggregate([*sums, ("position", "min")])
+        # Arrow gives groups in no promised order, even on one thread.
+        for row in groups.sort_by("position_min").to_pylist():
             totals = Totals(*(row[f"{column}_{how}"] for column, how in sums))
             self._totals[row["module"], row["phase"], row["op"], row["site"]].add(totals)
 
