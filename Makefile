@@ -16,19 +16,25 @@ SITE_PACKAGES := import sysconfig; print(sysconfig.get_path('purelib'))
 # Idle OpenMP threads spin, and would take the other worker's core. Tests of threading ask for their own.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-quick test-mindspore test-gpu lint bench bench-gpu bench-faults clean
+# Tests import a small part of what they install, so that part is compiled to bytecode on first use, and kept.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-torch test-quick test-mindspore test-gpu lint bench bench-gpu bench-faults clean
 
 demo: $(VENV)/.package
 	$(BIN)/trainermon demo --steps $(STEPS) --ranks $(RANKS) $(if $(FAULT),--fault $(FAULT)) $(if $(filter 0,$(SERVE)),--no-serve)
 
-# The peer's packages come first, as nothing else should read the environment while pip changes it.
-test: $(VENV)/.dev $(VENV)/.peer
-	$(MAKE) --jobs 2 --output-sync --no-print-directory test-mindspore lint $(VENV)/.browser
-	$(BIN)/python -m compileall -q monitor tests benchmarks
+# In rounds, as nothing else should read the environment while pip changes it.
+test: $(VENV)/.torch
+	$(MAKE) --jobs 2 --no-print-directory $(VENV)/.browser $(VENV)/.dev
+	$(MAKE) --no-print-directory $(VENV)/.peer
+	$(MAKE) --jobs 2 --no-print-directory test-mindspore test-torch
+
+test-torch: lint $(VENV)/.peer $(VENV)/.browser
 	$(PYTEST)
 
 test-mindspore: $(VENV)/.mindspore
-	OMP_NUM_THREADS=1 $(MINDSPORE)/bin/python -m pytest tests/mindspore
+	OMP_NUM_THREADS=1 $(MINDSPORE)/bin/python -m pytest --quiet tests/mindspore
 
 test-quick: $(VENV)/.dev
 	$(PYTEST) -m "not slow"
@@ -43,7 +49,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.peer $(VENV)/.browser $(VENV)/.mindspore
+bench: $(VENV)/.dev $(VENV)/.peer $(VENV)/.browser $(VENV)/.mindspore
 	$(BIN)/python -m benchmarks --peer $(PEER) $(BENCH)
 
 bench-gpu: $(VENV)/.peer
@@ -65,11 +71,11 @@ $(VENV)/.package: $(VENV)/.torch $(SOURCES)
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.torch $(SOURCES)
-	$(PIP) install --quiet --editable ".[dev]"
+	$(PIP) install --quiet --no-compile --editable ".[dev]"
 	touch $@ $(VENV)/.package
 
 # The dashboards are tested in the system's Chromium. CHROMIUM can name another.
-$(VENV)/.browser: $(VENV)/.dev
+$(VENV)/.browser: | $(VENV)/.torch
 	command -v $${CHROMIUM:-chromium} || { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq chromium; }
 	touch $@
 
@@ -78,11 +84,12 @@ $(VENV)/.mindspore: $(VENV)/.dev
 	test -x $(MINDSPORE)/bin/python || $(BIN)/python -m venv --without-pip $(MINDSPORE)
 	echo "import site; site.addsitedir('$$($(BIN)/python -c "$(SITE_PACKAGES)")')" \
 		> "$$($(MINDSPORE)/bin/python -c "$(SITE_PACKAGES)")/borrowed.pth"
-	$(MINDSPORE)/bin/python -m pip --disable-pip-version-check install --quiet --no-warn-conflicts --editable ".[mindspore]"
+	$(MINDSPORE)/bin/python -m pip --disable-pip-version-check install --quiet --no-compile --no-warn-conflicts \
+		--editable ".[mindspore]"
 	touch $@
 
 # msprobe, for comparison only. It has a folder of its own, which only benchmarks and its oracle test put on the path.
 $(VENV)/.peer: $(VENV)/.package
-	$(PIP) install --quiet einops openpyxl pytz tqdm pandas matplotlib
-	$(PIP) install --quiet --no-deps --upgrade --target $(PEER) mindstudio-probe==26.2.0
+	$(PIP) install --quiet --no-compile einops openpyxl pytz tqdm pandas matplotlib
+	$(PIP) install --quiet --no-compile --no-deps --upgrade --target $(PEER) mindstudio-probe==26.2.0
 	touch $@

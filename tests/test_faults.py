@@ -29,7 +29,9 @@ def cases():
 
 
 @pytest.mark.parametrize(("fault", "workload"), list(cases()))
-def test_a_planted_fault_is_the_verdict(fault, workload, tmp_path):
+def test_a_planted_fault_is_the_verdict(fault, workload, tmp_path, monkeypatch):
+    # Where oneDNN takes float16 convolutions, they are five times slower than torch's own.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", workload != "conv_net")
     trial = Trial(fault.name, workload, {"output_dir": tmp_path / "run", "strict": True}, 1, "forkserver")
     if fault.rule in RESOURCE_RULES:
         trial = in_own_process(run_trial, trial)

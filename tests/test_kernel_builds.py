@@ -41,15 +41,19 @@ def run_tests(module, library, *arguments, **environment):
 
 @pytest.mark.parametrize("module", TESTS)
 def test_the_c_code_is_clean_under_address_and_undefined_behaviour_sanitizers(tmp_path, module):
-    flags = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    flags = ["-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     *package, name = module.split(".")
     library = compile_library(REPOSITORY.joinpath(*package, "csrc"), flags, tmp_path / f"{name}.so")
     # libstdc++ must be there when the sanitizer starts, or torch's first C++ exception aborts.
     runtimes = [
         run_python(["gcc", f"-print-file-name={name}"]).stdout.strip() for name in ("libasan.so", "libstdc++.so.6")
     ]
-    environment = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
-    run_tests(module, library, "-s", "-k", "not (real_models or compiled_autograd)", **environment)
+    # A stack for each of Python's allocations would take much of the time.
+    options = "detect_leaks=0:malloc_context_size=0"
+    environment = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": options, "PYTHONMALLOC": "malloc"}
+    # All instruction sets widen integers with the same code.
+    repeated = "avx and (torch.int or torch.uint or torch.bool)"
+    run_tests(module, library, "-s", "-k", f"not (real_models or compiled_autograd or {repeated})", **environment)
 
 
 def test_the_loops_are_right_at_the_width_of_avx512_on_any_processor(tmp_path):
