@@ -120,9 +120,13 @@ class Trainer:
             assert len(run.stats(steps=0)) > 0 == len(run.notes())
 
     def own_figure(self, steps: int) -> float:
-        """The mean of `overview/monitor_overhead` over the last steps."""
+        """The mean of `overview/monitor_overhead` over further steps in a row.
+
+        A turn's first step lasts through the turns of the other arms, which makes its figure too low.
+        """
         from monitor import open_run
 
+        self.train(1 + steps)
         values = open_run(self._mon.output_dir).scalars("overview/monitor_overhead", self._rank)["value"]
         return float(values.to_numpy()[-steps:].mean())
 

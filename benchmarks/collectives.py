@@ -22,7 +22,7 @@ from monitor import TrainerMon, open_run
 from monitor.torch_private import intercepted
 
 CALLS, STEPS, CALL_PAIRS, STACK_DEPTH = 1000, 5, 31, 40
-STEP_PAIRS = 60
+STEP_PAIRS = 120
 #: The options, whether the call is asynchronous, and the target in microseconds.
 CASES: dict[str, tuple[dict[str, Any], bool, float | None]] = {
     "synchronous": ({"log_only": True}, False, 30),
@@ -98,17 +98,21 @@ def report_calls(arguments: argparse.Namespace) -> None:
 
 
 def report_steps(arguments: argparse.Namespace) -> None:
+    """Two jobs differ by a few percent as they are, so each has the monitor for half of the pairs."""
     heading("Step time added on 2 ranks, within the first 100 steps", *COLUMNS)
     for strategy in ("DDP", "FSDP2"):
         with ExitStack() as stack:
-            kinds = ["default", "plain"] + ["msprobe"] * bool(arguments.peer)
-            ours, plain, *peer = arms = [
-                stack.enter_context(start("compute", k, STEADY_MALLOC, strategy)) for k in kinds
-            ]
-            for arm in arms:
-                arm.ask("attach")
-            take_turns(arms, 1, 3)
-            summarise("compute", f"default, {strategy}", *take_turns([ours, plain], 1, STEP_PAIRS).T, 0.06)
-            ours.ask("check")
-            for arm in peer:
-                summarise("compute", f"msprobe, {strategy}", *take_turns([arm, plain], 1, 4).T)
+            jobs = [stack.enter_context(start("compute", "default", STEADY_MALLOC, strategy)) for _ in range(2)]
+            halves = []
+            for ours, plain in (jobs, jobs[::-1]):
+                ours.ask("attach")
+                take_turns([ours, plain], 1, 3)
+                halves.append(take_turns([ours, plain], 1, STEP_PAIRS // 2))
+                ours.ask("check")
+                ours.ask("detach")
+            summarise("compute", f"default, {strategy}", *np.concatenate(halves).T, 0.06)
+            if arguments.peer:
+                peer = stack.enter_context(start("compute", "msprobe", STEADY_MALLOC, strategy))
+                peer.ask("attach")
+                peer.ask("train", 2)
+                summarise("compute", f"msprobe, {strategy}", *take_turns([peer, plain], 1, 4).T)

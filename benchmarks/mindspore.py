@@ -35,7 +35,7 @@ def report(arguments: argparse.Namespace) -> None:
             bare = take_turns(arms, steps, BARE_TURNS)
             arms[0].ask("attach")
             seconds = take_turns(arms, steps, PAIRS[workload])
-            own = arms[0].ask("own_figure", PAIRS[workload] * steps)
+            own = arms[0].ask("own_figure", BARE_TURNS * steps)
             arms[0].ask("check")
             arms[0].ask("detach")
             bare = np.concatenate([bare, take_turns(arms, steps, BARE_TURNS)])

@@ -20,6 +20,7 @@ COLUMNS = "workload", "arm", "median (quartiles)", "in total", "own figure", "pa
 PAIRS = 100
 #: Turns with no monitor, before the others and again after them. Two processes differ by a few percent as they are.
 BARE_TURNS = 30
+OWN_FIGURE_TURNS = 20
 PEER_PAIRS = {"compute": 10, "launch": 3}
 #: Without these, glibc returns memory between steps, and page faults swamp a difference of a few percent.
 STEADY_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
@@ -63,7 +64,7 @@ def report(arguments: argparse.Namespace) -> None:
             for kind in (light, sparse):
                 monitored[kind].ask("train", FIRST_STEPS)
             steady = take_turns(arms, steps, PAIRS)
-            own = {kind: arm.ask("own_figure", PAIRS * steps) for kind, arm in monitored.items()}
+            own = {kind: arm.ask("own_figure", OWN_FIGURE_TURNS * steps) for kind, arm in monitored.items()}
             for arm in monitored.values():
                 arm.ask("check")
                 arm.ask("detach")
