@@ -36,6 +36,7 @@ PLANS = {
 }
 #: With one sequence, weights and their buffers count for about as much as activations.
 CASE = Case("GPT", batch=1)
+_WAIT = dist.Work.wait
 
 
 class Stage(nn.Module):
@@ -55,7 +56,7 @@ class Stage(nn.Module):
 
 
 def peak_of_rank(rank: int, plan: Plan, case: Case = CASE) -> int:
-    dist.Work.wait = _unhurried(dist.Work.wait)
+    dist.Work.wait = _unhurried(_WAIT)
     shards = plan.shard_over or plan.data_parallel
     sizes = plan.pipeline_parallel, plan.data_parallel // shards, shards, plan.tensor_parallel
     mesh = init_device_mesh("cpu", sizes, mesh_dim_names=("stage", "replicate", "shard", "tensor"))

@@ -25,6 +25,7 @@ _CONTEXT.set_forkserver_preload(
         "torch.distributed.optim",
         "torch.distributed.pipelining",
         "torch.distributed.tensor.parallel",
+        "tests.frozen_imports",
     ]
 )
 
