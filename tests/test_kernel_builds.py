@@ -53,8 +53,8 @@ def test_the_c_code_is_clean_under_address_and_undefined_behaviour_sanitizers(tm
     environment = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": options}
     if module != KERNEL:  # the hooks hold Python's objects, which its own allocator hides from the sanitizer
         environment["PYTHONMALLOC"] = "malloc"
-    # The mixes are of modules that also run alone, and all instruction sets widen integers with the same code.
-    left_out = "real_models or compiled_autograd or any_mix or avx and (torch.int or torch.uint or torch.bool)"
+    # All instruction sets widen integers with the same code.
+    left_out = "real_models or compiled_autograd or avx and (torch.int or torch.uint or torch.bool)"
     run_tests(module, library, "-s", "-k", f"not ({left_out})", **environment)
 
 
