@@ -50,9 +50,7 @@ def test_the_c_code_is_clean_under_address_and_undefined_behaviour_sanitizers(tm
     ]
     # A stack for each of Python's allocations would take much of the time.
     options = "detect_leaks=0:malloc_context_size=0"
-    environment = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": options}
-    if module != KERNEL:  # the hooks hold Python's objects, which its own allocator hides from the sanitizer
-        environment["PYTHONMALLOC"] = "malloc"
+    environment = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": options, "PYTHONMALLOC": "malloc"}
     # All instruction sets widen integers with the same code.
     left_out = "real_models or compiled_autograd or avx and (torch.int or torch.uint or torch.bool)"
     run_tests(module, library, "-s", "-k", f"not ({left_out})", **environment)
