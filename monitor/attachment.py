@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any
@@ -132,11 +132,11 @@ class Attachment:
         self.close(is_exiting=True)
 
     def _save_before_dying(self) -> None:
-        if (pulse := self._pulse) is not None:
-            pulse.freeze()
-        if (writer := self._writer) is not None:
-            self._notes.keep(f"SIGTERM ended the process in step {self.recorder.step}.")
-            writer.save_before_dying()
+        pulse, writer = self._pulse, self._writer
+        with nullcontext() if pulse is None else pulse.terminating():
+            if writer is not None:
+                self._notes.keep(f"SIGTERM ended the process in step {self.recorder.step}.")
+                writer.save_before_dying()
 
     def _attach(self, stack: ExitStack) -> None:
         _OPEN.append(self)

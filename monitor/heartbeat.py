@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pydantic import BaseModel
 
 BEAT_SECONDS = 1.0
-#: Without progress for this long, a rank adds its stack and more of its collectives.
+#: After so long in one step, a rank adds its stack. After so long without progress, more of its collectives too.
 STUCK_SECONDS = 3.0
 
 
@@ -27,6 +27,10 @@ class Call(NamedTuple):
     def is_p2p(self) -> bool:
         return self.op in ("send", "recv")
 
+    @property
+    def in_words(self) -> str:
+        return f"{self.op} at {self.site}"
+
 
 class Heartbeat(BaseModel):
     rank: int
@@ -42,7 +46,7 @@ class Heartbeat(BaseModel):
     idle_seconds: float = 0.0
     #: Oldest first.
     calls: list[Call] = []
-    #: Outermost first, as `path[line] function`. Only when stuck, or ended by an exception.
+    #: Outermost first, as `path[line] function`. Only in a long step, or when ended by an exception.
     stack: list[str] = []
     #: The innermost frame that is the user's.
     site: str = ""
@@ -52,6 +56,8 @@ class Heartbeat(BaseModel):
     #: It closed because its process was ending.
     is_exiting: bool = False
     error: str = ""
+    #: SIGTERM is ending its process, as a launcher does to all ranks once one has failed.
+    was_terminated: bool = False
 
     # The reader fills these in.
     age_seconds: float = 0.0

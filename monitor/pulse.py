@@ -9,8 +9,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from operator import attrgetter
 from types import FrameType
 
@@ -45,9 +45,10 @@ class Pulse:
         self._sites: SiteFinder | None = None
         self._earlier_error = getattr(sys, "last_value", None)
         self._progress: object = None
-        self._progress_at = time.monotonic()
+        self._progress_at = self._step_at = time.monotonic()
+        self._step = recorder.step
         self._ending: dict[str, object] = {}
-        self._has_manifest = self._is_frozen = False
+        self._has_manifest = self._was_terminated = False
         self._has_published = False
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="trainermon-heartbeat", daemon=True)
@@ -67,13 +68,19 @@ class Pulse:
         self._stopping.set()
         self._thread.join(LAST_BEAT_SECONDS)
 
-    def freeze(self) -> None:
-        """The last heartbeat stays as SIGTERM found it, since hangs are read from which ranks outlived which."""
-        self._is_frozen = True
+    @contextmanager
+    def terminating(self) -> Iterator[None]:
+        """Publishes the last heartbeat as SIGTERM finds the rank, since hangs are read from which outlived which."""
+        self._was_terminated = True
+        self._stopping.set()
+        try:
+            yield
+        finally:
+            self._thread.join(LAST_BEAT_SECONDS)
 
     def _run(self) -> None:
         is_last = self._attempt.world_size == 1 and self._stopping.wait(BEAT_SECONDS)
-        while not self._is_frozen:
+        while True:
             try:
                 self._publish(self._beat())
             except (OSError, RunError):
@@ -89,12 +96,18 @@ class Pulse:
         groups = [list(calls) for calls in list(recorder.recent_collectives.values())]
         spent = recorder.hook_seconds + sum(account.seconds for account in list(recorder.accounts.values()))
         progress = recorder.step, spent, [calls[-1].order for calls in groups if calls]
-        if progress != self._progress:
-            self._progress, self._progress_at = progress, now
         details = dict(self._ending)
-        if is_stuck := not details and now - self._progress_at >= STUCK_SECONDS:
+        # A collective that fails is no progress, and the time that it waited is part of the story.
+        if progress != self._progress and not details.get("is_communicating"):
+            self._progress, self._progress_at = progress, now
+        if recorder.step != self._step:
+            self._step, self._step_at = recorder.step, now
+        is_stuck = not details and now - self._progress_at >= STUCK_SECONDS
+        # A rank in a long evaluation is not stuck, yet others may be waiting for it.
+        if not details and now - self._step_at >= STUCK_SECONDS:
             frame = torch_private.top_frame_of(self.thread_id)
             details = self._place(list(traceback.walk_stack(frame))[::-1] if frame else [])
+            details["is_communicating"] = is_stuck and details["is_communicating"]
         kept = (call for calls in groups for call in (calls if is_stuck or self._ending else calls[-USUAL_CALLS:]))
         calls = [
             Call(
@@ -111,9 +124,8 @@ class Pulse:
         ]
         known = {"rank": attempt.rank, "world_size": attempt.world_size, "job": attempt.job, "step": recorder.step}
         process = {"host": socket.gethostname(), "pid": os.getpid(), "process_started": psutil.Process().create_time()}
-        return Heartbeat.model_validate(
-            known | process | details | {"idle_seconds": now - self._progress_at, "calls": calls}
-        )
+        state = {"idle_seconds": now - self._progress_at, "calls": calls, "was_terminated": self._was_terminated}
+        return Heartbeat.model_validate(known | process | details | state)
 
     def _place(self, frames: Sequence[tuple[FrameType, int]]) -> dict[str, object]:
         """`frames` are outermost first."""
@@ -138,8 +150,12 @@ class Pulse:
             beat.model_dump_json(exclude_defaults=True),
         )
         with suppress(FileNotFoundError, ValueError):
+            found = Heartbeat.model_validate_json(path.read_bytes())
             if self._has_published:
-                self._say_if_anothers(Heartbeat.model_validate_json(path.read_bytes()), beat)
+                self._say_if_anothers(found, beat)
+            elif found.job and found.job != beat.job:
+                # It tells why that job stopped. Moved and not copied, as the time of the file is part of that.
+                path.replace(path.with_name(layout.KEPT_HEARTBEAT_FILE.format(found.job)))
         with replacing(path) as temporary:
             temporary.write_text(content, encoding="utf-8")
         self._has_published = True

@@ -3,9 +3,11 @@
 import json
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
+import textwrap
 import time
 from contextlib import ExitStack, contextmanager
 
@@ -14,6 +16,7 @@ import torch
 
 from benchmarks import healthy
 from monitor import TrainerMon, open_run
+from monitor.cli.main import main
 from monitor.demo.faults import change_output, with_one_nan
 from monitor.demo.recipe import Recipe
 from monitor.demo.workloads import WORKLOADS
@@ -124,8 +127,6 @@ def share_data(recipe):
 
 
 def test_shared_data_is_found_under_fsdp_and_watch_writes_it_to_tensorboard(capsys):
-    from monitor.cli.main import main
-
     on_ranks(2, trained, "fsdp2", share_data)
     assert verdict() == ("duplicate_data", "(root)", 8, (0, 1))
     assert main(["watch", "run"]) == 1
@@ -169,13 +170,17 @@ dist.init_process_group("gloo", timeout=datetime.timedelta(seconds={timeout}))
 rank, batches = dist.get_rank(), gpt.batches(shape, dist.get_rank())
 model = torch.nn.parallel.DistributedDataParallel(model)
 patience = dict.fromkeys(["rank_lost", "collective_mismatch", "long_pause"], dict(seconds=4))
-TrainerMon(output_dir="run", alerts=patience).monitor(model, optimizer)
+TrainerMon(output_dir="run", alerts=patience | {alerts}).monitor(model, optimizer)
 def average_loss():
     dist.all_reduce(torch.ones(1))
 def count_tokens():
     dist.all_reduce(torch.ones(1))
 def save_checkpoint():
     time.sleep(600)
+def evaluate():
+    with torch.no_grad():
+        while True:
+            model.module(next(batches)[:, :-1])
 for index in range(12):
     step()
     is_odd = index == 8 and rank == 1
@@ -183,9 +188,11 @@ for index in range(12):
 """
 
 
-def write_job(body, timeout=600):
+def write_job(body, timeout=600, alerts="{}"):
     with open("train.py", "w") as file:  # noqa: PTH123
-        file.write(SCRIPT_START + JOB.format(timeout=timeout, body="\n".join(f"    {line}" for line in body)))
+        file.write(
+            SCRIPT_START + JOB.format(timeout=timeout, alerts=alerts, body=textwrap.indent("\n".join(body), "    "))
+        )
 
 
 @contextmanager
@@ -261,6 +268,34 @@ def test_a_frozen_rank_is_lost_while_the_other_waits(free_port):
     assert "rank 0 waits in all_reduce" in found.message
 
 
+def torchrun(port):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={port}"]
+    return run_python([*launcher, "--local-addr=127.0.0.1", "train.py"], check=False).returncode
+
+
+@pytest.mark.parametrize("work", ["evaluate", "save_checkpoint"])
+def test_a_rank_that_outlasts_the_timeout_is_named_with_its_place_and_not_as_lost(free_port, work):
+    write_job([f"if is_odd: {work}()", "dist.barrier()"], timeout=6)
+    assert torchrun(free_port)
+    (found,) = open_run("run").alerts()
+    assert (found.rule, found.severity, found.ranks, found.step) == ("long_pause", "error", (1,), 9)
+    assert re.search(r"^rank 1 stayed busy at .* until, after [5-7] seconds, rank 0 failed in barrier", found.message)
+    assert "Timed out" in found.evidence[0] and any(line.endswith(f"] {work}") for line in found.evidence)
+
+
+def test_a_rank_that_is_killed_in_a_long_checkpoint_is_lost_and_is_still_told_of_after_a_restart(free_port, capsys):
+    killed = "if is_odd and not os.path.exists('killed'): time.sleep(6), open('killed', 'w'), os.kill(os.getpid(), 9)"
+    for _ in range(2):
+        with job(free_port, killed, "dist.barrier()") as ranks:
+            statuses = [rank.wait(120) for rank in ranks]
+    assert statuses == [0, 0] and open_run("run").alerts() == []
+    ((folder, found),) = open_run("run").earlier_stops().items()
+    assert (found.rule, found.ranks, found.step) == ("rank_lost", (1,), 9)
+    assert open_run(folder).diagnose() == found and open_run(folder).earlier_stops() == {}
+    assert main(["diagnose", "run"]) == 0
+    assert re.search(r'earlier job ".*attempt0" stopped at step 9, rank 1: .* was killed', capsys.readouterr().out)
+
+
 @pytest.mark.parametrize(
     ("ending", "words"),
     [
@@ -268,13 +303,26 @@ def test_a_frozen_rank_is_lost_while_the_other_waits(free_port):
         ("raise KeyError('label')", "raised KeyError: 'label' at "),
     ],
 )
-def test_a_rank_that_dies_under_torchrun_is_named_afterwards(free_port, ending, words):
-    write_job([f"if is_odd: {ending}"])
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port}"]
-    assert run_python([*launcher, "--local-addr=127.0.0.1", "train.py"], check=False).returncode
+@pytest.mark.parametrize("other", ["pass", "time.sleep(60)"], ids=["as under gloo", "as under NCCL, no other fails"])
+def test_a_rank_that_dies_under_torchrun_is_named_afterwards(free_port, ending, words, other):
+    write_job([f"if is_odd: {ending}", f"if index == 8: {other}"])
+    assert torchrun(free_port)
     found = open_run("run").diagnose()
     assert (found.rule, found.ranks, found.step) == ("rank_lost", (1,), 9)
     assert words in found.message and "its last step was 8" in found.message
+
+
+@pytest.mark.parametrize(
+    ("fault", "rule"), [("float('nan')", "nonfinite"), ("1000", "spike")], ids=["the script raises", "stop_on raises"]
+)
+def test_the_fault_that_a_rank_has_raised_for_is_the_verdict(free_port, fault, rule):
+    plant = f"if is_odd: model.module.head.register_forward_hook(lambda module, args, output: output * {fault})"
+    stop = "if rank and index == 9: raise ValueError('NaN')" if rule == "nonfinite" else "pass"
+    write_job([plant, stop], alerts="dict(stop_on=['spike'] * rank)" if rule == "spike" else "{}")
+    assert torchrun(free_port)
+    found = open_run("run").diagnose()
+    assert (found.rule, found.step) == (rule, 9) and 1 in found.ranks
+    assert [alert.ranks for alert in open_run("run").alerts() if alert.rule == "rank_lost"] == [(1,)]
 
 
 def test_a_rank_that_ends_early_is_a_mismatch_or_a_loss_and_a_clean_end_is_neither(free_port):

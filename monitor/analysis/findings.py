@@ -14,7 +14,7 @@ from monitor.alerts import Alert
 from monitor.config.alerts import AlertOptions
 from monitor.heartbeat import Heartbeat
 from monitor.notes import Notes, quoted
-from monitor.rules import Judge, in_order
+from monitor.rules import Judge, diagnose, in_order
 from monitor.rules.job import JobFacts, JobSteps
 from monitor.store import RunError, layout, queries
 from monitor.store.alerted import AlertedSteps
@@ -25,6 +25,8 @@ from monitor.store.labels import Labels
 from monitor.store.survey import StoredAttempt
 from monitor.store.windows import read_windows
 
+#: Each takes reading a file of every rank.
+MAX_EARLIER_JOBS = 5
 #: Facts about each parameter, which no rule over a job reads, and of which a large job has millions.
 _OF_ONE_RANK = tuple(
     f"fact/{fact}/" for fact in ("trained", "narrow", "beta2", "eps", "rectifier", "evaluating", "float16")
@@ -95,6 +97,18 @@ class Findings:
         for key, job in self._jobs.items():
             job.catch_up(by_job[key], ready)
         return [alert for job in self._jobs.values() for alert in job.judge.alerts]
+
+    def earlier_stops(self, attempts: Sequence[StoredAttempt]) -> list[tuple[StoredAttempt, Alert]]:
+        """Why each of the last few jobs before this one stopped, where its heartbeats show a fault. Oldest first."""
+        firsts = {attempt.job: attempt for attempt in reversed(attempts) if attempt.job}
+        latest = max([*firsts, *(beat.job for beat in read_heartbeats(self._run, self._last_job))], default=0)
+        stops = []
+        for job in sorted(firsts.keys() - {latest})[-MAX_EARLIER_JOBS:]:
+            beats = read_heartbeats(self._run, job)
+            alerts = self._judge_for(firsts[job]).check_heartbeats(beats) if beats else []
+            if (verdict := diagnose(in_order(alerts)).verdict) is not None:
+                stops.append((firsts[job], verdict))
+        return stops
 
     def _of_heartbeats(self, attempts: Sequence[StoredAttempt]) -> list[Alert]:
         self.beats = read_heartbeats(self._run, self._last_job)

@@ -242,6 +242,11 @@ class Run:
         """The one alert that is the root cause."""
         return diagnose(self.alerts()).verdict
 
+    def earlier_stops(self) -> dict[Path, Alert]:
+        """The hang or lost rank that stopped each of the last five jobs before this one, by a folder that opens it."""
+        stops = Findings(self.path, self._notes, last_job=self.last_job).earlier_stops(self._attempts(None))
+        return {Path(attempt.folder): alert for attempt, alert in stops}
+
     def replay(self, alerts: AlertOptions | Mapping[str, Any] | None = None) -> list[Alert]:
         """Runs the rules again on the stored steps, with a config's `alerts` in place of the run's own."""
         options = None if alerts is None else load_config(alerts=alerts).alerts

@@ -11,9 +11,10 @@ from monitor.analysis.run import Run, open_run
 from monitor.analysis.verdicts import in_words
 from monitor.cli.arguments import add_json, add_run
 from monitor.config import load_config
-from monitor.notes import printable
+from monitor.notes import printable, quoted
 from monitor.rules import diagnose
 from monitor.store.gaps import gaps_in_words
+from monitor.store.heartbeats import read_heartbeats
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,8 +38,9 @@ def execute(arguments: argparse.Namespace) -> int:
     else:
         print(in_words(diagnosis, min(shutil.get_terminal_size().columns, 120), arguments.all))
         if verdict is None:
-            print(_what_was_checked(run))
-    for line in gaps_in_words(run.find_gaps()):
+            print(_what_was_checked(run), *_last_error(run))
+    stops = [f"The earlier job {quoted(folder)} stopped at {alert}" for folder, alert in run.earlier_stops().items()]
+    for line in [*stops, *gaps_in_words(run.find_gaps())]:
         print(printable(line), file=sys.stderr if arguments.json else sys.stdout)
     return int(verdict is not None and verdict.severity != "note")
 
@@ -48,3 +50,9 @@ def _what_was_checked(run: Run) -> str:
     if last < 0:
         return "The run has no finished step yet."
     return f"The run has {ranks:,} rank{'s' * (ranks != 1)}, and has got to step {last:,}."
+
+
+def _last_error(run: Run) -> list[str]:
+    """An exception that has left no other rank waiting is no alert, and still the reason why the run ends here."""
+    failed = [beat for beat in read_heartbeats(run.path, run.last_job) if beat.error]
+    return [printable(f"Then rank {beat.rank} raised {beat.error} at {beat.site}.") for beat in failed[:1]]

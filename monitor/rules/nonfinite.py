@@ -170,7 +170,8 @@ def _was_received(step: Step, onset: int) -> bool:
 @rule
 class Nonfinite(Rule):
     severity = "error"
-    explains = NUMERICAL_FAULTS
+    # Scripts raise, or skip the step, on the ranks that see a NaN loss.
+    explains = NUMERICAL_FAULTS | {"rank_lost", "collective_mismatch"}
     precedence = 0
 
     def __init__(self, options: base.Options) -> None:

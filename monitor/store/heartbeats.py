@@ -14,17 +14,19 @@ from monitor.store import layout
 
 
 def read_heartbeats(run: Path, last_job: int | None = None) -> list[Heartbeat]:
-    """Of the latest job. Ages come from the file system's clock, so the hosts' clocks need not agree."""
+    """Of `last_job`, or of the latest. Ages come from the file system's clock, so the hosts' clocks need not agree."""
     beats = []
     now, host = time.time(), socket.gethostname()
     for folder in layout.numbered_folders(run, "rank").values():
         path = Path(folder, layout.HEARTBEAT_FILE)
+        if last_job and (kept := path.with_name(layout.KEPT_HEARTBEAT_FILE.format(last_job))).exists():
+            path = kept
         with suppress(OSError, ValueError):  # it has none yet
             beat = Heartbeat.model_validate_json(path.read_bytes())
             beat.age_seconds = now - path.stat().st_mtime
             beat.is_process_alive = _is_alive(beat) if beat.host == host else None
             beats += [beat] * (last_job is None or beat.job <= last_job)
-    newest = max((beat.job for beat in beats), default=0)
+    newest = last_job or max((beat.job for beat in beats), default=0)
     return [beat for beat in beats if beat.job in (newest, 0)]
 
 

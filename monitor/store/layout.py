@@ -28,6 +28,8 @@ ALERTS_FILE = "alerts.jsonl"
 GAPS_FILE = "gaps.json"
 #: In a rank's folder, and replaced every second.
 HEARTBEAT_FILE = "heartbeat.json"
+#: Beside it, the last of each earlier job, by the job's number.
+KEPT_HEARTBEAT_FILE = "heartbeat.{}.json"
 #: An empty file for each alert that some rank has taken to the webhook.
 POSTED_FOLDER = "posted"
 #: In it, a folder for each job, with an empty file for each step that has an alert.

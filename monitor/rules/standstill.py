@@ -1,0 +1,158 @@
+"""What a stopped job's heartbeats show: which ranks are gone, which are stuck, and who waits for whom."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from monitor.alerts import ranks_in_words
+from monitor.heartbeat import Call, Heartbeat
+from monitor.ranges import parse_ranges
+
+#: Heartbeats of ranks that were stopped together are at most this far apart.
+TOGETHER_SECONDS = 3.0
+#: NCCL's watchdog aborts a waiting process after 600 seconds by default, and Python sees no error. The host may have
+#: run ahead of that collective for a while.
+WATCHDOG_SECONDS = 540.0
+_TIMEOUT = re.compile(r"timed? ?out", re.IGNORECASE)
+
+
+@dataclass
+class Standstill:
+    """The job as of its newest heartbeat, so that a hang can still be read after the job has been killed."""
+
+    beats: Sequence[Heartbeat]
+    seconds: float
+
+    @cached_property
+    def by_rank(self) -> dict[int, Heartbeat]:
+        return {beat.rank: beat for beat in self.beats}
+
+    def has_given_up(self, beat: Heartbeat) -> bool:
+        """It has closed because a collective failed. A script that caught the error leaves that call unfinished."""
+        if beat.error or not beat.has_closed:
+            return bool(beat.error) and beat.is_communicating
+        return self._has_dead_ranks and bool(beat.calls) and not beat.calls[-1].observed
+
+    def has_ended(self, beat: Heartbeat) -> bool:
+        is_silent = beat.is_process_alive is None and beat.age_seconds >= 1.5 * self.seconds
+        return beat.has_closed or beat.was_terminated or beat.is_process_alive is False or is_silent
+
+    def has_timed_out(self, beat: Heartbeat) -> bool:
+        """A collective of its has said so, or it ended without a word after as long a wait as a watchdog allows."""
+        if beat.has_closed:
+            return beat.is_communicating and bool(_TIMEOUT.search(beat.error))
+        has_waited = beat.world_size > 1 and beat.idle_seconds >= WATCHDOG_SECONDS and beat.rank not in self._behind
+        return has_waited and self.has_ended(beat) and not beat.was_terminated
+
+    def went_before_sigterm(self, beat: Heartbeat) -> bool:
+        """It ended in some other way, and then SIGTERM ended others."""
+        first = self.terminated[0] if self.terminated and not beat.was_terminated else None
+        return first is not None and self.has_ended(beat) and beat.age_seconds >= first.age_seconds
+
+    @cached_property
+    def terminated(self) -> list[Heartbeat]:
+        """In the order of their ends."""
+        return sorted((beat for beat in self.beats if beat.was_terminated), key=lambda beat: -beat.age_seconds)
+
+    @cached_property
+    def timed_out(self) -> list[Heartbeat]:
+        """In the order of their ends."""
+        return sorted(filter(self.has_timed_out, self.beats), key=lambda beat: -beat.age_seconds)
+
+    @cached_property
+    def _has_dead_ranks(self) -> bool:
+        return any(not beat.has_closed and beat.is_process_alive is False for beat in self.beats)
+
+    @cached_property
+    def stuck(self) -> list[Heartbeat]:
+        """Those that have got nowhere for a while, or whose collective gave up."""
+        return [
+            beat
+            for beat in self.beats
+            if beat.rank not in self.lost
+            and (self.has_given_up(beat) if beat.has_closed else beat.idle_seconds >= self.seconds)
+        ]
+
+    @cached_property
+    def lost(self) -> dict[int, Heartbeat]:
+        """Those that have gone while another rank was still there."""
+        newest = min(beat.age_seconds for beat in self.beats)
+        has_failed = any(map(self.has_given_up, self.beats))
+        is_cut_off = any(beat.error and beat.is_communicating for beat in self.beats)
+
+        def is_gone(beat: Heartbeat) -> bool:
+            if beat.has_closed:
+                has_left = beat.is_exiting or beat.is_process_alive is False
+                return has_left and not self.has_given_up(beat)
+            is_dead = beat.is_process_alive is False
+            if self.timed_out:
+                # After a timeout, a launcher kills the ranks that were still there.
+                return beat.age_seconds - self.timed_out[0].age_seconds > TOGETHER_SECONDS
+            # One that was waiting with the others may have been aborted by a watchdog with a short timeout.
+            if self.went_before_sigterm(beat) and (beat.idle_seconds < self.seconds or beat.rank in self._behind):
+                return True
+            if has_failed and (is_dead or beat.age_seconds >= self.seconds):
+                # One that died in a long checkpoint has cut the others off.
+                was_at_work = beat.idle_seconds < self.seconds or (is_cut_off and not beat.is_communicating)
+                return was_at_work or beat.age_seconds - newest > TOGETHER_SECONDS
+            # A process that is there but silent may be in a long call that holds the GIL.
+            patience = TOGETHER_SECONDS if is_dead else self.seconds * (15 if beat.is_process_alive else 1.5)
+            return beat.age_seconds - newest >= patience
+
+        return {beat.rank: beat for beat in self.beats if is_gone(beat)}
+
+    @cached_property
+    def sequences(self) -> dict[str, dict[int, dict[int, Call]]]:
+        """The calls that are known, by group, rank and sequence number."""
+        found: dict[str, dict[int, dict[int, Call]]] = defaultdict(lambda: defaultdict(dict))
+        for beat in self.beats:
+            for call in beat.calls:
+                if not call.is_p2p:
+                    found[f"{call.group} {call.members}"][beat.rank][call.seq] = call
+        return found
+
+    @cached_property
+    def _behind(self) -> set[int]:
+        """The ranks that have made fewer calls than another member of some group."""
+        behind: set[int] = set()
+        for known in self.sequences.values():
+            furthest = max(map(max, known.values()))
+            behind.update(rank for rank, calls in known.items() if max(calls) < furthest)
+        return behind
+
+    @cached_property
+    def awaited(self) -> dict[int, tuple[Call, list[int]]]:
+        """For each stuck rank that waits: its call, and the ranks that have not made theirs."""
+        found: dict[int, tuple[Call, list[int]]] = {}
+        behind: dict[tuple[str, int], list[int]] = {}
+        for beat in self.stuck:
+            for call in beat.calls:
+                if call.is_p2p:
+                    if not call.observed and call.peer in self.by_rank and call == beat.calls[-1]:
+                        found.setdefault(beat.rank, (call, [call.peer]))
+                    continue
+                key = f"{call.group} {call.members}", call.seq
+                if key not in behind:
+                    known = self.sequences[key[0]]
+                    members = [rank for span in parse_ranges(call.members) for rank in span if rank in self.by_rank]
+                    behind[key] = [rank for rank in members if max(known.get(rank, ()), default=-1) < call.seq]
+                if behind[key]:
+                    found.setdefault(beat.rank, (call, behind[key]))
+        return found
+
+    def waiting_in_words(self, ranks: Sequence[int]) -> str:
+        """Of these stuck ranks, those that are in the same place as the first."""
+        places = {rank: self._place_of(self.by_rank[rank]) for rank in ranks}
+        same = [rank for rank in ranks if places[rank] == places[ranks[0]]]
+        first, verb = self.by_rank[same[0]], "waits" if len(same) == 1 else "wait"
+        verb = "failed" if first.has_closed else "ended" if self.has_ended(first) else verb
+        return f"{ranks_in_words(same)} {verb} {places[same[0]]}"
+
+    def _place_of(self, beat: Heartbeat) -> str:
+        last = beat.calls[-1] if beat.calls and not beat.calls[-1].observed else None
+        call = last or self.awaited.get(beat.rank, (None,))[0]
+        return f"in {call.in_words}" if call else f"at {beat.site or 'an unknown place'}"

@@ -1,0 +1,103 @@
+"""The rules for hangs, on heartbeats as NCCL leaves them: its watchdog aborts a process, and Python sees no error."""
+
+import random
+
+import pytest
+
+from monitor.config.alerts import AlertOptions
+from monitor.heartbeat import Call, Heartbeat
+from monitor.rules import Judge
+
+CUT_OFF = "RuntimeError: Connection closed by peer [127.0.0.1]:4000"
+TIMED_OUT = "RuntimeError: Timed out waiting 60000ms for recv operation to complete"
+
+
+def beat(rank, calls, idle, age, op="all_reduce", site="train.py[9] main", error="", world_size=4, **ending):
+    """Of a rank on another host, which has made so many calls."""
+    made = [
+        Call(op if seq == 2 else "all_reduce", "default", "0-3", seq, 4, -1, "train.py[8]", True)
+        for seq in range(calls)
+    ]
+    ending |= {"has_closed": True, "is_exiting": True, "is_communicating": True, "error": error} if error else {}
+    place = {"job": 1, "host": "", "pid": 1, "process_started": 0, "step": 9, "site": site}
+    return Heartbeat(
+        rank=rank, world_size=world_size, calls=made, idle_seconds=idle, age_seconds=age, **place, **ending
+    )
+
+
+def alerts_of(beats):
+    def fail(part, error):
+        raise error
+
+    return Judge(AlertOptions().rule_options(), fail).check_heartbeats(sorted(beats, key=lambda each: each.rank))
+
+
+def outline(beats):
+    return [(alert.rule, alert.severity, alert.ranks) for alert in alerts_of(beats)]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_rank_that_a_watchdog_aborts_first_is_not_blamed(seed):
+    """A launcher may take many seconds to kill the others."""
+    draw = random.Random(seed)
+    odd, first, *rest = draw.sample(range(4), 4)
+    ago = draw.uniform(60, 86_400)
+
+    def outliving(rank, calls, **details):
+        later = draw.uniform(0, 30)
+        return beat(rank, calls, **{"idle": 600 + later, "age": ago - later, "was_terminated": True} | details)
+
+    waiting = [beat(first, 3, 600, ago), *(outliving(rank, 3) for rank in rest)]
+    for details in ({}, {"idle": 0}):
+        beats = [*waiting, outliving(odd, 2, site="data.py[3] load", **details)]
+        assert outline(beats) == [("long_pause", "error", (odd,))]
+        assert "stayed busy at data.py[3] load until, after 10 minutes, " in alerts_of(beats)[0].message
+    assert outline([*waiting, outliving(odd, 3, op="broadcast")]) == [("collective_mismatch", "error", (odd,))]
+    assert outline([*waiting, beat(odd, 2, 0, ago + 600)]) == [("rank_lost", "error", (odd,))]
+    assert outline([*waiting, outliving(odd, 3)]) == [("long_pause", "warning", (first,))]
+
+
+@pytest.mark.parametrize("idle", [0, 30, 700])
+@pytest.mark.parametrize("other_node", [[], [2, 3]])
+def test_a_killed_rank_is_told_from_those_that_the_launcher_then_ends(idle, other_node):
+    ended = [beat(rank, 3, idle, 99.5, was_terminated=True) for rank in {0, 2, 3}.difference(other_node)]
+    waiting = [beat(rank, 3, idle + 99, 0.5) for rank in other_node]
+    assert outline([beat(1, 2, idle, 100), *ended, *waiting]) == [("rank_lost", "error", (1,))]
+
+
+def test_a_preempted_node_is_lost_if_the_others_wait_and_a_preempted_job_is_no_fault():
+    ended = [beat(rank, 2, 0, 100 + rank / 10, was_terminated=True) for rank in range(4)]
+    assert outline(ended) == []
+    assert outline([*ended[:3], beat(3, 2, 0, 98)]) == [], "its own handler has let it run on"
+    (alert,) = alerts_of([*ended[:2], beat(2, 3, 99, 0.5), beat(3, 3, 99, 0.5)])
+    assert (alert.rule, alert.ranks) == ("rank_lost", (0, 1)) and "was ended by SIGTERM" in alert.message
+
+
+def test_a_waiting_rank_that_a_short_timeout_aborts_is_not_lost():
+    ended = [beat(rank, 3 - (rank == 2), 120, 99.5, was_terminated=True) for rank in (1, 2, 3)]
+    assert [(rule, ranks) for rule, _, ranks in outline([beat(0, 3, 120, 100), *ended])] == [("long_pause", (2,))]
+
+
+def test_a_timeout_in_a_call_that_all_ranks_made_points_to_the_network():
+    (alert,) = alerts_of([beat(rank, 3, 60, 100, error=CUT_OFF if rank else TIMED_OUT) for rank in range(4)])
+    assert (alert.rule, alert.severity, alert.ranks) == ("long_pause", "error", (0,))
+    assert "after 60 seconds, and no recorded rank was behind" in alert.message and "network" in alert.advice
+
+
+def test_a_rank_that_arrives_after_the_others_have_timed_out_is_named():
+    beats = [*(beat(rank, 3, 60, 100, error=TIMED_OUT) for rank in range(3)), beat(3, 3, 0, 80, error=CUT_OFF)]
+    assert outline(beats) == [("long_pause", "error", (3,))]
+
+
+def test_a_job_that_is_preempted_in_a_checkpoint_gets_a_note():
+    (alert,) = alerts_of([beat(rank, 3 - (rank == 0), 700, 100, was_terminated=True) for rank in range(4)])
+    assert (alert.severity, alert.ranks) == ("note", (0,))
+    assert alert.message == (
+        "the job ended in a pause of 12 minutes: rank 0 was busy at train.py[9] main, and ranks 1-3 ended in "
+        "all_reduce at train.py[8]."
+    )
+
+
+def test_one_process_that_was_killed_while_idle_is_told_of_only_after_half_an_hour():
+    assert outline([beat(0, 0, 1700, 100, world_size=1)]) == []
+    assert outline([beat(0, 0, 1900, 100, world_size=1)]) == [("long_pause", "warning", (0,))]
