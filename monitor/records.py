@@ -158,6 +158,8 @@ class Frame:
     updated_alerts: tuple[Alert, ...] = ()
     #: Each writes files of its own into the attempt's folder, such as the step's trace.
     files: tuple[Callable[[Path], None], ...] = ()
+    #: How training was set up, in the first frame.
+    setup: Mapping[str, object] | None = None
 
     @property
     def keys(self) -> list[Key]:

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from monitor import RunError, open_run, termination
+from monitor import RunError, TrainerMon, open_run, termination
 from monitor.cli.main import main
 from monitor.heartbeat import Heartbeat
 from monitor.kernels import Kernels
@@ -169,7 +169,7 @@ def test_a_file_system_that_stalls_is_never_waited_for_and_gets_every_step_after
     assert steps_of("stalled") == steps_of("stalled", "stats") == charted_steps("stalled") == list(range(60))
 
 
-def test_a_deleted_folder_is_made_again_with_its_alerts_and_a_gap(record, said):
+def test_a_deleted_folder_is_made_again_with_its_alerts_its_setup_and_a_gap(record, said):
     mon = record(
         model := mlp(),
         optimizer := sgd(model),
@@ -185,6 +185,7 @@ def test_a_deleted_folder_is_made_again_with_its_alerts_and_a_gap(record, said):
     assert steps_of("run") == steps_of("run", "stats") == charted_steps("run") == [2, 3, 4]
     assert gaps_of("run") == [(0, 1, "the folder was deleted", 0)]
     assert [(alert.rule, alert.step) for alert in open_run("run").alerts()] == [("threshold", 0)]
+    assert Path("run/rank0/attempt0/setup.json").read_text() == Path("deleted/rank0/attempt0/setup.json").read_text()
     assert sum("was deleted while training" in each for each in said()) == len(said()) - 1 == 1
 
 
@@ -284,6 +285,15 @@ def test_a_killed_ranks_unwritten_steps_are_a_gap():
         beat = Heartbeat(rank=rank, world_size=2, job=1, host=socket.gethostname(), pid=1, process_started=0, step=5)
         Path(f"run/rank{rank}/heartbeat.json").write_text(beat.model_dump_json())
     assert gaps_of("run") == [(3, 7, "the process was killed before they were written", 1)]
+
+
+def test_diagnose_tells_of_the_exception_that_ended_a_run_without_a_fault(capsys):
+    model = mlp()
+    with pytest.raises(KeyError), TrainerMon(output_dir="run").monitor(model, optimizer := sgd(model)):
+        train(model, optimizer, 2)
+        raise KeyError("label")
+    assert main(["diagnose", "run"]) == 0
+    assert f"has got to step 1. Then rank 0 raised KeyError: 'label' at {__file__}" in capsys.readouterr().out
 
 
 def test_a_frameworks_output_folder_leads_to_its_run():

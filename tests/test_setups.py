@@ -5,6 +5,7 @@ import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -13,8 +14,12 @@ from torch.profiler import profile
 from monitor import TrainerMon, open_run
 from monitor.cli.main import main
 from monitor.probes.snapshot_fingerprints import as_text, fingerprint_parts
-from monitor.setups import diff, of_run, runs
+from monitor.records import Frame
+from monitor.setups import diff, of_run
+from monitor.stats import Moments
+from monitor.store import writer as store_writer
 from monitor.torch_private import arguments
+from tests.generated import Rank
 from tests.harness import Function, build, data, mlp, needs_torchscript, run_python, script, sgd, train
 from tests.ranks import on_ranks
 from tests.test_diff import SHAPED
@@ -110,13 +115,13 @@ def test_a_fingerprint_changes_with_any_bit_and_any_swap_but_not_with_the_layout
 
 
 def test_it_is_written_once_off_the_training_thread_and_reads_nothing_on_the_host(record, monkeypatch):
-    written, write_json = [], runs.write_json
+    written, write_json = [], store_writer.write_json
 
     def spy(path, content):
         written.append((path.name, threading.current_thread().name))
         write_json(path, content)
 
-    monkeypatch.setattr(runs, "write_json", spy)
+    monkeypatch.setattr(store_writer, "write_json", spy)
     recording = record(model := mlp(), optimizer := sgd(model), kernel="torch")
     operations = []
     for _ in range(2):
@@ -137,10 +142,13 @@ def test_a_late_start_and_a_first_step_that_never_ends_are_stored_too(setup_of, 
     assert not diff(of_run(recording.run.path), setup_of(mlp()))
 
 
-def test_a_later_setup_of_one_attempt_does_not_replace_the_first(tmp_path):
+def test_a_later_setup_of_one_attempt_does_not_replace_the_first():
+    rank = Rank(0, 1)
     for step in (0, 50):
-        runs.write_setup({"fingerprints.step": step}, tmp_path)
-    assert json.loads((tmp_path / "setup.json").read_text()) == {"fingerprints.step": 0}
+        no_rows = rank.table, np.empty(0, np.int32), Moments.from_bytes(b"")
+        rank.writer.write(Frame(step, 0.0, *no_rows, {}, setup={"fingerprints.step": step}))
+        rank.writer.flush()
+    assert of_run("run") == {"fingerprints.step": 0}
 
 
 def test_a_hugging_face_models_config_and_keyword_batch_are_stored(record):

@@ -25,7 +25,6 @@ from monitor.probes.snapshot_fingerprints import as_text, fingerprint_parts
 from monitor.recording import Recorder
 from monitor.records import Frame
 from monitor.setups.process import completed
-from monitor.setups.runs import write_setup
 from monitor.setups.values import Setup
 
 _SIGNAL = "fingerprints."
@@ -111,11 +110,10 @@ class SnapshotProbe:
             "fingerprints.batch_shapes": self._batch_shapes,
         }
         self._setup, self._fingerprints = {}, {}
-        recorder.read_on_writer(partial(_with_setup_file, setup, list(sys.argv), dict(os.environ)))
+        recorder.read_on_writer(partial(_with_setup, setup, list(sys.argv), dict(os.environ)))
 
 
-def _with_setup_file(setup: Setup, argv: list[str], environment: dict[str, str], frame: Frame) -> Frame:
+def _with_setup(setup: Setup, argv: list[str], environment: dict[str, str], frame: Frame) -> Frame:
     own = {name: as_text(value) for name, value in frame.signals.items() if name.startswith(_SIGNAL)}
     others = {name: value for name, value in frame.signals.items() if name not in own}
-    write = partial(write_setup, completed(setup | own, argv, environment))
-    return replace(frame, signals=others, files=(*frame.files, write))
+    return replace(frame, signals=others, setup=completed(setup | own, argv, environment))

@@ -9,17 +9,10 @@ from pathlib import Path
 from monitor.notes import quoted
 from monitor.setups.values import Setup
 from monitor.store import RunError, layout
-from monitor.store.files import write_json
 from monitor.store.survey import Surveyor, locate
 
 #: True in the setup of a run that has stored none, and is known only from its attempt file.
 IS_PARTIAL = "(no stored setup)"
-
-
-def write_setup(setup: Setup, attempt_folder: Path) -> None:
-    """The first stands. A reloaded config brings another, from a later step."""
-    if not (path := attempt_folder / layout.SETUP_FILE).exists():
-        write_json(path, setup)
 
 
 def of_run(path: str | os.PathLike[str]) -> Setup:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from monitor.alerts import Alert
@@ -36,6 +36,8 @@ class StoreWriter:
         self._alerts: dict[object, Alert] = {}
         self._unwritten_alerts: set[object] = set()
         self._files: list[Callable[[Path], None]] = []
+        self._setup: Mapping[str, object] | None = None
+        self._is_setup_written = False
         self.reconfigure(attempt)
 
     def reconfigure(self, attempt: Attempt) -> None:
@@ -50,6 +52,8 @@ class StoreWriter:
         self._next_step = max(self._next_step, frame.step + 1)
         self._tables.add(frame)
         self._files += frame.files
+        # The first stands. A reloaded config brings another, from a later step.
+        self._setup = self._setup or frame.setup
         for alert in (*frame.alerts, *frame.updated_alerts):
             self._alerts[alert.identity] = alert
             self._unwritten_alerts.add(alert.identity)
@@ -95,7 +99,7 @@ class StoreWriter:
         layout.write_manifest(self._attempt.folder, self._attempt.rank)
         if not self._home.is_lost():
             return
-        self._home.path, self._unwritten_alerts = None, set(self._alerts)
+        self._home.path, self._unwritten_alerts, self._is_setup_written = None, set(self._alerts), False
         for stream in self._streams.values():
             stream.abandon()
         self._gaps = [gap for gap in self._gaps if gap.last_step >= self._first_waiting_step]
@@ -120,6 +124,9 @@ class StoreWriter:
             if stream.pending:
                 stream.flush(self._home.claim())
         self._first_waiting_step = self._next_step
+        if self._setup and not self._is_setup_written:
+            write_json(self._home.claim() / layout.SETUP_FILE, self._setup)
+            self._is_setup_written = True
         while self._files:
             # One try each, as a trace can be large.
             self._files.pop(0)(self._home.claim())
