@@ -57,6 +57,34 @@ def test_a_nan_is_not_blamed_on_the_first_module_that_gets_it(record):
     assert place(recording.run) == ("nonfinite", "(root)", 0)
 
 
+@pytest.mark.parametrize("at", [0, 12])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("blocks.1.up.weight", math.nan), ("blocks.0.mlp_norm.bias", math.inf), ("head.weight", math.nan)],
+)
+def test_a_weight_that_held_the_nan_is_named(trained, at, name, value):
+    def plant(recipe):
+        recipe.micro_batches = 2
+        recipe.model.get_parameter(name).data.view(-1)[:3] = value
+
+    run = trained("gpt", plant, at=at, steps=at + 2)
+    module, _, attribute = name.rpartition(".")
+    assert place(run) == ("nonfinite", module, at)
+    assert f"from its {attribute}, which already held" in run.diagnose().message
+    assert f"its {attribute} has 3 NaN or Inf" in run.diagnose().evidence
+    assert run.replay()[0].message == run.diagnose().message
+
+
+@pytest.mark.parametrize(("value", "is_named"), [(math.nan, True), (-math.inf, False)])
+def test_a_buffer_is_named_for_a_nan_and_not_for_being_a_mask(record, value, is_named):
+    model = layered(lambda self, x: (x + self.table).exp() * math.nan)
+    model[1].register_buffer("table", torch.zeros(6).index_fill(0, torch.tensor(2), value))
+    recording = record(model, optimizer := sgd(model))
+    train(model, optimizer)
+    assert place(recording.run) == ("nonfinite", "1", 0)
+    assert ("from its table" in recording.run.diagnose().message) == is_named
+
+
 @pytest.mark.parametrize("is_checkpointed", [False, True])
 def test_a_root_at_zero_between_two_children_is_their_parents(record, is_checkpointed):
     def forward(self, x):

@@ -132,6 +132,8 @@ def test_a_nan_is_placed_in_the_code_between_two_modules_or_in_a_module(record):
 
     assert "b produced the first NaN" in verdict_of(torch.neg, Function(lambda self, x: x.log()))
     assert "b produced the first NaN" not in verdict_of(torch.log, torch.nn.Tanh())
+    torch.nn.init.constant_((damaged := torch.nn.Linear(3, 3)).bias, torch.nan)
+    assert "b produced the first NaN from its bias" in verdict_of(torch.neg, damaged)
 
 
 @pytest.mark.parametrize("fault", ["wrong result", "failing launch"])

@@ -7,13 +7,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from monitor import torch_private
 from monitor.kernels import DeviceRows
 from monitor.loop import Backward, Call, Target
-from monitor.recording import Recorder
-from monitor.recording.signals import SUSPECT_INPUT
+from monitor.recording import Recorder, Rows
+from monitor.recording.signals import SUSPECT_BUFFER, SUSPECT_INPUT, SUSPECT_WEIGHT
 from monitor.stats import Moments
 
 #: Autograd nodes that only move or add up a gradient, and those whose slope is never infinite.
@@ -38,10 +39,15 @@ class NonfiniteOrigins:
         self._last_faulty: object = None
         self._had_nans = False
         self._last_output = 0
+        self._weighed: set[str] = set()
+        self._first_step: int | None = None
         target.events.backward_ended.subscribe(self._after_backward)
         target.events.step_started.subscribe(self._measured.clear)
+        target.events.step_started.subscribe(self._weighed.clear)
 
     def suspect(self, call: Call, output: Tensor, row: bytes | DeviceRows | None) -> None:
+        self._first_step = self._recorder.step if self._first_step is None else self._first_step
+        is_first_step = self._first_step == self._recorder.step
         if isinstance(row, bytes):
             # Only where a stretch of faulty outputs begins. The calls around it may have got the fault as input.
             has_nans = bool(Moments.from_bytes(row).nans[0])
@@ -51,7 +57,12 @@ class NonfiniteOrigins:
                 if each.watched is not None and each.watched.name not in self._measured:
                     self._measured.add(each.watched.name)
                     self._measure_input(each, output)
+            if is_first and (has_nans or is_first_step):
+                self._measure_weights(call, output)
         elif row is not None or not output.is_cpu:
+            # At every step these launches would cost too much. The first shows a bad checkpoint or initialisation.
+            if is_first_step:
+                self._measure_weights(call, output, row)
             # A device cannot be asked without a wait, so it gets every input that is not the last output.
             last, self._last_output = self._last_output, id(output)
             if call.args and id(call.args[0]) != last and not torch_private.own_children(call.module):
@@ -62,11 +73,20 @@ class NonfiniteOrigins:
         tensor = next((each for each in tensors if each.is_floating_point()), tensors[0] if tensors else None)
         # An input that was overwritten says nothing.
         if tensor is not None and tensor is not output and call.rows is not None and call.watched is not None:
-            key_id = self._recorder.key(SUSPECT_INPUT, call.watched.name, False)
-            if only_if is None:
-                call.rows.measure(key_id, tensor)
-            else:
-                call.rows.measure_if_faulty(key_id, tensor, only_if)
+            _measure(call.rows, self._recorder.key(SUSPECT_INPUT, call.watched.name, False), tensor, only_if)
+
+    def _measure_weights(self, call: Call, output: Tensor, only_if: DeviceRows | None = None) -> None:
+        if call.rows is None or call.watched is None or call.watched.name in self._weighed:
+            return
+        self._weighed.add(call.watched.name)
+        for kind, owned in (
+            (SUSPECT_WEIGHT, torch_private.own_parameters(call.module)),
+            (SUSPECT_BUFFER, torch_private.own_buffers(call.module)),
+        ):
+            for attribute, tensor in owned.items():
+                if tensor is not None and _is_plain(local := torch_private.local_values(tensor), output.device):
+                    key_id = self._recorder.key(kind, f"{call.watched.name}/{attribute}", False)
+                    _measure(call.rows, key_id, local, only_if)
 
     def _after_backward(self, backward: Backward) -> None:
         if backward.first_nonfinite is not None and (found := self._trace(backward.roots, backward.first_nonfinite)):
@@ -97,6 +117,19 @@ class NonfiniteOrigins:
         """Of the innermost call that made the node. Inner calls end first."""
         spans = ((name, range(first, end)) for name, first, end in self.spans if first <= number < end)
         return next(spans, (None, range(0)))
+
+
+def _measure(rows: Rows, key_id: int, tensor: Tensor, only_if: DeviceRows | None) -> None:
+    if only_if is None:
+        rows.measure(key_id, tensor)
+    else:
+        rows.measure_if_faulty(key_id, tensor, only_if)
+
+
+def _is_plain(tensor: Tensor, device: torch.device) -> bool:
+    """One that is quantized or offloaded cannot be read, and that is not worth a note."""
+    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return is_dense and tensor.device == device and tensor.is_floating_point()
 
 
 def _riskiness(node: Any) -> int:

@@ -10,7 +10,7 @@ from types import MappingProxyType
 import numpy as np
 
 from monitor.recording.measurements import InTransit, Measurements, combine
-from monitor.recording.signals import SIGNAL, input_signals, job_signals
+from monitor.recording.signals import SIGNAL, job_signals, suspect_signals
 from monitor.records import Collective, Frame, KeyTable
 from monitor.shares import NORM_TAGS, overview_of
 from monitor.stats import Moments, compute
@@ -85,7 +85,7 @@ def build_frame(
         onsets=measured.onsets,
     )
     frame = frame if is_kept.all() else frame.with_rows(is_kept)
-    signals |= {**pending.facts, **input_signals(frame), **(job_signals(frame) if has_other_ranks else {})}
+    signals |= {**pending.facts, **suspect_signals(frame), **(job_signals(frame) if has_other_ranks else {})}
     return frame
 
 

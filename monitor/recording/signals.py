@@ -13,14 +13,30 @@ from monitor.stats import compute
 SIGNAL = "signal/"
 #: The kind of the rows that say whether a module's input was finite. They are never written.
 SUSPECT_INPUT = "suspect_input"
+#: Likewise for its own parameters and buffers, which are named `module/attribute`.
+SUSPECT_WEIGHT, SUSPECT_BUFFER = "suspect_weight", "suspect_buffer"
 MAX_SUSPECTS = 200
 
 
-def input_signals(frame: Frame) -> dict[str, float]:
+def suspect_signals(frame: Frame) -> dict[str, float]:
     """Only on a step that has gone wrong."""
-    code = frame.key_table.code_of(SUSPECT_INPUT)
-    if code < 0 or math.isfinite(frame.scalars.get("overview/loss", 0) + frame.scalars.get("overview/grad_norm", 0)):
+    if math.isfinite(frame.scalars.get("overview/loss", 0) + frame.scalars.get("overview/grad_norm", 0)):
         return {}
+    return _input_signals(frame) | _weight_signals(frame)
+
+
+def _weight_signals(frame: Frame) -> dict[str, float]:
+    table, moments = frame.key_table, frame.moments
+    codes = table.kind_codes(frame.key_ids)
+    # A buffer may be a mask, and hold Inf on purpose.
+    counts = (moments.nans + moments.infs) * (codes == table.code_of(SUSPECT_WEIGHT))
+    counts += moments.nans * (codes == table.code_of(SUSPECT_BUFFER))
+    rows = np.flatnonzero(counts)[:MAX_SUSPECTS].tolist()
+    return {f"nonfinite_weight/{table.keys[frame.key_ids[row]].name}": float(counts[row]) for row in rows}
+
+
+def _input_signals(frame: Frame) -> dict[str, float]:
+    code = frame.key_table.code_of(SUSPECT_INPUT)
     # A GPU leaves the row empty where the module's output was finite.
     rows = np.flatnonzero((frame.key_table.kind_codes(frame.key_ids) == code) & (frame.moments.count > 0))
     if not len(counts := (frame.moments.nans + frame.moments.infs)[rows]):

@@ -22,6 +22,10 @@ _IN_FORWARD = (
     "and at its weights if anything but the optimizer writes to them. "
     "If its output had been growing, lower the learning rate, or normalise or clamp its input."
 )
+_IN_WEIGHTS = (
+    "Look at what has filled or written to that tensor: a damaged checkpoint, a cast to float16, a model built on "
+    "the meta device and not initialised after to_empty(), or code that changes weights outside the optimizer."
+)
 _IN_FLOAT16 = "Run that module in bfloat16 or float32, or scale its output down."
 _IN_BACKWARD = (
     "Look in that module for an operation with an infinite slope, such as a root, norm or log at 0, and add an "
@@ -93,6 +97,12 @@ class Origins:
                 maker = step.enclosing(maker)
             message = f"{maker} produced the first {word} in its own code, before it called {name}."
             return Finding(message, "activation", maker, phase=Phase.FORWARD, advice=_IN_FORWARD, **place)
+        for owned, count in step.named_signals("nonfinite_weight").items():
+            owner, _, attribute = owned.rpartition("/")
+            if owner == name:
+                evidence.append(f"its {attribute} has {count:,.0f} NaN or Inf")
+                message = f"{name} produced the first {word} from its {attribute}, which already held NaN or Inf."
+                return Finding(message, "activation", name, phase=Phase.FORWARD, advice=_IN_WEIGHTS, **place)
         growth = step.past.growth(int(rows.ids[row]))
         is_overflow = word == "Inf" and step.subjects.fact_of("float16", name)
         details = ["its input was finite"] * (name in inputs) + [f"its output had grown {growth}"] * bool(growth)

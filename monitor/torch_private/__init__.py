@@ -137,6 +137,10 @@ def own_parameters(module: nn.Module) -> Mapping[str, nn.Parameter | None]:
     return module._parameters
 
 
+def own_buffers(module: nn.Module) -> Mapping[str, Tensor | None]:
+    return module._buffers
+
+
 def is_constructed(module: nn.Module) -> bool:
     """False for one whose constructor has raised, or is still to call `super().__init__`."""
     return "_modules" in vars(module)
