@@ -88,7 +88,7 @@ class Divergence(Rule):
         floor = losses.start * (
             1.5 if lowest < 0.1 * losses.start else 0.9 if lowest < 0.5 * losses.start else -math.inf
         )
-        return max(lowest + max(rise, noise), floor if losses.start > 0 else -math.inf)
+        return max(lowest + max(rise, noise, losses.least_rise), floor if losses.start > 0 else -math.inf)
 
     def _follow_rise(self, step: Step, loss: float) -> Iterator[Finding]:
         if not self._rise:

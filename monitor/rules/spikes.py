@@ -33,6 +33,12 @@ HOP, EXPLOSION = 2 / 3, 100
 MIN_COUNT = 4
 #: Below this share of where it began, a loss is mostly near zero, and one hard example multiplies it.
 CONVERGED = 0.25
+#: A loss that begins below this is zero but for rounding, as an on-policy one is.
+ROUNDING = 1e-6
+#: After so many steps above zero, a loss that touched it has a size again. That may have been one empty batch.
+ZERO_STEPS = 200
+#: A batch that is so many times smaller than usual, as an epoch's last may be, gives each example more weight.
+SHORT_BATCH = 3
 
 _BAD_BATCH = (
     "Look at this step's batch, and skip it if it is corrupt. If the loss has not come back down, restart from a "
@@ -52,10 +58,17 @@ class LossHistory:
     def __init__(self) -> None:
         self.recent: deque[float] = deque(maxlen=30)
         self._first: list[float] = []
+        self._steps_since_zero = math.inf
 
     def add(self, loss: float) -> None:
         self.recent.append(loss)
         self._first += [loss] * (len(self._first) < 3)
+        self._steps_since_zero = 0 if loss <= 0 else self._steps_since_zero + 1
+
+    @property
+    def least_rise(self) -> float:
+        """The size of a loss that begins at zero or touches it, as policy and hinge losses do, is no scale."""
+        return float(min(self._first) <= ROUNDING or self._steps_since_zero < ZERO_STEPS)
 
     @property
     def start(self) -> float:
@@ -104,15 +117,25 @@ class Spike(Rule):
         super().__init__(options)
         self._losses = LossHistory()
         self._rms, self._peak, self._seen = _Highs(), _Highs(), Memory()
+        self._batch_sizes: deque[float] = deque(maxlen=9)
 
     def check(self, step: Step) -> Iterator[Finding]:
         loss = math.nan if step.comparable_loss is None else step.comparable_loss
-        has_jumped = math.isfinite(loss) and self._has_loss_jumped(loss)
-        jumps = self._jumps(step) if len(step.frame.moments) else None
+        weight = self._weight_of_examples(step)
+        has_jumped = math.isfinite(loss) and self._has_loss_jumped(loss / weight)
+        jumps = self._jumps(step, weight) if len(step.frame.moments) else None
         if (has_jumped or jumps) and (finding := self._origin(step, loss, has_jumped, jumps)):
             yield finding
         if math.isfinite(loss):
             self._losses.add(loss)
+
+    def _weight_of_examples(self, step: Step) -> float:
+        """How many times more than usual each example counts in a mean over this step's batch."""
+        if not len(rows := step.rows("activation")) or not (size := float(rows.moments.count.sum())):
+            return 1.0
+        self._batch_sizes.append(size)
+        weight = median(self._batch_sizes) / size
+        return weight if weight >= SHORT_BATCH else 1.0
 
     def _has_loss_jumped(self, loss: float) -> bool:
         losses = self._losses
@@ -125,7 +148,7 @@ class Spike(Rule):
             least = max(least, 2 * losses.start - usual)
         elif rise >= 1 and loss >= losses.start > highest:
             least, deviations = 0, deviations * 0.6  # no better than the model was at first
-        if rise < max(least, 1.5 * (highest - usual)):
+        if rise < max(least, losses.least_rise, 1.5 * (highest - usual)):
             return False
         if min(losses.recent) <= 0:
             return bool(rise >= deviations * noise_of(losses.recent))
@@ -133,13 +156,17 @@ class Spike(Rule):
         noise = noise_of(map(math.log, losses.recent))
         return bool(loss >= 20 * max(losses.recent) or math.log(loss / usual) >= deviations * noise)
 
-    def _jumps(self, step: Step) -> tuple[Memory, Memory] | None:
+    def _jumps(self, step: Step, weight: float) -> tuple[Memory, Memory] | None:
         """By key: the factor over the recent high, and whether that is a spike. None if none can be."""
         rows = step.rows(*(FORWARD_KINDS if step.is_skipped else FORWARD_KINDS + _GRADIENT_KINDS))
         seen = self._seen[rows.ids]
         self._seen[rows.ids], is_young = seen + (rows.rms > 0), seen < ENOUGH_STEPS
-        recent, long = self._rms.exceeded(rows, rows.rms, is_young)
-        peak_recent, peak_long = self._peak.exceeded(rows, rows.peak, is_young)
+        rms, peak = rows.rms, rows.peak
+        if weight > 1:
+            weights = np.where(np.isin(rows.ids, step.rows(*FORWARD_KINDS).ids), 1, weight)
+            rms, peak = rms / weights, peak / weights
+        recent, long = self._rms.exceeded(rows, rms, is_young)
+        peak_recent, peak_long = self._peak.exceeded(rows, peak, is_young)
         jump = np.fmax(recent, peak_recent / PEAK_ALLOWANCE)
         needed = self.options.factor
         if not (is_spike := (jump >= needed) & (seen >= FEW_STEPS)).any():

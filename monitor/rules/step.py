@@ -16,7 +16,7 @@ from monitor.stats.moments import Indices
 
 Mask = NDArray[np.bool_]
 HISTORY_STEPS = 31
-#: A set of optimizers that has not stepped together for this long is no longer the usual one.
+#: A set of optimizers, or a head, that has not been trained for this long is no longer the usual one.
 USUAL_STEPS = 100
 
 
@@ -129,6 +129,13 @@ class _Layout:
         self.codes = frame.key_table.kind_codes(frame.key_ids)
         self.parts: dict[tuple[tuple[str, ...], str], _Part] = {}
 
+    @cached_property
+    def head(self) -> str | None:
+        """The module that the loss was computed from, as backward reaches it first."""
+        flowing = self.key_ids[self.codes == self.key_table.code_of("activation_grad")]
+        names = (self.key_table.keys[each].name.partition(":")[0] for each in flowing)
+        return next((name for name in names if not name.endswith(ROOT)), None)
+
     def subject_ids(self, key_ids: Indices) -> Indices:
         if len(new := key_ids[self._of_keys[key_ids] < 0]):
             names = [self.key_table.keys[each].name.partition(":")[0] for each in new.tolist()]
@@ -213,8 +220,9 @@ class Step:
         self.subjects = layout.subjects
         self.is_skipped = bool(frame.scalars.get("overview/skipped"))
         self.past = past
-        #: None if other optimizers stepped than usual, as in a GAN, since the sum then has other terms.
-        self.comparable_loss = frame.scalars.get("overview/loss") if past.has_usual_optimizers(frame) else None
+        is_usual = past.has_usual_optimizers(frame) & (layout.head is None or past.heads.has(layout.head, frame.step))
+        #: None if the loss has other terms than usual: other optimizers stepped, as in a GAN, or it is another task's.
+        self.comparable_loss = frame.scalars.get("overview/loss") if is_usual else None
         self._layout = layout
         self._rows: dict[tuple[tuple[str, ...], str], Rows] = {}
 
@@ -255,13 +263,25 @@ class Step:
         self._rows.clear()
 
 
+class _Usual:
+    """The first of several things that take turns, for as long as it keeps coming."""
+
+    def __init__(self) -> None:
+        self._value: object = None
+        self._seen_at = -USUAL_STEPS - 1
+
+    def has(self, value: object, step: int) -> bool:
+        if value == self._value or step > self._seen_at + USUAL_STEPS:
+            self._value, self._seen_at = value, step
+        return value == self._value
+
+
 class Past:
     """Makes each `Step`, and remembers how large the last steps' activations were."""
 
     def __init__(self) -> None:
         self._subjects, self._of_keys = Subjects(), Memory(-1)
-        #: Which optimizers usually stay idle, and the last step in which just those did.
-        self._usual: tuple[float, int] | None = None
+        self._idle_optimizers, self.heads = _Usual(), _Usual()
         self._layouts: dict[bool, _Layout] = {}
         self._activations: deque[tuple[int, Indices, Column]] = deque(maxlen=HISTORY_STEPS)
 
@@ -273,10 +293,7 @@ class Past:
         return Step(frame, layout, self)
 
     def has_usual_optimizers(self, frame: Frame) -> bool:
-        idle = frame.signals.get("idle_optimizers", 0.0)
-        if self._usual is None or idle == self._usual[0] or frame.step > self._usual[1] + USUAL_STEPS:
-            self._usual = idle, frame.step
-        return idle == self._usual[0]
+        return self._idle_optimizers.has(frame.signals.get("idle_optimizers", 0.0), frame.step)
 
     def end(self, step: Step) -> None:
         if len(rows := step.rows("activation")):
