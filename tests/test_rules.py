@@ -359,6 +359,26 @@ def test_one_parameters_gradient_that_jumps_is_a_spike(trained, name):
     assert place(trained("gpt", plant, 30, 33)) == ("spike", name, 30)
 
 
+@pytest.mark.parametrize("name", ["1.first", "1.first.weight"])
+def test_a_gradient_that_jumps_is_a_spike_however_small_it_is(record, name):
+    """As behind LayerScale, or in attention's queries early in training."""
+    model = layered(lambda self, x: self.side(self.second(x)) + 1e-4 * self.first(x))
+    recording = record(model, optimizer := sgd(model))
+
+    def raise_gradient(tensor):
+        tensor.register_hook(lambda gradient: 100 * gradient)
+
+    for step in range(13):
+        if step == 12 and name == "1.first":
+            model[1].first.register_forward_hook(lambda module, args, output: raise_gradient(output))
+        elif step == 12:
+            raise_gradient(model[1].first.weight)
+        optimizer.zero_grad()
+        (model(torch.randn(256, 6)) - 10).square().mean().mul(1e-3).backward()
+        optimizer.step()
+    assert place(recording.run) == ("spike", name, 12)
+
+
 @pytest.mark.parametrize(("chosen", "factor"), [(slice(None), 1e-3), (slice(2, 3), 0.025)])
 def test_gradients_that_come_back_after_a_quiet_time_leave_the_moment_stale(trained, chosen, factor):
     def prepare(recipe):

@@ -17,6 +17,7 @@ from monitor.rules.base import LOSS, NUMERICAL_FAULTS, Factor, Finding, Rule, fi
 from monitor.rules.origins import FORWARD_KINDS, PHASES, WHAT, is_models_input, maker_in_backward
 from monitor.rules.step import Mask, Memory, Rows, Step
 from monitor.stats import Column
+from monitor.stats.moments import Indices
 
 _GRADIENT_KINDS = ("activation_grad", "grad_local", "grad", "grad_applied")
 #: Steps before a row is judged at all, and before it is judged by the plain factor.
@@ -29,6 +30,10 @@ MAX_RISE = 4
 PEAK_ALLOWANCE = 4
 #: Of `factor`: how much a gradient has to rise from one layer to the next, unless it has risen by the second in all.
 HOP, EXPLOSION = 2 / 3, 100
+#: Of `factor`, for a gradient that is steady and not large. One inside a healthy LSTM has risen 26-fold.
+LEAP = 1.5
+#: A gradient is steady if its last `ENOUGH_STEPS` sizes are within this factor of each other.
+STEADY = 5
 #: Fewer values than this are a loss or a gate, whose size varies freely.
 MIN_COUNT = 4
 #: Below this share of where it began, a loss is mostly near zero, and one hard example multiplies it.
@@ -118,6 +123,8 @@ class Spike(Rule):
         self._losses = LossHistory()
         self._rms, self._peak, self._seen = _Highs(), _Highs(), Memory()
         self._batch_sizes: deque[float] = deque(maxlen=9)
+        #: The ids and rms of the rows of this step, and of those before it.
+        self._sizes: deque[tuple[Indices, Column]] = deque(maxlen=ENOUGH_STEPS + 1)
 
     def check(self, step: Step) -> Iterator[Finding]:
         loss = math.nan if step.comparable_loss is None else step.comparable_loss
@@ -165,6 +172,7 @@ class Spike(Rule):
         if weight > 1:
             weights = np.where(np.isin(rows.ids, step.rows(*FORWARD_KINDS).ids), 1, weight)
             rms, peak = rms / weights, peak / weights
+        self._sizes.append((rows.ids, rms))
         recent, long = self._rms.exceeded(rows, rms, is_young)
         peak_recent, peak_long = self._peak.exceeded(rows, peak, is_young)
         jump = np.fmax(recent, peak_recent / PEAK_ALLOWANCE)
@@ -195,7 +203,7 @@ class Spike(Rule):
         has_other_ranks = len(step.rows("grad_local")) > 0
         for rows in filter(len, map(step.rows, _GRADIENT_KINDS)):
             own, kind = np.nan_to_num(sizes[rows.ids], posinf=1), rows.kind(0)
-            # A gradient that is only noise, or that comes back from nothing, jumps without being large.
+            # A gradient that is only noise, or that comes back from nothing, jumps without being large or steady.
             if kind == "activation_grad":
                 driven, is_large = before, rows.rms >= np.median(rows.rms)
             else:
@@ -209,7 +217,20 @@ class Spike(Rule):
             if kind != "activation_grad":
                 # One element that makes up much of the norm is no batch's doing.
                 is_abrupt |= (rows.peak >= rows.norm / 2) & (rows.moments.count >= 256) & (driven < 3)
-            spikes[rows.ids] = (spikes[rows.ids] > 0) & is_large & is_abrupt
+            has_leapt = own >= LEAP * factor * (driven if kind == "activation_grad" else 1)
+            is_telling = is_large | (has_leapt & self._were_steady(rows.ids))
+            spikes[rows.ids] = (spikes[rows.ids] > 0) & is_telling & is_abrupt
+
+    def _were_steady(self, ids: Indices) -> Mask:
+        """A layer may have been dropped from a few steps."""
+        history = np.full((ENOUGH_STEPS, len(ids)), np.nan)
+        for index, (known, rms) in enumerate(list(self._sizes)[:-1]):
+            sizes = Memory(np.nan)
+            sizes[known] = rms
+            history[index] = sizes[ids]
+        is_known = np.isfinite(history).sum(0) > ENOUGH_STEPS / 2
+        is_steady: Mask = is_known & (np.fmax.reduce(history) < STEADY * np.fmin.reduce(history))
+        return is_steady
 
     def _origin(self, step: Step, loss: float, has_jumped: bool, jumps: tuple[Memory, Memory] | None) -> Finding | None:
         factors, spikes = jumps or (Memory(), Memory())
