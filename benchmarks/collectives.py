@@ -22,7 +22,8 @@ from monitor import TrainerMon, open_run
 from monitor.torch_private import intercepted
 
 CALLS, STEPS, CALL_PAIRS, STACK_DEPTH = 1000, 5, 31, 40
-STEP_PAIRS = 120
+#: Half of them, and the warm-up, are within a monitor's first 100 steps.
+STEP_PAIRS = 190
 #: The options, whether the call is asynchronous, and the target in microseconds.
 CASES: dict[str, tuple[dict[str, Any], bool, float | None]] = {
     "synchronous": ({"log_only": True}, False, 30),

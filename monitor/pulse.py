@@ -11,6 +11,7 @@ import time
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from operator import attrgetter
 from types import FrameType
 
@@ -91,6 +92,10 @@ class Pulse:
                 return
             is_last = self._stopping.wait(BEAT_SECONDS)
 
+    @cached_property
+    def _process(self) -> dict[str, object]:
+        return {"host": socket.gethostname(), "pid": os.getpid(), "process_started": psutil.Process().create_time()}
+
     def _beat(self) -> Heartbeat:
         attempt, recorder, now = self._attempt, self._recorder, time.monotonic()
         groups = [list(calls) for calls in list(recorder.recent_collectives.values())]
@@ -123,9 +128,8 @@ class Pulse:
             for c in sorted(kept, key=attrgetter("order"))
         ]
         known = {"rank": attempt.rank, "world_size": attempt.world_size, "job": attempt.job, "step": recorder.step}
-        process = {"host": socket.gethostname(), "pid": os.getpid(), "process_started": psutil.Process().create_time()}
         state = {"idle_seconds": now - self._progress_at, "calls": calls, "was_terminated": self._was_terminated}
-        return Heartbeat.model_validate(known | process | details | state)
+        return Heartbeat.model_validate(known | self._process | details | state)
 
     def _place(self, frames: Sequence[tuple[FrameType, int]]) -> dict[str, object]:
         """`frames` are outermost first."""

@@ -1,4 +1,4 @@
-"""The checksum of traces, against its definition in plain Python."""
+"""The checksums of traces and of replicas, against their definitions in plain Python."""
 
 import struct
 
@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from monitor.kernels import checksum, native
+from monitor.kernels import Kernels, checksum, native
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int16, torch.int8, torch.bool]
 
@@ -61,6 +61,22 @@ def test_threads_and_chunks_change_nothing(two_threads, monkeypatch, dtype):
     tensor = torch.randn(3, 301, 150, dtype=dtype).transpose(0, 1)[:, :, 1:]
     monkeypatch.setattr(checksum, "CHUNK", 400)
     assert checksum.in_c(tensor) == checksum.in_c(tensor.contiguous()) == by_torch(tensor) == by_definition(tensor)
+
+
+@settings(max_examples=40)
+@given(st.lists(views() | st.integers(1, 70_000).map(lambda size: torch.randn(size + 1)[1:]), min_size=1, max_size=3))
+def test_a_replicas_checksum_does_not_depend_on_the_kernel(two_threads, tensors):
+    """Else a rank without a C compiler would seem to have drifted."""
+    assert torch.equal(Kernels(0).checksums(tensors), Kernels(0, use_native=False).checksums(tensors))
+
+
+@pytest.mark.parametrize("size", [1, 127, 128, 129, 70_001])
+def test_the_c_kernel_sums_the_words_of_dense_float32_and_of_nothing_else(two_threads, size):
+    tensors = [torch.randn(size), torch.randn(3, size).T]
+    sums = [sum(each.view(torch.int32).flatten().tolist()) % 2**32 for each in tensors]
+    assert native.kernel.sum_words(tensors, 2) == struct.pack("2I", *sums)
+    for other in (torch.ones(4).double(), torch.ones(8)[::2], torch.ones(1).expand(4), torch.ones(4, device="meta")):
+        assert native.kernel.sum_words([*tensors, other], 2) is None
 
 
 def test_no_two_orders_of_one_hot_rows_and_no_two_flipped_signs_collide():

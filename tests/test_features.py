@@ -179,7 +179,7 @@ def test_any_one_flipped_bit_changes_the_checksums_and_is_located(dtype, sizes, 
     tensors = [data(index, size).to(dtype) for index, size in enumerate(sizes)]
 
     def signals():
-        sums = Kernels.checksums(tensors).tolist()
+        sums = Kernels(1e-8).checksums(tensors).tolist()
         return [
             sum(a * b for a, b in zip(row, sums, strict=True)) % checksums.PRIME
             for row in checksums.weights_of(len(sums))

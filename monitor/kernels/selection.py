@@ -86,10 +86,12 @@ class Kernels:
         with torch_private.unobserved():
             return reference.share(hits, count)
 
-    @staticmethod
-    def checksums(tensors: Sequence[Tensor]) -> Tensor:
+    def checksums(self, tensors: Sequence[Tensor]) -> Tensor:
         """One for each tensor, on the first one's device. Raises `Unmeasurable`."""
         with torch_private.unobserved():
+            is_native = self.is_native and tensors[0].is_cpu
+            if is_native and (words := native.kernel.sum_words(list(tensors), torch.get_num_threads())):
+                return torch.frombuffer(bytearray(words), dtype=torch.int32).long()
             sums = [reference.checksum(_only_piece(tensor)) for tensor in tensors]
             return torch.stack([each.to(sums[0].device, non_blocking=not sums[0].is_cpu) for each in sums])
 

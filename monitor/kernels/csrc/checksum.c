@@ -1,4 +1,7 @@
-/* The checksum that kernels/checksum.py defines. It walks a strided tensor in the order of its indices. */
+/* Two checksums. That of kernels/checksum.py walks a strided tensor in the order of its indices. That of
+ * kernels/reference.py is a plain sum of words, for comparing replicas at every step. */
+#include <string.h>
+
 #include "moments.h"
 
 enum { PIECES = 64, GROUP = 1024 };
@@ -82,4 +85,52 @@ uint64_t checksum_of(const char *data, size_t width, Dim *dims, int ndim, Settin
     for (int piece = 0; piece < PIECES; piece++)
         sum += job.sums[piece];
     return sum;
+}
+
+/* In several streams, for the reason given in summers.inc. */
+static uint32_t sum_of_words(const char *data, int64_t count)
+{
+    typedef uint32_t Words __attribute__((vector_size(16)));
+    enum { STREAMS = 8, LINE = 64, AHEAD = 512 };
+    const int64_t length = 4 * count / (STREAMS * LINE) * LINE;
+    Words lanes = {0}, words;
+    for (int64_t offset = 0; offset < length; offset += LINE) {
+        for (int stream = 0; stream < STREAMS; stream++) {
+            const char *const line = data + stream * length + offset;
+            __builtin_prefetch((const void *)((uintptr_t)line + AHEAD));
+            for (const char *at = line; at < line + LINE; at += sizeof words) {
+                memcpy(&words, at, sizeof words);
+                lanes += words;
+            }
+        }
+    }
+    uint32_t sum = lanes[0] + lanes[1] + lanes[2] + lanes[3], word;
+    for (int64_t offset = STREAMS * length; offset < 4 * count; offset += 4) {
+        memcpy(&word, data + offset, 4);
+        sum += word;
+    }
+    return sum;
+}
+
+typedef struct {
+    const Span *spans;
+    uint32_t *sums;
+} SumJob;
+
+static void sum_range(void *context, size_t first, size_t end)
+{
+    const SumJob *job = context;
+    for (size_t i = first; i < end; i++)
+        job->sums[i] = sum_of_words(job->spans[i].data, job->spans[i].count);
+}
+
+int sum_spans(const Span *spans, const int64_t *offsets, size_t count, int threads, uint32_t *sums)
+{
+    for (const Span *span = spans; span < spans + count; span++) {
+        if (span->dtype != FLOAT32 || span->ndim > 1 || span->dims[0].stride != 1 || span->repeats != 1)
+            return 0;
+    }
+    SumJob job = {spans, sums};
+    share_out(sum_range, &job, offsets, count, threads);
+    return 1;
 }

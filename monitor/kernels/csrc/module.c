@@ -158,6 +158,28 @@ static PyObject *checksum(PyObject *self, PyObject *args)
     return PyLong_FromUnsignedLongLong(sum);
 }
 
+static PyObject *sum_words(PyObject *self, PyObject *args)
+{
+    PyObject *list;
+    int threads;
+    Batch batch;
+    if (!PyArg_ParseTuple(args, "Oi", &list, &threads) || read_batch(list, 0, &batch) < 0)
+        return NULL;
+    PyObject *result = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(batch.count * sizeof(uint32_t)));
+    int is_summed = 0;
+    if (result && !PyList_Size(batch.others)) {
+        uint32_t *sums = (uint32_t *)PyBytes_AsString(result);
+        PyThreadState *state = begin_work(batch.offsets[batch.count]);
+        is_summed = sum_spans(batch.spans, batch.offsets, batch.count, threads, sums);
+        end_work(state);
+    }
+    free_batch(&batch);
+    if (!result || is_summed)
+        return result;
+    Py_DECREF(result);
+    Py_RETURN_NONE;
+}
+
 static PyObject *instruction_sets(PyObject *self, PyObject *unused)
 {
     PyObject *names = PyList_New(0);
@@ -205,6 +227,8 @@ static PyMethodDef METHODS[] = {
      "measure_change(tensors, limit, copy, eps, threads): a row for each one's change since the copy."},
     {"checksum", checksum, METH_VARARGS,
      "checksum(address, width, sizes, strides, threads): of the bits of all elements, in the order of their indices."},
+    {"sum_words", sum_words, METH_VARARGS,
+     "sum_words(tensors, threads): the bits of each, summed as int32. None unless all are dense float32."},
     {"describe_with", describe_with, METH_VARARGS,
      "describe_with(span_of, Tensor, Parameter, exchange): how to read tensors; true if through DLPack."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "Those that this processor has, best first."},

@@ -90,6 +90,8 @@ void measure_changes(const Span *spans, const int64_t *offsets, size_t count, co
 /* checksum.c. Unlike a span's, the dimensions are in the order of the indices. They need room for one more. */
 void prepare_checksums(void);
 uint64_t checksum_of(const char *data, size_t width, Dim *dims, int ndim, Settings settings);
+/* Returns 0 unless each span is float32 that fills its memory. */
+int sum_spans(const Span *spans, const int64_t *offsets, size_t count, int threads, uint32_t *sums);
 
 /* threads.c */
 typedef void (*RangeWorker)(void *context, size_t first, size_t end);
