@@ -30,7 +30,9 @@ class _Patience(base.Options):
 
 
 def _stack_of(beat: Heartbeat) -> list[str]:
-    return [f"the stack of rank {beat.rank}:", *(f"  {frame}" for frame in beat.stack[-8:])] if beat.stack else []
+    """The outer frames tell an evaluation from training, and the inner ones where it stands."""
+    frames = beat.stack if len(beat.stack) <= 13 else [*beat.stack[:4], "...", *beat.stack[-8:]]
+    return [f"the stack of rank {beat.rank}:", *(f"  {frame}" for frame in frames)] if frames else []
 
 
 @rule

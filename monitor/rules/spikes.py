@@ -32,6 +32,8 @@ PEAK_ALLOWANCE = 4
 HOP, EXPLOSION = 2 / 3, 100
 #: Of `factor`, for a gradient that is steady and not large. One inside a healthy LSTM has risen 26-fold.
 LEAP = 1.5
+#: A parameter's gradient that rises so many times, and is still not large, has come back from next to nothing.
+RETURN = 200
 #: A gradient is steady if its last `ENOUGH_STEPS` sizes are within this factor of each other.
 STEADY = 5
 #: Fewer values than this are a loss or a gate, whose size varies freely.
@@ -122,6 +124,7 @@ class Spike(Rule):
         super().__init__(options)
         self._losses = LossHistory()
         self._rms, self._peak, self._seen = _Highs(), _Highs(), Memory()
+        self._has_returned = Memory()
         self._batch_sizes: deque[float] = deque(maxlen=9)
         #: The ids and rms of the rows of this step, and of those before it.
         self._sizes: deque[tuple[Indices, Column]] = deque(maxlen=ENOUGH_STEPS + 1)
@@ -219,6 +222,7 @@ class Spike(Rule):
                 is_abrupt |= (rows.peak >= rows.norm / 2) & (rows.moments.count >= 256) & (driven < 3)
             has_leapt = own >= LEAP * factor * (driven if kind == "activation_grad" else 1)
             is_telling = is_large | (has_leapt & self._were_steady(rows.ids))
+            self._has_returned[rows.ids] = ~is_large & (own >= RETURN)
             spikes[rows.ids] = (spikes[rows.ids] > 0) & is_telling & is_abrupt
 
     def _were_steady(self, ids: Indices) -> Mask:
@@ -276,9 +280,10 @@ class Spike(Rule):
         for kind in _GRADIENT_KINDS[1:]:
             rows, is_spike = spiking(kind)
             if is_spike.any():
-                finding = of_row(rows, int(np.where(is_spike, factors[rows.ids], 0).argmax()))
-                # That is no one layer's doing. If it has left Adam's moments stale, that says more.
-                return replace(finding, phase=Phase.UPDATE) if is_spike.mean() > 0.75 and len(rows) > 2 else finding
+                row = int(np.where(is_spike, factors[rows.ids], 0).argmax())
+                # If all layers' gradients, or one that has returned, have left Adam's moments stale, that says more.
+                says_less = (is_spike.mean() > 0.75 and len(rows) > 2) or self._has_returned[rows.ids][row]
+                return replace(of_row(rows, row), phase=Phase.UPDATE) if says_less else of_row(rows, row)
         return None
 
     def _loss_in_words(self, loss: float) -> str:
