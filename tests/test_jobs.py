@@ -279,7 +279,7 @@ def test_a_rank_that_outlasts_the_timeout_is_named_with_its_place_and_not_as_los
     assert torchrun(free_port)
     (found,) = open_run("run").alerts()
     assert (found.rule, found.severity, found.ranks, found.step) == ("long_pause", "error", (1,), 9)
-    assert re.match(r"rank 1 stayed busy at .* until, after \d+ seconds, rank 0 failed in", found.message)
+    assert re.match(r"rank 1 stayed busy at .* until, after [4-9] seconds, rank 0 failed in barrier", found.message)
     assert "Timed out" in found.evidence[0] and any(line.endswith(f"] {work}") for line in found.evidence)
 
 

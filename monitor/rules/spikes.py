@@ -15,7 +15,7 @@ from monitor.alerts import Phase
 from monitor.rules import base
 from monitor.rules.base import LOSS, NUMERICAL_FAULTS, Factor, Finding, Rule, figure, rule
 from monitor.rules.origins import FORWARD_KINDS, PHASES, WHAT, is_models_input, maker_in_backward
-from monitor.rules.step import Mask, Memory, Rows, Step
+from monitor.rules.step import Mask, Memory, Rows, Step, lined_up
 from monitor.stats import Column
 from monitor.stats.moments import Indices
 
@@ -227,11 +227,7 @@ class Spike(Rule):
 
     def _were_steady(self, ids: Indices) -> Mask:
         """A layer may have been dropped from a few steps."""
-        history = np.full((ENOUGH_STEPS, len(ids)), np.nan)
-        for index, (known, rms) in enumerate(list(self._sizes)[:-1]):
-            sizes = Memory(np.nan)
-            sizes[known] = rms
-            history[index] = sizes[ids]
+        history = lined_up(list(self._sizes)[:-1], ids)
         is_known = np.isfinite(history).sum(0) > ENOUGH_STEPS / 2
         is_steady: Mask = is_known & (np.fmax.reduce(history) < STEADY * np.fmin.reduce(history))
         return is_steady

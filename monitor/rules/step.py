@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -43,6 +43,16 @@ class Memory:
         added = np.full(2 * int(ids.max()) + 1 - len(self._values), self._initial)
         self._values = np.concatenate([self._values, added])
         return self._values
+
+
+def lined_up(history: Sequence[tuple[Indices, Column]], ids: Indices) -> Column:
+    """For each entry of ids and their values, a row of the values of `ids`. NaN where it has none."""
+    values = np.full((len(history), len(ids)), np.nan)
+    for index, (known, column) in enumerate(history):
+        memory = Memory(np.nan)
+        memory[known] = column
+        values[index] = memory[ids]
+    return values
 
 
 class Streaks:
@@ -302,11 +312,7 @@ class Past:
 
     def activations(self, ids: Indices) -> tuple[list[int], Column]:
         """The last measured steps before this one, and the rms of these rows in each. NaN where one had none."""
-        sizes = np.full((len(self._activations), len(ids)), np.nan)
-        for index, (_, known, rms) in enumerate(self._activations):
-            memory = Memory(np.nan)
-            memory[known] = rms
-            sizes[index] = memory[ids]
+        sizes = lined_up([(known, rms) for _, known, rms in self._activations], ids)
         return [number for number, _, _ in self._activations], sizes
 
     def growth(self, key_id: int, now: float | None = None) -> str | None:
