@@ -124,7 +124,7 @@ def test_counts_go_past_32_bits():
 
 
 def test_the_reference_reads_large_tensors_in_bounded_chunks(monkeypatch):
-    monkeypatch.setattr(reference, "CHUNK", 100)
+    monkeypatch.setattr(reference, "CPU_CHUNK", 100)
     tensor = torch.randn(7, 11, 13, 5).permute(2, 0, 3, 1)[1:]
     assert TORCH.measure(tensor)[:, 0].max() <= 100
     check(tensor)

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from monitor import torch_private
 from monitor.kernels import Value
+from monitor.kernels.reference import wide_dtype
 from monitor.loop import StepTracker
 from monitor.loop.holdings import Holding, window_of
 from monitor.loop.interception import guarded
@@ -56,9 +57,9 @@ class Zero(ManagedOptimizer):
     def _before_clipping(self, norm: Value, norm_scale: float = 1.0) -> None:
         if limit := self.original.clip_grad:
             with torch_private.unobserved():
-                divisor = ((torch.as_tensor(norm).double() / norm_scale + 1e-6) / limit).clamp(
-                    min=1
-                ) * self.loss_scale()
+                total = torch.as_tensor(norm)
+                unscaled = total.to(wide_dtype(total.device)) / norm_scale
+                divisor = ((unscaled + 1e-6) / limit).clamp(min=1) * self.loss_scale()
             self._steps.finalise_managed_gradients(self, divisor)
 
 

@@ -5,27 +5,38 @@ No result is read on the host, so nothing here waits for the device.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from monitor.stats.histograms import BINS, DROPPED_BITS
-from monitor.stats.moments import COUNTS
+from monitor.stats.moments import COLUMNS, COUNTS
 
 #: Elements widened at a time, which bounds the temporaries. Each chunk gives a row; rows merge later.
 CHUNK = 1 << 22
+#: On a CPU, the temporaries of this many stay in the cache from one operation to the next.
+CPU_CHUNK = 1 << 18
+#: Ascend, Apple's GPUs and some of Intel's have none.
+DEVICES_WITH_FLOAT64 = ("cpu", "cuda")
 
 
 def wide_dtype(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
+    return torch.float64 if device.type in DEVICES_WITH_FLOAT64 else torch.float32
 
 
 def measure(tensor: Tensor, eps: float, scale: float | Tensor = 1.0) -> Tensor:
     """The rows of moments of `tensor / scale`, on the tensor's device."""
     distinct, repeats = _without_expansion(tensor)
-    rows = torch.stack([_measure_chunk(chunk, eps, scale) for chunk in chunks(distinct)])
+    if isinstance(scale, Tensor):
+        scale = scale.to(tensor.device, wide_dtype(tensor.device))
+    parts = chunks(distinct, CPU_CHUNK if tensor.is_cpu else CHUNK)
+    rows = torch.stack([_measure_chunk(chunk, eps, scale) for chunk in parts])
+    if isinstance(scale, Tensor) or scale != 1:
+        rows[:, COUNTS.stop :].div_(scale)
     if repeats != 1:
         rows[:, COUNTS] *= repeats
     return rows
@@ -70,13 +81,13 @@ def _without_expansion(tensor: Tensor) -> tuple[Tensor, int]:
     return distinct, tensor.numel() // distinct.numel()
 
 
-def chunks(tensor: Tensor) -> Iterator[Tensor]:
-    if tensor.numel() <= CHUNK:
+def chunks(tensor: Tensor, limit: int = CHUNK) -> Iterator[Tensor]:
+    if tensor.numel() <= limit:
         yield tensor
         return
-    longest = max(range(tensor.dim()), key=tensor.size)
-    for part in tensor.chunk(math.ceil(tensor.numel() / CHUNK), longest):
-        yield from chunks(part)
+    first = next(dimension for dimension, size in enumerate(tensor.shape) if size > 1)
+    for part in tensor.split(max(limit * tensor.size(first) // tensor.numel(), 1), first):
+        yield from chunks(part, limit)
 
 
 def _widened(chunk: Tensor, scale: float | Tensor) -> Tensor:
@@ -86,30 +97,52 @@ def _widened(chunk: Tensor, scale: float | Tensor) -> Tensor:
     return values if scale == 1 else values / scale
 
 
+def _working_dtype(tensor: Tensor) -> torch.dtype:
+    """float32 wherever it holds each value exactly: it halves the traffic, and most GPUs are slow at float64."""
+    return torch.float32 if tensor.dtype == torch.float32 or tensor.itemsize < 4 else wide_dtype(tensor.device)
+
+
+@functools.lru_cache(maxsize=64)
+def _largest_below(limit: float, dtype: torch.dtype) -> float:
+    """`x <= this` in `dtype` is `x < limit` in float64, and always holds for 0."""
+    number = np.float32 if dtype == torch.float32 else np.float64
+    nearest = number(min(limit, torch.finfo(dtype).max))
+    return float(nearest if float(nearest) < limit else np.nextafter(nearest, number(0)))
+
+
 def _measure_chunk(chunk: Tensor, eps: float, scale: float | Tensor) -> Tensor:
-    # An empty tensor has no extremes, so it is measured as one NaN that is then not counted.
-    is_empty = chunk.numel() == 0
-    values = _widened(chunk.new_zeros(1) if is_empty else chunk, scale)
-    if is_empty:
-        values = values * math.nan
-    is_finite = values.isfinite()
-    finite = is_finite.sum().to(values.dtype)
-    count = torch.full_like(finite, values.numel())
-    nans = values.isnan().sum().to(values.dtype)
-    zeros = ((values.abs() < eps) | (values == 0)).sum().to(values.dtype)
-    low = torch.where(is_finite, values, math.inf).amin()
-    high = torch.where(is_finite, values, -math.inf).amax()
+    """The row of `chunk` itself, but with the zeros of `chunk / scale`."""
+    wide = wide_dtype(chunk.device)
+    if chunk.numel() == 0:
+        row = chunk.new_zeros(len(COLUMNS), dtype=wide)
+        row[COLUMNS.index("min")].fill_(math.inf)
+        row[COLUMNS.index("max")].fill_(-math.inf)
+        return row
+    values = chunk.reshape(-1).to(_working_dtype(chunk))
+    # Flags are kept as numbers, in the planes of one buffer. Summing or multiplying by booleans would copy them first.
+    planes = values.new_empty(4, len(values))
+    is_finite, is_nan, is_zero, offsets = planes.unbind()
+    low = torch.nan_to_num(values, math.inf, math.inf, math.inf, out=is_nan).amin()
+    high = torch.nan_to_num(values, -math.inf, -math.inf, -math.inf, out=is_finite).amax()
+    is_finite.eq_(is_nan)
+    torch.ne(values, values, out=is_nan)
+    torch.abs(values, out=is_zero)
+    if isinstance(scale, Tensor):
+        is_zero.le_(scale * _largest_below(eps, values.dtype))
+    else:
+        is_zero.le_(_largest_below(eps * scale, values.dtype))
 
-    # From the middle of the range, in units of half of it, nothing overflows or cancels.
-    middle = torch.where(low == high, low, low / 2 + high / 2).nan_to_num(nan=0.0)
-    unit = torch.maximum(high - middle, middle - low)
-    unit = torch.where(unit > 0, unit, 1.0)
-    offsets = torch.where(is_finite, (values - middle) / unit, 0.0)
-    offset = offsets.sum() / finite.clamp(min=1)
-    deviation = torch.linalg.vector_norm(torch.where(is_finite, offsets - offset, 0.0))
-    std = deviation / finite.clamp(min=1).sqrt() * unit
+    # From the point of the range that is nearest to 0, and in units of its reach, nothing overflows or cancels.
+    pivot = low.clamp(min=0).clamp_(max=high).nan_to_num_(neginf=0.0)
+    unit = torch.maximum(high - pivot, pivot - low).clamp_(min=torch.finfo(values.dtype).tiny)
+    torch.sub(values, pivot, out=offsets).div_(unit).nan_to_num_(0.0, 0.0, 0.0)
+    finite, nans, zeros, total = planes.sum(1).unbind()
+    divisor = finite.clamp(min=1)
+    offset = total / divisor
+    # `sum` adds in a tree. `vector_norm` and `dot` do not on a CPU, and lose digits.
+    deviation = offsets.addcmul_(is_finite, offset, value=-1).square_().sum().div_(divisor).sqrt_()
 
-    row = torch.stack([count, nans, count - finite - nans, zeros, low, high, middle + offset * unit, std])
-    if is_empty:
-        row[COUNTS] = 0
+    count = torch.full_like(finite, len(values))
+    row = torch.stack([count, nans, count - finite - nans, zeros, low, high, offset, deviation]).to(wide)
+    row[-2:].mul_(unit)[0].add_(pivot)
     return row

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from monitor import torch_private
 from monitor.kernels import streams
+from monitor.kernels.reference import wide_dtype
 from monitor.stats import Column
 
 
@@ -20,14 +21,16 @@ class Transfer:
     """Starts on the training thread, which does not wait. `wait` is for the writer thread."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        positions: dict[torch.device, list[int]] = defaultdict(list)
+        positions: dict[tuple[torch.device, bool], list[int]] = defaultdict(list)
         for position, tensor in enumerate(tensors):
-            positions[tensor.device].append(position)
+            # Joined with float32 results, a checksum would be rounded.
+            goes_apart = not tensor.is_floating_point() and wide_dtype(tensor.device) != torch.float64
+            positions[tensor.device, goes_apart].append(position)
         self._sizes = np.array([tensor.numel() for tensor in tensors])
         with torch_private.unobserved():
             self._copies = [
                 (device, group, *_start_copy([tensors[position] for position in group], device))
-                for device, group in positions.items()
+                for (device, _), group in positions.items()
             ]
 
     def has_arrived(self) -> bool:

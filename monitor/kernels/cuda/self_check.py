@@ -40,7 +40,7 @@ def checked_launcher(device: torch.device) -> Launcher:
         ours, theirs = cases(device), cases(values.device)
         found = [launcher.measure(span, _EPS, _SCALE) for span in _spans(ours)]
         found.append(launcher.measure_list(_spans(ours[:-1]), _EPS, _SCALE))
-        expected = [reference.measure(each, _EPS, _SCALE) for each in theirs + theirs[:-1]]
+        expected = [reference.measure(each.double(), _EPS, _SCALE) for each in theirs + theirs[:-1]]
 
         sample = launcher.sample(_spans(ours[:1]), _LIMIT)
         found.append(launcher.measure_changes(_spans(ours[1:2]), sample, _EPS))
