@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.util import find_spec
 
@@ -28,6 +29,12 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     import tests.frozen_imports  # noqa: F401
+
+
+@pytest.fixture(autouse=True, scope="module")
+def later_imports_frozen():
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,12 +1,15 @@
 """Runs a function on several real processes that are joined by gloo."""
 
+import ctypes
 import logging
 import multiprocessing
 import os
 import pickle
+import sys
 import tempfile
 import time
 import traceback
+from contextlib import contextmanager
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -86,3 +89,45 @@ def on_ranks(ranks, function, *args, joins=True, seconds=240):
     failures = [f"rank {rank}: {result}" for rank, (is_fine, result) in enumerate(outcomes) if not is_fine]
     assert not failures, "\n".join(failures)
     return [result for _, result in outcomes]
+
+
+def _script_main(path, cwd, environment):
+    os.chdir(cwd)
+    os.environ.update(environment)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    sys.argv = [path]
+    # These are the interpreter's own, so a traceback, the exit handlers and the status are as for `python path`.
+    has_raised = ctypes.pythonapi.PyRun_SimpleString(
+        f"import runpy; runpy.run_path({path!r}, None, '__main__')".encode()
+    )
+    ctypes.pythonapi.Py_Exit(abs(has_raised))
+
+
+@contextmanager
+def script_on_ranks(ranks, path, port):
+    """Yields the processes that run a script, as a launcher that leaves them alone would start them."""
+    shared = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": str(ranks),
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    processes = [
+        _CONTEXT.Process(target=_script_main, args=(path, Path.cwd(), shared | {"RANK": str(rank)}))
+        for rank in range(ranks)
+    ]
+    for process in processes:
+        process.start()
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def statuses(processes):
+    for process in processes:
+        process.join(120)
+        assert process.exitcode is not None, "the ranks hang"
+    return [process.exitcode for process in processes]

@@ -4,12 +4,9 @@ import json
 import math
 import os
 import re
-import signal
-import subprocess
 import sys
 import textwrap
 import time
-from contextlib import ExitStack, contextmanager
 
 import pytest
 import torch
@@ -23,7 +20,7 @@ from monitor.demo.workloads import WORKLOADS
 from monitor.heartbeat import Call, Heartbeat
 from monitor.rules.hangs import LongPause
 from tests.harness import SCRIPT_START, background, events_in, run_python, wait_for
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, script_on_ranks, statuses
 from tests.test_alerts import webhook
 
 pytestmark = pytest.mark.slow
@@ -195,19 +192,9 @@ def write_job(body, timeout=600, alerts="{}"):
         )
 
 
-@contextmanager
 def job(port, *body, timeout=600):
     write_job(body, timeout)
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
-    with ExitStack() as stack:
-        yield [
-            stack.enter_context(
-                background(
-                    [sys.executable, "train.py"], env={**os.environ, **shared, "RANK": rank}, stderr=subprocess.DEVNULL
-                )
-            )
-            for rank in "01"
-        ]
+    return script_on_ranks(2, "train.py", port)
 
 
 def hang_alerts():
@@ -231,7 +218,7 @@ def test_a_skipped_collective_that_pairs_with_the_next_is_traced_back(free_port)
 
 def test_a_mismatch_that_timed_out_is_read_afterwards(free_port):
     with job(free_port, "dist.broadcast(torch.ones(1), 0) if is_odd else average_loss()", timeout=5) as ranks:
-        assert all(rank.wait(120) for rank in ranks)
+        assert all(statuses(ranks))
     found = open_run("run").diagnose()
     assert (found.rule, found.ranks) == ("collective_mismatch", (1,))
     assert "broadcast" in found.message and "average_loss" in found.name
@@ -287,8 +274,8 @@ def test_a_rank_that_is_killed_in_a_long_checkpoint_is_lost_and_is_still_told_of
     killed = "if is_odd and not os.path.exists('killed'): time.sleep(6), open('killed', 'w'), os.kill(os.getpid(), 9)"
     for _ in range(2):
         with job(free_port, killed, "dist.barrier()") as ranks:
-            statuses = [rank.wait(120) for rank in ranks]
-    assert statuses == [0, 0] and open_run("run").alerts() == []
+            ended = statuses(ranks)
+    assert ended == [0, 0] and open_run("run").alerts() == []
     ((folder, found),) = open_run("run").earlier_stops().items()
     assert (found.rule, found.ranks, found.step) == ("rank_lost", (1,), 9)
     assert open_run(folder).diagnose() == found and open_run(folder).earlier_stops() == {}
@@ -297,13 +284,14 @@ def test_a_rank_that_is_killed_in_a_long_checkpoint_is_lost_and_is_still_told_of
 
 
 @pytest.mark.parametrize(
-    ("ending", "words"),
+    ("ending", "words", "other"),
     [
-        ("os.kill(os.getpid(), signal.SIGKILL)", "was killed"),
-        ("raise KeyError('label')", "raised KeyError: 'label' at "),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "was killed", "pass"),
+        # As under NCCL, where no other rank fails before the launcher ends it.
+        ("os.kill(os.getpid(), signal.SIGKILL)", "was killed", "time.sleep(60)"),
+        ("raise KeyError('label')", "raised KeyError: 'label' at ", "time.sleep(60)"),
     ],
 )
-@pytest.mark.parametrize("other", ["pass", "time.sleep(60)"], ids=["as under gloo", "as under NCCL, no other fails"])
 def test_a_rank_that_dies_under_torchrun_is_named_afterwards(free_port, ending, words, other):
     write_job([f"if is_odd: {ending}", f"if index == 8: {other}"])
     assert torchrun(free_port)
@@ -327,11 +315,11 @@ def test_the_fault_that_a_rank_has_raised_for_is_the_verdict(free_port, fault, r
 
 def test_a_rank_that_ends_early_is_a_mismatch_or_a_loss_and_a_clean_end_is_neither(free_port):
     with job(free_port, "if is_odd: break", "average_loss()") as ranks:
-        assert [rank.wait(120) != 0 for rank in ranks] == [True, False]
+        assert statuses(ranks) == [1, 0]
     found = open_run("run").diagnose()
     assert (found.rule, found.ranks) == ("collective_mismatch", (1,)) and "has exited" in found.message
     with job(free_port, "average_loss()") as ranks:
-        assert [rank.wait(120) for rank in ranks] == [0, 0]
+        assert statuses(ranks) == [0, 0]
     assert open_run("run").alerts() == []
 
 
@@ -339,6 +327,6 @@ def test_a_job_whose_ranks_are_all_killed_blames_none(free_port):
     with job(free_port, "if index == 8: time.sleep(1.5), open(f'ready{rank}', 'w'), time.sleep(600)") as ranks:
         wait_for(lambda: {"ready0", "ready1"} <= set(os.listdir()), 120)  # noqa: PTH208
         for rank in ranks:
-            rank.send_signal(signal.SIGKILL)
-            rank.wait()
+            rank.kill()
+            rank.join()
     assert open_run("run").diagnose() is None

@@ -1,5 +1,6 @@
 """Runs the tests of the C code again on other builds of it."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -12,16 +13,20 @@ from tests.harness import REPOSITORY, run_python
 
 pytestmark = pytest.mark.slow
 
-KERNEL = "monitor.kernels._moments"
-TESTS = {KERNEL: ["test_kernels.py", "test_checksum.py"], "monitor.loop._hooks": ["test_shortcuts.py"]}
-RUN_ON_BUILD = """
-import importlib.util, sys, pytest
-name, library, *arguments = sys.argv[1:]
-sys.modules[name] = importlib.util.module_from_spec(importlib.util.spec_from_file_location(name, library))
+KERNEL, HOOKS = "monitor.kernels._moments", "monitor.loop._hooks"
+TESTS = {KERNEL: ["test_kernels.py", "test_checksum.py"], HOOKS: ["test_shortcuts.py"]}
+RUN_ON_BUILDS = """
+import gc, importlib.util, json, sys
+gc.disable()
+import pytest
+libraries = json.loads(sys.argv[1])
+for name, library in libraries.items():
+    sys.modules[name] = importlib.util.module_from_spec(importlib.util.spec_from_file_location(name, library))
 from monitor.kernels import native
 from monitor.loop import shortcuts
-assert library in (native.kernel.__file__, shortcuts._hooks.__file__)
-sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", *arguments]))
+assert set(libraries.values()) <= {native.kernel.__file__, shortcuts._hooks.__file__}
+gc.enable()
+sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", *sys.argv[2:]]))
 """
 
 
@@ -33,17 +38,18 @@ def compile_library(sources, flags, output):
     return str(output)
 
 
-def run_tests(module, library, *arguments, **environment):
-    files = [str(REPOSITORY / "tests" / name) for name in TESTS[module]]
-    command = [sys.executable, "-c", RUN_ON_BUILD, module, library, *files, *arguments]
+def run_tests(libraries, *arguments, **environment):
+    files = [str(REPOSITORY / "tests" / name) for module in libraries for name in TESTS[module]]
+    command = [sys.executable, "-c", RUN_ON_BUILDS, json.dumps(libraries), *files, *arguments]
     assert " passed" in run_python(command, env=os.environ | environment).stdout
 
 
-@pytest.mark.parametrize("module", TESTS)
-def test_the_c_code_is_clean_under_address_and_undefined_behaviour_sanitizers(tmp_path, module):
+def test_the_c_code_is_clean_under_address_and_undefined_behaviour_sanitizers(tmp_path):
     flags = ["-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    *package, name = module.split(".")
-    library = compile_library(REPOSITORY.joinpath(*package, "csrc"), flags, tmp_path / f"{name}.so")
+    libraries = {}
+    for module in TESTS:
+        *package, name = module.split(".")
+        libraries[module] = compile_library(REPOSITORY.joinpath(*package, "csrc"), flags, tmp_path / f"{name}.so")
     # libstdc++ must be there when the sanitizer starts, or torch's first C++ exception aborts.
     runtimes = [
         run_python(["gcc", f"-print-file-name={name}"]).stdout.strip() for name in ("libasan.so", "libstdc++.so.6")
@@ -53,7 +59,7 @@ def test_the_c_code_is_clean_under_address_and_undefined_behaviour_sanitizers(tm
     environment = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": options, "PYTHONMALLOC": "malloc"}
     # All instruction sets widen integers with the same code.
     left_out = "real_models or compiled_autograd or avx and (torch.int or torch.uint or torch.bool)"
-    run_tests(module, library, "-s", "-k", f"not ({left_out})", **environment)
+    run_tests(libraries, "-s", "-k", f"not ({left_out})", **environment)
 
 
 def test_the_loops_are_right_at_the_width_of_avx512_on_any_processor(tmp_path):
@@ -61,4 +67,4 @@ def test_the_loops_are_right_at_the_width_of_avx512_on_any_processor(tmp_path):
     portable = sources / "isa_portable.c"
     assert "#define WIDTH 16" in portable.read_text()
     portable.write_text(portable.read_text().replace("#define WIDTH 16", "#define WIDTH 64"))
-    run_tests(KERNEL, compile_library(sources, [], tmp_path / "_moments.so"), "-k", "portable and float")
+    run_tests({KERNEL: compile_library(sources, [], tmp_path / "_moments.so")}, "-k", "portable and float")
