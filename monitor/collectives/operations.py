@@ -88,6 +88,7 @@ class Group:
             # Made from the class itself, so torch.distributed does not know it.
             self.label, self.ranks = "unregistered", range(group.size())
         self.members = format_ranges(self.ranks)
+        self.is_whole_job = dist.is_initialized() and len(self.ranks) == dist.get_world_size()
         self.own_index = group.rank()
         #: One for collectives, on which all members agree, and one for this rank's point-to-point calls.
         self.counters = count(), count()

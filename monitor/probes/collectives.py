@@ -70,6 +70,8 @@ class StepLedger(Ledger):
         if self._reductions.is_alert:
             self._reductions.notice(flight)
         recorder = self._recorder
+        recorder.collectives += 1
+        recorder.partial_collectives += flight.operation.is_p2p or not flight.group.is_whole_job
         recorder.backward_collectives += IN_FLIGHT.backward_thread is not None
         record = self.record_of(flight, caller) if self._schedule.due else None
         recorder.recent_collectives[flight.group.label].append(record or self.stand_in_for(flight))

@@ -7,16 +7,21 @@ from time import perf_counter
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch.optim import Optimizer
 
 from monitor.config import Config
 from monitor.kernels import Stretch, Value, clock, streams
 from monitor.loop import Backward, Target
+from monitor.loop.ranks import has_process_group
 from monitor.recording import Recorder
+from monitor.recording.signals import SIGNAL
 
 
 class _Moment(NamedTuple):
     on_host: float
+    collectives: int
+    partial_collectives: int
     device: int | None = None
     event: torch.cuda.Event | None = None
 
@@ -32,6 +37,7 @@ class TimingProbe:
     def __init__(self, config: Config) -> None:
         self._has_forward = False
         self._has_backward = False
+        self._has_optimizer_collectives = False
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
         self._recorder, self._target = recorder, target
@@ -46,14 +52,30 @@ class TimingProbe:
 
     def _now(self, on_host: float | None = None) -> _Moment:
         on_host = on_host or perf_counter()
+        counts = self._recorder.collectives, self._recorder.partial_collectives
         if (device := self._target.cuda_device) is None or streams.is_capturing():
-            return _Moment(on_host)
-        return _Moment(on_host, device, clock.mark(device))
+            return _Moment(on_host, *counts)
+        return _Moment(on_host, *counts, device, clock.mark(device))
 
     def _lap(self, phase: str | None, now: _Moment) -> None:
         if phase is not None:
-            self._recorder.rows.add_seconds(f"overview/{phase}_seconds", self._mark.until(now))
+            self._recorder.rows.add_seconds(f"overview/{phase}_seconds", seconds := self._mark.until(now))
+            if phase == "optimizer" and now.collectives != self._mark.collectives:
+                self._has_optimizer_collectives = True
+            if now.collectives and self._is_own_time(phase, now):
+                self._recorder.rows.add_seconds(f"{SIGNAL}alone_in_{phase}", seconds)
         self._mark = now
+
+    def _is_own_time(self, phase: str, now: _Moment) -> bool:
+        """Whether a rank that took longer than others over this stretch has itself to blame."""
+        if now.collectives == self._mark.collectives:
+            return True
+        # Many loops average a metric between steps. All who wait there are level, so none stands out. But one of two
+        # would, if the other has lost that time in an optimizer whose time is left out.
+        is_among_all = phase == "data_wait" and now.partial_collectives == self._mark.partial_collectives
+        return is_among_all and not (
+            self._has_optimizer_collectives and has_process_group() and dist.get_world_size() == 2
+        )
 
     def _before_wrapper(self) -> None:
         self._entered_at = self._now()

@@ -54,7 +54,8 @@ class Recorder:
         self.inspectors: list[Callable[[Rows, int, Tensor, Value], None]] = []
         #: This rank's last collectives in each group, recorded or not, for its heartbeat.
         self.recent_collectives: dict[str, deque[Collective]] = defaultdict(partial(deque, maxlen=RECENT_COLLECTIVES))
-        self.backward_collectives = 0
+        #: Counts since attaching: of all collectives, of those in backward, and of those among only some ranks.
+        self.collectives = self.backward_collectives = self.partial_collectives = 0
         self.collective_order = itertools.count()
         #: Called once a step has ended, from where an exception reaches the script.
         self.between_steps: Callable[[], None] = lambda: None

@@ -13,6 +13,7 @@ from monitor.rules import (
     spikes,
     thresholds,
     updates,
+    waiting,
 )
 from monitor.rules.base import RULES, Finding, Options, Rule, rule
 from monitor.rules.causes import Diagnosis, diagnose, in_order
@@ -32,6 +33,7 @@ FAMILIES = (
     spikes,
     thresholds,
     updates,
+    waiting,
 )
 
 __all__ = ["RULES", "Diagnosis", "Finding", "Judge", "Options", "Rule", "diagnose", "in_order", "rule"]

@@ -1,19 +1,16 @@
-"""Memory that grows or runs out, and time that goes into waiting."""
+"""Memory that grows or runs out."""
 
 from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import product
-from statistics import median
 
 import numpy as np
 
 from monitor.alerts import Phase
 from monitor.rules import base
-from monitor.rules.base import Finding, Fraction, Positive, Rule, Steps, figure, rule
-from monitor.rules.job import JobSteps, RecentHits
+from monitor.rules.base import Finding, Positive, Rule, rule
 from monitor.rules.step import Step
 from monitor.sizes import CATEGORIES, size_in_words
 
@@ -157,95 +154,3 @@ class OutOfMemory(Rule):
                 advice=f"{_TO_SAVE.get(largest, _TO_SAVE['weights'])} `trainermon memory` tells what would fit.",
                 severity="warning" if went_on else None,
             )
-
-
-@rule
-class InputStall(Rule):
-    class Options(base.Options):
-        share: Fraction = 0.5
-        """Of a step's time."""
-        seconds: Positive = 0.01
-        """The least wait in a step that counts."""
-        steps: Steps = 12
-        """In how many of the last steps, of a quarter more than this."""
-
-    advice = (
-        "Give the DataLoader more workers and prefetching, move preprocessing out of the loop, or check the storage. "
-        "Anything else that the loop does between steps counts as waiting too."
-    )
-    urgency = 3
-
-    def __init__(self, options: Options) -> None:
-        super().__init__(options)
-        self._recent: deque[tuple[int, float, float, bool]] = deque(maxlen=options.steps + options.steps // 4)
-        self._least = np.inf
-
-    def check(self, step: Step) -> Iterator[Finding]:
-        wait, seconds = step.scalars.get("overview/data_wait_seconds"), step.scalars.get("overview/step_seconds")
-        if wait is None or not seconds:
-            return
-        wait -= step.signals.get("blocked_between_passes", 0.0)  # that is a wait for other ranks
-        is_stalled = wait >= max(self.options.seconds, self.options.share * seconds)
-        if step.subjects.fact_of("asynchronous"):
-            # The host also waits here for the device, in `loss.item()`. Only a step that has slowed down tells.
-            self._least = min(self._least * 1.0001, median([seconds, *(each[2] for each in self._recent)]))
-            is_stalled &= seconds - self._least >= self.options.share * seconds
-        self._recent.append((step.number, wait, seconds, is_stalled))
-        if is_stalled and len(stalled := [each for each in self._recent if each[3]]) >= self.options.steps:
-            wait, seconds = (median(each[column] for each in stalled) for column in (1, 2))
-            message = (
-                f"the input pipeline is the bottleneck: each step waits {figure(1000 * wait)} ms before its forward "
-                f"pass, {wait / seconds:.0%} of its time."
-            )
-            yield Finding(message, "scalar", "overview/data_wait_seconds", stalled[0][0])
-
-
-@rule
-class Straggler(Rule):
-    class Options(base.Options):
-        share: Fraction = 0.4
-        """Of a step's time, that the other ranks lose to it. A third of it counts if it lasts ten times as long."""
-        seconds: Positive = 0.01
-        """The least loss in a step that counts."""
-        steps: Steps = 24
-        """In how many of the last steps, of a twelfth more than this."""
-
-    advice = (
-        "Compare that rank's data_wait, forward, backward and optimizer seconds with the others'. Check its host for "
-        "throttling, other processes and slow storage, and the script for work that only this rank does."
-    )
-    explains = frozenset({"input_stall"})
-    urgency = 3
-
-    def __init__(self, options: Options) -> None:
-        super().__init__(options)
-        window = options.steps + options.steps // 12
-        self._tests = [(options.share, options.steps, RecentHits(window))]
-        self._tests.append((options.share / 3, 10 * options.steps, RecentHits(10 * window)))
-
-    def check_job(self, steps: JobSteps) -> Iterator[Finding]:
-        all_blocked, all_seconds = steps.signal("blocked_seconds"), steps.signal("step_seconds")
-        for columns, (share, needed, recent) in product(steps.peers(), self._tests):
-            blocked, ranks = all_blocked[:, columns], steps.ranks[columns]
-            # The ranks' steps end at different moments, so the time outside collectives is steadier than that inside.
-            busy, step_seconds = all_seconds[:, columns] - blocked, np.median(all_seconds[:, columns], axis=1)
-            usual = np.sort(busy, axis=1)[:, [(len(columns) - 1) // 2]]
-            least = np.maximum(self.options.seconds, share * step_seconds)[:, None]
-            is_slow = (busy - usual >= least) & (busy == busy.max(axis=1, keepdims=True))
-            is_slow &= np.sort(blocked, axis=1)[:, [len(columns) // 2]] - blocked >= least / 2
-            hits = recent.first_with(tuple(ranks.tolist()), steps.steps, is_slow, needed)
-            for column, (row, since, last) in hits.items():
-                lost = busy[row, column] - usual[row, 0]
-                message = (
-                    f"rank {ranks[column]} is slow: it takes {figure(1000 * lost)} ms a step longer than the others, "
-                    f"which wait for it for {min(lost / step_seconds[row], 1):.0%} of their time."
-                )
-                waits = f"{figure(1000 * blocked[row, column])} ms, and another {figure(1000 * blocked[row].max())} ms"
-                yield Finding(
-                    message,
-                    since=since,
-                    evidence=[f"in this step's collectives it waited {waits}"],
-                    step=int(steps.steps[row]),
-                    last_step=last,
-                    ranks=[ranks[column]],
-                )

@@ -1,0 +1,148 @@
+"""Time that goes into waiting, for data or for a slow rank."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from statistics import median
+
+import numpy as np
+
+from monitor.rules import base
+from monitor.rules.base import Finding, Fraction, Positive, Rule, Steps, figure, rule
+from monitor.rules.job import JobSteps, RecentHits
+from monitor.rules.step import Mask, Step
+from monitor.stats import Column
+
+_PHASES = {
+    "data_wait": "waiting for its data",
+    "forward": "its forward pass",
+    "backward": "its backward pass",
+    "optimizer": "its optimizer",
+}
+
+
+@rule
+class InputStall(Rule):
+    class Options(base.Options):
+        share: Fraction = 0.5
+        """Of a step's time."""
+        seconds: Positive = 0.01
+        """The least wait in a step that counts."""
+        steps: Steps = 12
+        """In how many of the last steps, of a quarter more than this."""
+
+    advice = (
+        "Give the DataLoader more workers and prefetching, move preprocessing out of the loop, or check the storage. "
+        "Anything else that the loop does between steps counts as waiting too."
+    )
+    urgency = 3
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._recent: deque[tuple[int, float, float, bool]] = deque(maxlen=options.steps + options.steps // 4)
+        self._least = np.inf
+
+    def check(self, step: Step) -> Iterator[Finding]:
+        wait, seconds = step.scalars.get("overview/data_wait_seconds"), step.scalars.get("overview/step_seconds")
+        if wait is None or not seconds:
+            return
+        wait -= step.signals.get("blocked_between_passes", 0.0)  # that is a wait for other ranks
+        is_stalled = wait >= max(self.options.seconds, self.options.share * seconds)
+        if step.subjects.fact_of("asynchronous"):
+            # The host also waits here for the device, in `loss.item()`. Only a step that has slowed down tells.
+            self._least = min(self._least * 1.0001, median([seconds, *(each[2] for each in self._recent)]))
+            is_stalled &= seconds - self._least >= self.options.share * seconds
+        self._recent.append((step.number, wait, seconds, is_stalled))
+        if is_stalled and len(stalled := [each for each in self._recent if each[3]]) >= self.options.steps:
+            wait, seconds = (median(each[column] for each in stalled) for column in (1, 2))
+            message = (
+                f"the input pipeline is the bottleneck: each step waits {figure(1000 * wait)} ms before its forward "
+                f"pass, {wait / seconds:.0%} of its time."
+            )
+            yield Finding(message, "scalar", "overview/data_wait_seconds", stalled[0][0])
+
+
+@rule
+class Straggler(Rule):
+    class Options(base.Options):
+        share: Fraction = 0.4
+        """Of a step's time, that the other ranks lose to it. A third of it counts if it lasts ten times as long."""
+        seconds: Positive = 0.01
+        """The least loss in a step that counts."""
+        steps: Steps = 24
+        """In how many of the last steps, of a twelfth more than this."""
+
+    advice = (
+        "Compare that rank's data_wait, forward, backward and optimizer seconds with the others'. Check its host for "
+        "throttling, other processes and slow storage, and the script for work that only this rank does."
+    )
+    explains = frozenset({"input_stall"})
+    urgency = 3
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        window = options.steps + options.steps // 12
+        self._tests = [(options.share, options.steps, RecentHits(window))]
+        self._tests.append((options.share / 3, 10 * options.steps, RecentHits(10 * window)))
+
+    def check_job(self, steps: JobSteps) -> Iterator[Finding]:
+        all_blocked, all_seconds = steps.signal("blocked_seconds"), steps.signal("step_seconds")
+        all_alone = np.stack([steps.signal(f"alone_in_{phase}") for phase in _PHASES])
+        # Where the host's clock times a device's phases, a wait for others shows in any of them.
+        all_alone[:, :, [bool(steps.facts.of("asynchronous", rank)) for rank in steps.ranks.tolist()]] = np.nan
+        for columns, (share, needed, recent) in product(steps.peers(), self._tests):
+            ranks, seconds, alone = steps.ranks[columns], all_seconds[:, columns], all_alone[:, :, columns]
+            # NCCL waits on the device, where the host does not see it. The phases without collectives still tell.
+            alone = np.where(np.isnan(alone).any(axis=2, keepdims=True), 0, alone)
+            views = _Pace(seconds, all_blocked[:, columns]), _Pace(seconds, seconds - alone.sum(axis=0))
+            step_seconds = np.median(seconds, axis=1)
+            least = np.maximum(self.options.seconds, share * step_seconds)[:, None]
+            is_slow = views[0].is_slow(least) | views[1].is_slow(least)
+            hits = recent.first_with(tuple(ranks.tolist()), steps.steps, is_slow, needed)
+            for column, (row, since, last) in hits.items():
+                lost = max(view.lost[row, column] for view in views)
+                message = (
+                    f"rank {ranks[column]} is slow: it takes {figure(1000 * lost)} ms a step longer than the others, "
+                    f"which wait for it for {min(lost / step_seconds[row], 1):.0%} of their time."
+                )
+                by_phase = _above_usual(alone[:, row])[:, column]
+                if by_phase.max() > lost / 2:
+                    message += f" Most of that goes into {list(_PHASES.values())[by_phase.argmax()]}."
+                blocked = views[0].waited[row]
+                waits = f"{figure(1000 * blocked[column])} ms, and another's {figure(1000 * blocked.max())} ms"
+                yield Finding(
+                    message,
+                    since=since,
+                    evidence=[f"in this step's collectives its host waited {waits}"],
+                    step=int(steps.steps[row]),
+                    last_step=last,
+                    ranks=[ranks[column]],
+                )
+
+
+@dataclass(frozen=True)
+class _Pace:
+    """Each is a matrix of steps by ranks."""
+
+    seconds: Column
+    #: The part of them in which a rank may have waited for others.
+    waited: Column
+
+    @cached_property
+    def lost(self) -> Column:
+        """The ranks' steps end at different moments, so the time outside collectives is steadier than that inside."""
+        return _above_usual(self.seconds - self.waited)
+
+    def is_slow(self, least: Column) -> Mask:
+        is_slowest = (self.lost >= least) & (self.lost == self.lost.max(axis=1, keepdims=True))
+        usual_wait = np.sort(self.waited, axis=1)[:, [self.waited.shape[1] // 2]]
+        is_slow: Mask = is_slowest & (usual_wait - self.waited >= least / 2)
+        return is_slow
+
+
+def _above_usual(by_rank: Column) -> Column:
+    return by_rank - np.sort(by_rank, axis=1)[:, [(by_rank.shape[1] - 1) // 2]]
