@@ -132,3 +132,42 @@ def test_a_value_with_thousands_of_tensors_is_cut_with_one_note(record, said):
     train(model, optimizer)
     assert len(recording.names("activation")) == 256
     assert len(said()) == 1
+
+
+class PackedLinear(nn.Linear):
+    """Keeps codes in its weight, and has a `quant_state`, as bitsandbytes' `Linear4bit` does."""
+
+    def __init__(self, storage):
+        super().__init__(3, 3)
+        self.quant_state = self.weight.detach().clone()
+        self.weight = nn.Parameter(torch.full((8, 2), 255, dtype=torch.uint8).view(storage), requires_grad=False)
+
+    def forward(self, x):
+        return nn.functional.linear(x, self.quant_state, self.bias)
+
+
+@pytest.mark.parametrize("storage", [torch.uint8, torch.bfloat16], ids=str)
+def test_the_codes_of_a_quantized_weight_are_not_taken_for_its_values(record, said, storage):
+    model = nn.Sequential(mlp(), PackedLinear(storage))
+    recording = record(model, optimizer := sgd(model), preset="full")
+    train(model, optimizer)
+    real = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    assert recording.names("weight") == list(real)
+    norm = torch.nn.utils.get_total_norm(real.values()).item()
+    assert recording.scalar("overview/weight_norm")[1] == pytest.approx(norm)
+    (note,) = said()
+    assert '"1.weight"' in note and recording.run.alerts() == []
+
+
+def test_a_mask_that_is_a_frozen_parameter_is_no_fault_and_hides_none(record):
+    mask = nn.Parameter(torch.tensor([0, 0, -math.inf]), requires_grad=False)
+    model = Function(lambda self, x: (self.net(x) + self.mask).softmax(1), mask=mask, net=mlp())
+    recording = record(model, optimizer := sgd(model))
+    train(model, optimizer, 3)
+    optimizer.register_step_post_hook(lambda *_: model.net[2].bias.data.fill_(math.nan))
+    recording.mon.close()
+    recording = record(model, optimizer, step=3, output_dir=recording.mon.output_dir)
+    train(model, optimizer, 1)
+    assert [(alert.rule, alert.step, alert.name) for alert in recording.run.alerts()] == [
+        ("nonfinite", 3, "net.2.bias")
+    ]

@@ -17,6 +17,8 @@ class Holding:
 
     #: None where the tensors say it, or are whole.
     share: Share | None = None
+    #: It holds the codes of a quantized weight, which are not its values.
+    is_encoded = False
 
     def __init__(self, parameter: nn.Parameter) -> None:
         #: What the optimizer has.

@@ -65,6 +65,13 @@ def _wrapped_child(module: nn.Module) -> nn.Module | None:
     return next((children[name] for name in torch_private.WRAPPED_CHILDREN if name in children), None)
 
 
+def _is_encoded(owner: nn.Module, key: str, parameter: nn.Parameter) -> bool:
+    """For FSDP's sake, bitsandbytes can pack its 4-bit codes into a floating type, where some read as NaN."""
+    if isinstance(parameter, nn.Parameter) and not (parameter.is_floating_point() or parameter.is_complex()):
+        return True
+    return key == "weight" and vars(owner).get("quant_state") is not None
+
+
 def unwrap(module: nn.Module) -> tuple[nn.Module, list[nn.Module]]:
     wrappers = []
     while (child := _wrapped_child(module)) is not None:
@@ -116,6 +123,7 @@ class Census:
         for key, held in {**dict(parameters.items()), **sharded}.items():
             if held is not None and key != torch_private.FLAT_PARAMETER:
                 holding = held if isinstance(held, Holding) else self._holding_of(held)
+                holding.is_encoded = _is_encoded(module, key, holding.parameter)
                 self.parameters.setdefault(id(held), Named(holding, root)).names.append(prefix + key)
         for key, child in children.items():
             if child is not None:

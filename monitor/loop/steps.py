@@ -25,6 +25,8 @@ from monitor.recording import Recorder
 
 #: More backward passes than anyone accumulates over.
 SUSPICIOUS_PASSES = 2049
+#: A signal is a float64.
+_SIGNAL_BITS = 53
 
 
 @dataclass
@@ -57,6 +59,7 @@ class StepTracker:
         self._call: _OptimizerCall | None = None
         self._backward_passes = 0
         self._awaited_by_scaler: int | None = None
+        self._stepped_in_backward: list[Optimizer] = []
 
     @property
     def is_between_steps(self) -> bool:
@@ -128,6 +131,7 @@ class StepTracker:
         self._events.backward_started.emit()
         marking_at = perf_counter()
         started.marks = target.gradient_marks()
+        target.is_in_backward = True
         started.started_at = perf_counter()
         self._recorder.hook_seconds += started.started_at - marking_at
         return started
@@ -139,14 +143,18 @@ class StepTracker:
         target.gradients.is_listening = started.was_listening
         if started.marks is None:
             return
+        target.is_in_backward = False
+        stepped, self._stepped_in_backward = self._stepped_in_backward, []
         if has_failed:
             self._events.tell_of(sys.exc_info()[1])
         first_nonfinite, target.gradients.first_nonfinite = target.gradients.first_nonfinite, None
         marking_at, marks = perf_counter(), target.gradient_marks()
         reached = [now is not None and now != before for before, now in zip(started.marks, marks, strict=False)]
         self._recorder.hook_seconds += perf_counter() - marking_at
+        for position in (position for optimizer in stepped for position in target.positions_of(optimizer)):
+            reached[position] = False  # its gradient has been measured, and spent
         # Other models train in this process too, and their losses are not ours.
-        if not any(reached) and not (has_failed and target.calls.has_forward):
+        if not (any(reached) or stepped or (has_failed and target.calls.has_forward)):
             target.scaling.scale = started.previous_scale
             return
         self._backward_passes += bool(target.holdings)
@@ -163,6 +171,8 @@ class StepTracker:
         self._events.backward_ended.emit(backward)
         self._recorder.rows.compact()
         target.calls.listen(True)
+        if stepped and not has_failed:
+            self._after_updates()
 
     def before_clipping(self, clipping: Clipping) -> None:
         if not (self.is_trying_weights or self._is_capturing()):
@@ -273,10 +283,17 @@ class StepTracker:
         self._events.gradients_final.emit(optimizer)
 
     def _end_call(self, optimizer: Optimizer, skipped: Value) -> None:
-        self._call, self._backward_passes = None, 0
-        self.has_stepped = True
+        self._call, self.has_stepped = None, True
         self._stepped.add(id(optimizer))
         self._events.optimizer_ended.emit(optimizer, skipped)
+        if self._target.is_in_backward:
+            # From a parameter's hook. The pass has yet to give its loss, and the gradients of earlier layers.
+            self._stepped_in_backward.append(optimizer)
+        else:
+            self._after_updates()
+
+    def _after_updates(self) -> None:
+        self._backward_passes = 0
         if self._stepped >= set(map(id, self._target.optimizers.values())):
             self._end_step()
         else:
@@ -310,7 +327,8 @@ class StepTracker:
 
     def _end_step(self, has_next_begun: bool = False) -> None:
         optimizers = enumerate(self._target.optimizers.values())
-        idle = sum(1 << index for index, each in optimizers if self._stepped and id(each) not in self._stepped)
+        idle = sum({1 << index % _SIGNAL_BITS for index, each in optimizers if id(each) not in self._stepped})
+        idle *= bool(self._stepped)
         self._stepped.clear()
 
         def finish() -> None:

@@ -19,7 +19,7 @@ from monitor.loop.holdings import Holding
 from monitor.loop.managed import ManagedOptimizer, steppable
 from monitor.loop.names import Census, Named
 from monitor.loop.ranks import has_other_ranks
-from monitor.loop.scaling import LossScaling
+from monitor.loop.scaling import LossScaling, innermost
 from monitor.loop.selection import Selection, check_globs
 from monitor.recording import Recorder
 from monitor.recording.pieces import lowest_rank_along
@@ -33,8 +33,11 @@ def by_label(
     given: Any, kind: type | tuple[type, ...], argument: str, call: str = "monitor(model, optimizer)"
 ) -> dict[str, Any]:
     """One object has no label. Several are labelled by key, or by position."""
+    if kind is Optimizer:
+        # Hugging Face's layer-wise optimizers step in backward, behind one that does nothing.
+        given = getattr(innermost(given), "optimizer_dict", None) or given
     if isinstance(given, Mapping) and not isinstance(given, kind):
-        labelled = {str(key): value for key, value in given.items()}
+        labelled = {str(index if isinstance(key, Tensor) else key): given[key] for index, key in enumerate(given)}
     elif isinstance(given, list | tuple):
         labelled = {str(index) if len(given) > 1 else "": value for index, value in enumerate(given)}
     else:
@@ -78,6 +81,8 @@ class Target:
         self.calls = self.calls_class(recorder, self.events, self.gradients)
         #: Every parameter of the models, once, as this rank holds it.
         self.holdings: list[Holding] = []
+        #: An optimizer that steps meanwhile does so from a parameter's hook.
+        self.is_in_backward = False
 
         self._recorder = recorder
         self._models = by_prefix(models)

@@ -15,10 +15,12 @@ from monitor.recording import Recorder
 class OverviewProbe:
     def __init__(self, config: Config) -> None:
         self._needs_advice = True
-        self._steps_without_loss = 0
+        self._steps_without_loss: set[int] = set()
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
         self._target, self._recorder = target, recorder
+        self._labels = {id(each): label for label, each in reversed(target.optimizers.items())}
+        self._first_label, self._has_several = next(iter(target.optimizers), ""), len(target.optimizers) > 1
         target.events.backward_ended.subscribe(self._add_loss)
         target.events.optimizer_started.subscribe(self._set_rates)
         target.events.optimizer_ended.subscribe(self._set_outcome)
@@ -34,23 +36,23 @@ class OverviewProbe:
 
     def _set_rates(self, optimizer: Optimizer) -> None:
         """`overview/lr` is the first group's. With several groups, each also has a tag of its own."""
-        optimizers = self._target.optimizers
-        label = next(label for label, each in optimizers.items() if each is optimizer)
+        label = self._labels[id(optimizer)]
         for index, group in enumerate(optimizer.param_groups):
             if group.get("lr") is None:
                 continue
-            if index == 0 and label == next(iter(optimizers)):
+            if index == 0 and label == self._first_label:
                 self._recorder.rows.set("overview/lr", group["lr"])
-            parts = [label] * (len(optimizers) > 1) + [str(index)] * (len(optimizer.param_groups) > 1)
+            parts = [label] * self._has_several + [str(index)] * (len(optimizer.param_groups) > 1)
             if parts:
                 self._recorder.rows.set("/".join(["overview/lr", *parts]), group["lr"])
 
     def _set_outcome(self, optimizer: Optimizer, skipped: Value) -> None:
         self._recorder.rows.add("overview/skipped", skipped)
         if self._recorder.is_recording and self._needs_advice and not self._recorder.has_logged("overview/loss"):
-            self._steps_without_loss += 1
+            self._steps_without_loss.add(self._recorder.step)
             # Not at once: the script may log its loss after each step.
-            if self._steps_without_loss == 3:
+            if len(self._steps_without_loss) == 3:
+                self._needs_advice = False
                 self._recorder.notes.say(
                     "no loss is recorded, as no backward pass from a scalar has reached the model. "
                     "Call log(loss=...) to record one."

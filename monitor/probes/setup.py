@@ -31,6 +31,7 @@ class SetupProbe:
         #: For each optimizer that has had state: its count of steps, where that is known on the host.
         self._counts: dict[int, float] = {}
         self._was_fresh = False
+        self._stated_at: int | None = None
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
         if not self._is_enabled:
@@ -70,7 +71,10 @@ class SetupProbe:
             self._recorder.rows.signal("orphans", len(orphans))
 
     def _before_update(self, optimizer: Optimizer) -> None:
-        self._state_facts()
+        # In backward, each parameter has an optimizer of its own, and the facts are about all of them.
+        if not (self._target.is_in_backward and self._stated_at == self._recorder.step):
+            self._stated_at = self._recorder.step
+            self._state_facts()
         count = _count_of(optimizer, self._recorder.kernels)
         is_used = self._recorder.first_step >= USED_STEPS or self._counts.get(id(optimizer), 0) >= USED_STEPS
         if _state_of(optimizer):

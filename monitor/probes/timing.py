@@ -37,6 +37,7 @@ class TimingProbe:
     def __init__(self, config: Config) -> None:
         self._has_forward = False
         self._has_backward = False
+        self._has_stepped_in_backward = False
         self._has_optimizer_collectives = False
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
@@ -97,10 +98,18 @@ class TimingProbe:
         self._lap("forward" if self._has_forward else None, self._backward_at)
         self._lap("backward", self._now())
         self._has_forward, self._has_backward = False, True
+        if self._has_stepped_in_backward:
+            self._end_update()
 
     def _after_optimizer(self, optimizer: Optimizer, skipped: Value) -> None:
+        if self._target.is_in_backward:
+            self._has_stepped_in_backward = True
+        else:
+            self._end_update()
+
+    def _end_update(self) -> None:
         self._lap("optimizer", now := self._now())
-        self._has_forward = self._has_backward = False
+        self._has_forward = self._has_backward = self._has_stepped_in_backward = False
         self._stepped_at = now
 
     def _before_step_ends(self, is_finished: bool) -> None:

@@ -10,6 +10,7 @@ from monitor import torch_private
 from monitor.config import Config
 from monitor.kernels import Sample, Value
 from monitor.loop import Target
+from monitor.notes import quoted
 from monitor.recording import Recorder
 
 
@@ -39,6 +40,13 @@ class WeightProbe:
         self._update_ids = self._target.parameter_keys("update", self._options)
         self._parameters = [each.parameter for each in self._target.holdings]
         self._is_distributed = any(map(torch_private.as_distributed, self._parameters))
+        self._readable = [at for at, each in enumerate(self._target.holdings) if not each.is_encoded]
+        if encoded := [each.name for each in self._target.named_parameters() if each.item.is_encoded]:
+            self._recorder.notes.say(
+                f"quantized and other integer parameters, such as {quoted(encoded[0])}, have no weight rows and are "
+                "no part of overview/weight_norm. To see one, pass its dequantized values to watch().",
+                topic="encoded weights",
+            )
         if not self._weight_ids:
             self._before = None
 
@@ -58,4 +66,4 @@ class WeightProbe:
 
     def _measure_weights(self, is_finished: bool) -> None:
         if is_finished and self._schedule.due:
-            self._recorder.rows.measure_many(*self._target.weights_at(range(len(self._weight_ids)), self._weight_ids))
+            self._recorder.rows.measure_many(*self._target.weights_at(self._readable, self._weight_ids))

@@ -16,7 +16,7 @@ from monitor.rules.origins import FORWARD_KINDS, PHASES, WHAT, is_models_input, 
 from monitor.rules.step import Mask, Memory, Rows, Step
 
 FLOAT16_MAX = 65504.0
-_NORMS = ("overview/grad_norm", "overview/grad_norm_applied", "overview/weight_norm")
+_NORMS = ("overview/grad_norm", "overview/grad_norm_applied")
 _IN_FORWARD = (
     "Look in that module for a division by zero, a log or root of a negative number, or an exp that overflows, "
     "and at its weights if anything but the optimizer writes to them. "
@@ -153,6 +153,8 @@ class Origins:
         for kind in ("grad_local", "grad", "grad_applied", "state", "weight"):
             rows = step.rows(kind)
             is_bad = _is_bad(rows)
+            if kind == "weight" and (is_trained := step.subjects.fact("trained", rows.subjects) > 0)[is_bad].any():
+                is_bad &= is_trained
             if not is_bad.any():
                 continue
             # Backward reaches the last parameter first.
@@ -170,6 +172,13 @@ class Origins:
                 message = f"backward produced the first {word} in the gradient of {name}."
             return Finding(message, kind, name, phase=PHASES[kind], evidence=[_share(rows, row)], advice=advice)
         return None
+
+
+def _is_all_in_frozen_weights(step: Step) -> bool:
+    """A mask may be kept as a parameter. One that does harm shows in the loss."""
+    rows = step.rows("weight")
+    bad = rows.subjects[_is_bad(rows)]
+    return bool(len(bad) and len(step.subjects.having("trained")) and not step.subjects.fact("trained", bad).any())
 
 
 def _was_received(step: Step, onset: int) -> bool:
@@ -193,6 +202,8 @@ class Nonfinite(Rule):
         moments, loss = step.frame.moments, step.scalars.get(LOSS, 0.0)
         bad_rows = int(np.count_nonzero(moments.nans + moments.infs))
         is_harmed = not math.isfinite(loss + sum(step.scalars.get(tag, 0.0) for tag in _NORMS))
+        if not (is_harmed or math.isfinite(step.scalars.get("overview/weight_norm", 0.0))):
+            is_harmed = not _is_all_in_frozen_weights(step)
         if bad_rows and not is_harmed:
             is_harmed = bool(_is_bad(step.rows("activation_grad", "grad_local", "state")).any())
         if not is_harmed:
