@@ -34,6 +34,8 @@ def plain_pieces(tensor: Tensor) -> list[Tensor]:
             raise Unmeasurable("jagged tensors with holes")
         return plain_pieces(torch_private.jagged_values(tensor))
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        if (master := torch_private.as_master_weight(tensor)) is not None:
+            return plain_pieces(master)
         raise Unmeasurable(f"tensors of the class {type(tensor).__name__}")
     if tensor.is_meta:
         raise Unmeasurable("meta tensors")

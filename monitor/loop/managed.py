@@ -38,7 +38,8 @@ def adapter_of(kind: type) -> str | None:
 def steppable(optimizer: Any) -> Any:
     """What to follow in place of the given optimizer. The wrappers of Accelerate and Lightning take no hooks."""
     while (adapter := adapter_of(type(optimizer))) is None:
-        inner = getattr(optimizer, "optimizer", None)
+        # SAM is stepped through two methods of its own, of which the second steps its base.
+        inner = getattr(optimizer, "base_optimizer" if hasattr(optimizer, "second_step") else "optimizer", None)
         if inner is optimizer or not (isinstance(inner, Optimizer) or adapter_of(type(inner))):
             return optimizer
         optimizer = inner

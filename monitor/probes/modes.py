@@ -24,12 +24,15 @@ class ModeProbe:
         self._were_training: set[str] = set()
         self._began_training: set[str] | None = None
         self._signals: list[str] = []
+        #: Those of every pass in this step. An adversarial attack makes some passes in eval mode on purpose.
+        self._lasting: list[str] | None = None
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
         if self._is_enabled:
             self._target, self._recorder = target, recorder
             target.events.model_changed.subscribe(self._after_model_changed)
             target.events.backward_ended.subscribe(self._after_backward)
+            target.events.step_ending.subscribe(self._before_step_ends)
 
     def _after_model_changed(self) -> None:
         named = self._target.named_modules()
@@ -41,7 +44,11 @@ class ModeProbe:
     def _after_backward(self, backward: Backward) -> None:
         if (modes := list(map(attrgetter("training"), self._modules))) != self._modes:
             self._modes, self._signals = modes, self._find(backward)
-        for signal in self._signals:
+        self._lasting = [each for each in self._signals if self._lasting is None or each in self._lasting]
+
+    def _before_step_ends(self, is_finished: bool) -> None:
+        signals, self._lasting = self._lasting, None
+        for signal in signals or ():
             self._recorder.rows.signal(signal)
 
     def _find(self, backward: Backward) -> list[str]:

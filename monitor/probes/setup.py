@@ -32,6 +32,7 @@ class SetupProbe:
         self._counts: dict[int, float] = {}
         self._was_fresh = False
         self._stated_at: int | None = None
+        self._names: set[str] = set()
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
         if not self._is_enabled:
@@ -46,6 +47,10 @@ class SetupProbe:
     def _after_model_changed(self) -> None:
         self._parameters = [holding.parameter for holding in self._target.holdings]
         self._setup, self._left_out = None, []
+        # Pruning and parametrizations rename a parameter, while its module goes on running.
+        before, self._names = self._names, {each.name for each in self._target.named_parameters()}
+        for name in sorted(before - self._names):
+            self._recorder.state("trained", name, False)
 
     def _find_left_out(self, backward: Backward) -> None:
         target = self._target

@@ -253,6 +253,14 @@ def local_values(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def as_master_weight(tensor: Any) -> Tensor | None:
+    """torchao trains in float8 or int8 by wrapping each weight, which keeps its own values, shape and type inside."""
+    if not (type(tensor).__module__.startswith("torchao.") and hasattr(tensor, "__tensor_flatten__")):
+        return None
+    inner: Tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
+    return inner if (inner.shape, inner.dtype) == (tensor.shape, tensor.dtype) else None
+
+
 def as_awaited(tensor: Any) -> tuple[Tensor, bool] | None:
     """The memory of a functional collective's result, and whether it has been waited for."""
     return (tensor.elem, tensor.completed) if hasattr(type(tensor), "_get_acs_underlying_tensor") else None
