@@ -20,8 +20,9 @@ from monitor import torch_private
 from monitor.attachment import open_count
 from monitor.config import load_config
 from monitor.loop.global_hooks import GLOBAL_HOOKS
-from monitor.loop.managed import adapter_of, steppable
+from monitor.loop.managed import adapter_of
 from monitor.loop.names import unwrap
+from monitor.loop.optimizers import members, steppables
 from monitor.notes import Notes, logger, printable
 from monitor.patching import wrapped
 from monitor.trainer import TrainerMon
@@ -119,7 +120,7 @@ def find_training(called: nn.Module | None) -> tuple[dict[str, nn.Module], list[
     optimizers = [each for each in alive if type(each) in stepping and _is_real(each)]
     inner = {id(part) for each in optimizers for part in _inner_optimizers(each)}
     optimizers = [each for each in reversed(optimizers) if id(each) not in inner]
-    groups = [group for each in optimizers for group in steppable(each).param_groups]
+    groups = [group for each in optimizers for group in steppables(each)[0].param_groups]
     wanted = {id(parameter) for group in groups for parameter in group["params"]}
 
     modules = [each for each in alive if issubclass(type(each), nn.Module) and torch_private.is_constructed(each)]
@@ -136,7 +137,7 @@ def find_training(called: nn.Module | None) -> tuple[dict[str, nn.Module], list[
 
 def _is_real(optimizer: Any) -> bool:
     return bool(adapter_of(type(optimizer))) or (
-        "param_groups" in vars(optimizer) and steppable(optimizer) is optimizer
+        "param_groups" in vars(optimizer) and members(optimizer)[0] is optimizer
     )
 
 

@@ -26,6 +26,8 @@ class Share(NamedTuple):
 
 
 WHOLE = Share(0, 1)
+#: Whole, and possibly this rank's own, as an expert is: DDP has been told to leave it alone.
+OUTSIDE_DDP = Share(0, 1, "outside DDP")
 OWN = Share(-1, 0)
 #: One term of a sum over ranks. The statistics of the terms say nothing exact of the sum.
 PARTIAL = Share(0, -1, "partial")

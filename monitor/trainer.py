@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from monitor import torch_private
 from monitor.alerts import Alert
 from monitor.attachment import Attachment, Owner
 from monitor.config import Config, ConfigSource, load_config
@@ -20,7 +21,7 @@ from monitor.config.loading import file_of
 from monitor.config.msprobe import settled
 from monitor.kernels import Kernels, native
 from monitor.launch import RunFolder, is_recorded
-from monitor.loop.managed import lineage
+from monitor.loop.managed import ManagedOptimizer, lineage
 from monitor.loop.ranks import find_rank
 from monitor.loop.target import Models, Optimizers, by_label
 from monitor.msprobe.calls import MsprobeCalls
@@ -195,7 +196,14 @@ def _has_cells(model: Any) -> bool:
 
 
 def _by_labels(model: Models, optimizer: Optimizers) -> tuple[dict[str, nn.Module], dict[str, Optimizer]]:
-    return by_label(model, nn.Module, "model"), by_label(optimizer, Optimizer, "optimizer")
+    models, optimizers = by_label(model, nn.Module, "model"), by_label(optimizer, Optimizer, "optimizer")
+    for each in optimizers.values():
+        if not (isinstance(each, ManagedOptimizer) or torch_private.takes_step_hooks(each)):
+            raise TypeError(
+                f"monitor(model, optimizer): {type(each).__name__} takes no hooks, as it never calls "
+                "Optimizer.__init__. Pass the optimizer that it steps, or add that call."
+            )
+    return models, optimizers
 
 
 def _detached(config: ConfigSource, output_dir: Path) -> TrainerMon:

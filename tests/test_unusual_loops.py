@@ -3,11 +3,14 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import prune
 from torch.utils._pytree import tree_map_only
 
+from monitor import TrainerMon, open_run
 from tests.harness import Function, data, mlp, sgd, train
 from tests.oracle import assert_row
+from tests.ranks import on_ranks
 
 
 def test_pruning_in_the_middle_of_a_run_detaches_nothing(record):
@@ -85,3 +88,77 @@ def test_torchaos_wrapper_of_a_weight_is_seen_through_and_one_of_codes_is_not(re
     assert (weight < 1).all() and (0, "weight", "codes") not in rows
     (note,) = said()
     assert 'Wrapped, such as "codes"' in note
+
+
+class Container(torch.optim.Optimizer):
+    """Has groups and a state of its own that nothing uses, as torchtitan's has."""
+
+    def __init__(self, model):
+        self.optimizers = [sgd(model[index], momentum=0.9) for index in (0, 2)]
+        super().__init__(model.parameters(), {"lr": 7.0})
+
+    def step(self):
+        for each in self.optimizers:
+            each.step()
+
+
+def test_a_container_stands_for_its_members_also_under_a_scaler(record):
+    recording = record(model := mlp(), optimizer := Container(model))
+    scaler, norms = torch.amp.GradScaler("cpu"), {}
+    for step in range(3):
+        optimizer.zero_grad()
+        scaler.scale(model(data(step)).square().mean() * (1e36 if step == 1 else 1)).backward()
+        scaler.unscale_(optimizer)
+        norms[step] = nn.utils.clip_grad_norm_(model.parameters(), 1e3).item()
+        scaler.step(optimizer)
+        scaler.update()
+    assert recording.scalar("overview/skipped") == {0: 0, 1: 1, 2: 0}
+    assert recording.scalar("overview/grad_norm_applied")[2] == pytest.approx(norms[2])
+    assert set(recording.scalar("overview/lr").values()) == {0.1}
+    assert len(recording.names("state")) == 4
+
+
+class Uninitialised(torch.optim.Optimizer):
+    """Leaves out `Optimizer.__init__`, as torch's `PostLocalSGDOptimizer` and timm's `Lookahead` do."""
+
+    def __init__(self, inner):
+        self.anything = inner
+
+    def step(self):
+        self.anything.step()
+
+    def zero_grad(self):
+        self.anything.zero_grad()
+
+
+def test_a_wrapper_that_takes_no_hooks_is_seen_through_or_refused_clearly(record):
+    recording = record(model := mlp(), optimizer := Uninitialised(sgd(model)))
+    train(model, optimizer)
+    assert recording.steps("update") == [0, 1]
+    with pytest.raises(TypeError, match="Uninitialised takes no hooks"):
+        record(model, Uninitialised(None))
+
+
+def test_the_loss_of_a_skipped_batch_makes_no_spike_of_the_next(record):
+    recording = record(model := mlp(), optimizer := sgd(model, 1e-4))
+    for step in range(20):
+        optimizer.zero_grad()
+        (model(data(step, 500, 6)) - 2).square().mean().backward()
+        if step != 15:
+            optimizer.step()
+    assert [alert.rule for alert in recording.run.alerts()] == ["discarded_gradient"]
+
+
+def train_own_heads(rank):
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(inner := mlp(), ["2.weight", "2.bias"])
+    model = DistributedDataParallel(inner)
+    with TrainerMon(output_dir="run", strict=True).monitor(model, optimizer := sgd(model)):
+        train(model, optimizer, 3, lambda model, step: model(data(10 * rank + step)).square().mean())
+        inner[0].bias.data[0] += rank
+        train(model, optimizer, 1, lambda model, step: model(data(rank)).square().mean())
+
+
+@pytest.mark.slow
+def test_parameters_that_ddp_ignores_may_differ_and_the_others_may_not():
+    on_ranks(2, train_own_heads)
+    assert [(each.rule, each.step, each.name) for each in open_run("run").alerts()] == [("replica_drift", 3, "0.bias")]

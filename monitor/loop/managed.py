@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -33,17 +32,6 @@ def lineage(kind: type) -> set[tuple[str, str]]:
 
 def adapter_of(kind: type) -> str | None:
     return next((_ADAPTERS[each] for each in lineage(kind) if each in _ADAPTERS), None)
-
-
-def steppable(optimizer: Any) -> Any:
-    """What to follow in place of the given optimizer. The wrappers of Accelerate and Lightning take no hooks."""
-    while (adapter := adapter_of(type(optimizer))) is None:
-        # SAM is stepped through two methods of its own, of which the second steps its base.
-        inner = getattr(optimizer, "base_optimizer" if hasattr(optimizer, "second_step") else "optimizer", None)
-        if inner is optimizer or not (isinstance(inner, Optimizer) or adapter_of(type(inner))):
-            return optimizer
-        optimizer = inner
-    return import_module(adapter).stand_in_for(optimizer)
 
 
 def share_of_run(start: int, length: int, rank: int, partition_size: int) -> Share:

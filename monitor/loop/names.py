@@ -11,11 +11,13 @@ from itertools import chain
 from typing import Any, Generic, TypeVar
 
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from monitor import torch_private
 from monitor.loop.holdings import Holding, managed_by
 from monitor.loop.managed import ManagedOptimizer, lineage
 from monitor.records import ROOT
+from monitor.shares import OUTSIDE_DDP
 from monitor.torch_private import fsdp
 
 Item = TypeVar("Item")
@@ -72,6 +74,16 @@ def _is_encoded(owner: nn.Module, key: str, parameter: nn.Parameter) -> bool:
     return key == "weight" and vars(owner).get("quant_state") is not None
 
 
+def _left_out_by_ddp(wrappers: list[nn.Module]) -> set[int]:
+    return {
+        id(parameter)
+        for wrapper in wrappers
+        if isinstance(wrapper, DistributedDataParallel) and wrapper.parameters_to_ignore
+        for name, parameter in wrapper.module.named_parameters()
+        if name in wrapper.parameters_to_ignore
+    }
+
+
 def unwrap(module: nn.Module) -> tuple[nn.Module, list[nn.Module]]:
     wrappers = []
     while (child := _wrapped_child(module)) is not None:
@@ -95,6 +107,7 @@ class Census:
         #: FSDP swaps and removes these in their modules as it runs, so they are taken from FSDP itself.
         self._sharded: dict[int, dict[str, Holding]] = {}
         self._slots: list[Any] = []
+        self._outside_ddp: set[int] = set()
         for prefix, model in models.items():
             self._visit(model, prefix + ROOT, prefix, unwrap(model)[0], ())
         self._contents = gc.get_referents(*self._slots)
@@ -114,6 +127,7 @@ class Census:
             for holding, places in chain.from_iterable(map(managed_by, [*wrappers, module])):
                 for owner, key in places:
                     self._sharded.setdefault(id(owner), {}).setdefault(key, holding)
+            self._outside_ddp |= _left_out_by_ddp(wrappers)
             # A plain dict stays live. A scripted module's are copies, and it cannot change.
             if isinstance(children, dict):
                 is_swapped = id(module) in self._sharded or any(map(fsdp.is_flat_unit, wrappers))
@@ -132,4 +146,10 @@ class Census:
 
     def _holding_of(self, parameter: nn.Parameter) -> Holding:
         owners = [each for each in self._managed if id(parameter) in each.holdings] or self._managed
-        return (owners[0].holding_of(parameter) if owners else None) or Holding(parameter)
+        return (owners[0].holding_of(parameter) if owners else None) or self._plain_holding(parameter)
+
+    def _plain_holding(self, parameter: nn.Parameter) -> Holding:
+        holding = Holding(parameter)
+        if id(parameter) in self._outside_ddp and not torch_private.as_distributed(parameter):
+            holding.share = OUTSIDE_DDP
+        return holding

@@ -4,19 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from monitor.kernels import Kernels, Value
-
-
-def innermost(optimizer: Any) -> Any:
-    """The optimizer that really steps. The wrappers of Accelerate and Lightning take no hooks."""
-    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer) and inner is not optimizer:
-        optimizer = inner
-    return optimizer
 
 
 class LossScaling:

@@ -19,7 +19,7 @@ from monitor.kernels import Value, streams
 from monitor.loop.events import Backward, Clipping
 from monitor.loop.interception import BACKWARD_PASSES, INTERCEPTION, guarded
 from monitor.loop.managed import ManagedOptimizer
-from monitor.loop.scaling import innermost
+from monitor.loop.optimizers import members
 from monitor.loop.target import Target
 from monitor.recording import Recorder
 
@@ -58,7 +58,7 @@ class StepTracker:
         self._stepped: set[int] = set()
         self._call: _OptimizerCall | None = None
         self._backward_passes = 0
-        self._awaited_by_scaler: int | None = None
+        self._awaited_by_scaler: set[int] = set()
         self._stepped_in_backward: list[Optimizer] = []
 
     @property
@@ -186,19 +186,20 @@ class StepTracker:
             self._target.scaling.announce(scale)
 
     def after_unscale(self, optimizer: Any) -> None:
-        self._target.scaling.mark_unscaled(innermost(optimizer))
+        for each in members(optimizer):
+            self._target.scaling.mark_unscaled(each)
 
     def before_scaler_step(self, optimizer: Any) -> None:
-        if innermost(optimizer) in self._target.optimizers.values() and not self._is_capturing():
-            self._awaited_by_scaler = id(innermost(optimizer))
+        ours = set(map(id, members(optimizer))).intersection(map(id, self._target.optimizers.values()))
+        if ours and not self._is_capturing():
+            self._awaited_by_scaler = ours
 
     def after_scaler_step(self, optimizer: Any) -> None:
         """A scaler that finds Inf does not call an unfused optimizer at all, so no hook has run."""
-        optimizer = innermost(optimizer)
-        if self._awaited_by_scaler == id(optimizer):
-            self._start_call(optimizer)
-            self._finalise_gradients(optimizer)
-            self._end_call(optimizer, skipped=1.0)
+        for each in [each for each in members(optimizer) if id(each) in self._awaited_by_scaler]:
+            self._start_call(each)
+            self._finalise_gradients(each)
+            self._end_call(each, skipped=1.0)
 
     def start_managed_step(self, optimizer: ManagedOptimizer) -> None:
         if self._call is not None:
@@ -270,7 +271,7 @@ class StepTracker:
         return functools.update_wrapper(followed_closure, closure, updated=())
 
     def _start_call(self, optimizer: Optimizer) -> None:
-        self._awaited_by_scaler = None
+        self._awaited_by_scaler = set()
         if id(optimizer) in self._stepped:
             self._end_step(has_next_begun=True)
         self._recorder.rejoin()

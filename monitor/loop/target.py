@@ -16,10 +16,11 @@ from monitor.loop.calls import ModuleCalls
 from monitor.loop.events import Events
 from monitor.loop.gradient_hooks import GradientHooks
 from monitor.loop.holdings import Holding
-from monitor.loop.managed import ManagedOptimizer, steppable
+from monitor.loop.managed import ManagedOptimizer
 from monitor.loop.names import Census, Named
+from monitor.loop.optimizers import steppables
 from monitor.loop.ranks import has_other_ranks
-from monitor.loop.scaling import LossScaling, innermost
+from monitor.loop.scaling import LossScaling
 from monitor.loop.selection import Selection, check_globs
 from monitor.recording import Recorder
 from monitor.recording.pieces import lowest_rank_along
@@ -33,9 +34,6 @@ def by_label(
     given: Any, kind: type | tuple[type, ...], argument: str, call: str = "monitor(model, optimizer)"
 ) -> dict[str, Any]:
     """One object has no label. Several are labelled by key, or by position."""
-    if kind is Optimizer:
-        # Hugging Face's layer-wise optimizers step in backward, behind one that does nothing.
-        given = getattr(innermost(given), "optimizer_dict", None) or given
     if isinstance(given, Mapping) and not isinstance(given, kind):
         labelled = {str(index if isinstance(key, Tensor) else key): given[key] for index, key in enumerate(given)}
     elif isinstance(given, list | tuple):
@@ -43,7 +41,12 @@ def by_label(
     else:
         labelled = {"": given}
     if kind is Optimizer:
-        labelled = {label: steppable(value) for label, value in labelled.items()}
+        inner = {label: steppables(value) for label, value in labelled.items()}
+        labelled = {
+            f"{label}.{index}".lstrip(".") if len(several) > 1 else label: each
+            for label, several in inner.items()
+            for index, each in enumerate(several)
+        }
     wrong = [type(value).__name__ for value in labelled.values() if not isinstance(value, kind)]
     if wrong or not labelled:
         found = wrong[0] if wrong else f"an empty {type(given).__name__}"

@@ -230,8 +230,8 @@ class Step:
         self.subjects = layout.subjects
         self.is_skipped = bool(frame.scalars.get("overview/skipped"))
         self.past = past
-        is_usual = past.has_usual_optimizers(frame) & (layout.head is None or past.heads.has(layout.head, frame.step))
-        #: None if the loss has other terms than usual: other optimizers stepped, as in a GAN, or it is another task's.
+        is_usual = past.has_usual_passes(frame) & (layout.head is None or past.heads.has(layout.head, frame.step))
+        #: None if the loss has other terms than usual: as in a GAN's other turn, another task's, or after a skip.
         self.comparable_loss = frame.scalars.get("overview/loss") if is_usual else None
         self._layout = layout
         self._rows: dict[tuple[tuple[str, ...], str], Rows] = {}
@@ -291,7 +291,7 @@ class Past:
 
     def __init__(self) -> None:
         self._subjects, self._of_keys = Subjects(), Memory(-1)
-        self._idle_optimizers, self.heads = _Usual(), _Usual()
+        self._passes, self.heads = _Usual(), _Usual()
         self._layouts: dict[bool, _Layout] = {}
         self._activations: deque[tuple[int, Indices, Column]] = deque(maxlen=HISTORY_STEPS)
 
@@ -302,8 +302,10 @@ class Past:
             layout = self._layouts[has_rows] = _Layout(frame, self._subjects, self._of_keys)
         return Step(frame, layout, self)
 
-    def has_usual_optimizers(self, frame: Frame) -> bool:
-        return self._idle_optimizers.has(frame.signals.get("idle_optimizers", 0.0), frame.step)
+    def has_usual_passes(self, frame: Frame) -> bool:
+        """The loss of a batch that the script has skipped adds to the next one's."""
+        idle, discarded = frame.signals.get("idle_optimizers", 0.0), frame.signals.get("discarded_passes", 0.0)
+        return self._passes.has((idle, discarded), frame.step)
 
     def end(self, step: Step) -> None:
         if len(rows := step.rows("activation")):

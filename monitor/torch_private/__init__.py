@@ -228,6 +228,15 @@ def current_loss_scale(scaler: torch.amp.GradScaler) -> Tensor | None:
     return getattr(scaler, "_scale", None) if scaler.is_enabled() else None
 
 
+def takes_step_hooks(optimizer: Any) -> bool:
+    return hasattr(optimizer, "_optimizer_step_pre_hooks")
+
+
+def runs_step_hooks(optimizer: Any) -> bool:
+    """`Optimizer.__init__` sees to that, and many wrappers leave it out."""
+    return takes_step_hooks(optimizer) and getattr(type(optimizer).step, "hooked", False)
+
+
 def is_in_optimizer_step() -> bool:
     """Whether the wrapper that runs an optimizer's hooks is on this thread's stack."""
     return any(frame.f_code is _STEP_WRAPPER_CODE for frame in _frames())

@@ -1,0 +1,46 @@
+"""Finds the optimizers that really step, inside what the script calls its optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+from torch.optim import Optimizer
+
+from monitor import torch_private
+from monitor.loop.managed import ManagedOptimizer, adapter_of
+
+
+def members(optimizer: Any) -> list[Any]:
+    """Itself, unless it only wraps others. A wrapper's hooks may never run, and its rates and state may be stale."""
+    inner = [] if adapter_of(type(optimizer)) or isinstance(optimizer, ManagedOptimizer) else _wrapped(optimizer)
+    return [member for each in inner for member in members(each)] or [optimizer]
+
+
+def steppables(optimizer: Any) -> list[Any]:
+    """Its members, with a stand-in for each of DeepSpeed's or Megatron's."""
+    found = [(each, adapter_of(type(each))) for each in members(optimizer)]
+    return [import_module(adapter).stand_in_for(each) if adapter else each for each, adapter in found]
+
+
+def _wrapped(optimizer: Any) -> list[Any]:
+    attributes = getattr(optimizer, "__dict__", {})
+    candidates = [
+        # Accelerate and Lightning. SAM is stepped through two methods of its own, of which the second steps its base.
+        [getattr(optimizer, "base_optimizer" if hasattr(optimizer, "second_step") else "optimizer", None)],
+        # torchtitan's containers, and Hugging Face's layer-wise optimizers.
+        attributes.get("optimizers"),
+        attributes.get("optimizer_dict"),
+    ]
+    if isinstance(optimizer, Optimizer) and not torch_private.runs_step_hooks(optimizer):
+        candidates.append(list(filter(_is_optimizer, attributes.values())))
+    for candidate in candidates:
+        inner = list(candidate.values()) if isinstance(candidate, Mapping) else candidate
+        if isinstance(inner, list | tuple) and inner and all(_is_optimizer(e) and e is not optimizer for e in inner):
+            return list(inner)
+    return []
+
+
+def _is_optimizer(value: Any) -> bool:
+    return isinstance(value, Optimizer) or adapter_of(type(value)) is not None
