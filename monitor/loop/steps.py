@@ -272,6 +272,8 @@ class StepTracker:
 
     def _start_call(self, optimizer: Optimizer) -> None:
         self._awaited_by_scaler = set()
+        # A failure in following a pass may have hidden its end.
+        self._target.is_in_backward &= torch_private.graph_task_id() >= 0
         if id(optimizer) in self._stepped:
             self._end_step(has_next_begun=True)
         self._recorder.rejoin()

@@ -70,9 +70,7 @@ class StepLedger(Ledger):
         if self._reductions.is_alert:
             self._reductions.notice(flight)
         recorder = self._recorder
-        recorder.collectives += 1
-        recorder.partial_collectives += flight.operation.is_p2p or not flight.group.is_whole_job
-        recorder.backward_collectives += IN_FLIGHT.backward_thread is not None
+        self._count(flight)
         record = self.record_of(flight, caller) if self._schedule.due else None
         recorder.recent_collectives[flight.group.label].append(record or self.stand_in_for(flight))
         if record:
@@ -97,6 +95,12 @@ class StepLedger(Ledger):
             f"the output of {record.place.op} at {record.place.site} was not observed, as wait() was never called on "
             "its handle. Until then the tensor may be unfinished. Call wait() before using it."
         )
+
+    def _count(self, flight: Flight) -> None:
+        recorder = self._recorder
+        recorder.collectives += 1
+        recorder.partial_collectives += flight.operation.is_p2p or not flight.group.is_whole_job
+        recorder.backward_collectives += IN_FLIGHT.backward_thread is not None
 
     def _before_call(self, flight: Flight, record: Collective) -> Sequence[int]:
         """Returns the keys to measure the outputs under."""

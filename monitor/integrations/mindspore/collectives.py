@@ -11,7 +11,6 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import count
 from time import perf_counter
-from types import FrameType
 from typing import Any, cast
 
 from mindspore.communication import get_rank
@@ -167,9 +166,9 @@ class CellLedger(StepLedger):
     def install(self, stack: ExitStack) -> None:
         stack.enter_context(_COLLECTIVES.joined(self))
 
-    def follow(self, flight: Flight, caller: FrameType | None) -> None:
+    def _count(self, flight: Flight) -> None:
+        """Only these. Operators run behind the host, so a phase without a collective may still wait for one."""
         self._recorder.backward_collectives += self._calls.is_in_backward
-        super().follow(flight, caller)
 
     def _measure(self, key_ids: Sequence[int], tensors: Sequence[Tensor | None]) -> None:
         try:
