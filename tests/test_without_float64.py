@@ -44,9 +44,9 @@ def test_a_monitored_step_uses_none_and_is_true(record):
         train(model, optimizer, 2, loss_of)
     # A Python number reaches an operation as a float64 of no dimensions.
     inputs = {
-        (event.name, dtype)
-        for event in profiler.events()
-        for dtype, shape in zip(event.input_dtypes, event.input_shapes, strict=True)
+        (event.name(), dtype)
+        for event in profiler.profiler.kineto_results.events()
+        for dtype, shape in zip(event.dtypes(), event.shapes(), strict=True)
         if shape
     }
     assert ("aten::amax", "float") in inputs
