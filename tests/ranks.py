@@ -41,6 +41,19 @@ class _Keeper(logging.Handler):
         SAID.append(record.getMessage())
 
 
+@contextmanager
+def _running(target, arguments):
+    processes = [_CONTEXT.Process(target=target, args=each) for each in arguments]
+    for process in processes:
+        process.start()
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
 def _rank_main(rank, ranks, folder, cwd, joins, function, args):
     os.chdir(cwd)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -68,22 +81,13 @@ def _rank_main(rank, ranks, folder, cwd, joins, function, args):
 def on_ranks(ranks, function, *args, joins=True, seconds=240):
     """Returns what `function(rank, *args)` returns on each. Without `joins`, it also gets the function that does."""
     with tempfile.TemporaryDirectory() as folder:
-        processes = [
-            _CONTEXT.Process(target=_rank_main, args=(rank, ranks, folder, Path.cwd(), joins, function, args))
-            for rank in range(ranks)
-        ]
-        for process in processes:
-            process.start()
-        deadline = time.monotonic() + seconds
-        try:
+        arguments = [(rank, ranks, folder, Path.cwd(), joins, function, args) for rank in range(ranks)]
+        with _running(_rank_main, arguments) as processes:
+            deadline = time.monotonic() + seconds
             while (alive := [each for each in processes if each.is_alive()]) and not any(
                 each.exitcode for each in processes
             ):
                 assert wait([each.sentinel for each in alive], deadline - time.monotonic()), "the ranks hang"
-        finally:
-            for process in processes:
-                process.kill()
-                process.join()
         paths = [Path(folder, str(rank)) for rank in range(ranks)]
         outcomes = [pickle.loads(path.read_bytes()) if path.exists() else (False, "no result") for path in paths]
     failures = [f"rank {rank}: {result}" for rank, (is_fine, result) in enumerate(outcomes) if not is_fine]
@@ -103,27 +107,15 @@ def _script_main(path, cwd, environment):
     ctypes.pythonapi.Py_Exit(abs(has_raised))
 
 
-@contextmanager
 def script_on_ranks(ranks, path, port):
-    """Yields the processes that run a script, as a launcher that leaves them alone would start them."""
+    """A context with the processes that run a script, as a launcher that leaves them alone would start them."""
     shared = {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
         "WORLD_SIZE": str(ranks),
         "GLOO_SOCKET_IFNAME": "lo",
     }
-    processes = [
-        _CONTEXT.Process(target=_script_main, args=(path, Path.cwd(), shared | {"RANK": str(rank)}))
-        for rank in range(ranks)
-    ]
-    for process in processes:
-        process.start()
-    try:
-        yield processes
-    finally:
-        for process in processes:
-            process.kill()
-            process.join()
+    return _running(_script_main, [(path, Path.cwd(), shared | {"RANK": str(rank)}) for rank in range(ranks)])
 
 
 def statuses(processes):

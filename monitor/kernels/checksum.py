@@ -7,13 +7,11 @@ number. So a change to one word always shows, and any other change but for a cha
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
 from monitor.kernels import native
-from monitor.kernels.reference import CHUNK
+from monitor.kernels.reference import CHUNK, chunks
 
 _WORD, _GROUP = 2**32 - 1, 1024
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -34,7 +32,7 @@ def of_plain(tensor: Tensor) -> int:
 def on_device(tensor: Tensor) -> Tensor:
     """Its lower and upper half, as float64 can carry these. Call under `torch_private.unobserved()`."""
     total, first, width = torch.zeros((), dtype=torch.int64, device=tensor.device), 0, tensor.element_size()
-    for chunk in _in_order(tensor.resolve_neg()):
+    for chunk in chunks(tensor.resolve_neg(), CHUNK):
         bits = chunk.view(_INTEGERS[width]).reshape(-1).long()
         words = torch.stack([bits, bits >> 32], 1).view(-1) & _WORD if width == 8 else bits & (256**width - 1)
         groups = torch.nn.functional.pad(words, (first % _GROUP, -(first + len(words)) % _GROUP)).view(-1, _GROUP)
@@ -48,11 +46,3 @@ def _hashes(first: int, count: int, device: torch.device) -> Tensor:
     mixed = torch.arange(first, first + count, device=device) * 0x9E3779B1 & _WORD
     mixed = (mixed ^ mixed >> 15) * 0x2C1B3C6D & _WORD
     return mixed ^ mixed >> 13 | 1
-
-
-def _in_order(tensor: Tensor) -> Iterator[Tensor]:
-    if tensor.numel() <= CHUNK:
-        yield tensor
-        return
-    for part in tensor.split(max(CHUNK * len(tensor) // tensor.numel(), 1)):
-        yield from _in_order(part.squeeze(0))

@@ -82,6 +82,7 @@ def _without_expansion(tensor: Tensor) -> tuple[Tensor, int]:
 
 
 def chunks(tensor: Tensor, limit: int = CHUNK) -> Iterator[Tensor]:
+    """In the order of their indices, which checksums rely on."""
     if tensor.numel() <= limit:
         yield tensor
         return

@@ -78,7 +78,7 @@ def _left_out_by_ddp(wrappers: list[nn.Module]) -> set[int]:
     return {
         id(parameter)
         for wrapper in wrappers
-        if isinstance(wrapper, DistributedDataParallel) and getattr(wrapper, "parameters_to_ignore", None)
+        if isinstance(wrapper, DistributedDataParallel) and wrapper.parameters_to_ignore
         for name, parameter in wrapper.module.named_parameters()
         if name in wrapper.parameters_to_ignore
     }

@@ -330,8 +330,9 @@ class StepTracker:
 
     def _end_step(self, has_next_begun: bool = False) -> None:
         optimizers = enumerate(self._target.optimizers.values())
-        idle = sum({1 << index % _SIGNAL_BITS for index, each in optimizers if id(each) not in self._stepped})
-        idle *= bool(self._stepped)
+        idle = sum(
+            {1 << at % _SIGNAL_BITS for at, each in optimizers if self._stepped and id(each) not in self._stepped}
+        )
         self._stepped.clear()
 
         def finish() -> None:

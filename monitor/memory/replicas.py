@@ -46,7 +46,7 @@ class Buckets:
 
         def construct(ddp: Any, module: nn.Module, *args: Any, gradient_as_bucket_view: bool = False, **_: Any) -> None:
             nn.Module.__init__(ddp)
-            ddp.module, ddp.require_backward_grad_sync = module, True
+            ddp.module, ddp.require_backward_grad_sync, ddp.parameters_to_ignore = module, True, set()
             self.add(module, gradient_as_bucket_view)
 
         def forward(ddp: Any, *args: Any, **kwargs: Any) -> Any:

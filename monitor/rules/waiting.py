@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
 from statistics import median
 
 import numpy as np
@@ -16,6 +15,7 @@ from monitor.rules.base import Finding, Fraction, Positive, Rule, Steps, figure,
 from monitor.rules.job import JobSteps, RecentHits
 from monitor.rules.step import Mask, Step
 from monitor.stats import Column
+from monitor.stats.moments import Indices
 
 _PHASES = {
     "data_wait": "waiting for its data",
@@ -94,31 +94,35 @@ class Straggler(Rule):
         all_alone = np.stack([steps.signal(f"alone_in_{phase}") for phase in _PHASES])
         # Where the host's clock times a device's phases, a wait for others shows in any of them.
         all_alone[:, :, [bool(steps.facts.of("asynchronous", rank)) for rank in steps.ranks.tolist()]] = np.nan
-        for columns, (share, needed, recent) in product(steps.peers(), self._tests):
-            ranks, seconds, alone = steps.ranks[columns], all_seconds[:, columns], all_alone[:, :, columns]
-            # NCCL waits on the device, where the host does not see it. The phases without collectives still tell.
-            alone = np.where(np.isnan(alone).any(axis=2, keepdims=True), 0, alone)
-            views = _Pace(seconds, all_blocked[:, columns]), _Pace(seconds, seconds - alone.sum(axis=0))
-            step_seconds = np.median(seconds, axis=1)
+        for columns in steps.peers():
+            seconds, blocked, alone = all_seconds[:, columns], all_blocked[:, columns], all_alone[:, :, columns]
+            yield from self._compare(steps.steps, steps.ranks[columns], _Pace(seconds, blocked), alone)
+
+    def _compare(self, steps: Indices, ranks: Indices, by_host: _Pace, alone: Column) -> Iterator[Finding]:
+        """`alone` has a matrix of steps by ranks for each phase."""
+        # NCCL waits on the device, where the host does not see it. The phases without collectives still tell.
+        alone = np.where(np.isnan(alone).any(axis=2, keepdims=True), 0, alone)
+        by_phases = _Pace(by_host.seconds, by_host.seconds - alone.sum(axis=0))
+        step_seconds = np.median(by_host.seconds, axis=1)
+        for share, needed, recent in self._tests:
             least = np.maximum(self.options.seconds, share * step_seconds)[:, None]
-            is_slow = views[0].is_slow(least) | views[1].is_slow(least)
-            hits = recent.first_with(tuple(ranks.tolist()), steps.steps, is_slow, needed)
-            for column, (row, since, last) in hits.items():
-                lost = max(view.lost[row, column] for view in views)
+            is_slow = by_host.is_slow(least) | by_phases.is_slow(least)
+            for column, (row, since, last) in recent.first_with(tuple(ranks.tolist()), steps, is_slow, needed).items():
+                lost = max(by_host.lost[row, column], by_phases.lost[row, column])
                 message = (
                     f"rank {ranks[column]} is slow: it takes {figure(1000 * lost)} ms a step longer than the others, "
                     f"which wait for it for {min(lost / step_seconds[row], 1):.0%} of their time."
                 )
-                by_phase = _above_usual(alone[:, row])[:, column]
-                if by_phase.max() > lost / 2:
-                    message += f" Most of that goes into {list(_PHASES.values())[by_phase.argmax()]}."
-                blocked = views[0].waited[row]
+                lost_in_phases = _above_usual(alone[:, row])[:, column]
+                if lost_in_phases.max() > lost / 2:
+                    message += f" Most of that goes into {list(_PHASES.values())[lost_in_phases.argmax()]}."
+                blocked = by_host.waited[row]
                 waits = f"{figure(1000 * blocked[column])} ms, and another's {figure(1000 * blocked.max())} ms"
                 yield Finding(
                     message,
                     since=since,
                     evidence=[f"in this step's collectives its host waited {waits}"],
-                    step=int(steps.steps[row]),
+                    step=int(steps[row]),
                     last_step=last,
                     ranks=[ranks[column]],
                 )
