@@ -1,8 +1,11 @@
 """Ways of training that look like a fault, or that hide their optimizer or their weights."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState, post_localSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import prune
 from torch.utils._pytree import tree_map_only
@@ -10,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from monitor import TrainerMon, open_run
 from tests.harness import Function, data, mlp, sgd, train
 from tests.oracle import assert_row
-from tests.ranks import on_ranks
+from tests.ranks import SAID, on_ranks
 
 
 def test_pruning_in_the_middle_of_a_run_detaches_nothing(record):
@@ -24,7 +27,7 @@ def test_pruning_in_the_middle_of_a_run_detaches_nothing(record):
 
 @pytest.mark.parametrize(("is_switched_back", "rules"), [(True, []), (False, ["eval_mode"])])
 def test_an_attack_in_eval_mode_is_a_fault_only_if_the_model_stays_so(record, is_switched_back, rules):
-    recording = record(model := mlp(), optimizer := sgd(model), alerts={"discarded_gradient": False})
+    recording = record(model := mlp(), optimizer := sgd(model))
 
     def attacked_loss(model, step):
         model.eval()
@@ -37,6 +40,20 @@ def test_an_attack_in_eval_mode_is_a_fault_only_if_the_model_stays_so(record, is
     assert [alert.rule for alert in recording.run.alerts()] == rules
 
 
+@pytest.mark.parametrize("preset", ["default", "light"])
+@pytest.mark.parametrize(("is_attack", "rules"), [(True, []), (False, ["discarded_gradient"])])
+def test_a_pass_for_the_inputs_gradient_is_lost_only_if_all_are_such(record, preset, is_attack, rules):
+    recording = record(model := mlp(), optimizer := sgd(model), preset=preset)
+
+    def second_loss(model, step):
+        model(input=data(step).requires_grad_()).square().mean().backward()
+        optimizer.zero_grad()
+        return model(data(step).requires_grad_(not is_attack)).square().mean()
+
+    train(model, optimizer, 3, second_loss)
+    assert [alert.rule for alert in recording.run.alerts()] == rules
+
+
 class SharpnessAware(torch.optim.Optimizer):
     """Is used as the common implementations of SAM are: `step` is never called."""
 
@@ -44,7 +61,17 @@ class SharpnessAware(torch.optim.Optimizer):
         super().__init__(model.parameters(), {})
         self.base_optimizer = sgd(model)
 
+    @torch.no_grad()
+    def first_step(self):
+        self.climbs = {each: 0.05 * each.grad for each in self.param_groups[0]["params"]}
+        for parameter, climb in self.climbs.items():
+            parameter.add_(climb)
+        self.zero_grad()
+
+    @torch.no_grad()
     def second_step(self):
+        for parameter, climb in self.climbs.items():
+            parameter.sub_(climb)
         self.base_optimizer.step()
 
 
@@ -53,8 +80,10 @@ def test_sam_is_followed_through_its_base(record):
     for step in range(3):
         optimizer.zero_grad()
         model(data(step)).square().mean().backward()
+        optimizer.first_step()
+        model(data(step)).square().mean().backward()
         optimizer.second_step()
-    assert recording.steps("update") == [0, 1, 2]
+    assert recording.steps("update") == [0, 1, 2] and recording.run.alerts() == []
 
 
 class Wrapped(torch.Tensor):
@@ -162,3 +191,25 @@ def train_own_heads(rank):
 def test_parameters_that_ddp_ignores_may_differ_and_the_others_may_not():
     on_ranks(2, train_own_heads)
     assert [(each.rule, each.step, each.name) for each in open_run("run").alerts()] == [("replica_drift", 3, "0.bias")]
+
+
+def train_apart(rank):
+    for name in ("join", "local"):
+        model = DistributedDataParallel(mlp())
+        if name == "local":
+            model.register_comm_hook(PostLocalSGDState(None, None, 2, False), post_localSGD_hook)
+        with TrainerMon(output_dir=name, strict=True).monitor(model, optimizer := sgd(model)):
+            for epoch in range(2):
+                batches = [data(100 * epoch + 10 * rank + step) for step in range(3 + rank * (name == "join"))]
+                with model.join() if name == "join" else nullcontext():
+                    train(
+                        model, optimizer, len(batches), lambda model, step, of=batches: model(of[step]).square().mean()
+                    )
+    return SAID
+
+
+@pytest.mark.slow
+def test_ranks_that_ddp_lets_differ_are_not_compared():
+    first, second = [each for each in on_ranks(2, train_apart)[0] if "replica_drift" in each]
+    assert "join()" in first and "post-local SGD" in second
+    assert open_run("join").alerts() == open_run("local").alerts() == []

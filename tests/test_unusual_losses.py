@@ -61,7 +61,18 @@ def short_last_batch():
     return model, loss_at
 
 
+def unlabelled_at_first():
+    model = network(8, 64, 40)
+
+    def loss_at(step):
+        inputs = torch.randn(64, 8)
+        return F.cross_entropy(model(inputs), inputs.argmax(1)) * (step > 1)
+
+    return model, loss_at
+
+
 RECIPES = {
+    "first batches without labels": unlabelled_at_first,
     "on-policy": lambda: on_policy(0),
     "on-policy, with a reference": lambda: on_policy(0.04),
     "hinge": hinge,

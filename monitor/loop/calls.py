@@ -74,6 +74,8 @@ class ModuleCalls(CallStack[Call]):
     def __init__(self, recorder: Recorder, events: Events, gradients: GradientHooks) -> None:
         super().__init__()
         self.has_forward = False
+        #: Whether an input of the model has asked for its gradient since the last backward pass.
+        self.has_input_gradient = False
         #: For each measured call since the last backward pass: its module, and the numbers of the nodes that it made.
         self.spans: deque[tuple[str, int, int]] = deque(maxlen=MAX_SPANS)
         self._recorder = recorder
@@ -128,7 +130,7 @@ class ModuleCalls(CallStack[Call]):
     def listen(self, is_listening: bool) -> None:
         """Starts a micro-batch afresh, and forgets calls that a KeyboardInterrupt left open."""
         self._unwind(self._running.calls, 0)
-        self.has_forward = False
+        self.has_forward = self.has_input_gradient = False
         self.is_listening = is_listening
         self._is_following = any(schedule.due for schedule in self._schedules)
         GLOBAL_HOOKS.update()
@@ -177,6 +179,9 @@ class ModuleCalls(CallStack[Call]):
         builds_graph = torch.is_grad_enabled() or (is_training and torch_private.is_in_custom_function())
         if not builds_graph or self.is_paused() or torch.jit.is_tracing() or self._is_transformed():
             return Call(module, None, None)
+        args, keywords = self.current_arguments()
+        inputs = (each for each in (*args, *keywords.values()) if isinstance(each, torch.Tensor))
+        self.has_input_gradient |= any(each.requires_grad for each in inputs)
         if not is_training:
             # Evaluation without no_grad, or training in eval mode: only a backward pass can tell.
             return Call(module, watched if self._is_following else None, Rows(self._recorder))

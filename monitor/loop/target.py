@@ -233,7 +233,8 @@ class Target:
             if foreign := sum(id(parameter) not in known for parameter in own):
                 self._recorder.notes.say(
                     f"{foreign} of the optimizer's parameters are not in the monitored model and are not recorded. "
-                    'If another module holds them, pass both: monitor({"model": model, "other": other}, optimizer).',
+                    'If another module holds them, pass both: monitor({"model": model, "other": other}, optimizer). '
+                    "Bare parameters can go in an nn.ParameterDict, and any tensor to watch().",
                     topic="foreign parameters",
                 )
         self._owned[id(None)] = [position for positions in unowned.values() for position in positions]

@@ -93,7 +93,7 @@ class StepLedger(Ledger):
     def abandon(self, record: Collective) -> None:
         self.notes.say(
             f"the output of {record.place.op} at {record.place.site} was not observed, as wait() was never called on "
-            "its handle. Until then the tensor may be unfinished. Call wait() before using it."
+            "its handle from Python. If your own code holds that handle, call wait() before using the tensor."
         )
 
     def _count(self, flight: Flight) -> None:

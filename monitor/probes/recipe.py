@@ -6,6 +6,7 @@ A few parameters stand for all, since `zero_grad` treats them alike. Their value
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -37,7 +38,22 @@ class _Gradients:
     steps_by_then: int = 0
     #: Whether they still hold what the last step applied.
     has_leftovers: bool | Tensor = False
-    discarded: list[Value] = field(default_factory=list)
+    #: How many passes were dropped each time, and whether an input had asked for its gradient in the last of them.
+    discarded: list[tuple[Value, bool]] = field(default_factory=list)
+    has_input_gradient: bool = False
+    weight_marks: list[Hashable] = field(default_factory=list)
+
+    def marks_of_weights(self) -> list[Hashable]:
+        return [torch_private.write_mark(holding.parameter) for holding in self.witnesses]
+
+    @property
+    def have_moved_weights(self) -> bool:
+        """As in SAM, which uses a pass to step uphill, and then drops it."""
+        return all(map(operator.ne, self.weight_marks, self.marks_of_weights()))
+
+    def lost_passes(self) -> list[Value]:
+        """Adversarial training makes some passes only for the gradient of the input, and the last without it."""
+        return [passes for passes, was_for_input in self.discarded if self.has_input_gradient or not was_for_input]
 
 
 class RecipeProbe:
@@ -72,12 +88,12 @@ class RecipeProbe:
                     held.has_leftovers = _both(held.has_leftovers, _has_values(held.witnesses))
                 continue
             held.has_leftovers = False
-            if held.passes and held.steps_by_then == self._steps_of_any:
+            if held.passes and held.steps_by_then == self._steps_of_any and not held.have_moved_weights:
                 if not any(held.marks):
-                    held.discarded.append(float(held.passes))
+                    held.discarded.append((float(held.passes), held.has_input_gradient))
                 elif (has_values := _has_values(held.witnesses)) is not None:
                     with torch_private.unobserved():
-                        held.discarded.append(has_values.logical_not() * float(held.passes))
+                        held.discarded.append((has_values.logical_not() * float(held.passes), held.has_input_gradient))
             held.passes *= any(held.marks)
 
     def _after_backward(self, backward: Backward) -> None:
@@ -92,6 +108,7 @@ class RecipeProbe:
                 held.positions, held.witnesses = positions, [self._target.holdings[at] for at in positions]
             held.marks = [backward.marks[position] for position in held.positions]
             held.passes, held.steps_by_then = held.passes + 1, self._steps_of_any
+            held.weight_marks, held.has_input_gradient = held.marks_of_weights(), self._target.calls.has_input_gradient
 
     def _before_clipping(self, clipping: Clipping) -> None:
         target = self._target
@@ -109,7 +126,7 @@ class RecipeProbe:
             if held.steps_by_then == self._steps_of_any:
                 rows.signal("discarded_before_step")
             return
-        for passes in held.discarded:
+        for passes in held.lost_passes():
             rows.signal("discarded_passes", passes)
         if isinstance(held.has_leftovers, Tensor):
             rows.signal("leftover", held.has_leftovers)

@@ -57,8 +57,16 @@ class ReplicaProbe:
     def _after_model_changed(self) -> None:
         self._groups = None
         named = self._target.named_modules()
-        wrappers = [each for module in named for each in module.wrappers if isinstance(each, DistributedDataParallel)]
-        self._ddp_sizes = [wrapper.process_group.size() for wrapper in wrappers]
+        self._wrappers = [each for one in named for each in one.wrappers if isinstance(each, DistributedDataParallel)]
+        self._ddp_sizes = [wrapper.process_group.size() for wrapper in self._wrappers]
+
+    def _may_ranks_differ(self) -> bool:
+        if reason := next(filter(None, map(torch_private.lets_ranks_differ, self._wrappers)), ""):
+            self._recorder.notes.say(
+                f"under DDP's {reason}, ranks need not have the same weights in the same step, so the rules "
+                "replica_drift and unsynced_gradients do not compare them."
+            )
+        return bool(reason)
 
     def _before_backward(self) -> None:
         self._collectives_before = self._recorder.backward_collectives
@@ -73,7 +81,8 @@ class ReplicaProbe:
     def _before_update(self, optimizer: Optimizer) -> None:
         has_backward, self._has_backward = self._has_backward, False
         is_expected = self._config.collectives.enabled and max(self._ddp_sizes, default=1) > 1
-        if has_backward and is_expected and not self._is_reduced and self._is_under_ddp(optimizer):
+        is_missing = has_backward and is_expected and not self._is_reduced
+        if is_missing and self._is_under_ddp(optimizer) and not self._may_ranks_differ():
             self._recorder.rows.signal("unreduced")
 
     def _is_under_ddp(self, optimizer: Optimizer) -> bool:
@@ -94,7 +103,7 @@ class ReplicaProbe:
             self._rank, self._world_size = find_rank() or (0, 1)
             self._groups = self._find_groups()
             self._state_facts()
-        for group in self._groups:
+        for group in () if self._may_ranks_differ() else self._groups:
             pieces = [torch_private.local_values(each) for one in group.holdings if (each := one.weight()) is not None]
             try:
                 sums = recorder.kernels.checksums(pieces)
@@ -127,10 +136,10 @@ class ReplicaProbe:
         return list(groups.values())
 
     def _is_all_under_ddp(self) -> bool:
-        """DDP has then broadcast all weights, so they are replicas from the first step on."""
+        """DDP has then broadcast the weights that it does not ignore, so they are replicas from the first step on."""
         roots = [each for each in self._target.named_modules() if each.item is each.root]
         wrappers = [each for root in roots for each in root.wrappers if isinstance(each, DistributedDataParallel)]
-        return len(roots) == len(wrappers) == 1 and not wrappers[0].parameters_to_ignore
+        return len(roots) == len(wrappers) == 1
 
     def _state_facts(self) -> None:
         state, named = self._recorder.state, self._target.named_parameters()

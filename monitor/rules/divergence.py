@@ -73,7 +73,8 @@ class Divergence(Rule):
             yield from self._follow_rise(step, loss)
         if not self._rise and math.isfinite(loss):
             self._losses.add(loss)
-            self._levels.append(self._losses.usual)
+            if self._losses.recent:
+                self._levels.append(self._losses.usual)
         self._note_update(step)
 
     def _limit(self, blow: _Blow | None) -> float:

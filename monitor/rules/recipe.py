@@ -42,10 +42,7 @@ class StaleGradient(Rule):
 
 @rule
 class DiscardedGradient(Rule):
-    advice = (
-        "Call optimizer.zero_grad() only after optimizer.step(), or before a step's first backward pass. Mute this "
-        "rule for a method that drops a pass on purpose, such as SAM or adversarial training."
-    )
+    advice = "Call optimizer.zero_grad() only after optimizer.step(), or before a step's first backward pass."
     explains = frozenset({"no_gradient", "lost_update"})
     precedence = 1
 

@@ -66,8 +66,13 @@ class LossHistory:
         self.recent: deque[float] = deque(maxlen=30)
         self._first: list[float] = []
         self._steps_since_zero = math.inf
+        self._began_at_zero = False
 
     def add(self, loss: float) -> None:
+        if loss == 0 and not self.recent:
+            # First batches without labels say nothing of the usual size.
+            self._began_at_zero = True
+            return
         self.recent.append(loss)
         self._first += [loss] * (len(self._first) < 3)
         self._steps_since_zero = 0 if loss <= 0 else self._steps_since_zero + 1
@@ -75,7 +80,7 @@ class LossHistory:
     @property
     def least_rise(self) -> float:
         """The size of a loss that begins at zero or touches it, as policy and hinge losses do, is no scale."""
-        return float(min(self._first) <= ROUNDING or self._steps_since_zero < ZERO_STEPS)
+        return float(self._began_at_zero or min(self._first) <= ROUNDING or self._steps_since_zero < ZERO_STEPS)
 
     @property
     def start(self) -> float:

@@ -324,6 +324,15 @@ def wrap_buffer_broadcast(wrap: Wrap) -> AbstractContextManager[None]:
     return wrapped(torch.distributed, "_broadcast_coalesced", wrap)
 
 
+def lets_ranks_differ(wrapper: Any) -> str:
+    """What a DDP wrapper runs under, if its ranks may then rightly have other weights in the step of one number."""
+    config = getattr(wrapper, "_join_config", None)
+    if config is not None and config.enable and not config.throw_on_early_termination:
+        return "join()"
+    states = [type(state).__name__ for _, state in getattr(wrapper, "_comm_hooks", ())]
+    return "post-local SGD" if "PostLocalSGDState" in states else ""
+
+
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
