@@ -1,6 +1,7 @@
 """Training on a CUDA device: `make test-gpu`."""
 
 import copy
+import gc
 import math
 import subprocess
 import time
@@ -9,7 +10,7 @@ import pytest
 import torch
 from torch.profiler import profile
 
-from monitor import open_run
+from monitor import TrainerMon, open_run
 from monitor.demo import gpt
 from monitor.kernels import Kernels
 from tests.harness import Function, assert_same_weights, data, mlp, sgd, train, wait_for
@@ -283,6 +284,31 @@ def test_under_fsdp2_on_nccl_parameters_are_true_and_bit_identical(record, nccl)
     train(model, optimizer, 3, loss_of)
     oracle.assert_matches(recording.rows(), kinds={"activation", "grad", "weight", "state"})
     assert all(torch.equal(a.full_tensor(), b) for a, b in zip(model.parameters(), twin.parameters(), strict=True))
+
+
+def test_reduce_overhead_takes_a_graph_with_a_collective(record, nccl):
+    from torch.distributed._functional_collectives import all_reduce
+
+    def forward(self, x):
+        return self.fc(all_reduce(x * 2, "sum", torch.distributed.group.WORLD) + 1)
+
+    model = Function(forward, fc=mlp()).cuda()
+    recording = record(model, optimizer := sgd(model))
+    train(torch.compile(model, mode="reduce-overhead", fullgraph=True), optimizer, 4, loss_of)
+    assert recording.steps("grad") == [0, 1, 2, 3]
+
+
+def test_a_loader_can_fork_and_collect_garbage_before_and_after_a_monitor(record):
+    def collect(batch):
+        return gc.collect()
+
+    model = mlp().cuda()
+    loader = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=collect, multiprocessing_context="fork")
+    TrainerMon(output_dir="run", strict=True).monitor(model, optimizer := sgd(model))
+    assert len(list(loader)) == 1
+    train(model, optimizer, 2, loss_of)
+    record(model, optimizer).mon.close()
+    assert len(list(loader)) == 1
 
 
 def test_an_async_result_is_read_after_nccls_stream_has_filled_it(record, nccl):

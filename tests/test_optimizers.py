@@ -257,6 +257,29 @@ def test_gradients_assigned_by_hand_are_recorded_and_the_missing_loss_is_explain
     assert "log(loss=" in said()[0]
 
 
+@pytest.mark.parametrize(("fused", "clips"), [(True, False), (False, False), (True, True), (False, True)])
+def test_gradients_that_no_pass_was_seen_to_make_are_unscaled_and_read_before_clipping(record, fused, clips):
+    """A CUDA graph's replay writes them so, without running Python or changing their versions."""
+    model, scaler, norms = mlp(), torch.amp.GradScaler("cpu"), {}
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    scaler.scale(torch.ones(()))
+    recording = record(model, optimizer := torch.optim.AdamW(model.parameters(), fused=fused))
+    for step in range(3):
+        if clips:  # a batch that the script skips once it has seen the norm
+            model[0].bias.grad.data.fill_(1e9)
+            clip_grad_norm_(model.parameters(), 0.01)
+        for parameter in model.parameters():
+            parameter.grad.data.copy_(data(step, *parameter.shape) * scaler.get_scale())
+        norms[step] = gradient_norm(model) / scaler.get_scale()
+        if clips:
+            scaler.unscale_(optimizer)
+            clip_grad_norm_(model.parameters(), 0.01)
+        scaler.step(optimizer)
+        scaler.update()
+    assert recording.scalar("overview/grad_norm") == pytest.approx(norms, rel=1e-5)
+
+
 def run_gan(record, critic_steps, rounds, **config):
     models = {"generator": mlp(), "critic": nn.Linear(3, 1)}
     optimizers = {name: sgd(model, lr=0.1 * (1 + (name == "critic")), momentum=0.9) for name, model in models.items()}

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from monitor import torch_private
 from monitor.collectives.flight import Flight
+from monitor.kernels import streams
 
 #: Calls on one storage that C++ has long since waited for must not pile up where no step ends.
 MAX_CALLS_ON_A_STORAGE = 256
@@ -158,6 +159,8 @@ class InFlight:
 
 def _is_reduced(flight: Flight) -> bool:
     """gloo completes the future that a communication hook returns a moment before the handle itself."""
+    if streams.is_capturing():
+        return False  # asking NCCL's event would ruin the capture
     handle = flight.strong_handle
     return bool(flight.is_reducer or handle.is_completed() or (flight.is_scripts and handle.get_future().done()))
 

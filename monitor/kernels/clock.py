@@ -7,13 +7,14 @@ from dataclasses import dataclass
 import torch
 
 from monitor.kernels import streams
+from monitor.kernels.forks import kept_in_children
 
 
 def mark(device: int) -> torch.cuda.Event:
     """The moment at which the device gets to what the host is doing now."""
     event = torch.cuda.Event(enable_timing=True, blocking=True)
     event.record(torch.cuda.current_stream(device))
-    return event
+    return kept_in_children(event)
 
 
 @dataclass(frozen=True)

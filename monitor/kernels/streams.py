@@ -19,8 +19,10 @@ _RELAXED_CAPTURE_MODE = 2
 
 
 def is_capturing() -> bool:
-    """Whether what is launched now goes into a CUDA graph, and does not run."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    """Whether what is launched now goes into a CUDA graph, or what is allocated now into a graph's own memory."""
+    return torch.cuda.is_initialized() and (
+        torch.cuda.is_current_stream_capturing() or torch_private.is_warming_up_a_graph()
+    )
 
 
 def note_current(device: int) -> None:

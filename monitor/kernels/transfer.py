@@ -13,6 +13,7 @@ from torch import Tensor
 
 from monitor import torch_private
 from monitor.kernels import streams
+from monitor.kernels.forks import kept_in_children
 from monitor.kernels.reference import wide_dtype
 from monitor.stats import Column
 
@@ -32,6 +33,8 @@ class Transfer:
                 (device, group, *_start_copy([tensors[position] for position in group], device))
                 for (device, _), group in positions.items()
             ]
+        if any(done is not None for *_, done in self._copies):
+            kept_in_children(self)
 
     def has_arrived(self) -> bool:
         for device, _, _, done in self._copies:

@@ -68,6 +68,7 @@ class Clipping:
     parameter: Tensor | None
     #: NaN if it is not a plain number.
     limit: float
+    parameters: Sequence[Any] = ()
 
 
 class Events:

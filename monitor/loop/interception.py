@@ -115,8 +115,9 @@ def _wrap_clipping(clip: Callable[..., Any]) -> Callable[..., Any]:
 def _clipping_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Clipping:
     parameters = args[0] if args else kwargs.get("parameters")
     limit = args[1] if len(args) > 1 else kwargs.get("max_norm", kwargs.get("clip_value"))
-    first = parameters[0] if isinstance(parameters, list | tuple) and parameters else parameters
-    return Clipping(first if isinstance(first, Tensor) else None, float(limit) if isinstance(limit, Real) else math.nan)
+    listed = parameters if isinstance(parameters, list | tuple) else [parameters]
+    first = listed[0] if listed and isinstance(listed[0], Tensor) else None
+    return Clipping(first, float(limit) if isinstance(limit, Real) else math.nan, listed)
 
 
 def _wrap_stage(stage: type, stack: ExitStack) -> None:

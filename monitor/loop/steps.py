@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -283,7 +283,11 @@ class StepTracker:
     def _finalise_gradients(self, optimizer: Optimizer) -> None:
         assert self._call is not None
         self._call.has_gradients = True
-        self._events.gradients_final.emit(optimizer)
+        # A fused optimizer is told the scale, which no backward pass has shown if a CUDA graph made the gradients.
+        scaling, scale = self._target.scaling, getattr(optimizer, "grad_scale", None)
+        is_known = scaling.is_scaled(optimizer)
+        with scaling.replaced(scale) if isinstance(scale, Tensor) and not is_known else nullcontext():
+            self._events.gradients_final.emit(optimizer)
 
     def _end_call(self, optimizer: Optimizer, skipped: Value) -> None:
         self._call, self.has_stepped = None, True

@@ -26,6 +26,8 @@ class _Unclipped:
     marks: list[Hashable] | None = None
     #: The script has since reduced them by hand.
     is_outdated: bool = False
+    #: If no backward pass was seen: the id of the first parameter of the clipping that they were measured for.
+    clipped_from: int | None = None
 
 
 class GradientProbe:
@@ -94,6 +96,18 @@ class GradientProbe:
                 if pending.is_outdated or (marks != pending.marks and None not in marks):
                     self._measure_unclipped(owner, pending.reached, self._target.scaling.on_gradients_of(owner))
                 self._unclipped[id(owner)].marks = None
+            elif owner is not None and (pending is None or pending.clipped_from == id(clipping.parameter)):
+                self._measure_assigned(owner, clipping)
+
+    def _measure_assigned(self, owner: Optimizer, clipping: Clipping) -> None:
+        """For gradients that a CUDA graph has made, or that were assigned, as after torch.autograd.grad."""
+        if not self._schedule.due:
+            return
+        owned, clipped = self._owned[id(owner)], set(map(id, clipping.parameters))
+        if any(id(holding.parameter) in clipped for holding in owned.values()):
+            self._measure_unclipped(owner, owned, self._target.scaling.on_gradients_of(owner))
+            pending = self._unclipped[id(owner)]
+            pending.marks, pending.clipped_from = None, id(clipping.parameter)
 
     def _measure_unclipped(
         self, owner: Optimizer | None, reached: dict[int, Holding], scale: Value, marks: list[Hashable] | None = None
@@ -111,7 +125,7 @@ class GradientProbe:
         scale = self._target.scaling.on_gradients_of(optimizer)
         rows.signal("gradients_measured")
         if pending is None:
-            # No backward pass was seen: the gradients were assigned, as after torch.autograd.grad.
+            # Neither a backward pass nor clipping was seen.
             self._measure(rows, self._grad_ids, positions, scale)
         elif pending.is_outdated:
             self._measure(rows, self._grad_ids, list(pending.reached), scale)

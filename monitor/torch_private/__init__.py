@@ -242,6 +242,12 @@ def is_in_optimizer_step() -> bool:
     return any(frame.f_code is _STEP_WRAPPER_CODE for frame in _frames())
 
 
+def is_warming_up_a_graph() -> bool:
+    """`reduce-overhead` first runs a graph uncaptured, and raises if anything but its outputs stays allocated."""
+    node = getattr(sys.modules.get("torch._inductor.cudagraph_trees"), "CUDAWarmupNode", None)
+    return node is not None and any(frame.f_code is node.run.__code__ for frame in _frames())
+
+
 def is_symbolic(tensor: Tensor) -> bool:
     """It has no values, as while torch.compile traces."""
     return tensor.is_meta or type(tensor) is _FAKE_TENSOR

@@ -19,6 +19,7 @@ from monitor.kernels import streams
 from monitor.kernels.cuda import programs
 from monitor.kernels.cuda.reductions import FLOAT64, TILE, WARPS
 from monitor.kernels.device_rows import ROW_WIDTH, DeviceRows
+from monitor.kernels.forks import kept_in_children
 from monitor.kernels.sampling import sample_grid
 from monitor.kernels.spans import Span
 
@@ -50,7 +51,7 @@ class _Workspace:
         with self._taking:
             if self._taken + rows > self._rows:
                 self._taken, self._rows = 0, max(rows, SLAB_ROWS)
-                self._slab = self._zeros(self._rows, ROW_WIDTH)
+                self._slab = kept_in_children(self._zeros(self._rows, ROW_WIDTH))
                 self._slab_at = self._slab.data_ptr()
             if parts > self._parts or rows > self._tensors:
                 self._parts, self._tensors = max(2 * parts, self._parts), max(2 * rows, self._tensors)
