@@ -118,7 +118,10 @@ class TrainerMon(MsprobeCalls):
             self._call_probe("log", values)
 
     def watch(self, name: str, tensor: Any) -> None:
-        """Records a tensor's statistics as `watched`, and its gradient's as `watched_grad`."""
+        """Records a tensor's statistics as `watched`, and its gradient's as `watched_grad`.
+
+        After `optimizer.step()`, they belong to the next step.
+        """
         if torch.compiler.is_compiling():
             _say_compiled()
         else:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from monitor import ConfigError, PrecisionDebugger, open_run
+from monitor import ConfigError, PrecisionDebugger, TrainerMon, open_run
 from monitor.cli.main import main
 from tests import debugger_training as script
 from tests.harness import assert_same_weights, data, mlp, sgd, train
@@ -160,3 +160,8 @@ def test_what_has_no_effect_is_said_and_a_mistake_is_refused(said):
         PrecisionDebugger(saved({"trace": {"mdoe": "tensors"}}))
     with pytest.raises(TypeError, match="needs the model"):
         PrecisionDebugger(level="L0").start()
+
+
+def test_its_config_is_named_as_such_where_a_monitors_is_expected():
+    with pytest.raises(ConfigError, match="config of msprobe's PrecisionDebugger"):
+        TrainerMon({"task": "statistics", "dump_path": "dump", "level": "L1"})

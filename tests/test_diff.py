@@ -40,6 +40,46 @@ def test_two_scripts(compare):
     }
 
 
+@pytest.mark.parametrize(
+    ("command", "key"),
+    [
+        ("trainermon run -c m.yaml train.py --lr {}", "lr"),
+        ("uv run --no-sync train.py --lr {}", "lr"),
+        ("uv run --no-sync torchrun --nnodes {} train.py", "launcher.nnodes"),
+        ("tune run --nproc_per_node 4 finetune --config full optimizer.lr={}", "optimizer.lr"),
+        ("axolotl train a.yml --lr {}", "lr"),
+        ("ours model=x data=y lr={}", "lr"),
+    ],
+)
+def test_other_ways_to_start_training(compare, command, key):
+    assert compare(**{f"{name}_sh": command.format(n) for n, name in enumerate("ab", 1)})["changed"] == {key: [1, 2]}
+
+
+def test_what_a_script_has_beside_its_programs_is_compared_or_named(compare, capsys):
+    script = "#PBS -l nodes=2\necho 'stage: 2' >d\nsed -i s/2/{}/ d\nours --fast\nuv sync\npython t.py --ds d"
+    assert compare(a_sh=script.format(1), b_sh=script.format(3))["changed"] == {
+        "ds.edited_by": ["sed -i s/2/1/ d", "sed -i s/2/3/ d"]
+    }
+    main(["diff", "a.sh", "b.sh"])
+    text = capsys.readouterr().out
+    assert 'not compared: "ours".' in text and "#PBS lines" in text
+
+
+def test_yaml_as_other_programs_write_it(compare):
+    first = "betas: !!python/tuple [0.9, 0.95]\nout: !ref a/<seed>\nnet: !new:Net {width: 3}\nbf16: yes\nlr: 0.10\n"
+    second = "betas: [0.9, 0.95]\nout: !ref b/<seed>\nnet: !new:Other {width: 3}\nbf16: true\nlr: 0.1\n"
+    assert compare(a_yaml=f"---\n{first}---\ntorch: '1.10'", b_yaml=f"{second}---\ntorch: '1.1'\n---\n")["changed"] == {
+        "out": ["!ref a/<seed>", "!ref b/<seed>"],
+        "net.(tag)": ["!new:Net", "!new:Other"],
+        "document2.torch": ["1.10", 1.1],
+    }
+
+
+def test_ordinary_settings_are_not_taken_for_secrets(compare):
+    settings = {"cond_stage_key": "caption", "first_token": 5, "task": "Basic arithmetic", "data": "abfss://train@a/b"}
+    assert compare(a_json="{}", b_json=json.dumps(settings))["added"] == settings
+
+
 def test_yaml_and_json_are_compared_by_their_values(compare):
     assert compare(
         a_yaml="base: &base {eps: 1e-8, on: true}\nadam: {<<: *base, betas: [0.9, 0.95]}\nsets: [{w: 1}, {w: 2}]\nn: 1",

@@ -8,6 +8,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import duckdb
 import numpy as np
@@ -119,6 +120,24 @@ def test_a_rank_that_stops_holds_the_others_up_only_for_a_while(merged, said, mo
     assert len(said()) == 1
     assert "rank 1 is missing from steps 1, 2" in said()[0]
     assert '"weight/w"' in said()[0]
+
+
+@pytest.mark.parametrize(("alive", "has_ended"), [(False, True), (None, False), (True, False)])
+def test_a_job_that_was_killed_has_ended_once_it_is_quiet(merged, monkeypatch, alive, has_ended):
+    write(Rank(0, 2), range(3))
+    write(Rank(1, 2), range(3))
+    beats = [SimpleNamespace(rank=0, is_process_alive=False), SimpleNamespace(rank=1, is_process_alive=alive)]
+    monkeypatch.setattr(merged_run, "read_heartbeats", lambda run: beats)
+    assert not merged.update().has_ended
+    monkeypatch.setattr(merged_run, "PATIENCE_SECONDS", 0)
+    assert merged.update().has_ended == has_ended
+
+
+def test_a_rank_without_a_folder_is_named(capsys):
+    write(Rank(0, 3), range(3))
+    write(Rank(2, 3), range(3))
+    for command in (["diagnose", "run"], ["compare", "run", "run"]):
+        assert main(command) == 0 and "There is nothing from rank 1." in capsys.readouterr().out
 
 
 def test_a_restart_loses_and_repeats_nothing_and_only_one_process_writes(merged):

@@ -87,3 +87,14 @@ def test_watch_records_a_tensor_and_its_unscaled_gradient_over_micro_batches(rec
     assert_row(rows[0, "watched", "logits"], torch.cat(seen))
     assert_row(rows[0, "watched_grad", "logits"], 18 * torch.cat(seen))
     assert recording.names("watched") == ["logits", "batch:x", "batch:y"]
+
+
+@pytest.mark.parametrize(("called_in", "steps", "notes"), [(0, [], 1), (2, [3, 6], 0)])
+def test_a_watch_that_every_always_leaves_out_is_said(record, said, called_in, steps, notes):
+    recording = record(model := mlp(), optimizer := sgd(model), every=3)
+    for step in range(8):
+        train(model, optimizer, 1)
+        if step % 3 == called_in:
+            recording.mon.watch("late", torch.ones(2))
+    assert recording.steps("watched") == steps
+    assert ["`every` leaves out" in each for each in said()] == [True] * notes

@@ -80,6 +80,32 @@ def test_a_config_is_read_however_it_was_saved(memory):
         assert memory(".", "--json", "--sequence-length", 32)[1] == clean
 
 
+WHISPER = {"model_type": "whisper", "d_model": 24, "max_source_positions": 50, "max_target_positions": 16}
+
+
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [
+        (WHISPER, "WhisperForConditionalGeneration"),
+        (LLAMA, "LlamaForSequenceClassification"),
+        (LLAMA, "LlamaForTokenClassification"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_the_model_is_the_one_that_the_config_names(memory, fields, name):
+    import transformers
+
+    Path("config.json").write_text(json.dumps(fields | {"architectures": [name]}))
+    model = getattr(transformers, name)(transformers.AutoConfig.from_pretrained("."))
+    found = memory("config.json", "--json", "--micro-batch", 2, "--sequence-length", 16)[1]
+    assert found["most_by_category"]["weights"] == pytest.approx(4 * model.num_parameters(), rel=0.02)
+
+
+def test_a_named_class_that_is_not_built_is_said(memory):
+    Path("config.json").write_text(json.dumps(LLAMA | {"architectures": ["LlamaWithValueHead"]}))
+    assert "names LlamaWithValueHead" in " ".join(memory("config.json", "--sequence-length", 16)[1].split())
+
+
 def test_eager_attention_is_said_to_keep_its_scores(memory):
     fused, eager = (memory("config.json", "--json", "--attention", each)[1] for each in ("sdpa", "eager"))
     assert eager["peak_bytes"] - fused["peak_bytes"] > 2 * 4 * 2048**2 * 4

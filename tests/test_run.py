@@ -189,3 +189,10 @@ def test_in_ipython_a_cell_that_is_run_again_leaves_one_monitor():
         print(counts)
     """
     assert run_python(code).stdout.splitlines()[-1] == "[0, 1, 1, 1, 2]"
+
+
+def test_a_module_that_is_not_there_and_a_script_without_torch_are_said(capsys):
+    assert main(["run", "-m", "nothing.here"]) == 2 and "no module" in capsys.readouterr().err
+    Path("plain.py").write_text("print(__builtins__.len('ab'))")
+    done = subprocess.run([sys.executable, "-m", "monitor", "run", "plain.py"], capture_output=True, text=True)
+    assert done.stdout == "2\n" and "never imported torch" in done.stderr

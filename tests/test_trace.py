@@ -516,6 +516,17 @@ def test_diagnose_goes_from_the_module_to_the_operation_and_its_line(record, cap
     assert main(["diagnose", str(run.path)]) == 1 and f"# {marker}" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.parametrize("source", ["batch", "weight"])
+def test_no_later_operation_is_blamed_for_what_came_from_outside(record, source, value):
+    recording = record(model := torch.nn.Linear(6, 3), optimizer := sgd(model), trace={"steps": 0})
+    batch = data(0)
+    (batch if source == "batch" else model.weight.data)[0, 0] = value
+    train(model, optimizer, 1, lambda model, step: model(batch).pow(2).mean())
+    verdict = recording.run.diagnose()
+    assert source in verdict.message and "made by" not in verdict.message
+
+
 def test_on_alert_traces_the_step_after_it(monkeypatch):
     monkeypatch.setattr("monitor.recording.writer.TRACE_PATIENCE_SECONDS", 60)
     model, scaler = faulty("log"), torch.amp.GradScaler("cpu")

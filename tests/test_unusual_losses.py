@@ -93,3 +93,17 @@ def test_it_raises_nothing_until_the_loss_really_jumps(record, name, seed):
         optimizer.step()
     found = [(each.rule, each.name, each.step) for each in recording.run.alerts() if each.rule != "input_stall"]
     assert found == [("spike", "overview/loss", 120)]
+
+
+@pytest.mark.parametrize(
+    ("later", "rules"),
+    [([0.5, 0.74, 0.9, 0.59, 0.55, 0.86, 0.54, 0.67, 0.44, 0.7], []), ([0.9, 0.88, 0.89, 0.87] * 2, ["divergence"])],
+)
+def test_one_easy_batch_at_the_start_is_no_level_to_diverge_from(record, later, rules):
+    recording = record(model := network(2, 2, 1), optimizer := torch.optim.SGD(model.parameters(), 1e-4))
+    for step, loss in enumerate([0.2, *later * 4]):
+        optimizer.zero_grad()
+        model(torch.full((4, 2), 1 + step / 100)).mean().backward()
+        optimizer.step()
+        recording.mon.log(loss=loss)
+    assert [each.rule for each in recording.run.alerts() if each.name == "overview/loss"] == rules

@@ -49,6 +49,24 @@ launchers:
     repeats: [x, mca, gmca, genv, env]
     short: {n: np, H: host}
   mpiexec: *mpi
+  uv:
+    subcommand: run
+    switches: [
+      no_sync, frozen, locked, active, isolated, no_project, offline, no_dev, all_extras, all_groups, exact, no_cache,
+      quiet, verbose, module, script,
+    ]
+    repeats: [with, extra, group]
+    short: {m: module, p: python, q: quiet, v: verbose, n: no_cache, s: script, w: with}
+  trainermon:
+    subcommand: run
+    switches: [module]
+    short: {c: config, o: output_dir, m: module}
+  tune:
+    subcommand: run
+    switches: [standalone]
+
+# Commands that train, however few options they are given.
+trainers: [axolotl, llamafactory-cli, trl, swift, litgpt, xtuner, yolo, fairseq-train, fairseq-hydra-train, composer]
 
 # Commands that only run the rest of their line.
 transparent: [nohup, exec, time, command, builtin, env, setsid]

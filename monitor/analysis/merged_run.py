@@ -6,7 +6,7 @@ import json
 import sys
 import time
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -24,6 +24,7 @@ from monitor.store import layout, queries
 from monitor.store.alerted import AlertedSteps
 from monitor.store.files import replacing
 from monitor.store.filters import NumberFilter
+from monitor.store.heartbeats import read_heartbeats
 from monitor.store.joining import JOINED_COLUMNS, JoinedScalars, JoinGaps, join_stats
 from monitor.store.labels import Labels
 from monitor.store.quota import Quota
@@ -94,13 +95,13 @@ class MergedRun:
         newest = max(reversed(attempts), key=lambda attempt: attempt.job)
         # Where ranks could not agree on a job, each one's last attempt stands for it.
         current = {each.rank: each for each in attempts if each.job in (newest.job, 0)}
-        expected = {rank for rank in newest.config.ranks or range(newest.world_size) if rank < newest.world_size}
+        expected = newest.expected_ranks
         last_steps = {rank: max(each.last_step(), each.first_step - 1) for rank, each in current.items()}
         files = [stat for each in current.values() for stat in each.newest_files("stats", "scalars")]
         is_quiet = time.time() > max((stat.st_mtime for stat in files), default=time.time()) + PATIENCE_SECONDS
         is_complete, furthest = expected <= current.keys(), max(last_steps.values())
         running = [step for rank, step in last_steps.items() if current[rank].ended_at is None]
-        has_ended = not running and (is_complete or is_quiet)
+        has_ended = (is_quiet and self._were_killed(current.values())) if running else is_complete or is_quiet
         if max(each.world_size for each in attempts) == 1:
             return Status(1, 1, furthest, has_ended)
         self.running = [each for each in current.values() if each.ended_at is None and not is_quiet]
@@ -129,6 +130,11 @@ class MergedRun:
 
     def close(self) -> None:
         self._stack.close()
+
+    def _were_killed(self, attempts: Iterable[StoredAttempt]) -> bool:
+        """All that have not closed. Of a process on another host, nothing tells that it is dead and not frozen."""
+        dead = {beat.rank for beat in read_heartbeats(self._run) if beat.is_process_alive is False}
+        return all(each.rank in dead for each in attempts if each.ended_at is None)
 
     def _open(self, attempts: list[StoredAttempt], newest: StoredAttempt) -> bool:
         if self._progress is None:

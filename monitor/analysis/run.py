@@ -188,6 +188,11 @@ class Run:
     def find_gaps(self) -> list[tuple[Gap, int]]:
         return find_gaps(self._attempts(None), read_heartbeats(self.path, self.last_job))
 
+    def missing_ranks(self) -> list[int]:
+        """Those that the last job was to record, and that have no folder here."""
+        newest = max(reversed(self._attempts(None)), key=lambda attempt: attempt.job, default=None)
+        return [] if newest is None else sorted(newest.expected_ranks - set(self.ranks()))
+
     def traced_steps(self) -> list[int]:
         return sorted({step for step, _ in self.find_traces()})
 

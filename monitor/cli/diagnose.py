@@ -13,7 +13,7 @@ from monitor.cli.arguments import add_json, add_run
 from monitor.config import load_config
 from monitor.notes import printable, quoted
 from monitor.rules import diagnose
-from monitor.store.gaps import gaps_in_words
+from monitor.store.gaps import gaps_in_words, missing_in_words
 from monitor.store.heartbeats import read_heartbeats
 
 
@@ -40,7 +40,7 @@ def execute(arguments: argparse.Namespace) -> int:
         if verdict is None:
             print(_what_was_checked(run), *_last_error(run))
     stops = [f"The earlier job {quoted(folder)} stopped at {alert}" for folder, alert in run.earlier_stops().items()]
-    for line in [*stops, *gaps_in_words(run.find_gaps())]:
+    for line in [*stops, *missing_in_words(run.missing_ranks()), *gaps_in_words(run.find_gaps())]:
         print(printable(line), file=sys.stderr if arguments.json else sys.stdout)
     return int(verdict is not None and verdict.severity != "note")
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import builtins
 import importlib.util
+import os
 import runpy
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -51,6 +54,8 @@ def execute(arguments: argparse.Namespace) -> Callable[[], None]:
         source = Path(source).absolute()  # the script may change its directory
     if not (arguments.module or Path(arguments.script).is_file()):
         raise BadInput(f"there is no file {quoted(arguments.script)}. For a module, use -m.")
+    if arguments.module and not _has_package(arguments.script.partition(".")[0]):
+        raise BadInput(f"there is no module {quoted(arguments.script)}.")
 
     discoveries: list[Discovery] = []
 
@@ -70,7 +75,15 @@ def execute(arguments: argparse.Namespace) -> Callable[[], None]:
         except Exception as error:
             Notes().failure("preparing for MindSpore", error)
 
+    def say_if_torch_is_unused(pid: int) -> None:
+        if not discoveries and os.getpid() == pid:
+            Notes().say(
+                "nothing was recorded, as this process never imported torch. If the script starts another to train "
+                "in, start that one with `trainermon run`."
+            )
+
     def run() -> None:
+        atexit.register(say_if_torch_is_unused, os.getpid())
         sys.meta_path.insert(0, _AfterImport("torch", install))
         sys.meta_path.insert(0, _AfterImport("mindspore", install_for_mindspore))
         sys.argv = [arguments.script, *arguments.passed_on]
@@ -83,11 +96,17 @@ def execute(arguments: argparse.Namespace) -> Callable[[], None]:
     return run
 
 
+def _has_package(name: str) -> bool:
+    """Without importing it, which may import torch."""
+    return bool(name and (PathFinder.find_spec(name, [str(Path.cwd())]) or importlib.util.find_spec(name)))
+
+
 def _run_as_main(script: Path) -> None:
     """Unlike with `runpy`, the script is still `__main__` while its threads and exit handlers run."""
     sys.path[0] = str(script.resolve().parent)
     main = sys.modules["__main__"] = ModuleType("__main__")
     main.__file__ = str(script.absolute())
+    vars(main)["__builtins__"] = builtins
     main.__loader__ = SourceFileLoader("__main__", main.__file__)
     exec(compile(script.read_bytes(), main.__file__, "exec", dont_inherit=True), vars(main))
 

@@ -51,6 +51,8 @@ class Comparison:
     #: For A and for B: the forward calls that have no counterpart, and the names of the rows that have none.
     unmatched_calls: tuple[list[Call], list[Call]] = field(default_factory=lambda: ([], []))
     unmatched_names: tuple[set[str], set[str]] = field(default_factory=lambda: (set(), set()))
+    #: What only one run has, and so was not compared.
+    notes: list[str] = field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
         first = self.first_difference and asdict(self.first_difference)
@@ -65,10 +67,17 @@ class Comparison:
         }
         steps = {"steps": format_ranges(self.steps), "traced_steps": self.traced_steps, "compared": self.compared}
         tolerance = {"tolerance": self.tolerance.relative, "tolerance_reason": self.tolerance.reason}
-        return {"first_difference": first, **tolerance, **steps, **unmatched, "setup": self.setup.as_json()}
+        return {
+            "first_difference": first,
+            **tolerance,
+            **steps,
+            **unmatched,
+            "notes": self.notes,
+            "setup": self.setup.as_json(),
+        }
 
     def in_words(self) -> str:
-        lines = "\n".join(map(printable, [*self._verdict(), *self._unmatched()]))
+        lines = "\n".join(map(printable, [*self._verdict(), *self.notes, *self._unmatched()]))
         heading = "The setups differ:\n" if self.setup else ""
         return f"{lines}\n\n{heading}{setups.in_words(self.setup)}"
 

@@ -14,6 +14,7 @@ from monitor.comparing.traces import TraceComparison
 from monitor.notes import quoted
 from monitor.setups.ports import MINDSPORE, side_of_port
 from monitor.store import RunError
+from monitor.store.gaps import missing_in_words
 from monitor.traces.calls import Trace
 
 #: The steps of all ranks that are read at a time.
@@ -45,6 +46,10 @@ def compare(a: Run, b: Run, asked: float | str | None = None) -> Comparison:
         raise RunError(f"{quoted(a.path)} and {quoted(b.path)} have no recorded step in common.")
     result.steps = sorted(step for step in {*result.steps, *result.traced_steps} if not found or step <= found.step)
     result.first_difference = found
+    for side, run, other in (("A", a, b), ("B", b, a)):
+        result.notes += [f"{side}: {line}" for line in missing_in_words(run.missing_ranks())]
+        if not found and run.last_step() > other.last_step() >= 0:
+            result.notes.append(f"Only {side} goes on after step {other.last_step():,}, to step {run.last_step():,}.")
     return result
 
 

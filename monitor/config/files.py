@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,10 @@ TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep."
 TOO_LARGE = f"is larger than {MAX_BYTES >> 20} MiB. Is it the right file?"
 NOT_TEXT = "is not UTF-8 text. Save it as UTF-8."
 
+LoadYaml = Callable[[bytes], Any]
 
-class _TextLoader(yaml.SafeLoader):
+
+class TextLoader(yaml.SafeLoader):
     """Leaves scalars as text for the schema to read. YAML would make 0.1 of a module named `0.10`."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
@@ -60,11 +63,15 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def _parse(content: bytes, is_json: bool) -> Any:
+def _load(content: bytes) -> Any:
+    return yaml.load(content, TextLoader)
+
+
+def _parse(content: bytes, is_json: bool, load_yaml: LoadYaml) -> Any:
     if len(content) > MAX_BYTES:
         raise ValueError(TOO_LARGE)
     if not is_json:
-        return yaml.load(content, _TextLoader)
+        return load_yaml(content)
     try:
         return json.loads(content, object_pairs_hook=_unique)
     except json.JSONDecodeError as error:
@@ -82,18 +89,18 @@ def _describe(error: yaml.YAMLError) -> str:
     return f"line {mark.line + 1}, column {mark.column + 1}: not valid YAML: {problem}.{hint}"
 
 
-def read_config_file(path: Path) -> dict[str, Any]:
+def read_config_file(path: Path, load_yaml: LoadYaml = _load) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             text = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise ConfigError(str(path), [f"cannot be read: {error.strerror}."]) from None
-    return parse_config(text, str(path), is_json=path.suffix.lower() == ".json")
+    return parse_config(text, str(path), path.suffix.lower() == ".json", load_yaml)
 
 
-def parse_config(text: bytes, source: str, is_json: bool) -> dict[str, Any]:
+def parse_config(text: bytes, source: str, is_json: bool, load_yaml: LoadYaml = _load) -> dict[str, Any]:
     try:
-        content = _parse(text, is_json)
+        content = _parse(text, is_json, load_yaml)
         if not isinstance(content, dict | None):
             raise ValueError("should hold keys and values, such as `every: 10`.")
         return content or {}

@@ -45,6 +45,9 @@ def load_config(source: ConfigSource = None, **overrides: Any) -> Config:
     else:
         problem = f"should be a dict, a Config or the path of a YAML or JSON file, not a {type(source).__name__}."
         raise ConfigError(label, [problem])
+    if "dump_path" in given and ("task" in given or "level" in given):
+        problem = "is a config of msprobe's PrecisionDebugger. Give it to monitor.PrecisionDebugger, or use `trace`."
+        raise ConfigError(label, [problem])
     try:
         ours, theirs = msprobe.split(tidy_keys(given) | tidy_keys(overrides), set(Config.model_fields))
         return Config.model_validate(ours if theirs is None else msprobe.translate(_checked(theirs, label), ours))

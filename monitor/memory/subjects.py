@@ -16,6 +16,7 @@ import torch
 
 from monitor.config.files import MAX_BYTES, TOO_LARGE
 from monitor.memory.errors import EstimateError
+from monitor.memory.tasks import task_of
 from monitor.notes import did_you_mean, quoted
 
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
@@ -81,23 +82,27 @@ def from_hugging_face(
         raise EstimateError(f"{path}: {' '.join(str(error).split())}") from None
     text = config.get_text_config()
     text.use_cache = config.use_cache = False
-    length = sequence or min(DEFAULT_SEQUENCE, getattr(text, "max_position_embeddings", None) or DEFAULT_SEQUENCE)
-    auto, make_batch = _task(transformers, config, length)
+    longest = getattr(text, "max_position_embeddings", None) or getattr(text, "max_target_positions", None)
+    length = sequence or min(DEFAULT_SEQUENCE, longest or DEFAULT_SEQUENCE)
+    task, left_out = task_of(transformers, config)
+    auto = getattr(transformers, f"AutoModelFor{task.name}")
+    if task.name == "SequenceClassification" and getattr(text, "pad_token_id", None) is None:
+        text.pad_token_id = 0  # without one, a decoder refuses a batch of several
 
     def build() -> tuple[Any, torch.optim.Optimizer]:
         model = auto.from_config(config, dtype=dtype, attn_implementation=attention).train()
         return model, OPTIMIZERS[optimizer](model.parameters())
 
     def train_step(model: Any, optimizer: torch.optim.Optimizer, micro_batch: int) -> None:
-        model(**make_batch(micro_batch)).loss.backward()
+        model(**task.make_batch(config, micro_batch, length)).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
 
-    data = "images" if "Image" in auto.__name__ else f"sequences of {length:,} tokens"
+    data = "images" if task.name == "ImageClassification" else f"sequences of {length:,} tokens"
     weights = str(dtype).removeprefix("torch.")
     note = f"The step trains {auto.__name__} on {data}, with {weights} weights, clipping and {optimizer}."
-    return Subject(lambda size: (build, partial(train_step, micro_batch=size or 1)), 1, note)
+    return Subject(lambda size: (build, partial(train_step, micro_batch=size or 1)), 1, f"{note} {left_out}".strip())
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -119,22 +124,3 @@ def _most_layers(fields: dict[str, Any]) -> int:
     parts = [fields, *(each for each in fields.values() if isinstance(each, dict))]
     counts = [value for part in parts for key, value in part.items() if key.endswith(("layer", "layers"))]
     return max((each for each in counts if isinstance(each, int)), default=0)
-
-
-def _task(transformers: Any, config: Any, length: int) -> tuple[Any, Callable[[int], dict[str, torch.Tensor]]]:
-    def tokens(size: int) -> dict[str, torch.Tensor]:
-        # Never 0, which models take for padding, and look for in the batch.
-        ids = torch.full((size, length), config.get_text_config().vocab_size // 2)
-        return {"input_ids": ids, "labels": ids}
-
-    def images(size: int) -> dict[str, torch.Tensor]:
-        side = getattr(config, "image_size", 224)
-        shape = size, config.num_channels, *((side, side) if isinstance(side, int) else side)
-        return {"pixel_values": torch.empty(shape), "labels": torch.zeros(size, dtype=torch.long)}
-
-    # An encoder has a causal form too, which is not how it is trained.
-    tasks = [("SEQ_TO_SEQ_CAUSAL_LM", "Seq2SeqLM"), ("MASKED_LM", "MaskedLM"), ("CAUSAL_LM", "CausalLM")]
-    for mapping, name in [*tasks, ("IMAGE_CLASSIFICATION", "ImageClassification")]:
-        if type(config) in getattr(transformers, f"MODEL_FOR_{mapping}_MAPPING"):
-            return getattr(transformers, f"AutoModelFor{name}"), images if "Image" in name else tokens
-    raise EstimateError(f"{quoted(config.model_type)} is no language model or image classifier. Give file.py:function.")

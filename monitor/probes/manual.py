@@ -22,6 +22,8 @@ class ManualProbe:
         self._recorder = recorder
         self._steps = steps
         self._schedule = recorder.schedule(None, "watched", "watched_grad")
+        #: For each name, the first step in which it was passed over. None once it has been measured.
+        self._missed_since: dict[str, int | None] = {}
 
     def log(self, given: Mapping[str, Any]) -> None:
         if self._steps.is_trying_weights:
@@ -40,9 +42,12 @@ class ManualProbe:
         self._recorder.log(values, self._steps.is_between_steps)
 
     def watch(self, name: str, value: Any) -> None:
-        if not self._schedule.due or self._steps.is_trying_weights:
+        if self._steps.is_trying_weights:
             return
-        recorder = self._recorder
+        if not self._schedule.due:
+            self._say_if_always_missed(name)
+            return
+        recorder, self._missed_since[name] = self._recorder, None
         found = named_tensors(name or "(unnamed)", value, recorder.notes)
         if not found and value is not None:
             recorder.notes.say(
@@ -56,6 +61,17 @@ class ManualProbe:
             if tensor.requires_grad and torch.is_grad_enabled() and not torch_private.is_in_function_transform():
                 self._target.gradients.follow(tensor, recorder.key("watched_grad", tensor_name), None)
         recorder.rows.compact()
+
+    def _say_if_always_missed(self, name: str) -> None:
+        recorder = self._recorder
+        if recorder.is_recording and (since := self._missed_since.setdefault(name, recorder.step)) is not None:
+            every = recorder.config.every * self._schedule.account.spacing
+            if recorder.step >= since + every:
+                recorder.notes.say(
+                    f"watch() has not recorded {quoted(name)}, as it is only called in steps that `every` leaves out. "
+                    "After optimizer.step() a call counts for the next step, so make it before.",
+                    topic="watch between measured steps",
+                )
 
     def _is_recomputed(self) -> bool:
         return torch_private.graph_task_id() >= 0

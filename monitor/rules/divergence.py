@@ -105,17 +105,18 @@ class Divergence(Rule):
         if self._finding is not None and is_high:
             yield self._finding
         if len(self._rise) >= 2 * self.options.steps:
+            is_chance = self._was_low_by_chance()
             # Whatever it has come to is the new usual.
             for each in filter(math.isfinite, self._rise):
                 self._losses.add(each)
-            if self._finding is not None:
+            if self._finding is not None or is_chance:
                 self._levels.clear()
                 self._levels.append(self._losses.usual)
             self._rise, self._finding = [], None
 
     def _has_diverged(self, loss: float) -> bool:
         if self._high_steps >= self.options.steps:
-            return True
+            return not self._was_low_by_chance()
         if self._blow is None:
             return False
         is_far = not loss <= 5 * max(abs(self._losses.start), abs(self._losses.usual))
@@ -125,6 +126,14 @@ class Divergence(Rule):
         if self._blow.is_leap:
             return is_far or self._high_steps >= 2
         return self._high_steps >= 3 and (is_far or self._blow.is_huge)
+
+    def _was_low_by_chance(self) -> bool:
+        """The first loss or two, before any noise is known, may be those of easy batches."""
+        losses = list(filter(math.isfinite, self._rise))
+        if self._blow is not None or len(self._losses.recent) > 2 or len(losses) < 3:
+            return False
+        lowest = min(self._levels)
+        return median(losses) - lowest <= min(4 * noise_of(losses), 9 * abs(lowest))
 
     def _note_update(self, step: Step) -> None:
         ratio, rate = step.scalars.get("overview/update_ratio", math.nan), step.scalars.get("overview/lr", math.nan)

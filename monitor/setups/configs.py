@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
 from monitor.config import ConfigError
 from monitor.config.files import MAX_BYTES, MAX_DEPTH, TOO_DEEP, read_config_file
 from monitor.notes import quoted
+from monitor.setups import foreign_yaml
 from monitor.setups.redaction import Redactor
 from monitor.setups.values import Reading, Setup, typed
 
 #: An alias repeats a long text, and a long key is repeated in each key below it.
 MAX_CHARACTERS = 8 * MAX_BYTES
+#: In quotes, "1.10" is not "1.1".
+_VERSION = re.compile(r"[0-9]+\.[0-9]+0")
 
 
 def read_config(path: Path) -> Reading:
-    return Reading(Redactor().setup(flattened(read_config_file(path), str(path))))
+    return Reading(Redactor().setup(flattened(read_config_file(path, foreign_yaml.load), str(path))))
 
 
 def flattened(content: dict[str, Any], source: str) -> Setup:
@@ -41,7 +45,7 @@ def flattened(content: dict[str, Any], source: str) -> Setup:
             return value
         if not isinstance(value, str):
             count(value := str(sorted(map(str, value)) if isinstance(value, set) else value), depth)
-        return typed(value)
+        return value if type(value) is str and _VERSION.fullmatch(value) else typed(str(value))
 
     def add(key: str, value: Any, depth: int) -> None:
         count(key, depth)

@@ -22,8 +22,9 @@ _SECRET_NAME = re.compile(
     r"|(?:token|\bkey|\bauth|\bpass|[a-z] pwd|\bpw|\bpat|\bcreds|\bdsn|\bsig|\bsignature)$"
 )
 _HARMLESS_NAME = re.compile(
-    r"\b(?:bos|eos|eod|eot|pad|unk|sep|cls|mask|image|start|stop|end|per|special) token$"
+    r"\b(?:bos|eos|eod|eot|pad|unk|sep|cls|mask|image|start|stop|end|per|special|first|last) token$"
     r"|\b(?:input|output|prompt|response|label|text|json|chosen|rejected|sort|metric|reward|fn) key$"
+    r"|\b(?:stage|monitor|image|video|audio|target|question|answer|messages?|caption) key$"
     r"|\b(?:forward|backward|single|two) pass$|\b(?:max|min|num) (?:[a-z]+ )?token$"
 )
 #: Under such a name, a value is hidden if it looks random.
@@ -35,9 +36,11 @@ _SHAPES = re.compile(
     r"(?<![A-Za-z0-9])(?:(?:hf|gh[pousr]|npm)_[A-Za-z0-9]{16,}|(?:github_pat_|wandb_v1_|glpat-|nvapi-|pypi-)[\w-]{16,}"
     r"|sk-[\w-]{16,}|xox[a-z]-[\w-]{10,}|(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}|eyJ[\w-]{8,2000}\.[\w.-]{8,})"
     r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?s:.*)"
-    r"|(?<=://)[^\s/]{1,500}(?=@)|(?<=://)[^\s/:@]{1,100}:(?![0-9]+/)[^\s@]{1,200}(?=@)"
+    # In Azure's addresses, a container stands where others have a user.
+    r"|(?<=://)(?<!abfs://)(?<!abfss://)(?<!wasb://)(?<!wasbs://)[^\s/]{1,500}(?=@)"
+    r"|(?<=://)[^\s/:@]{1,100}:(?![0-9]+/)[^\s@]{1,200}(?=@)"
     r"|(?:(?<=hooks\.slack\.com/)|(?<=/webhooks/)|(?<=/webhook/)|(?<=/hook/))[^\s\"']+"
-    r"|(?:(?<=Bearer )|(?<=Basic ))[\w.~+/=-]{8,}"
+    r"|(?:(?<=Bearer )|(?<=Basic )(?![A-Z]?[a-z]+(?![\w=+/])))[\w.~+/=-]{8,}"
 )
 #: A key of Weights & Biases. A commit looks the same, but has its place in a path or under a telling name.
 _FORTY_HEX_DIGITS = re.compile(r"(?<![\w/@])[0-9a-f]{40}(?![\w/])")

@@ -19,6 +19,7 @@ from monitor.setups.shell.unknowns import MARK, Unknowns
 from monitor.setups.values import Reading, Setup, are_same, under
 
 _BROKEN_CONTINUATION = re.compile(r"^[^#\n]*[ \t]\\[ \t]+$", re.MULTILINE)
+_OTHER_SCHEDULER = re.compile(r"^#(?:PBS|BSUB|\$)(?= +-)", re.MULTILINE)
 
 
 def read_script(path: Path) -> Reading:
@@ -57,6 +58,10 @@ def _read(script: str) -> Reading:
         raise Refused("starts no program and exports no variable. Is it a launch script?")
     if shell.commands.sourced:
         setup["launcher.sourced"] = list(shell.commands.sourced)
+    if passed_over := [state.redactor.text(state.unknowns.shown(name)) for name in shell.commands.passed_over]:
+        notes.append(f"Not taken for training, and so not compared: {some_of(passed_over, 8)}.")
+    if scheduler := _OTHER_SCHEDULER.search(script):
+        notes.append(f"The {scheduler[0]} lines are not compared.")
     if state.defaulted:
         names = some_of((f"${name}" for name in state.defaulted), 8)
         notes.append(f"Read with the defaults of {names}, which a caller may override.")

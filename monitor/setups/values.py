@@ -16,6 +16,8 @@ _DIGITS = r"[0-9](?:_?[0-9]){0,39}"
 _WHOLE = re.compile(rf"[+-]?(?!0[0-9_]){_DIGITS}")
 _REAL = re.compile(rf"[+-]?(?!0[0-9_])(?:{_DIGITS}\.?(?:{_DIGITS})?|\.{_DIGITS})(?:[eE][+-]?[0-9]{{1,3}})?")
 _TRUTHS = {"true": True, "false": False}
+#: PyYAML and Hugging Face's parser take these for truths. They are shown as written, as `no` may name a strategy.
+_ANSWERS = {"yes": True, "on": True, "no": False, "off": False}
 
 
 class Reading(NamedTuple):
@@ -36,6 +38,8 @@ def typed(word: str) -> Any:
 def are_same(a: Any, b: Any) -> bool:
     if isinstance(a, list) and isinstance(b, list):
         return len(a) == len(b) and all(map(are_same, a, b))
+    if isinstance(a, bool) != isinstance(b, bool):
+        a, b = (_ANSWERS.get(each.lower(), each) if isinstance(each, str) else each for each in (a, b))
     return bool(a == b) and isinstance(a, bool) == isinstance(b, bool)
 
 

@@ -42,6 +42,11 @@ def gaps_in_words(gaps: Sequence[tuple[Gap, int]]) -> list[str]:
     return lines[:MAX_LISTED] + [f"There are {len(lines) - MAX_LISTED:,} more gaps."] * (len(lines) > MAX_LISTED)
 
 
+def missing_in_words(ranks: Sequence[int]) -> list[str]:
+    remedy = "If each node has its own disk, copy their rank folders here."
+    return [f"There is nothing from {ranks_in_words(ranks)}. {remedy}"] if ranks else []
+
+
 def _of_rank(attempts: list[StoredAttempt], beat: Heartbeat | None, furthest: int) -> Iterator[Gap]:
     reached = {}
     for attempt in attempts:

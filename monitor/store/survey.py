@@ -36,6 +36,11 @@ class StoredAttempt:
     has_alerts: bool = False
     has_gaps: bool = False
 
+    @property
+    def expected_ranks(self) -> set[int]:
+        """Those of its job that record."""
+        return {rank for rank in self.config.ranks or range(self.world_size) if rank < self.world_size}
+
     def alerts(self) -> list[Alert]:
         """Those that its rank raised while training, and that still stand."""
         found, last = read_alerts(self.folder) if self.has_alerts else [], self.superseded_from - 1

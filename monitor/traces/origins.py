@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from monitor.alerts import Alert
+from monitor.alerts import Alert, Phase
 from monitor.records import ROOT
 from monitor.traces.calls import Call, Seen, Trace
 
@@ -20,10 +20,12 @@ def with_origins(alerts: Sequence[Alert], find_traces: Callable[[], Mapping[tupl
     found = list(alerts)
     if (position := next((i for i, alert in enumerate(found) if alert.rule in _RULES), None)) is None:
         return found
-    alert, traces = found[position], find_traces()
+    if (alert := found[position]).phase == Phase.INPUT:
+        return found  # it came with the batch
+    traces, is_in_forward = find_traces(), alert.phase <= Phase.LOSS
     near = [key for key in traces if alert.since <= key[0] <= alert.step + MAX_STEPS_LATER and key[1] in alert.ranks]
     for step, rank in near[:3]:
-        if seen := first_nonfinite(Trace(traces[step, rank], step, rank), alert.name):
+        if seen := first_nonfinite(Trace(traces[step, rank], step, rank), alert.name, is_in_forward):
             call, when = seen.call, "" if step == alert.step else f"In step {step}, which was traced, "
             sentence = f"{when}{'it' if when else 'It'} was made by {call}{f', at {call.site}' * bool(call.site)}."
             found[position] = replace(
@@ -33,9 +35,10 @@ def with_origins(alerts: Sequence[Alert], find_traces: Callable[[], Mapping[tupl
     return found
 
 
-def first_nonfinite(trace: Trace, place: str) -> Seen | None:
+def first_nonfinite(trace: Trace, place: str, is_in_forward: bool = False) -> Seen | None:
     """The output that first had one. Masks hold Inf by design, so an Inf counts only where it leads to the fault."""
     made = [each for each in trace.tensors() if each.is_output and (each.nans or each.infs) and _is_leaf(each.call)]
+    made = [each for each in made if each.call.phase == "forward" or not is_in_forward]
     nans = [each for each in made if each.nans and not any(given.nans for given in each.call.inputs)]
     infs = [each for each in made if not any(given.nans or given.infs for given in each.call.inputs)]
     candidates = nans or [each for each in infs if "inf" not in each.call.arguments]

@@ -11,7 +11,7 @@ from monitor.setups.shell import assignments
 from monitor.setups.shell.assignments import ASSIGNMENT, BUILTINS, DECLARING, Assignment, status_of
 from monitor.setups.shell.conditions import evaluate_double_brackets, evaluate_test
 from monitor.setups.shell.launchers import Launcher, Start, directives_in, known_commands, take_apart
-from monitor.setups.shell.launches import setup_of, written_file
+from monitor.setups.shell.launches import EDITS, setup_of, written_file
 from monitor.setups.shell.limits import MAX_DEPTH, TOO_DEEP, NotShell, Refused
 from monitor.setups.shell.state import ARGUMENTS, DEFAULT_SEPARATORS, NAME, Status, Variable
 from monitor.setups.shell.syntax import Command, Statement, parse
@@ -28,6 +28,8 @@ class Commands:
         self._shell, self._state, self._expander = shell, shell.state, shell.expander
         #: A mark for each file that the script sources.
         self.sourced: dict[str, None] = {}
+        #: The names of commands that have options, and were not taken for programs.
+        self.passed_over: dict[str, None] = {}
         #: Where a command begins with an option, which a broken continuation has cut off from its own.
         self.cut_off: list[int] = []
         #: The launchers around the shell that is being followed, as in `srun bash -c ...`.
@@ -83,6 +85,8 @@ class Commands:
             self._state.forget(variable, " ".join(fields))
         elif name in ("cat", "echo", "tee"):
             self._write(name, arguments, command)
+        elif name == "sed" and any(each.startswith(("-i", "--in-place")) for each in arguments):
+            self._edit(fields)
         elif name.startswith("--") and not self._depth:
             self.cut_off.append(command.start)
             return False
@@ -156,6 +160,12 @@ class Commands:
                 if earlier is not None:
                     self._state.put(written_file(path), Variable({0: earlier.elements.get(0, "") + text}))
 
+    def _edit(self, fields: list[str]) -> None:
+        for path in fields[1:]:
+            if file := self._state.get(written_file(path)):
+                edits = "; ".join(filter(None, [file.elements.get(EDITS), " ".join(fields)]))
+                self._state.put(written_file(path), Variable({**file.elements, EDITS: edits}))
+
     def _start(self, fields: list[str], command: Command) -> Status:
         state, start = self._state, take_apart(fields, self._state.budget.spend)
         state.is_under_slurm |= any(launcher.name in ("srun", "sbatch") for launcher in start.launchers)
@@ -169,6 +179,8 @@ class Commands:
         if start.is_launch:
             self._shell.paths.launch(setup_of(start, state))
             return True
+        if start.is_unknown_with_options:
+            self.passed_over[start.name] = None
         return start.name in known_commands().preparing or state.unknowns.description(" ".join(fields))
 
     def _run_in_new_shell(self, start: Start, script: str) -> Status:

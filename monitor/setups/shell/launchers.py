@@ -23,6 +23,7 @@ MIN_OPTIONS = 3
 
 _PYTHON = re.compile(r"python[0-9.]*")
 _VARIABLE = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_OVERRIDE = re.compile(r"\+{0,2}[A-Za-z_][\w.]*=")
 _ATTACHED = re.compile(r"-([A-Za-z])([0-9].*)")
 _HEADER = re.compile(r"(?:[ \t]*(?:#.*)?\n)*")
 
@@ -40,6 +41,7 @@ class _Syntax:
 @dataclass(frozen=True)
 class KnownCommands:
     launchers: dict[str, _Syntax]
+    trainers: list[str]
     transparent: list[str]
     shells: list[str]
     preparing: list[str]
@@ -78,13 +80,25 @@ class Start:
         return _name_of(self.words[0]) if self.words else ""
 
     @property
-    def is_launch(self) -> bool:
+    def may_train(self) -> bool:
         known = known_commands()
-        if not self.words or self.name in (*known.preparing, *known.asking, "-"):
+        return bool(self.words) and self.name not in (*known.preparing, *known.asking, "-")
+
+    @property
+    def is_launch(self) -> bool:
+        if not self.may_train:
             return False
-        has_options = sum(word.startswith("--") for word in self.words) >= MIN_OPTIONS
-        has_launcher = any(each.name in known.launchers for each in self.launchers)
-        return has_launcher or self.is_module or has_options or _is_program(self.words[0])
+        known = known_commands()
+        is_known = self.name in known.trainers or any(each.name in known.launchers for each in self.launchers)
+        return is_known or self.is_module or self._options >= MIN_OPTIONS or _is_program(self.words[0])
+
+    @property
+    def is_unknown_with_options(self) -> bool:
+        return self.may_train and (self._options > 0 or self.words[-1].endswith((".py", ".yaml", ".yml", ".toml")))
+
+    @property
+    def _options(self) -> int:
+        return sum(word.startswith("--") or bool(_OVERRIDE.match(word)) for word in self.words)
 
 
 def in_short(value: Any) -> str:

@@ -7,12 +7,16 @@ from typing import Any
 
 from monitor.config import ConfigError
 from monitor.config.files import parse_config
+from monitor.setups import foreign_yaml
 from monitor.setups.arguments import read_arguments, split_option
 from monitor.setups.configs import flattened
 from monitor.setups.shell.launchers import STRAY, Start, in_short
 from monitor.setups.shell.state import State
 from monitor.setups.shell.unknowns import GUARD, is_loose
 from monitor.setups.values import Setup, typed, under
+
+#: A written file's variable holds its text at 0, and here the commands that have changed it since.
+EDITS = 1
 
 
 def written_file(path: str) -> str:
@@ -33,6 +37,8 @@ def setup_of(start: Start, state: State) -> Setup:
     for key, value in list(setup.items()):
         if isinstance(value, str) and (file := state.get(written_file(value))):
             setup |= _of_file(key, file.elements.get(0, ""), state)
+            if edits := file.elements.get(EDITS):
+                setup[f"{key}.edited_by"] = edits
     return setup | of_environment(state.exported() | start.environment)
 
 
@@ -73,6 +79,6 @@ def _of_file(key: str, text: str, state: State) -> Setup:
     state.budget.spend(len(text) // 4)
     try:
         # As YAML, which also takes JSON that has a mark where a value should be.
-        return under(key, flattened(parse_config(text.expandtabs().encode(), key, is_json=False), key))
+        return under(key, flattened(parse_config(text.expandtabs().encode(), key, False, foreign_yaml.load), key))
     except ConfigError:
         return {f"{key}.text": " ".join(text.split())}
