@@ -400,3 +400,29 @@ def test_a_moment_that_overflows_is_not_taken_for_one_that_shrank(trained):
 def test_a_dead_relu_before_dropout_names_the_layer_that_feeds_it(trained):
     run = trained("encoder", lambda recipe: recipe.module("1.linear1").bias.data.fill_(-50), steps=25)
     assert place(run) == ("dead_layer", "1.linear1", 21)
+
+
+@pytest.mark.parametrize("cleared", [0, 2])
+def test_clearing_only_one_modules_gradients_leaves_the_others_stale(record, cleared):
+    recording = record(model := mlp(), optimizer := sgd(model))
+    for step in range(3):
+        model(data(step)).square().mean().backward()
+        optimizer.step()
+        model[cleared].zero_grad()
+    assert place(recording.run) == ("stale_gradient", "", 1)
+
+
+def test_a_backward_that_raises_its_own_gradient_is_named_though_a_skip_dilutes_what_it_passes_on(record):
+    def boosted(x):
+        y = nn.Linear.forward(inner, x)
+        y.register_hook(lambda gradient: gradient * (100 if recording.mon.step == 15 else 1))
+        return y * 1
+
+    torch.manual_seed(0)
+    inner = nn.Linear(6, 6)
+    inner.forward = boosted
+    model = nn.Sequential(nn.Linear(6, 6), Function(lambda self, x: x + 0.3 * self.inner(x), inner=inner))
+    recording = record(model, optimizer := sgd(model, 1e-3))
+    train(model, optimizer, 16, lambda model, step: model(data(step, 200, 6)).square().mean())
+    rule, name, step = place(recording.run)
+    assert (rule, name.rpartition(".")[0], step) == ("spike", "1.inner", 15)

@@ -101,3 +101,12 @@ def test_a_job_that_is_preempted_in_a_checkpoint_gets_a_note():
 def test_one_process_that_was_killed_while_idle_is_told_of_only_after_half_an_hour():
     assert outline([beat(0, 0, 1700, 100, world_size=1)]) == []
     assert outline([beat(0, 0, 1900, 100, world_size=1)]) == [("long_pause", "warning", (0,))]
+
+
+@pytest.mark.parametrize(
+    ("op", "found"), [("broadcast", ("collective_mismatch", (1,))), ("all_reduce", ("rank_lost", (0,)))]
+)
+def test_a_rank_that_gloo_aborts_is_not_blamed_if_the_others_calls_differ(op, found):
+    aborted = beat(0, 1, 0, 5, is_process_alive=False)
+    others = [beat(rank, 3, 0, 4, op if rank == 1 else "all_reduce", error=CUT_OFF) for rank in (1, 2, 3)]
+    assert outline([aborted, *others]) == [(found[0], "error", found[1])]

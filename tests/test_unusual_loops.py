@@ -213,3 +213,11 @@ def test_ranks_that_ddp_lets_differ_are_not_compared():
     first, second = [each for each in on_ranks(2, train_apart)[0] if "replica_drift" in each]
     assert "join()" in first and "post-local SGD" in second
     assert open_run("join").alerts() == open_run("local").alerts() == []
+
+
+def test_a_saliency_map_after_training_is_no_step_in_eval_mode(record):
+    recording = record(model := mlp(), optimizer := sgd(model, 1e-3))
+    train(model, optimizer, 20)
+    optimizer.zero_grad()
+    model.eval()(data(0).requires_grad_()).abs().sum().mul(100).backward()
+    assert recording.run.alerts() == []

@@ -1,7 +1,9 @@
 """Sound training whose loss is not a steady positive mean, and faults that must still show in it."""
 
 import copy
+import math
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -107,3 +109,56 @@ def test_one_easy_batch_at_the_start_is_no_level_to_diverge_from(record, later, 
         optimizer.step()
         recording.mon.log(loss=loss)
     assert [each.rule for each in recording.run.alerts() if each.name == "overview/loss"] == rules
+
+
+def wavering(level, spread, steps):
+    return [level + spread * math.sin(2.4 * step) for step in range(steps)]
+
+
+def learning(start, level, spread):
+    return [*np.geomspace(start, level, 40), *wavering(level, spread, 60)]
+
+
+CURVES = {
+    "a language model gets random tokens": ([*learning(10.8, 2.4, 0.05), 11], None, ["spike"]),
+    "a language model loses much of what it knew": ([*learning(10.8, 2.4, 0.05), 6], None, ["spike"]),
+    "a small one gets random tokens": ([*learning(3.5, 0.7, 0.2), 5.2], None, ["spike"]),
+    "a confident classifier errs": ([*learning(0.7, 0.01, 0.005), 1.2], None, []),
+    "a likelihood meets an outlier": ([*np.linspace(1, -1.5, 40), *wavering(-1.5, 0.1, 60), -0.2], None, []),
+    "a critic comes back to zero": ([*np.linspace(0.1, -3, 40), *np.linspace(-3, 0.2, 60), *[0.2] * 20], None, []),
+    "a hundredfold rate undoes learning": ([*learning(1.6, 0.15, 0.08), *wavering(0.7, 0.2, 20)], 1e-3, ["divergence"]),
+    "a warm restart undoes some": ([*learning(1.6, 0.15, 0.08), *wavering(0.7, 0.2, 20)], 0.1, []),
+}
+
+
+@pytest.mark.parametrize(("losses", "first_rate", "rules"), CURVES.values(), ids=CURVES)
+def test_what_a_loss_does_after_the_model_has_learnt(record, losses, first_rate, rules):
+    """With a first rate, the rate is 0.001 from step 10, and 0.1 from step 100."""
+    torch.manual_seed(0)
+    recording = record(model := nn.Linear(8, 8), optimizer := torch.optim.Adam(model.parameters()))
+    for step, loss in enumerate(losses):
+        if first_rate:
+            optimizer.param_groups[0]["lr"] = first_rate if step < 10 else 1e-3 if step < 100 else 0.1
+        optimizer.zero_grad()
+        (model(torch.randn(4, 8) + 3) * (-1) ** (step // 50)).mean().backward()
+        optimizer.step()
+        recording.mon.log(loss=loss)
+    assert [each.rule for each in recording.run.alerts() if each.name == "overview/loss"] == rules
+
+
+def test_a_replay_of_thinned_steps_is_as_silent_on_turns_as_the_live_run(record):
+    torch.manual_seed(0)
+    model, loss_at = two_tasks()
+    extra = network(8, 8, 8)
+    optimizers = [torch.optim.Adam(each.parameters(), 3e-3) for each in (model, extra)]
+    recording = record({"model": model, "extra": extra}, optimizers, write_every=5)
+    for step in range(200):
+        optimizers[0].zero_grad()
+        output = extra(torch.randn(4, 8))
+        loss_at(step).backward()
+        optimizers[0].step()
+        if step % 5 == 4:
+            optimizers[1].zero_grad()
+            output.square().mean().backward()
+            optimizers[1].step()
+    assert [each.rule for each in recording.run.replay() if each.rule != "input_stall"] == []

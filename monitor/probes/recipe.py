@@ -82,12 +82,12 @@ class RecipeProbe:
     def _before_backward(self) -> None:
         for held in self._by_optimizer.values():
             marks, held.marks = held.marks, [holding.mark() for holding in held.witnesses]
+            if held.has_leftovers is not False:
+                # Clearing through `.data` changes no mark. A module's zero_grad() may leave out other modules.
+                kept = [each for each, old, new in zip(held.witnesses, marks, held.marks, strict=True) if old == new]
+                held.has_leftovers = _both(held.has_leftovers, _has_values(kept))
             if held.marks == marks:
-                # Clearing through `.data` changes no mark.
-                if held.has_leftovers is not False:
-                    held.has_leftovers = _both(held.has_leftovers, _has_values(held.witnesses))
                 continue
-            held.has_leftovers = False
             if held.passes and held.steps_by_then == self._steps_of_any and not held.have_moved_weights:
                 if not any(held.marks):
                     held.discarded.append((float(held.passes), held.has_input_gradient))

@@ -34,6 +34,8 @@ class _Blow:
     in_words: str
     is_leap: bool
     is_huge: bool
+    #: The learning rate has leapt far above any before it, which a warm restart does not.
+    is_unheard_of: bool = False
 
 
 @rule
@@ -56,11 +58,11 @@ class Divergence(Rule):
         super().__init__(options)
         self._losses = LossHistory()
         self._updates: deque[float] = deque(maxlen=20)
-        self._rate = math.nan
+        self._rate, self._highest_rate = math.nan, 0.0
         self._blows: deque[_Blow] = deque(maxlen=DELAY_STEPS)
         #: Of the rise under way: its losses, its first step and its cause.
         self._rise: list[float] = []
-        self._high_steps = self._since = 0
+        self._high_steps = self._raised_steps = self._since = 0
         self._blow: _Blow | None = None
         self._finding: Finding | None = None
         #: The usual loss at each of the last steps. The lowest shows a rise that is too slow to stand out.
@@ -89,20 +91,32 @@ class Divergence(Rule):
         floor = losses.start * (
             1.5 if lowest < 0.1 * losses.start else 0.9 if lowest < 0.5 * losses.start else -math.inf
         )
-        return max(lowest + max(rise, noise, losses.least_rise), floor if losses.start > 0 else -math.inf)
+        floor = floor if losses.start > 0 else -math.inf
+        if lowest < 0 and blow is None:
+            floor = max(floor, losses.start + 1)  # a critic's loss goes back up to zero as its generator learns
+        return max(lowest + max(rise, noise, losses.least_rise), floor)
+
+    def _is_raised(self, loss: float) -> bool:
+        """After an unheard-of learning rate, what has been learnt is lost well before the loss is back at its start."""
+        if self._blow is None or not self._blow.is_unheard_of:
+            return False
+        losses = self._losses
+        return loss > losses.usual + max(abs(losses.usual) / 2, 2 * noise_of(losses.recent), losses.least_rise)
 
     def _follow_rise(self, step: Step, loss: float) -> Iterator[Finding]:
         if not self._rise:
             recent = [blow for blow in self._blows if blow.step >= step.number - DELAY_STEPS]
             self._since, self._blow, self._high_steps = step.number, recent[0] if recent else None, 0
-        is_high = not loss <= self._limit(self._blow)
-        if not (self._rise or is_high):
+            self._raised_steps = 0
+        is_high, is_raised = not loss <= self._limit(self._blow), self._is_raised(loss)
+        if not (self._rise or is_high or is_raised):
             return
+        self._raised_steps += is_raised
         self._rise.append(loss)
         self._high_steps += is_high and math.isfinite(loss)
         if self._finding is None and self._has_diverged(loss):
             self._finding = self._describe(step)
-        if self._finding is not None and is_high:
+        if self._finding is not None and (is_high or is_raised):
             yield self._finding
         if len(self._rise) >= 2 * self.options.steps:
             is_chance = self._was_low_by_chance()
@@ -115,7 +129,7 @@ class Divergence(Rule):
             self._rise, self._finding = [], None
 
     def _has_diverged(self, loss: float) -> bool:
-        if self._high_steps >= self.options.steps:
+        if max(self._high_steps, self._raised_steps) >= self.options.steps:
             return not self._was_low_by_chance()
         if self._blow is None:
             return False
@@ -144,14 +158,15 @@ class Divergence(Rule):
         size = f"the update of step {step.number} was {figure(100 * ratio)}% of the weights' norm"
         if rate >= LEAP * self._rate > 0 and len(self._losses.recent) > 3 and not ratio < SMALL_UPDATE:
             leap = f"the learning rate leapt from {figure(self._rate)} to {figure(rate)} in step {step.number}"
-            self._blows.append(_Blow(step.number, leap, True, ratio >= HUGE_UPDATE))
+            is_unheard_of = rate >= LEAP * self._highest_rate and ratio >= LARGE_UPDATE / 2
+            self._blows.append(_Blow(step.number, leap, True, ratio >= HUGE_UPDATE, is_unheard_of))
         elif is_leap or ratio >= LARGE_UPDATE:
             self._blows.append(
                 _Blow(step.number, f"{size}, at a learning rate of {figure(rate)}", is_leap, ratio >= HUGE_UPDATE)
             )
         if ratio > 0 and math.isfinite(ratio):
             self._updates.append(ratio)
-        self._rate = rate
+        self._rate, self._highest_rate = rate, max(self._highest_rate, rate)
 
     def _describe(self, step: Step) -> Finding:
         worst = max(self._rise, key=lambda loss: math.inf if math.isnan(loss) else loss)

@@ -10,7 +10,7 @@ from monitor.alerts import Phase
 from monitor.records import owner_of
 from monitor.rules import base
 from monitor.rules.base import NUMERICAL_FAULTS, Finding, Fraction, Rule, Steps, and_others, figure, listed, rule
-from monitor.rules.step import Mask, Memory, Step, Streaks
+from monitor.rules.step import USUAL_STEPS, Mask, Memory, Step, Streaks
 from monitor.stats.moments import Column, Indices
 
 
@@ -134,8 +134,13 @@ class NoGradient(Rule):
         self._owners = Memory(-1)
         self._has_had_gaps = Memory()
         self._steps_seen = 0
+        self._all_stepped_at = -USUAL_STEPS - 1
 
     def check(self, step: Step) -> Iterator[Finding]:
+        if not step.signals.get("idle_optimizers"):
+            self._all_stepped_at = step.number
+        elif step.number <= self._all_stepped_at + USUAL_STEPS:
+            return  # a generator runs without a gradient in each of its critic's turns
         gradients, trained = step.rows("grad"), step.subjects.having("trained")
         if not len(trained) or step.is_skipped or "gradients_measured" not in step.signals:
             return

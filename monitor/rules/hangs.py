@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from monitor.alerts import Severity, TrainingStopped, ranks_in_words
 from monitor.heartbeat import Call, Heartbeat
@@ -41,7 +42,8 @@ class RankLost(Rule):
     severity = "error"
     advice = (
         "Read that rank's log, and its host's: dmesg shows the out-of-memory killer and device faults, and the "
-        "scheduler shows preemption. Then resume from the last checkpoint."
+        "scheduler shows preemption. Under gloo, an abort with EnforceNotMet means that ranks made different "
+        "collectives. Then resume from the last checkpoint."
     )
     urgency = 0
 
@@ -62,7 +64,7 @@ class RankLost(Rule):
         causes = list(filter(job.went_before_sigterm, lost))
         terminated = {beat.rank for beat in job.terminated if causes}.difference(waiting)
         lost = [beat for beat in lost if beat.rank not in terminated]
-        if not (lost and (waiting or terminated)):
+        if not (lost and (waiting or terminated)) or _mismatch(job):
             return
         first = max(causes or lost, key=lambda beat: (not beat.has_closed, beat.age_seconds))
         # Its last heartbeat may be a second old. The others cannot have got more than a step beyond it.
@@ -101,18 +103,19 @@ class CollectiveMismatch(Rule):
 
     def check_heartbeats(self, beats: Sequence[Heartbeat]) -> Iterator[Finding]:
         job = Standstill(beats, self.options.seconds)
-        if job.stuck and (finding := _mismatch(job)):
+        if finding := _mismatch(job):
             yield finding
 
 
 def _mismatch(job: Standstill) -> Finding | None:
-    stuck = [beat.rank for beat in job.stuck]
+    if not (stuck := [beat.rank for beat in job.stuck]):
+        return None
     needed = {rank for _, ranks in job.awaited.values() for rank in ranks}
     step = min(job.by_rank[rank].step for rank in stuck)
     if any(
         not beat.has_closed or beat.error or (beat.rank in needed and beat.step < step) for beat in job.lost.values()
     ):
-        return None
+        return _fatal_mismatch(job)
     for known in job.sequences.values():
         if not known.keys().isdisjoint(stuck) and (finding := _different_calls(job, known, bool(needed))):
             return finding
@@ -139,6 +142,18 @@ def _mismatch(job: Standstill) -> Finding | None:
                 f"{job.waiting_in_words(waiting or [rank])}."
             )
             return Finding(message, "collective", call.in_words, evidence=_stack_of(first), step=step, ranks=absent)
+    return None
+
+
+def _fatal_mismatch(job: Standstill) -> Finding | None:
+    """gloo aborts a process that is sent more than it expects. Its last heartbeat is too old to show the call."""
+    if any(beat.has_closed for beat in job.lost.values()):
+        return None
+    for known in job.sequences.values():
+        left = {rank: calls for rank, calls in known.items() if rank not in job.lost}
+        if len(left) > 1 and (finding := _different_calls(job, left, False)):
+            cause = finding.message.partition(" The job hangs")[0]
+            return replace(finding, message=f"{cause} Then {ranks_in_words(list(job.lost))} died.")
     return None
 
 

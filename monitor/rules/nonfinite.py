@@ -36,6 +36,10 @@ _IN_LOSS = (
     "Check the targets and the loss function: a batch whose labels are all ignored, a log of 0, or a masked logit "
     "that is the target."
 )
+_UNSEEN = (
+    "No module's output was measured in this step, so the batch, a module or the loss may have made it. To find which, "
+    "resume from a checkpoint with activations on and `every: 1`."
+)
 _IN_UPDATE = "Check the optimizer's eps and learning rate. In float16, eps=1e-8 is 0; keep the weights in float32."
 
 
@@ -226,7 +230,8 @@ class Nonfinite(Rule):
         if not is_loss_finite:
             is_measured = len(step.rows("activation")) > 0
             message = f"the loss is {loss}" + (", though the model's outputs were finite." if is_measured else ".")
-            return Finding(message, "scalar", LOSS, phase=Phase.LOSS, advice=_IN_LOSS if is_measured else _IN_FORWARD)
+            advice = _IN_LOSS if is_measured else _UNSEEN
+            return Finding(message, "scalar", LOSS, phase=Phase.LOSS, advice=advice)
         return self._origins.in_backward(step) or self._origins.in_parameters(step)
 
 

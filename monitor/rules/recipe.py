@@ -36,7 +36,7 @@ class StaleGradient(Rule):
 
     def check(self, step: Step) -> Iterator[Finding]:
         if step.signals.get("leftover"):
-            message = "the gradients of the last step were never cleared, so this step's were added to them."
+            message = "some or all of the last step's gradients were never cleared, so this step's were added to them."
             yield Finding(message, phase=Phase.SETUP)
 
 

@@ -12,6 +12,7 @@ from statistics import median
 import numpy as np
 
 from monitor.alerts import Phase
+from monitor.records import owner_of
 from monitor.rules import base
 from monitor.rules.base import LOSS, NUMERICAL_FAULTS, Factor, Finding, Rule, figure, rule
 from monitor.rules.origins import FORWARD_KINDS, PHASES, WHAT, is_models_input, maker_in_backward
@@ -40,6 +41,10 @@ STEADY = 5
 MIN_COUNT = 4
 #: Below this share of where it began, a loss is mostly near zero, and one hard example multiplies it.
 CONVERGED = 0.25
+#: Below this share, one hard example takes it past where it began.
+NEAR_ZERO = 0.05
+#: A loss whose noise is a smaller share of it comes from batches that are too large for one example to matter.
+STEADY_LOSS = 0.1
 #: A loss that begins below this is zero but for rounding, as an on-policy one is.
 ROUNDING = 1e-6
 #: After so many steps above zero, a loss that touched it has a size again. That may have been one empty batch.
@@ -135,6 +140,8 @@ class Spike(Rule):
         self._sizes: deque[tuple[Indices, Column]] = deque(maxlen=ENOUGH_STEPS + 1)
 
     def check(self, step: Step) -> Iterator[Finding]:
+        if step.signals.get("only_evaluated"):
+            return
         loss = math.nan if step.comparable_loss is None else step.comparable_loss
         weight = self._weight_of_examples(step)
         has_jumped = math.isfinite(loss) and self._has_loss_jumped(loss / weight)
@@ -159,10 +166,14 @@ class Spike(Rule):
         usual, rise, deviations = losses.usual, loss - losses.usual, self.options.deviations
         # One confident mistake in a small batch adds up to a nat or so.
         least = abs(usual) * (0.4 if rise >= 1 else 2)
-        if losses.has_converged:
+        if losses.has_converged and (usual < NEAR_ZERO * losses.start or rise < 1):
             least = max(least, 2 * losses.start - usual)
+        elif self._is_low_and_noisy() and loss < max(losses.start, 4 * max(losses.recent)):
+            return False
         elif rise >= 1 and loss >= losses.start > highest:
             least, deviations = 0, deviations * 0.6  # no better than the model was at first
+        elif usual < 0 and loss < losses.start:
+            return False  # one outlier adds this much to the likelihood of a confident model
         if rise < max(least, losses.least_rise, 1.5 * (highest - usual)):
             return False
         if min(losses.recent) <= 0:
@@ -170,6 +181,10 @@ class Spike(Rule):
         # Such losses are skewed, and evenly spread only as logarithms.
         noise = noise_of(map(math.log, losses.recent))
         return bool(loss >= 20 * max(losses.recent) or math.log(loss / usual) >= deviations * noise)
+
+    def _is_low_and_noisy(self) -> bool:
+        losses = self._losses
+        return losses.has_converged and noise_of(losses.recent) > STEADY_LOSS * losses.usual
 
     def _jumps(self, step: Step, weight: float) -> tuple[Memory, Memory] | None:
         """By key: the factor over the recent high, and whether that is a spike. None if none can be."""
@@ -218,6 +233,11 @@ class Spike(Rule):
                 is_explained = len(flowing) > 3 and (kind == "grad_local" or not has_other_ranks)
                 of_others = 3 * max(np.percentile(own, 75), 1)
                 driven = np.full(len(rows), before.max(where=before < np.inf, initial=1) if is_explained else of_others)
+                if is_explained:
+                    # What rises further down the backward pass is an effect of this module, and no cause.
+                    owners = step.subjects.ids_of([owner_of(name) for name in rows.names(np.flatnonzero(own >= 3))])
+                    received = np.fmax(before, np.nan_to_num(sizes[flowing.ids], posinf=1))
+                    driven[own >= 3] = np.fmin(driven[own >= 3], flowing.by_subject(received, owners))
                 is_large = np.zeros(len(rows), bool)
                 for size, margin in ((rows.rms, 1.5), (rows.norm, 1.5), (rows.peak, 10)):
                     is_large |= size >= margin * size.max(where=own < 3, initial=0)

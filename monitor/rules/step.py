@@ -230,7 +230,7 @@ class Step:
         self.subjects = layout.subjects
         self.is_skipped = bool(frame.scalars.get("overview/skipped"))
         self.past = past
-        is_usual = past.has_usual_passes(frame) & (layout.head is None or past.heads.has(layout.head, frame.step))
+        is_usual = past.has_usual_passes(frame) & past.has_usual_head(layout.head, frame.step)
         #: None if the loss has other terms than usual: as in a GAN's other turn, another task's, or after a skip.
         self.comparable_loss = frame.scalars.get("overview/loss") if is_usual else None
         self._layout = layout
@@ -291,7 +291,8 @@ class Past:
 
     def __init__(self) -> None:
         self._subjects, self._of_keys = Subjects(), Memory(-1)
-        self._passes, self.heads = _Usual(), _Usual()
+        self._passes, self._heads = _Usual(), _Usual()
+        self._other_head_at = -USUAL_STEPS - 1
         self._layouts: dict[bool, _Layout] = {}
         self._activations: deque[tuple[int, Indices, Column]] = deque(maxlen=HISTORY_STEPS)
 
@@ -306,6 +307,14 @@ class Past:
         """The loss of a batch that the script has skipped adds to the next one's."""
         idle, discarded = frame.signals.get("idle_optimizers", 0.0), frame.signals.get("discarded_passes", 0.0)
         return self._passes.has((idle, discarded), frame.step)
+
+    def has_usual_head(self, head: str | None, step: int) -> bool:
+        """Where tasks take turns, a step without rows may be any of them."""
+        if head is None:
+            return step > self._other_head_at + USUAL_STEPS
+        if not (is_usual := self._heads.has(head, step)):
+            self._other_head_at = step
+        return is_usual
 
     def end(self, step: Step) -> None:
         if len(rows := step.rows("activation")):

@@ -17,6 +17,8 @@ from monitor.rules.step import Mask, Step
 from monitor.stats import Column
 from monitor.stats.moments import Indices
 
+#: A process may have many other children, such as a compiler's. Pauses further apart are no loader's.
+MAX_ROUND = 16
 _PHASES = {
     "data_wait": "waiting for its data",
     "forward": "its forward pass",
@@ -45,6 +47,9 @@ class InputStall(Rule):
         super().__init__(options)
         self._recent: deque[tuple[int, float, float, bool]] = deque(maxlen=options.steps + options.steps // 4)
         self._least = np.inf
+        #: The last steps, one for each loader worker, and for how many steps in a row their mean has been stalled.
+        self._round: deque[tuple[float, float]] = deque(maxlen=1)
+        self._stalled_rounds = 0
 
     def check(self, step: Step) -> Iterator[Finding]:
         wait, seconds = step.scalars.get("overview/data_wait_seconds"), step.scalars.get("overview/step_seconds")
@@ -59,11 +64,29 @@ class InputStall(Rule):
         self._recent.append((step.number, wait, seconds, is_stalled))
         if is_stalled and len(stalled := [each for each in self._recent if each[3]]) >= self.options.steps:
             wait, seconds = (median(each[column] for each in stalled) for column in (1, 2))
-            message = (
-                f"the input pipeline is the bottleneck: each step waits {figure(1000 * wait)} ms before its forward "
-                f"pass, {wait / seconds:.0%} of its time."
-            )
-            yield Finding(message, "scalar", "overview/data_wait_seconds", stalled[0][0])
+            yield _stall("each step waits", wait, seconds, stalled[0][0])
+        elif not step.subjects.fact_of("asynchronous"):
+            yield from self._follow_bursts(step, wait, seconds)
+
+    def _follow_bursts(self, step: Step, wait: float, seconds: float) -> Iterator[Finding]:
+        """Slow workers finish together, so only one step waits in each round of them."""
+        if (workers := step.scalars.get("system/workers")) is not None:
+            self._round = deque(self._round, maxlen=int(min(max(workers, 1), MAX_ROUND)))
+        self._round.append((wait, seconds))
+        wait, seconds = (sum(column) / len(self._round) for column in zip(*self._round, strict=True))
+        is_stalled = len(self._round) > 1 and wait >= max(self.options.seconds, self.options.share * seconds)
+        self._stalled_rounds = (self._stalled_rounds + 1) * is_stalled
+        # One pause stays in the mean for a round, and the next may follow by chance.
+        if self._stalled_rounds >= max(self.options.steps, 2 * len(self._round) + 1):
+            yield _stall("on average, a step waits", wait, seconds, step.number + 1 - self._stalled_rounds)
+
+
+def _stall(who_waits: str, wait: float, seconds: float, since: int) -> Finding:
+    message = (
+        f"the input pipeline is the bottleneck: {who_waits} {figure(1000 * wait)} ms before its forward pass, "
+        f"{wait / seconds:.0%} of its time."
+    )
+    return Finding(message, "scalar", "overview/data_wait_seconds", since)
 
 
 @rule
