@@ -1,8 +1,10 @@
 """Loss scaling, clipping, closures, schedulers and several optimizers."""
 
 import copy
+import itertools
 import math
 import warnings
+from contextlib import suppress
 
 import pytest
 import torch
@@ -113,14 +115,71 @@ def test_gradients_are_recorded_before_and_after_any_clipping(record, clip):
     assert recording.names("grad_applied") == []
 
 
-def test_grad_norm_is_what_clipping_returns_after_gradients_are_divided_by_hand(record):
+@pytest.mark.parametrize("through_data", [False, True])
+def test_grad_norm_is_what_clipping_returns_after_gradients_are_divided_by_hand(record, through_data):
+    recording, norms = record(model := mlp(), optimizer := sgd(model)), {}
+    for step in range(6):
+        optimizer.zero_grad()
+        loss_of(model, step).backward()
+        norms[step] = gradient_norm(model)
+        if step not in (2, 5):
+            for parameter in model.parameters():
+                (parameter.grad.data if through_data else parameter.grad).div_(8)
+            norms[step] = clip_grad_norm_(model.parameters(), 0.01).item()
+        step == 5 or optimizer.step()
+    assert recording.scalar("overview/grad_norm") == pytest.approx(norms)
+
+
+def test_gradients_that_are_zeroed_through_data_before_clipping_are_discarded(record):
     recording = record(model := mlp(), optimizer := sgd(model))
     loss_of(model, 0).backward()
     for parameter in model.parameters():
-        parameter.grad /= 8
-    norm = clip_grad_norm_(model.parameters(), 0.01)
+        parameter.grad.data.zero_()
+    clip_grad_norm_(model.parameters(), 1)
     optimizer.step()
-    assert recording.scalar("overview/grad_norm") == {0: pytest.approx(norm.item())}
+    assert recording.run.diagnose().rule == "discarded_gradient"
+
+
+def test_hooks_that_the_script_adds_later_come_before_the_monitors(record):
+    recording = record(model := mlp(), optimizer := sgd(model))
+    optimizer.register_step_pre_hook(lambda *_: clip_grad_norm_(model.parameters(), 0.01).item() and None)
+    optimizer.register_step_post_hook(lambda *_: [model[0].weight.data.clamp_(-0.05, 0.05)])
+    train(model, optimizer, 1)
+    assert recording.scalar("overview/grad_norm_applied")[0] == pytest.approx(0.01, rel=1e-4)
+    assert_row(recording.rows()[0, "weight", "0.weight"], model[0].weight)
+
+
+@pytest.mark.parametrize("order", ["unscale each, then step both", "only the first is scaled"])
+def test_each_optimizers_gradients_keep_their_own_scale(record, order):
+    models, scaler = {"a": mlp(), "b": mlp(1)}, torch.amp.GradScaler("cpu")
+    recording = record(models, [first := sgd(models["a"]), second := sgd(models["b"])], gradients={"applied": True})
+    scaler.scale(loss := loss_of(models["a"], 0)).backward()
+    scaler.unscale_(first)
+    if order.startswith("only"):
+        scaler.step(first)
+        (other := loss_of(models["b"], 0)).backward()
+        second.step()
+    else:
+        scaler.scale(other := loss_of(models["b"], 0)).backward()
+        scaler.step(first), scaler.step(second)
+    for kind, (name, model) in itertools.product(("grad", "grad_applied"), models.items()):
+        assert_row(recording.rows()[0, kind, f"{name}.0.weight"], model[0].weight.grad)
+    assert recording.scalar("overview/loss")[0] == pytest.approx((loss + other).item())
+
+
+def test_a_closure_that_raises_once_costs_one_skipped_step(record):
+    def closure():
+        optimizer.zero_grad()
+        loss = loss_of(model, step)
+        if step == 1:
+            raise MemoryError
+        loss.backward()
+
+    recording = record(model := mlp(), optimizer := sgd(model))
+    for step in range(4):  # noqa: B007
+        with suppress(MemoryError):
+            optimizer.step(closure)
+    assert recording.scalar("overview/skipped") == {0: 0, 1: 1, 2: 0, 3: 0}
 
 
 class Subclass(torch.optim.AdamW):

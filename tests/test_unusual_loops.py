@@ -221,3 +221,15 @@ def test_a_saliency_map_after_training_is_no_step_in_eval_mode(record):
     optimizer.zero_grad()
     model.eval()(data(0).requires_grad_()).abs().sum().mul(100).backward()
     assert recording.run.alerts() == []
+
+
+def test_passes_whose_gradients_the_script_combines_itself_are_not_lost(record):
+    recording, kept = record(model := mlp(), optimizer := sgd(model)), []
+    for task in range(2):
+        optimizer.zero_grad()
+        model(data(task)).square().mean().backward()
+        kept.append([each.grad.clone() for each in model.parameters()])
+    for parameter, *gradients in zip(model.parameters(), *kept, strict=True):
+        parameter.grad = sum(gradients)
+    optimizer.step()
+    assert recording.run.alerts() == []

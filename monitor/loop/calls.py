@@ -6,6 +6,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from threading import get_ident
 from time import perf_counter
 from typing import Any
 
@@ -74,6 +75,8 @@ class ModuleCalls(CallStack[Call]):
     def __init__(self, recorder: Recorder, events: Events, gradients: GradientHooks) -> None:
         super().__init__()
         self.has_forward = False
+        #: The one that has last been seen to train the model.
+        self.thread = get_ident()
         #: Whether an input of the model has asked for its gradient since the last backward pass.
         self.has_input_gradient = False
         #: For each measured call since the last backward pass: its module, and the numbers of the nodes that it made.
@@ -179,7 +182,7 @@ class ModuleCalls(CallStack[Call]):
         builds_graph = torch.is_grad_enabled() or (is_training and torch_private.is_in_custom_function())
         if not builds_graph or self.is_paused() or torch.jit.is_tracing() or self._is_transformed():
             return Call(module, None, None)
-        args, keywords = self.current_arguments()
+        self.thread, (args, keywords) = get_ident(), self.current_arguments()
         inputs = (each for each in (*args, *keywords.values()) if isinstance(each, torch.Tensor))
         self.has_input_gradient |= any(each.requires_grad for each in inputs)
         if not is_training:

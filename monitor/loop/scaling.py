@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,48 +12,66 @@ from torch.optim import Optimizer
 from monitor.kernels import Kernels, Value
 
 
+class _Announcement(threading.local):
+    scale: Value | None = None
+    #: How many more losses have been scaled than passes run.
+    waiting = 0
+
+
 class LossScaling:
     def __init__(self, kernels: Kernels) -> None:
         #: The factor on the running backward pass, or on the last one.
         self.scale: Value = 1.0
         self._kernels = kernels
-        self._announced: Value | None = None
+        #: Since the last backward pass.
+        self.has_stepped = False
+        self._announced = _Announcement()
+        #: By the optimizer's id: the factor on the last pass that reached its parameters.
+        self._factors: dict[int, Value] = {}
         self._unscaled: set[int] = set()
 
     def announce(self, scale: Value) -> None:
         """A scaler has scaled some loss, which may turn out to be another model's."""
-        self._announced = self._copy(scale)
+        self._announced.scale = self._copy(scale)
+        self._announced.waiting += 1
 
     def start_backward(self) -> Value:
         """Returns the scale to go back to if the pass is not ours."""
-        previous = self.scale
-        if self._announced is not None:
-            self.scale, self._announced = self._announced, None
+        previous, announced = self.scale, self._announced
+        if announced.scale is not None:
+            self.scale, announced.scale = announced.scale, None
+        elif self.has_stepped and not announced.waiting:
+            self.scale = 1.0  # the next optimizer goes without a scaler
+        announced.waiting, self.has_stepped = max(announced.waiting - 1, 0), False
         return previous
 
     def mark_unscaled(self, optimizer: Optimizer) -> None:
         self._unscaled.add(id(optimizer))
 
-    def mark_scaled(self) -> None:
-        self._unscaled.clear()
+    def mark_scaled(self, optimizer: Optimizer | None, is_fixed: bool = True) -> None:
+        """A pass has reached its parameters. A framework's own optimizer may yet change the factor."""
+        self._unscaled.discard(id(optimizer))
+        if is_fixed:
+            self._factors[id(optimizer)] = self.scale
 
     def is_scaled(self, optimizer: Optimizer) -> bool:
-        return id(optimizer) not in self._unscaled and not (isinstance(self.scale, float) and self.scale == 1)
+        return not (isinstance(scale := self.on_gradients_of(optimizer), float) and scale == 1)
 
     def on_gradients_of(self, optimizer: Optimizer | None) -> Value:
-        return 1.0 if id(optimizer) in self._unscaled else self.scale
+        return 1.0 if id(optimizer) in self._unscaled else self._factors.get(id(optimizer), self.scale)
 
     @contextmanager
     def replaced(self, scale: Value) -> Iterator[None]:
-        previous, self.scale = self.scale, self._copy(scale)
+        previous, self.scale, self._factors = (self.scale, self._factors), self._copy(scale), {}
         try:
             yield
         finally:
-            self.scale = previous
+            self.scale, self._factors = previous
 
     def _copy(self, scale: Value) -> Value:
         return self._kernels.value(scale) if isinstance(scale, Tensor) else scale
 
     def end_step(self) -> None:
-        self.scale = 1.0
+        self.scale, self._announced.waiting = 1.0, 0
         self._unscaled.clear()
+        self._factors.clear()

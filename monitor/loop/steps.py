@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
+from threading import get_ident
 from time import perf_counter
 from typing import Any
 
@@ -22,6 +23,7 @@ from monitor.loop.managed import ManagedOptimizer
 from monitor.loop.optimizers import members
 from monitor.loop.target import Target
 from monitor.recording import Recorder
+from monitor.torch_private import graphs
 
 #: More backward passes than anyone accumulates over.
 SUSPICIOUS_PASSES = 2049
@@ -60,6 +62,7 @@ class StepTracker:
         self._backward_passes = 0
         self._awaited_by_scaler: set[int] = set()
         self._stepped_in_backward: list[Optimizer] = []
+        self._hooks: list[object] = []
 
     @property
     def is_between_steps(self) -> bool:
@@ -81,8 +84,8 @@ class StepTracker:
             if isinstance(optimizer, ManagedOptimizer):
                 optimizer.follow(self, stack)
                 continue
-            stack.enter_context(optimizer.register_step_pre_hook(self._pre_hook))
-            stack.enter_context(optimizer.register_step_post_hook(self._post_hook))
+            self._hooks.append(stack.enter_context(optimizer.register_step_pre_hook(self._pre_hook)))
+            self._hooks.append(stack.enter_context(optimizer.register_step_post_hook(self._post_hook)))
         self._follow_calls(stack)
 
     def _follow_calls(self, stack: ExitStack) -> None:
@@ -114,8 +117,10 @@ class StepTracker:
             "Pass monitor() the optimizer that training uses."
         )
 
-    def before_backward(self, accumulates: bool, roots: Sequence[Any] = ()) -> _StartedBackward:
+    def before_backward(self, accumulates: bool, roots: Sequence[Any] = ()) -> _StartedBackward | None:
         target = self._target
+        if not self._is_ours(roots):
+            return None
         started = _StartedBackward(target.gradients.is_listening)
         if self._is_paused() or not accumulates or not self._recorder.is_recording:
             target.gradients.is_listening = False
@@ -123,6 +128,9 @@ class StepTracker:
         if not target.calls.has_forward:
             target.refresh()
         target.gradients.start_pass()
+        # A hook that the script has added since may clip gradients, or clamp weights.
+        for handle in self._hooks:
+            torch_private.run_hook_last(handle)
         for optimizer in target.managed:
             if isinstance(scale := optimizer.loss_scale(), Tensor) or scale != 1:
                 target.scaling.announce(scale)
@@ -135,6 +143,15 @@ class StepTracker:
         started.started_at = perf_counter()
         self._recorder.hook_seconds += started.started_at - marking_at
         return started
+
+    def _is_ours(self, roots: Sequence[Any]) -> bool:
+        """False for another thread's pass over another model. Reading our gradients from there can crash torch."""
+        target = self._target
+        if get_ident() != target.calls.thread and roots:
+            if not graphs.reaches(roots, {id(each.accumulator()) for each in target.holdings}):
+                return False
+            target.calls.thread = get_ident()
+        return True
 
     def after_backward(self, started: _StartedBackward | None, roots: Sequence[Any], has_failed: bool) -> None:
         if started is None:
@@ -165,7 +182,11 @@ class StepTracker:
             )
         if not target.holdings:
             return
-        target.scaling.mark_scaled()
+        for owner in [None, *target.optimizers.values()]:
+            if isinstance(owner, ManagedOptimizer):
+                target.scaling.mark_scaled(owner, is_fixed=False)
+            elif any(map(reached.__getitem__, target.positions_of(owner))):
+                target.scaling.mark_scaled(owner)
         tensors = [root for root in roots if isinstance(root, Tensor)]
         backward = Backward(tensors, target.scaling.scale, reached, started.started_at, marks, first_nonfinite)
         self._events.backward_ended.emit(backward)
@@ -175,7 +196,10 @@ class StepTracker:
             self._after_updates()
 
     def before_clipping(self, clipping: Clipping) -> None:
-        if not (self.is_trying_weights or self._is_capturing()):
+        is_foreign = get_ident() != self._target.calls.thread and not any(
+            each.parameter is clipping.parameter for each in self._target.holdings
+        )
+        if not (is_foreign or self.is_trying_weights or self._is_capturing()):
             self._events.clipping.emit(clipping)
 
     def after_stage_reduction(self) -> None:
@@ -226,6 +250,8 @@ class StepTracker:
         guarded(self, self._after_optimizer, optimizer)
 
     def _before_optimizer(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._call is not None and torch_private.is_in_outermost_step():
+            self._end_failed_call()
         if self._call is not None:
             self._call.depth += 1
             return None
@@ -292,6 +318,7 @@ class StepTracker:
     def _end_call(self, optimizer: Optimizer, skipped: Value) -> None:
         self._call, self.has_stepped = None, True
         self._stepped.add(id(optimizer))
+        self._target.scaling.has_stepped = True
         self._events.optimizer_ended.emit(optimizer, skipped)
         if self._target.is_in_backward:
             # From a parameter's hook. The pass has yet to give its loss, and the gradients of earlier layers.

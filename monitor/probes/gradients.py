@@ -12,6 +12,7 @@ from monitor.config import Config
 from monitor.kernels import Value
 from monitor.loop import Backward, Clipping, Target
 from monitor.loop.holdings import Holding
+from monitor.loop.managed import ManagedOptimizer
 from monitor.recording import Recorder, Rows
 
 
@@ -24,14 +25,15 @@ class _Unclipped:
     reached: dict[int, Holding] = field(default_factory=dict)
     #: None once clipping has begun.
     marks: list[Hashable] | None = None
-    #: The script has since reduced them by hand.
+    #: They have yet to be read, or the script has since reduced them by hand.
     is_outdated: bool = False
     #: If no backward pass was seen: the id of the first parameter of the clipping that they were measured for.
     clipped_from: int | None = None
 
 
 class GradientProbe:
-    """Nothing says which backward pass is a step's last, so each is measured and the last one kept.
+    """Nothing says which backward pass is a step's last, so each is measured and the last one kept. Once a script
+    has clipped, they are read as it clips instead, since a change through `.data` before that leaves no trace.
 
     Parameters outside the targets get no row, but count towards `overview/grad_norm`.
     """
@@ -39,6 +41,8 @@ class GradientProbe:
     def __init__(self, config: Config) -> None:
         self._options = config.gradients
         self._unclipped: dict[int, _Unclipped] = {}
+        #: The ids of the optimizers whose last step was clipped by torch.
+        self._clipping: set[int] = set()
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
         if not self._options.enabled:
@@ -74,7 +78,11 @@ class GradientProbe:
             if reached := owned if has_reached_all else {i: owned[i] for i in owned if backward.reached[i]}:
                 if earlier := self._unclipped.get(id(owner)):
                     reached = dict(sorted((earlier.reached | reached).items()))
-                self._measure_unclipped(owner, reached, backward.scale, [backward.marks[i] for i in reached])
+                marks = [backward.marks[i] for i in reached]
+                if id(owner) in self._clipping:
+                    self._unclipped[id(owner)] = _Unclipped(Rows(self._recorder), reached, marks, is_outdated=True)
+                else:
+                    self._measure_unclipped(owner, reached, backward.scale, marks)
 
     def _after_reduction(self, is_ready: bool) -> None:
         """A script that reduces by hand may go on to divide, so its gradients are read when they are next used."""
@@ -93,7 +101,8 @@ class GradientProbe:
         for owner in self._owners():
             if (pending := self._unclipped.get(id(owner))) and pending.marks is not None:
                 marks = list(map(self._target.gradient_marks().__getitem__, pending.reached))
-                if pending.is_outdated or (marks != pending.marks and None not in marks):
+                is_changed = marks != pending.marks or not (owner is None or isinstance(owner, ManagedOptimizer))
+                if pending.is_outdated or (is_changed and None not in marks):
                     self._measure_unclipped(owner, pending.reached, self._target.scaling.on_gradients_of(owner))
                 self._unclipped[id(owner)].marks = None
             elif owner is not None and (pending is None or pending.clipped_from == id(clipping.parameter)):
@@ -124,6 +133,8 @@ class GradientProbe:
         rows, positions = self._recorder.rows, self._target.positions_of(optimizer)
         scale = self._target.scaling.on_gradients_of(optimizer)
         rows.signal("gradients_measured")
+        is_clipped = pending is not None and pending.marks is None and not isinstance(optimizer, ManagedOptimizer)
+        (self._clipping.add if is_clipped else self._clipping.discard)(id(optimizer))
         if pending is None:
             # Neither a backward pass nor clipping was seen.
             self._measure(rows, self._grad_ids, positions, scale)
@@ -135,9 +146,15 @@ class GradientProbe:
         self._measure(rows, self._applied_ids, positions, scale)
 
     def _before_step_ends(self, is_finished: bool) -> None:
-        for owner in [id(None)] if is_finished else list(self._unclipped):
-            if pending := self._unclipped.pop(owner, None):
+        for owner in [None] if is_finished else self._owners():
+            if pending := self._unclipped.pop(id(owner), None):
+                if not pending.rows:
+                    scale = self._target.scaling.on_gradients_of(owner)
+                    self._measure(pending.rows, self._grad_ids, list(pending.reached), scale)
                 self._recorder.rows.extend(pending.rows)
+        # What is left is of optimizers that are gone.
+        while self._unclipped and not is_finished:
+            self._recorder.rows.extend(self._unclipped.popitem()[1].rows)
 
     def _measure(self, rows: Rows, key_ids: list[int], positions: list[int], scale: Value) -> None:
         rows.measure_many(*self._target.gradients_at(positions, key_ids), scale)

@@ -42,6 +42,10 @@ class _Gradients:
     discarded: list[tuple[Value, bool]] = field(default_factory=list)
     has_input_gradient: bool = False
     weight_marks: list[Hashable] = field(default_factory=list)
+    gradient_ids: list[int] = field(default_factory=list)
+
+    def ids_of_gradients(self) -> list[int]:
+        return [id(holding.parameter.grad) for holding in self.witnesses if type(holding) is Holding]
 
     def marks_of_weights(self) -> list[Hashable]:
         return [torch_private.write_mark(holding.parameter) for holding in self.witnesses]
@@ -52,7 +56,12 @@ class _Gradients:
         return all(map(operator.ne, self.weight_marks, self.marks_of_weights()))
 
     def lost_passes(self) -> list[Value]:
-        """Adversarial training makes some passes only for the gradient of the input, and the last without it."""
+        """Adversarial training makes some passes only for the gradient of the input, and the last without it.
+
+        A method such as PCGrad keeps copies of each pass's gradients, and assigns what it makes of them.
+        """
+        if not self.discarded or self.gradient_ids != self.ids_of_gradients():
+            return []
         return [passes for passes, was_for_input in self.discarded if self.has_input_gradient or not was_for_input]
 
 
@@ -108,6 +117,7 @@ class RecipeProbe:
                 held.positions, held.witnesses = positions, [self._target.holdings[at] for at in positions]
             held.marks = [backward.marks[position] for position in held.positions]
             held.passes, held.steps_by_then = held.passes + 1, self._steps_of_any
+            held.gradient_ids = held.ids_of_gradients()
             held.weight_marks, held.has_input_gradient = held.marks_of_weights(), self._target.calls.has_input_gradient
 
     def _before_clipping(self, clipping: Clipping) -> None:

@@ -40,6 +40,12 @@ class StaleGradient(Rule):
             yield Finding(message, phase=Phase.SETUP)
 
 
+def _has_flowed_everywhere(step: Step) -> bool:
+    """Gradients that are cleared before clipping are read as zeros."""
+    flowing = step.rows("activation_grad")
+    return len(flowing) > 1 and bool((flowing.rms > 1e-12).all())
+
+
 @rule
 class DiscardedGradient(Rule):
     advice = "Call optimizer.zero_grad() only after optimizer.step(), or before a step's first backward pass."
@@ -48,7 +54,7 @@ class DiscardedGradient(Rule):
 
     def check(self, step: Step) -> Iterator[Finding]:
         scalars = step.scalars
-        had_gradient = scalars.get("overview/grad_norm", 1) > 0
+        had_gradient = scalars.get("overview/grad_norm", 1) > 0 or _has_flowed_everywhere(step)
         # Clearing through `.data` leaves no trace but the norm. A limit of 0, or a norm of Inf, clips to nothing too.
         is_zeroed = scalars.get("overview/grad_norm_applied") == 0 and scalars.get("overview/grad_norm", 0) < 1e18
         if had_gradient and (step.signals.get("discarded_before_step") or is_zeroed) and not step.is_skipped:

@@ -242,6 +242,17 @@ def is_in_optimizer_step() -> bool:
     return any(frame.f_code is _STEP_WRAPPER_CODE for frame in _frames())
 
 
+def is_in_outermost_step() -> bool:
+    """Whether just one such wrapper is. A subclass that calls `super().step()` may have two."""
+    return sum(frame.f_code is _STEP_WRAPPER_CODE for frame in _frames()) == 1
+
+
+def run_hook_last(handle: Any) -> None:
+    """Not while the hooks of its table are running."""
+    if (table := handle.hooks_dict_ref()) and handle.id in table:
+        table.move_to_end(handle.id)
+
+
 def is_warming_up_a_graph() -> bool:
     """`reduce-overhead` first runs a graph uncaptured, and raises if anything but its outputs stays allocated."""
     node = getattr(sys.modules.get("torch._inductor.cudagraph_trees"), "CUDAWarmupNode", None)

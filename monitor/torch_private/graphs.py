@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from functools import cache
 from traceback import walk_stack, walk_tb
 from types import FrameType
@@ -15,16 +15,26 @@ from monitor.torch_private import _ENGINE_CODE, _MODULE_CALL_CODE, _STEP_WRAPPER
 
 def saved_tensors(roots: Iterable[Any]) -> dict[int, list[Tensor]]:
     """What each node still keeps for backward, by the node's number. Nothing is unpacked, so no checkpoint reruns."""
-    nodes = list({root.grad_fn: None for root in roots if isinstance(root, Tensor) and root.grad_fn is not None})
-    known, saved = set(nodes), {}
-    for node in nodes:
-        if tensors := [each for name in _saved_names(type(node)) for each in _saved_as(node, name)]:
+    saved = {}
+    for node in _nodes_below(roots):
+        if tensors := [each for name in _saved_names(node.__class__) for each in _saved_as(node, name)]:
             saved[node._sequence_nr()] = tensors
+    return saved
+
+
+def reaches(roots: Iterable[Any], leaf_ids: Container[int]) -> bool:
+    return any(id(node.variable) in leaf_ids for node in _nodes_below(roots) if hasattr(node, "variable"))
+
+
+def _nodes_below(roots: Iterable[Any]) -> Iterator[Any]:
+    nodes = list({root.grad_fn: None for root in roots if isinstance(root, Tensor) and root.grad_fn is not None})
+    known = set(nodes)
+    for node in nodes:
+        yield node
         for earlier, _ in node.next_functions:
             if earlier is not None and earlier not in known:
                 known.add(earlier)
                 nodes.append(earlier)
-    return saved
 
 
 @cache

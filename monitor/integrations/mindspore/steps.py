@@ -185,7 +185,8 @@ class CellSteps(StepTracker):
         optimizer.forget_state()
         self.start_managed_step(optimizer)
         with self._showing(optimizer.original.parameters, gradients):
-            self._target.scaling.mark_scaled()
+            for each in self._target.managed:
+                self._target.scaling.mark_scaled(each, is_fixed=False)
             self.finalise_managed_gradients(optimizer, optimizer.loss_scale())
         return partial(self._after_update, optimizer)
 
