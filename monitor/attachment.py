@@ -123,6 +123,10 @@ class Attachment:
             last.callback(self._uninstall)
             guarded(self._steps, self._steps.finish)
 
+    @property
+    def next_step(self) -> int:
+        return self.recorder.step + self._steps.is_partly_stepped
+
     def forget(self) -> None:
         """In a forked child, such as a loader worker: the parent does the recording."""
         self.is_open, self._notes.is_muted = False, True
@@ -186,6 +190,8 @@ class Attachment:
             self._apply_edit()
         if self._config.alerts.stop_on:
             self._stop_if_asked()
+        if self._config.alerts.stop_on or self._config.trace.on_alert:
+            self._target.events.waited.emit()
 
     def _apply_edit(self) -> None:
         if not (self.is_open and self._steps.is_at_edge):

@@ -103,6 +103,14 @@ class TrainerMon(MsprobeCalls):
         return 0 if self._attachment is None else self._attachment.recorder.step
 
     @property
+    def next_step(self) -> int:
+        """What to pass as `step`, to resume from a checkpoint that is saved now.
+
+        It is one more than `step` while only some of several optimizers have stepped.
+        """
+        return 0 if self._attachment is None else self._attachment.next_step
+
+    @property
     def kernel(self) -> str:
         """What measures CPU tensors: `c-avx512`, `c-avx2`, `c-portable` or `torch`."""
         return Kernels(self.config.eps, use_native=self.config.kernel == "auto").name

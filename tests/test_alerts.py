@@ -165,8 +165,25 @@ def test_thresholds_guard_any_tag(record):
 
 
 def test_a_threshold_that_matches_nothing_says_so(run_of):
-    (alert,) = run_of(spiking_at(), 101, alerts={"thresholds": {"grad.norm/block.*": {"above": 1}}}).alerts()
-    assert "matched no tag" in alert.message
+    limits = {"grad.norm/block.*": {"above": 1}, "input_grad.max/*": {"above": 1e9}, "activation.max/*": {"above": 1e9}}
+    alerts = {"thresholds": limits, "stop_on": ["threshold", "note"], "input_stall": False}
+    run = run_of(spiking_at(), 110, alerts=alerts, activations=False)
+    assert [(each.name, each.severity) for each in run.alerts()] == [(name, "note") for name in list(limits)[:2]]
+    assert "matched no tag" in run.alerts()[0].message and run.last_step() == 109
+
+
+def test_a_scalar_that_is_nan_is_past_its_limit(record):
+    recording = record(model := mlp(), optimizer := sgd(model), alerts={"thresholds": {"overview/val": {"above": 4}}})
+    train(model, optimizer)
+    recording.mon.log(val=math.nan)
+    assert recording.run.diagnose().message == "overview/val is NaN, which is within no limit."
+
+
+def test_a_run_without_rules_is_not_called_sound_and_a_muted_rule_is_said_to_stop_nothing(run_of, capsys, said):
+    run = run_of(spiking_at(5, factor=math.nan), alerts={"enabled": False, "stop_on": "nonfinite"})
+    assert main(["diagnose", str(run.path)]) == 0 and "no rule has checked it" in capsys.readouterr().out
+    assert main(["diagnose", str(run.path), "-c", "default"]) == 1
+    assert ["nonfinite cannot stop training" in each for each in said()] == [True]
 
 
 @pytest.fixture
@@ -272,6 +289,17 @@ def test_stop_on_raises_within_a_step_with_everything_stored(record, stop_on):
         train(model, optimizer, 100, spiking_at(7, factor=math.nan))
     assert recording.mon.step <= 9
     assert open_run(recording.mon.output_dir).diagnose().identity == caught.value.alert.identity
+
+
+def test_the_wait_for_the_rules_is_not_the_loaders(own_rules, run_of):
+    @rule
+    class Slow(Rule):
+        def check(self, step):
+            time.sleep(0.05)
+            return ()
+
+    waits = run_of(spiking_at(), 10, alerts={"stop_on": "error"}).scalars("overview/data_wait_seconds")["value"]
+    assert sorted(waits.to_pylist())[5] < 0.025
 
 
 def test_stop_on_leaves_other_alerts_alone(run_of):

@@ -163,6 +163,42 @@ def test_lightning_is_bit_identical_matches_its_logs_resumes_and_places_a_nan(sa
     assert_placed(open_run("given"), 7, "net.blocks.1.up")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("batches", [5, 7])
+def test_lightning_resumes_optimizers_that_step_at_different_rates_and_records_validation(batches):
+    import lightning
+
+    from monitor.integrations.lightning import TrainerMonCallback
+
+    class Pair(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.often, self.seldom, self.automatic_optimization = torch.nn.Linear(2, 1), torch.nn.Linear(2, 1), False
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(each.parameters(), 1e-3) for each in (self.often, self.seldom)]
+
+        def training_step(self, batch, index):
+            for net, optimizer in list(zip((self.often, self.seldom), self.optimizers(), strict=True))[
+                : 1 + (index == 4)
+            ]:
+                optimizer.zero_grad()
+                self.manual_backward(net(batch).mean())
+                optimizer.step()
+
+        def validation_step(self, batch, index):
+            self.log("val_loss", 0.25)
+
+    loader, checkpoint = torch.utils.data.DataLoader(torch.randn(batches, 2)), None
+    for epochs in (1, 2):
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+        trainer = lightning.Trainer(max_epochs=epochs, callbacks=[TrainerMonCallback(output_dir="run")], **quiet)
+        trainer.fit(Pair(), loader, loader, ckpt_path=checkpoint)
+        checkpoint = trainer.checkpoint_callback.best_model_path
+    assert list(values(open_run("run"), "loss")) == list(range(2 * batches))
+    assert values(open_run("run"), "val_loss") == {batches - 1: 0.25, 2 * batches - 1: 0.25}
+
+
 def test_a_callback_refuses_a_bad_config_at_once():
     from monitor.integrations.lightning import TrainerMonCallback
 

@@ -35,8 +35,10 @@ export function verdictCard(app, summary, hasEvidence) {
     const [title, text] =
       summary.last < 0
         ? ["No step yet", "Curves appear as soon as the first optimizer step ends."]
-        : ["Healthy", `No error and no warning in ${steps(summary.first, summary.last)}.`];
-    return h("section", { class: "card verdict healthy" }, h("h2", {}, title), h("p", {}, text));
+        : summary.hasRules
+          ? ["Healthy", `No error and no warning in ${steps(summary.first, summary.last)}.`]
+          : ["Not checked", "This run has its alerts turned off."];
+    return h("section", { class: `card verdict ${summary.hasRules ? "healthy" : "note"}` }, h("h2", {}, title), h("p", {}, text));
   }
   const later = laterFindings === 1 ? "1 later finding follows from it. " : laterFindings ? `${whole(laterFindings)} later findings follow from it. ` : "";
   return h(

@@ -101,7 +101,9 @@ export class Chart {
     const values = curves.map(({ grid, row }) => {
       const column = grid.columnOf(at);
       const cell = row * grid.columns + column;
-      return grid.bad[cell] ? "NaN or Inf" : [...new Set([grid.low[cell], grid.high[cell]].map((each) => figure(each)))].join(" to ");
+      const value = grid.bad[cell] ? "NaN or Inf" : [...new Set([grid.low[cell], grid.high[cell]].map((each) => figure(each)))].join(" to ");
+      const own = Math.min(Math.max(at, grid.first[column]), grid.last[column]);
+      return grid.hasCell(cell) && own !== at ? `${value} (step ${whole(own)})` : value;
     });
     fill(this.legend, [this.#look, values, at, broken.length > 0], () => [
       curves.map((curve, i) => {

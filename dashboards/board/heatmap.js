@@ -8,6 +8,7 @@ const ROW = 18;
 const LEAST_DRAG = 6;
 
 export class Heatmap {
+  #wasScrolled = false;
   #data = null;
   #cursor = null;
   #drag = null;
@@ -33,7 +34,10 @@ export class Heatmap {
         tabindex: 0,
         role: "application",
         "aria-label": `${title}. ${this.help}`,
-        onscroll: () => this.#draw(),
+        onscroll: () => {
+          this.#wasScrolled = this.scroller.scrollTop > 0;
+          this.#draw();
+        },
         onkeydown: (event) => this.#key(event),
       },
       this.spacer,
@@ -51,7 +55,11 @@ export class Heatmap {
    * `last` step, the `spacing` of written steps, `alerts`, the `selected` source and step, and the legend's `caption`.
    */
   show(data) {
-    const isNewSelection = data.names[data.selected.source] !== this.#data?.names[this.#data.selected.source];
+    // A browser forgets the position, with no event, while another view is shown.
+    const hasLostPlace = this.#wasScrolled && this.scroller.scrollTop === 0;
+    const isNewSelection =
+      hasLostPlace || data.selected.step !== this.#data?.selected.step || data.names[data.selected.source] !== this.#data?.names[this.#data.selected.source];
+    this.#wasScrolled &&= !hasLostPlace;
     this.#data = { ...data, palette: paletteOf(data.shading), edges: edgesOf(data) };
     if (this.#cursor && !(this.#cursor.row < data.rows.length && this.#cursor.column < data.grid.columns)) this.#cursor = null;
     this.spacer.style.height = `${data.rows.length * ROW}px`;

@@ -92,7 +92,7 @@ export class LayersView {
     fill(this.empty, why, () => why && explanation(...why));
     this.heatmap.element.hidden = why !== null;
     if (why) return;
-    const quantity = SIGNED.includes(stat) ? `|${stat}|` : stat;
+    const quantity = `${Object.keys(summary.kinds).length > 1 ? "" : `${kind} `}${SIGNED.includes(stat) ? `|${stat}|` : stat}`;
     const caption = shading.isRelative ? `${quantity}, against the layer’s median` : quantity;
     const selected = { source, step: state.step };
     this.heatmap.show({ grid, shading, rows, names, first, last, spacing: summary.spacing, alerts, selected, caption });

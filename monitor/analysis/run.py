@@ -188,6 +188,10 @@ class Run:
     def find_gaps(self) -> list[tuple[Gap, int]]:
         return find_gaps(self._attempts(None), read_heartbeats(self.path, self.last_job))
 
+    def has_rules(self) -> bool:
+        """False if it was trained with `alerts: false`."""
+        return any(attempt.config.has_rules for attempt in attempts) if (attempts := self._attempts(None)) else True
+
     def missing_ranks(self) -> list[int]:
         """Those that the last job was to record, and that have no folder here."""
         newest = max(reversed(self._attempts(None)), key=lambda attempt: attempt.job, default=None)

@@ -57,6 +57,7 @@ def summary(run: FollowedRun, query: Query) -> dict[str, Any]:
         "parameterKinds": PARAMETER_KINDS,
         "tags": _tags(sampled),
         "verdict": diagnosis.verdict and _as_json(diagnosis.verdict),
+        "hasRules": config.has_rules,
         "laterFindings": diagnosis.later_findings,
         "effects": list(map(_as_json, diagnosis.effects[:MAX_ALERTS])),
         "others": list(map(_as_json, diagnosis.others[:MAX_ALERTS])),

@@ -16,6 +16,8 @@ from monitor.rules import diagnose
 from monitor.store.gaps import gaps_in_words, missing_in_words
 from monitor.store.heartbeats import read_heartbeats
 
+_RULES_OFF = "The run had `alerts: false`, so no rule has checked it. `-c default` checks the steps that are stored."
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run(parser)
@@ -39,8 +41,14 @@ def execute(arguments: argparse.Namespace) -> int:
         print(in_words(diagnosis, min(shutil.get_terminal_size().columns, 120), arguments.all))
         if verdict is None:
             print(_what_was_checked(run), *_last_error(run))
+    is_unchecked = not (arguments.config or run.has_rules())
     stops = [f"The earlier job {quoted(folder)} stopped at {alert}" for folder, alert in run.earlier_stops().items()]
-    for line in [*stops, *missing_in_words(run.missing_ranks()), *gaps_in_words(run.find_gaps())]:
+    for line in [
+        *[_RULES_OFF] * is_unchecked,
+        *stops,
+        *missing_in_words(run.missing_ranks()),
+        *gaps_in_words(run.find_gaps()),
+    ]:
         print(printable(line), file=sys.stderr if arguments.json else sys.stdout)
     return int(verdict is not None and verdict.severity != "note")
 

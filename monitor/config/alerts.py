@@ -24,7 +24,7 @@ from monitor.config.section import Section, tidy_keys
 from monitor.config.values import as_word, as_words
 from monitor.notes import did_you_mean, quoted
 from monitor.rules import RULES, Options
-from monitor.rules.thresholds import Limit, check_tag
+from monitor.rules.thresholds import REMINDER, Limit, check_tag
 
 
 def check_webhook(url: str) -> str:
@@ -131,9 +131,12 @@ class AlertOptions(_Delivery):
         return {name: RULES[name].Options(**options) for name, options in given.items()}
 
     def stops_on(self, alert: Alert) -> bool:
-        return alert.rule in self.stop_on or any(
-            each in self.stop_on for each in SEVERITIES[SEVERITIES.index(alert.severity) :]
-        )
+        words = alert.rule, *SEVERITIES[SEVERITIES.index(alert.severity) :]
+        return alert.kind != REMINDER and any(each in self.stop_on for each in words)
+
+    def warnings(self) -> list[str]:
+        off = [each for each in self.stop_on if not (self.enabled and self.rules.get(each, {}).get("enabled", True))]
+        return [f"alerts.stop_on: {', '.join(off)} cannot stop training, as that is turned off."] if off else []
 
     def without_secrets(self) -> AlertOptions:
         return self.model_copy(update={"webhook": None, "callback": None})

@@ -205,4 +205,4 @@ class Config(Section):
 
     def warnings(self) -> list[str]:
         """About what is accepted, and has no effect."""
-        return [] if self.msprobe is None else self.msprobe.warnings()
+        return self.alerts.warnings() + ([] if self.msprobe is None else self.msprobe.warnings())

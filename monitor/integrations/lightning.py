@@ -9,23 +9,39 @@ from lightning.pytorch import Callback
 
 from monitor.integrations.callbacks import MonitorOwner
 
+_KEY = "trainermon_step"
+
 
 class TrainerMonCallback(MonitorOwner, Callback):  # type: ignore[misc]
     """Takes what `TrainerMon` takes. A step's number is the Trainer's `global_step` when that step begins."""
 
+    #: A `global_step`, and the next step's number at that point.
+    _resume_at = 0, 0
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if optimizers := trainer.optimizers:
-            # Lightning counts each optimizer's step.
-            step = trainer.global_step // len(optimizers)
+            # Lightning counts each optimizer's step, and some may step more often than others.
+            saved = self._resume_at[1] * (self._resume_at[0] == trainer.global_step)
+            step = max(saved, trainer.global_step // len(optimizers))
             self._start(trainer.strategy.model, optimizers, step, lambda: Path(trainer.log_dir or ""))
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
         """So that a run which resumes from this checkpoint has no gap before it."""
         if self.mon is not None:
             self.mon.flush()
+            if len(trainer.optimizers) > 1:
+                checkpoint[_KEY] = trainer.global_step, self.mon.next_step
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
+        self._resume_at = checkpoint.get(_KEY, (0, 0))
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self.mon is not None and not trainer.sanity_checking:
+            self.mon.log(**{name: value for name, value in trainer.callback_metrics.items() if name.startswith("val")})
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._stop()
+        self._resume_at = trainer.global_step, 0 if self.mon is None else self.mon.next_step
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._stop()

@@ -81,6 +81,8 @@ class Events:
         self.step_started: Event[[]] = Event(recorder)
         #: An evaluation or `no_grad` pass has ended.
         self.evaluated: Event[[]] = Event(recorder)
+        #: The monitor itself may have waited for its rules, between two steps.
+        self.waited: Event[[]] = Event(recorder)
         #: A micro-batch's first training call of the model.
         self.forward_started: Event[[]] = Event(recorder)
         #: With the roots of a backward pass that is about to run.

@@ -74,6 +74,10 @@ class StepTracker:
         return self.is_between_steps and not self._stepped
 
     @property
+    def is_partly_stepped(self) -> bool:
+        return bool(self._stepped)
+
+    @property
     def is_trying_weights(self) -> bool:
         return self._call is not None and self._call.has_gradients
 

@@ -45,6 +45,7 @@ class TimingProbe:
         self._mark = self._step_mark = self._stepped_at = self._entered_at = self._backward_at = self._now()
         target.calls.before_wrapper = self._before_wrapper
         target.events.evaluated.subscribe(self._after_evaluation)
+        target.events.waited.subscribe(self._after_evaluation)
         target.events.forward_started.subscribe(self._before_forward)
         target.events.backward_started.subscribe(self._before_backward)
         target.events.backward_ended.subscribe(self._after_backward)

@@ -21,6 +21,8 @@ from monitor.stats.moments import Indices
 _Bound = Annotated[float | None, Field(allow_inf_nan=False)]
 #: Steps after which a tag that has matched nothing is reported. A validation loss may be slow to come.
 ROW_PATIENCE_STEPS, SCALAR_PATIENCE_STEPS = 100, 10_000
+#: The kind of the alert that says so. It is about the config, and never stops training.
+REMINDER = "config"
 
 
 class Limit(BaseModel):
@@ -46,6 +48,8 @@ class Limit(BaseModel):
         )
 
     def in_words(self, value: float) -> str:
+        if np.isnan(value):
+            return "NaN, which is within no limit"
         if self.above is not None and value > self.above:
             return f"{figure(value)}, above the limit of {self.above:g}"
         return f"{figure(value)}, below the limit of {self.below:g}"
@@ -70,9 +74,10 @@ def check_tag(tag: str) -> str:
 
 class _Watch:
     def __init__(self, tag: str, limit: Limit) -> None:
-        self.tag, self.limit, self.has_matched = tag, limit, False
+        self.tag, self.limit, self.has_matched, self.was_reported = tag, limit, False, False
         self._parts = row_tag(tag)
-        self.patience = ROW_PATIENCE_STEPS if self._parts else SCALAR_PATIENCE_STEPS
+        # A probe may have a long interval, so its kind is given as long as a scalar to turn up.
+        self.patience = ROW_PATIENCE_STEPS if self._parts and self._parts[0] not in PHASES else SCALAR_PATIENCE_STEPS
         glob = tag if self._parts is None else self._parts[2]
         self._matches = re.compile(f"{re.escape(glob)}\\Z|{fnmatch.translate(glob)}").match
         self._is_wanted, self._streaks = Memory(-1), Streaks()
@@ -86,7 +91,8 @@ class _Watch:
                 yield Finding(message, "scalar", tags[row], severity=self.limit.severity)
             return
         kind, statistic, _ = self._parts
-        rows = step.rows(kind)
+        if len(rows := step.rows(kind)):
+            self.patience = ROW_PATIENCE_STEPS
         if len(new := np.flatnonzero(self._is_wanted[rows.ids] < 0)):
             self._is_wanted[rows.ids[new]] = [bool(self._matches(name)) for name in rows.names(new)]
         wanted = np.flatnonzero(self._is_wanted[rows.ids])
@@ -106,7 +112,9 @@ class _Watch:
 
     def _passed(self, step: Step, ids: Indices, values: Column) -> Indices:
         self.has_matched |= bool(len(ids))
-        return self._streaks.update(ids, self.limit.is_passed(values), step.number, self.limit.steps)
+        # A row's statistic is NaN where it has no values, and a norm in the steps that a loss scaler skips.
+        is_passed = self.limit.is_passed(values) | (np.isnan(values) & (self._parts is None and not step.is_skipped))
+        return self._streaks.update(ids, is_passed, step.number, self.limit.steps)
 
 
 @rule
@@ -127,9 +135,11 @@ class Threshold(Rule):
         self._steps += 1
         for watch in self._watches:
             yield from watch.check(step)
-            if self._steps == watch.patience and not watch.has_matched:
+            if self._steps >= watch.patience and not (watch.has_matched or watch.was_reported):
+                watch.was_reported = True
                 message = f"the threshold on {watch.tag} has matched no tag so far, so it guards nothing."
-                yield Finding(message, "scalar", watch.tag, advice="Check the tag against those in TensorBoard.")
+                advice = "Check the tag against those in TensorBoard."
+                yield Finding(message, REMINDER, watch.tag, advice=advice, severity="note")
 
 
 @rule

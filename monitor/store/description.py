@@ -25,6 +25,10 @@ class StoredConfig(BaseModel):
     stats: list[str] = []
     alerts: Any = None
 
+    @property
+    def has_rules(self) -> bool:
+        return not isinstance(self.alerts, dict) or self.alerts.get("enabled") is not False
+
 
 class Description(BaseModel):
     first_step: Step
