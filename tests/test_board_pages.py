@@ -142,6 +142,23 @@ def test_a_nan_is_two_clicks_from_the_landing_page(browser, url, planted):
         assert_shows_the_nan(tab, name, step)
 
 
+def test_a_report_scrolls_to_the_layer_each_time_and_tells_an_unchecked_run_and_an_older_value(browser, tmp_path):
+    deep = nn.Sequential(*[nn.Linear(6, 6) for _ in range(80)], Function(lambda _, x: x / 0))
+    for name, model, steps, config in [("deep", deep, 3, {}), ("off", mlp(), 5, {"alerts": False})]:
+        with TrainerMon(config, output_dir=name).monitor(model, optimizer := sgd(model)):
+            train(model, optimizer, steps)
+    assert main(["report", "deep", "-o", "deep.html"]) in (0, 1)
+    with watched(browser, (tmp_path / "deep.html").as_uri()) as (_, tab, _):
+        for _ in range(2):
+            open_view(tab, "Overview")
+            tab.get_by_role("button", name="Show 80 at step 0").click()
+            expect(tab.locator("[aria-current]")).to_have_attribute("title", "80")
+    assert main(["report", "off", "--with", "deep", "-o", "off.html"]) in (0, 1)
+    with watched(browser, (tmp_path / "off.html").as_uri()) as (_, tab, _):
+        expect(tab.locator(".verdict h2")).to_have_text("Not checked")
+        expect(tab.locator(".series").first).to_contain_text("(step 2)")
+
+
 def test_new_steps_appear_and_the_zoom_stays(browser, tmp_path):
     model = mlp()
     with TrainerMon(output_dir="live").monitor(model, optimizer := sgd(model)) as mon:

@@ -146,6 +146,32 @@ def test_what_a_loss_does_after_the_model_has_learnt(record, losses, first_rate,
     assert [each.rule for each in recording.run.alerts() if each.name == "overview/loss"] == rules
 
 
+@pytest.mark.parametrize(("later", "rules"), [(0.9, ["divergence"]), (0.03, [])])
+def test_a_rate_that_climbs_a_hundredfold_is_a_fault_if_the_loss_follows(record, later, rules):
+    torch.manual_seed(0)
+    recording = record(model := nn.Linear(8, 8), optimizer := torch.optim.Adam(model.parameters()))
+    for step, loss in enumerate([*learning(1.8, 0.04, 0.01), *np.geomspace(0.04, later, 40)]):
+        optimizer.param_groups[0]["lr"] = 2e-3 * (1 + 3.3 * min(max(step - 100, 0), 30))
+        optimizer.zero_grad()
+        (model(torch.randn(4, 8) + 3) * (-1) ** (step // 50)).mean().backward()
+        optimizer.step()
+        recording.mon.log(loss=loss)
+    assert [each.rule for each in recording.run.alerts() if each.name == "overview/loss"] == rules
+
+
+@pytest.mark.parametrize("last", [2, 3])
+def test_batch_norm_on_a_very_short_last_batch(record, last):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 32), nn.BatchNorm1d(32))
+    recording = record(model.append(nn.Linear(32, 4)), optimizer := torch.optim.SGD(model.parameters(), 0.01, 0.9))
+    for step in range(150):
+        optimizer.zero_grad()
+        inputs = torch.randn(last if step % 9 == 8 else 16, 8)
+        F.cross_entropy(model(inputs), inputs[:, :4].argmax(1)).backward()
+        optimizer.step()
+    assert [each.rule for each in recording.run.alerts() if each.rule != "input_stall"] == []
+
+
 def test_a_replay_of_thinned_steps_is_as_silent_on_turns_as_the_live_run(record):
     torch.manual_seed(0)
     model, loss_at = two_tasks()

@@ -76,6 +76,8 @@ class Rule:
     advice: ClassVar[str] = ""
     #: The rules whose alerts may be effects of this one's.
     explains: ClassVar[frozenset[str]] = frozenset()
+    #: Those that are its effects only if they begin within two steps of it.
+    explains_at_once: ClassVar[frozenset[str]] = frozenset()
     #: Of two faults that begin in the same phase of a step, the lower number is the cause.
     precedence: ClassVar[int] = 5
     #: Which fault is the verdict if neither explains the other: the lowest number, and then the earliest.

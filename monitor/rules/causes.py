@@ -76,7 +76,8 @@ def _gravity(alert: Alert) -> tuple[int, int]:
 
 
 def _explains(cause: Alert, effect: Alert) -> bool:
-    if effect.rule not in _rule_of(cause).explains or cause.severity == "note":
+    is_prompt = effect.rule in _rule_of(cause).explains_at_once and effect.since <= cause.since + 2
+    if not (is_prompt or effect.rule in _rule_of(cause).explains) or cause.severity == "note":
         return False
     if cause.rule == "straggler":
         return effect.ranks == cause.ranks and abs(effect.since - cause.since) <= TIMING_SLACK_STEPS

@@ -24,6 +24,8 @@ HUGE_UPDATE = 0.25
 LEAP = 8
 #: A loss rises within this many steps of the update that causes it.
 DELAY_STEPS = 5
+#: A learning rate that climbs within this many steps has leapt too.
+RAMP_STEPS = 50
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,9 @@ class Divergence(Rule):
         super().__init__(options)
         self._losses = LossHistory()
         self._updates: deque[float] = deque(maxlen=20)
-        self._rate, self._highest_rate = math.nan, 0.0
+        self._rate = math.nan
+        #: The highest learning rate up to each of the last steps.
+        self._highest_rates: deque[float] = deque(maxlen=RAMP_STEPS)
         self._blows: deque[_Blow] = deque(maxlen=DELAY_STEPS)
         #: Of the rise under way: its losses, its first step and its cause.
         self._rise: list[float] = []
@@ -100,8 +104,8 @@ class Divergence(Rule):
         """After an unheard-of learning rate, what has been learnt is lost well before the loss is back at its start."""
         if self._blow is None or not self._blow.is_unheard_of:
             return False
-        losses = self._losses
-        return loss > losses.usual + max(abs(losses.usual) / 2, 2 * noise_of(losses.recent), losses.least_rise)
+        losses, level = self._losses, min(list(self._levels)[-RAMP_STEPS // 2 :])
+        return loss > level + max(abs(level) / 2, 2 * noise_of(losses.recent), losses.least_rise)
 
     def _follow_rise(self, step: Step, loss: float) -> Iterator[Finding]:
         if not self._rise:
@@ -156,17 +160,23 @@ class Divergence(Rule):
         is_settled = len(self._updates) >= 3
         is_leap = ratio >= 1 or (is_settled and ratio >= max(SMALL_UPDATE, LEAP * median(self._updates)))
         size = f"the update of step {step.number} was {figure(100 * ratio)}% of the weights' norm"
+        highest = self._highest_rates
+        is_unheard_of = len(highest) > 3 and rate >= LEAP * highest[0] and rate > 0 and ratio >= LARGE_UPDATE / 2
         if rate >= LEAP * self._rate > 0 and len(self._losses.recent) > 3 and not ratio < SMALL_UPDATE:
             leap = f"the learning rate leapt from {figure(self._rate)} to {figure(rate)} in step {step.number}"
-            is_unheard_of = rate >= LEAP * self._highest_rate and ratio >= LARGE_UPDATE / 2
             self._blows.append(_Blow(step.number, leap, True, ratio >= HUGE_UPDATE, is_unheard_of))
+        elif is_unheard_of:
+            climb = f"the learning rate climbed from {figure(highest[0])} to {figure(rate)} by step {step.number}"
+            self._blows.append(_Blow(step.number, climb, is_leap, ratio >= HUGE_UPDATE, True))
         elif is_leap or ratio >= LARGE_UPDATE:
             self._blows.append(
                 _Blow(step.number, f"{size}, at a learning rate of {figure(rate)}", is_leap, ratio >= HUGE_UPDATE)
             )
         if ratio > 0 and math.isfinite(ratio):
             self._updates.append(ratio)
-        self._rate, self._highest_rate = rate, max(self._highest_rate, rate)
+        self._rate = rate
+        if math.isfinite(rate):
+            highest.append(max(rate, highest[-1] if highest else 0))
 
     def _describe(self, step: Step) -> Finding:
         worst = max(self._rise, key=lambda loss: math.inf if math.isnan(loss) else loss)

@@ -8,6 +8,9 @@ from monitor.alerts import Phase, Severity
 from monitor.rules.base import NUMERICAL_FAULTS, Finding, Rule, and_others, figure, listed, rule
 from monitor.rules.step import Step
 
+#: What follows from a mistake that only some ranks make.
+_RANKS_DIFFER = frozenset({"replica_drift", "rank_outlier"})
+
 
 @rule
 class NotOptimized(Rule):
@@ -15,6 +18,7 @@ class NotOptimized(Rule):
         "Build the optimizer after the last change to the model, or call optimizer.add_param_group. If it is meant "
         "to stay fixed, call requires_grad_(False) on it."
     )
+    explains_at_once = _RANKS_DIFFER
     precedence = 1
 
     def check(self, step: Step) -> Iterator[Finding]:
@@ -50,6 +54,7 @@ def _has_flowed_everywhere(step: Step) -> bool:
 class DiscardedGradient(Rule):
     advice = "Call optimizer.zero_grad() only after optimizer.step(), or before a step's first backward pass."
     explains = frozenset({"no_gradient", "lost_update"})
+    explains_at_once = _RANKS_DIFFER
     precedence = 1
 
     def check(self, step: Step) -> Iterator[Finding]:

@@ -34,6 +34,8 @@ class _Replicas:
 
     def __init__(self) -> None:
         self._agreed_at: dict[str, int] = {}
+        #: By the lowest rank of a group: the first step in which its gradients agreed.
+        self._gradients_agreed_at: dict[int, int] = {}
 
     def checksums(self, steps: JobSteps) -> Iterator[tuple[str, Indices, Column, Mask]]:
         """Each group's name, columns and checksums, and the steps from which it is known to hold replicas."""
@@ -51,7 +53,23 @@ class _Replicas:
         for group, columns, sums, is_known in self.checksums(steps):
             if group in norms and np.array_equal(columns, norms[group][0]):
                 matrix = norms[group][1]
+                if len(agreeing := np.flatnonzero(~_differ(matrix, ROUNDING) & ~np.isnan(matrix).any(axis=1))):
+                    self._gradients_agreed_at.setdefault(int(steps.ranks[columns[0]]), int(steps.steps[agreeing[0]]))
                 yield columns, matrix, np.flatnonzero(_differ(matrix, ROUNDING) & is_known & ~_differ(sums))
+
+    def one_stands_out(self, steps: JobSteps, columns: Indices, norms: Column, row: int) -> bool:
+        """The others agree on the gradient or, where there is only one other, all did before something changed it."""
+        given = np.sort(norms[row][~np.isnan(norms[row])])
+        if len(given) > 2:
+            return bool(min(given[-2] - given[0], given[-1] - given[1]) <= ROUNDING * given[1])
+        ranks = steps.ranks[columns].tolist()
+        if steps.facts.values["follows_data/"].get(ranks[-1]):
+            # Tensor-parallel ranks agree without a reduction.
+            return bool(self._gradients_agreed_at.get(ranks[0], np.inf) < steps.steps[row])
+        local = steps.signal("local_norm")[row, columns]
+        reduced = steps.signal("reduced_norm")[row, columns]
+        is_reduced = not (abs(local - reduced) <= ROUNDING * local).all()
+        return bool(is_reduced and (~np.isnan(local).any() or not _differ(reduced[None], ROUNDING)[0]))
 
 
 @rule
@@ -118,7 +136,7 @@ class UnsyncedGradients(Rule):
         is_said = np.nansum(steps.signal("unreduced"), axis=1) > 0
         for columns, norms, rows in self._replicas.gradient_norms(steps, "applied_norms"):
             for row in rows[~is_said[rows]].tolist():
-                if not _one_rank_stands_out(steps, columns, norms, row):
+                if not self._replicas.one_stands_out(steps, columns, norms, row):
                     low, high = figure(np.nanmin(norms[row])), figure(np.nanmax(norms[row]))
                     yield Finding(
                         "the gradients were not averaged over the ranks: replicas apply different ones.",
@@ -127,17 +145,6 @@ class UnsyncedGradients(Rule):
                         step=int(steps.steps[row]),
                         ranks=steps.ranks[columns].tolist(),
                     )
-
-
-def _one_rank_stands_out(steps: JobSteps, columns: Indices, norms: Column, row: int) -> bool:
-    """The others agree on the gradient or, where there is only one other, all did before something changed it."""
-    given = np.sort(norms[row][~np.isnan(norms[row])])
-    if len(given) > 2:
-        return bool(min(given[-2] - given[0], given[-1] - given[1]) <= ROUNDING * given[1])
-    local = steps.signal("local_norm")[row, columns]
-    reduced = steps.signal("reduced_norm")[row, columns]
-    is_reduced = not (abs(local - reduced) <= ROUNDING * local).all()
-    return bool(is_reduced and (~np.isnan(local).any() or not _differ(reduced[None], ROUNDING)[0]))
 
 
 @rule
@@ -167,19 +174,25 @@ class RankOutlier(Rule):
             for row, column in np.argwhere(is_outlier).tolist():
                 detail = f"{figure(largest[row, column] / usual[row, 0])} times a usual rank's whole gradient"
                 yield self._finding(steps, row, columns[column], "grad_local", "largest_local", detail)
+        all_applied = steps.signal("largest_applied")
         for columns, norms, rows in self._replicas.gradient_norms(steps, "applied_norms"):
             for row in rows.tolist():
-                if _one_rank_stands_out(steps, columns, norms, row):
+                if self._replicas.one_stands_out(steps, columns, norms, row):
                     if np.count_nonzero(~np.isnan(norms[row])) > 2:
                         column = int(np.nanargmax(abs(norms[row] - np.nanmedian(norms[row]))))
                     else:
-                        column = int(np.nanargmax(steps.signal("largest_applied")[row, columns] / norms[row]))
+                        column = int(np.nanargmax(all_applied[row, columns] / norms[row]))
                     usual = np.nanmedian(np.delete(norms[row], column))
                     detail = (
-                        "the largest part of a gradient that differs from the other replicas' after the reduction "
+                        "differs from the other replicas' after the reduction "
                         f"(its norms add up to {figure(norms[row, column])}, against {figure(usual)})"
                     )
-                    yield self._finding(steps, row, columns[column], "grad_applied", "largest_applied", detail)
+                    part = f"the largest part of a gradient that {detail}"
+                    found = self._finding(steps, row, columns[column], "grad_applied", "largest_applied", part)
+                    if not _differ(all_applied[[row]][:, columns], ROUNDING)[0]:
+                        # The largest part is sound, and no other is known. `replica_drift` will name the parameter.
+                        found = replace(found, name="", message=f"rank {found.ranks[0]}'s gradient {detail}.")
+                    yield found
 
     def _finding(self, steps: JobSteps, row: int, column: int, kind: str, signal: str, detail: str) -> Finding:
         name, rank = steps.name_of(signal, row, column), int(steps.ranks[column])

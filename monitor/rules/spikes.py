@@ -37,14 +37,16 @@ LEAP = 1.5
 RETURN = 200
 #: A gradient is steady if its last `ENOUGH_STEPS` sizes are within this factor of each other.
 STEADY = 5
+#: A gradient below this share of the usual one is rounding noise, as that of a bias before a norm is.
+ROUNDING_SHARE = 1e-4
 #: Fewer values than this are a loss or a gate, whose size varies freely.
 MIN_COUNT = 4
 #: Below this share of where it began, a loss is mostly near zero, and one hard example multiplies it.
 CONVERGED = 0.25
 #: Below this share, one hard example takes it past where it began.
 NEAR_ZERO = 0.05
-#: A loss whose noise is a smaller share of it comes from batches that are too large for one example to matter.
-STEADY_LOSS = 0.1
+#: A loss's noise, as a share of it. Below the first no one example matters, and above the second one makes the loss.
+STEADY_LOSS, WILD_LOSS = 0.1, 0.5
 #: A loss that begins below this is zero but for rounding, as an on-policy one is.
 ROUNDING = 1e-6
 #: After so many steps above zero, a loss that touched it has a size again. That may have been one empty batch.
@@ -145,7 +147,7 @@ class Spike(Rule):
         loss = math.nan if step.comparable_loss is None else step.comparable_loss
         weight = self._weight_of_examples(step)
         has_jumped = math.isfinite(loss) and self._has_loss_jumped(loss / weight)
-        jumps = self._jumps(step, weight) if len(step.frame.moments) else None
+        jumps = self._jumps(step, weight > 1) if len(step.frame.moments) else None
         if (has_jumped or jumps) and (finding := self._origin(step, loss, has_jumped, jumps)):
             yield finding
         if math.isfinite(loss):
@@ -166,9 +168,10 @@ class Spike(Rule):
         usual, rise, deviations = losses.usual, loss - losses.usual, self.options.deviations
         # One confident mistake in a small batch adds up to a nat or so.
         least = abs(usual) * (0.4 if rise >= 1 else 2)
-        if losses.has_converged and (usual < NEAR_ZERO * losses.start or rise < 1):
+        wavering = noise_of(losses.recent) / usual if losses.has_converged and usual else 0
+        if losses.has_converged and (usual < NEAR_ZERO * losses.start or rise < 1 or wavering > WILD_LOSS):
             least = max(least, 2 * losses.start - usual)
-        elif self._is_low_and_noisy() and loss < max(losses.start, 4 * max(losses.recent)):
+        elif wavering > STEADY_LOSS and loss < max(losses.start, 4 * max(losses.recent)):
             return False
         elif rise >= 1 and loss >= losses.start > highest:
             least, deviations = 0, deviations * 0.6  # no better than the model was at first
@@ -182,19 +185,14 @@ class Spike(Rule):
         noise = noise_of(map(math.log, losses.recent))
         return bool(loss >= 20 * max(losses.recent) or math.log(loss / usual) >= deviations * noise)
 
-    def _is_low_and_noisy(self) -> bool:
-        losses = self._losses
-        return losses.has_converged and noise_of(losses.recent) > STEADY_LOSS * losses.usual
-
-    def _jumps(self, step: Step, weight: float) -> tuple[Memory, Memory] | None:
+    def _jumps(self, step: Step, is_short: bool) -> tuple[Memory, Memory] | None:
         """By key: the factor over the recent high, and whether that is a spike. None if none can be."""
-        rows = step.rows(*(FORWARD_KINDS if step.is_skipped else FORWARD_KINDS + _GRADIENT_KINDS))
+        # In a short batch each example counts for more, and a batch norm's gradient has no bound.
+        has_gradients = not (step.is_skipped or is_short)
+        rows = step.rows(*FORWARD_KINDS, *_GRADIENT_KINDS * has_gradients)
         seen = self._seen[rows.ids]
         self._seen[rows.ids], is_young = seen + (rows.rms > 0), seen < ENOUGH_STEPS
         rms, peak = rows.rms, rows.peak
-        if weight > 1:
-            weights = np.where(np.isin(rows.ids, step.rows(*FORWARD_KINDS).ids), 1, weight)
-            rms, peak = rms / weights, peak / weights
         self._sizes.append((rows.ids, rms))
         recent, long = self._rms.exceeded(rows, rms, is_young)
         peak_recent, peak_long = self._peak.exceeded(rows, peak, is_young)
@@ -206,7 +204,7 @@ class Spike(Rule):
         is_spike &= np.fmax(long, peak_long / PEAK_ALLOWANCE) >= 3
         factors, spikes = Memory(), Memory()
         factors[rows.ids], spikes[rows.ids] = np.where(recent >= needed, recent, peak_recent), is_spike
-        if not step.is_skipped:
+        if has_gradients:
             sizes = Memory()
             sizes[rows.ids] = recent
             self._drop_harmless_gradients(step, sizes, spikes)
@@ -246,7 +244,8 @@ class Spike(Rule):
                 # One element that makes up much of the norm is no batch's doing.
                 is_abrupt |= (rows.peak >= rows.norm / 2) & (rows.moments.count >= 256) & (driven < 3)
             has_leapt = own >= LEAP * factor * (driven if kind == "activation_grad" else 1)
-            is_telling = is_large | (has_leapt & self._were_steady(rows.ids))
+            is_rounding = rows.rms < ROUNDING_SHARE * np.median(rows.rms)
+            is_telling = is_large | (has_leapt & self._were_steady(rows.ids) & ~is_rounding)
             self._has_returned[rows.ids] = ~is_large & (own >= RETURN)
             spikes[rows.ids] = (spikes[rows.ids] > 0) & is_telling & is_abrupt
 
