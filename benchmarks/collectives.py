@@ -19,7 +19,7 @@ from benchmarks.arm import start
 from benchmarks.overhead import COLUMNS, STEADY_MALLOC, summarise, take_turns
 from benchmarks.tables import heading, row, spread, verdict
 from monitor import TrainerMon, open_run
-from monitor.torch_private import intercepted
+from monitor.torch_private.dispatch import intercepted
 
 CALLS, STEPS, CALL_PAIRS, STACK_DEPTH = 1000, 5, 31, 40
 #: Half of them, and the warm-up, are within a monitor's first 100 steps.

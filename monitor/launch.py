@@ -11,10 +11,10 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from monitor import torch_private
 from monitor.config import Config
 from monitor.loop.ranks import CLUSTERS, find_rank, has_process_group
 from monitor.notes import Notes, quoted
+from monitor.torch_private import distributed
 
 DEFAULT_PARENT, DEFAULT_NAME = "monitor_output", "%Y-%m-%d_%H-%M-%S"
 STORE_TIMEOUT = timedelta(seconds=10)
@@ -96,7 +96,7 @@ def _agree(topic: str, proposal: str) -> str | None:
             address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
             store = dist.TCPStore(*address, timeout=STORE_TIMEOUT)
         else:
-            store = torch_private.default_store()
+            store = distributed.default_store()
         return str(store.compare_set(f"trainermon/{topic}/{_times_agreed[topic]}", "", proposal).decode())
     except (AttributeError, KeyError, RuntimeError, ValueError):
         return None  # there is no store, or its host has gone

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.tensorboard import SummaryWriter
 
 from monitor import torch_private as private
-from monitor.torch_private import fakes, fsdp, graphs, modes, storages
+from monitor.torch_private import dispatch, distributed, fakes, fsdp, graphs, modes, storages
 from tests.harness import REPOSITORY, Function, data, mlp, sgd
 from tests.ranks import on_ranks
 
@@ -163,7 +163,10 @@ def test_an_intercepted_operator_still_runs_and_a_missing_one_is_passed_over():
     def make_kernel(schema, run, below):
         return lambda keys, x: calls.append(schema.arguments[0].name) or run(below(keys), x)
 
-    with private.intercepted("trainermon_test::double", make_kernel), private.intercepted("c10d::nothing", make_kernel):
+    with (
+        dispatch.intercepted("trainermon_test::double", make_kernel),
+        dispatch.intercepted("c10d::nothing", make_kernel),
+    ):
         assert torch.ops.trainermon_test.double(torch.ones(())) == 2
     torch.ops.trainermon_test.double(torch.ones(()))
     assert calls == ["x"]
@@ -174,8 +177,8 @@ def pin_distributed_internals(rank):
 
     from tests import strategies
 
-    assert private.default_store().compare_set("key", "", str(rank)) in (b"0", b"1")
-    assert hasattr(private.pipeline_stage_class(), "perform_reduce_grad")
+    assert distributed.default_store().compare_set("key", "", str(rank)) in (b"0", b"1")
+    assert hasattr(distributed.pipeline_stage_class(), "perform_reduce_grad")
     result = all_reduce(torch.ones(2), "sum", torch.distributed.group.WORLD)
     assert private.as_awaited(result)[1] is False
     assert (result + 0).tolist() == private.as_awaited(result)[0].tolist() == [2, 2]

@@ -22,7 +22,7 @@ from monitor.collectives.operations import Description, Operation, Symbolic, des
 from monitor.loop.interception import BACKWARD_PASSES, Reporting
 from monitor.notes import Notes
 from monitor.patching import SharedPatch, wrapped
-from monitor.torch_private import needs
+from monitor.torch_private import dispatch, distributed, needs
 from monitor.torch_private.modes import caller_beyond_trace
 
 Kernel = Callable[..., Any]
@@ -169,15 +169,15 @@ def _install(stack: ExitStack) -> None:
     for work in (dist.Work, *dist.Work.__subclasses__()):
         if "wait" in vars(work):
             stack.enter_context(wrapped(work, "wait", wrap_wait))
-    stack.enter_context(torch_private.wrap_coalescing(_wrap_start_of_coalescing, _wrap_end_of_coalescing))
-    stack.enter_context(torch_private.wrap_buffer_broadcast(_wrap_buffer_broadcast))
+    stack.enter_context(distributed.wrap_coalescing(_wrap_start_of_coalescing, _wrap_end_of_coalescing))
+    stack.enter_context(distributed.wrap_buffer_broadcast(_wrap_buffer_broadcast))
     for operator, description in descriptions().items():
-        stack.enter_context(torch_private.intercepted(operator, partial(_collective_kernel, description)))
+        stack.enter_context(dispatch.intercepted(operator, partial(_collective_kernel, description)))
 
 
 def _install_waits(stack: ExitStack) -> None:
     if not needs.COLLECTIVES.lack:
-        stack.enter_context(torch_private.intercept_wait_tensor(_wait_tensor_kernel))
+        stack.enter_context(distributed.intercept_wait_tensor(_wait_tensor_kernel))
 
 
 # A second kernel on an operator would hide the first.

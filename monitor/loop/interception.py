@@ -21,7 +21,7 @@ from monitor.alerts import TrainingStopped
 from monitor.loop.events import Clipping
 from monitor.notes import Notes
 from monitor.patching import SharedPatch, wrapped
-from monitor.torch_private import needs
+from monitor.torch_private import distributed, needs
 
 
 class Reporting(Protocol):
@@ -72,7 +72,7 @@ def _start_backward(accumulates: bool, roots: Sequence[Any]) -> list[tuple[Backw
     # A reentrant checkpoint runs a backward pass inside the real one.
     if torch_private.graph_task_id() >= 0:
         return []
-    if _waiting_for_pipelines and (stage := torch_private.pipeline_stage_class()) is not None:
+    if _waiting_for_pipelines and (stage := distributed.pipeline_stage_class()) is not None:
         _wrap_stage(stage, _waiting_for_pipelines.pop())
     return [(each, guarded(each, each.before_backward, accumulates, roots)) for each in BACKWARD_PASSES.members]
 

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
-from threading import get_ident
 from time import perf_counter
 from typing import Any
 
@@ -23,7 +22,6 @@ from monitor.loop.managed import ManagedOptimizer
 from monitor.loop.optimizers import members
 from monitor.loop.target import Target
 from monitor.recording import Recorder
-from monitor.torch_private import graphs
 
 #: More backward passes than anyone accumulates over.
 SUSPICIOUS_PASSES = 2049
@@ -123,7 +121,7 @@ class StepTracker:
 
     def before_backward(self, accumulates: bool, roots: Sequence[Any] = ()) -> _StartedBackward | None:
         target = self._target
-        if not self._is_ours(roots):
+        if not target.claims_pass(roots):
             return None
         started = _StartedBackward(target.gradients.is_listening)
         if self._is_paused() or not accumulates or not self._recorder.is_recording:
@@ -147,15 +145,6 @@ class StepTracker:
         started.started_at = perf_counter()
         self._recorder.hook_seconds += started.started_at - marking_at
         return started
-
-    def _is_ours(self, roots: Sequence[Any]) -> bool:
-        """False for another thread's pass over another model. Reading our gradients from there can crash torch."""
-        target = self._target
-        if get_ident() != target.calls.thread and roots:
-            if not graphs.reaches(roots, {id(each.accumulator()) for each in target.holdings}):
-                return False
-            target.calls.thread = get_ident()
-        return True
 
     def after_backward(self, started: _StartedBackward | None, roots: Sequence[Any], has_failed: bool) -> None:
         if started is None:
@@ -200,10 +189,7 @@ class StepTracker:
             self._after_updates()
 
     def before_clipping(self, clipping: Clipping) -> None:
-        is_foreign = get_ident() != self._target.calls.thread and not any(
-            each.parameter is clipping.parameter for each in self._target.holdings
-        )
-        if not (is_foreign or self.is_trying_weights or self._is_capturing()):
+        if self._target.claims_clipping(clipping) and not (self.is_trying_weights or self._is_capturing()):
             self._events.clipping.emit(clipping)
 
     def after_stage_reduction(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from threading import get_ident
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from torch.optim import Optimizer
 from monitor import torch_private
 from monitor.config import TargetedOptions
 from monitor.loop.calls import ModuleCalls
-from monitor.loop.events import Events
+from monitor.loop.events import Clipping, Events
 from monitor.loop.gradient_hooks import GradientHooks
 from monitor.loop.holdings import Holding
 from monitor.loop.managed import ManagedOptimizer
@@ -25,6 +26,7 @@ from monitor.loop.selection import Selection, check_globs
 from monitor.recording import Recorder
 from monitor.recording.pieces import lowest_rank_along
 from monitor.shares import OWN, PARAMETER_KINDS, Share
+from monitor.torch_private import graphs
 
 Models = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
 Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
@@ -186,6 +188,17 @@ class Target:
         self._group_sizes = [-1]
         self.refresh()
         self._recorder.pieces.forget()
+
+    def claims_pass(self, roots: Sequence[Any]) -> bool:
+        """False for another thread's pass over another model. Reading our gradients from there can crash torch."""
+        if get_ident() != self.calls.thread and roots:
+            if not graphs.reaches(roots, {id(each.accumulator()) for each in self.holdings}):
+                return False
+            self.calls.thread = get_ident()
+        return True
+
+    def claims_clipping(self, clipping: Clipping) -> bool:
+        return get_ident() == self.calls.thread or any(each.parameter is clipping.parameter for each in self.holdings)
 
     def gradient_marks(self) -> list[Hashable]:
         """Of `holdings` or, after `release`, of the parameters that have outlived their optimizers."""

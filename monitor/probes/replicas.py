@@ -21,6 +21,7 @@ from monitor.loop.holdings import Holding
 from monitor.loop.ranks import find_rank
 from monitor.recording import Recorder
 from monitor.shares import OUTSIDE_DDP, WHOLE
+from monitor.torch_private import distributed
 
 
 @dataclass
@@ -61,7 +62,7 @@ class ReplicaProbe:
         self._ddp_sizes = [wrapper.process_group.size() for wrapper in self._wrappers]
 
     def _may_ranks_differ(self) -> bool:
-        if reason := next(filter(None, map(torch_private.lets_ranks_differ, self._wrappers)), ""):
+        if reason := next(filter(None, map(distributed.lets_ranks_differ, self._wrappers)), ""):
             self._recorder.notes.say(
                 f"under DDP's {reason}, ranks need not have the same weights in the same step, so the rules "
                 "replica_drift and unsynced_gradients do not compare them."

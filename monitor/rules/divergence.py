@@ -13,7 +13,7 @@ import numpy as np
 from monitor.alerts import Phase
 from monitor.rules import base
 from monitor.rules.base import LOSS, NUMERICAL_FAULTS, Factor, Finding, Rule, Steps, figure, rule
-from monitor.rules.spikes import LossHistory, noise_of
+from monitor.rules.losses import LossHistory, noise_of
 from monitor.rules.step import Step
 
 #: An update of this share of the weights is large whatever came before, and one below the second never is.

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise
 from statistics import median
 
 import numpy as np
@@ -15,6 +14,7 @@ from monitor.alerts import Phase
 from monitor.records import owner_of
 from monitor.rules import base
 from monitor.rules.base import LOSS, NUMERICAL_FAULTS, Factor, Finding, Rule, figure, rule
+from monitor.rules.losses import LossHistory
 from monitor.rules.origins import FORWARD_KINDS, PHASES, WHAT, is_models_input, maker_in_backward
 from monitor.rules.step import Mask, Memory, Rows, Step, lined_up
 from monitor.stats import Column
@@ -41,16 +41,6 @@ STEADY = 5
 ROUNDING_SHARE = 1e-4
 #: Fewer values than this are a loss or a gate, whose size varies freely.
 MIN_COUNT = 4
-#: Below this share of where it began, a loss is mostly near zero, and one hard example multiplies it.
-CONVERGED = 0.25
-#: Below this share, one hard example takes it past where it began.
-NEAR_ZERO = 0.05
-#: A loss's noise, as a share of it. Below the first no one example matters, and above the second one makes the loss.
-STEADY_LOSS, WILD_LOSS = 0.1, 0.5
-#: A loss that begins below this is zero but for rounding, as an on-policy one is.
-ROUNDING = 1e-6
-#: After so many steps above zero, a loss that touched it has a size again. That may have been one empty batch.
-ZERO_STEPS = 200
 #: A batch that is so many times smaller than usual, as an epoch's last may be, gives each example more weight.
 SHORT_BATCH = 3
 
@@ -58,48 +48,6 @@ _BAD_BATCH = (
     "Look at this step's batch, and skip it if it is corrupt. If the loss has not come back down, restart from a "
     "checkpoint before this step."
 )
-
-
-def noise_of(losses: Iterable[float]) -> float:
-    """A standard deviation, from the changes between steps, so that a falling loss does not count as noisy."""
-    changes = [abs(after - before) for before, after in pairwise(losses)]
-    return 1.05 * max(median(changes), median(changes[-9:]))
-
-
-class LossHistory:
-    """What the loss usually is."""
-
-    def __init__(self) -> None:
-        self.recent: deque[float] = deque(maxlen=30)
-        self._first: list[float] = []
-        self._steps_since_zero = math.inf
-        self._began_at_zero = False
-
-    def add(self, loss: float) -> None:
-        if loss == 0 and not self.recent:
-            # First batches without labels say nothing of the usual size.
-            self._began_at_zero = True
-            return
-        self.recent.append(loss)
-        self._first += [loss] * (len(self._first) < 3)
-        self._steps_since_zero = 0 if loss <= 0 else self._steps_since_zero + 1
-
-    @property
-    def least_rise(self) -> float:
-        """The size of a loss that begins at zero or touches it, as policy and hinge losses do, is no scale."""
-        return float(self._began_at_zero or min(self._first) <= ROUNDING or self._steps_since_zero < ZERO_STEPS)
-
-    @property
-    def start(self) -> float:
-        return median(self._first)
-
-    @property
-    def usual(self) -> float:
-        return median(list(self.recent)[-9:])
-
-    @property
-    def has_converged(self) -> bool:
-        return 0 <= self.usual < CONVERGED * self.start
 
 
 class _Highs:
@@ -146,7 +94,7 @@ class Spike(Rule):
             return
         loss = math.nan if step.comparable_loss is None else step.comparable_loss
         weight = self._weight_of_examples(step)
-        has_jumped = math.isfinite(loss) and self._has_loss_jumped(loss / weight)
+        has_jumped = math.isfinite(loss) and self._losses.is_jump(loss / weight, self.options.deviations)
         jumps = self._jumps(step, weight > 1) if len(step.frame.moments) else None
         if (has_jumped or jumps) and (finding := self._origin(step, loss, has_jumped, jumps)):
             yield finding
@@ -160,30 +108,6 @@ class Spike(Rule):
         self._batch_sizes.append(size)
         weight = median(self._batch_sizes) / size
         return weight if weight >= SHORT_BATCH else 1.0
-
-    def _has_loss_jumped(self, loss: float) -> bool:
-        losses = self._losses
-        if len(losses.recent) < 5 or loss <= (highest := max(list(losses.recent)[-9:])):
-            return False
-        usual, rise, deviations = losses.usual, loss - losses.usual, self.options.deviations
-        # One confident mistake in a small batch adds up to a nat or so.
-        least = abs(usual) * (0.4 if rise >= 1 else 2)
-        wavering = noise_of(losses.recent) / usual if losses.has_converged and usual else 0
-        if losses.has_converged and (usual < NEAR_ZERO * losses.start or rise < 1 or wavering > WILD_LOSS):
-            least = max(least, 2 * losses.start - usual)
-        elif wavering > STEADY_LOSS and loss < max(losses.start, 4 * max(losses.recent)):
-            return False
-        elif rise >= 1 and loss >= losses.start > highest:
-            least, deviations = 0, deviations * 0.6  # no better than the model was at first
-        elif usual < 0 and loss < losses.start:
-            return False  # one outlier adds this much to the likelihood of a confident model
-        if rise < max(least, losses.least_rise, 1.5 * (highest - usual)):
-            return False
-        if min(losses.recent) <= 0:
-            return bool(rise >= deviations * noise_of(losses.recent))
-        # Such losses are skewed, and evenly spread only as logarithms.
-        noise = noise_of(map(math.log, losses.recent))
-        return bool(loss >= 20 * max(losses.recent) or math.log(loss / usual) >= deviations * noise)
 
     def _jumps(self, step: Step, is_short: bool) -> tuple[Memory, Memory] | None:
         """By key: the factor over the recent high, and whether that is a spike. None if none can be."""

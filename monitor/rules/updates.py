@@ -23,7 +23,7 @@ from monitor.rules.base import (
     listed,
     rule,
 )
-from monitor.rules.spikes import LossHistory
+from monitor.rules.losses import LossHistory
 from monitor.rules.step import Memory, Rows, Step, Streaks
 
 #: Steps before a second moment says what a gradient usually is.

@@ -1,4 +1,4 @@
-"""Every private name of torch that the monitor relies on. tests/test_torch_private.py pins each.
+"""This package holds every private name of torch that the monitor relies on. tests/test_torch_private.py pins each.
 
 A name that is missing has a stand-in here, and `needs` tells which feature must then stay off.
 """
@@ -23,7 +23,6 @@ from monitor.torch_private.arguments import of_current_call
 from monitor.torch_private.needs import find, wrapped_if_there
 
 Wrap = Callable[[Any], Any]
-MakeKernel = Callable[[Any, Callable[..., Any], Callable[[Any], Any]], Callable[..., Any]]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 #: The attributes under which torch's wrappers keep the module that they wrap.
@@ -290,70 +289,3 @@ def as_master_weight(tensor: Any) -> Tensor | None:
 def as_awaited(tensor: Any) -> tuple[Tensor, bool] | None:
     """The memory of a functional collective's result, and whether it has been waited for."""
     return (tensor.elem, tensor.completed) if hasattr(type(tensor), "_get_acs_underlying_tensor") else None
-
-
-_KEYS_BELOW: dict[int, Any] = {}
-
-
-def _keys_below(keys: Any) -> Any:
-    if (below := _KEYS_BELOW.get(raw := keys.raw_repr())) is None:
-        below = _KEYS_BELOW[raw] = keys.remove(torch._C.DispatchKey.BackendSelect)
-    return below
-
-
-@contextmanager
-def intercepted(qualified_name: str, make_kernel: MakeKernel) -> Iterator[None]:
-    """Puts `make_kernel(schema, run, below)` in the way of each call, unless this torch lacks the operator.
-
-    BackendSelect is the one dispatch key that every call passes, from C++ and in inference mode too. The kernel
-    takes `keys, *args`, and passes the call on with `run(below(keys), *args)`.
-    """
-    namespace, name = qualified_name.split("::")
-    if (packet := getattr(getattr(torch.ops, namespace), name, None)) is None:
-        yield
-        return
-    # Unlike `get_kernel(...).call_boxed`, this lets go of the GIL while the operator blocks.
-    redispatch = packet.default._handle.redispatch_boxed
-    kernel = make_kernel(packet.default._schema, redispatch, _keys_below)
-    library = torch.library.Library(namespace, "IMPL")
-    try:
-        library.impl(name, kernel, "BackendSelect", with_keyset=True)
-        yield
-    finally:
-        library._destroy()
-
-
-def intercept_wait_tensor(make_kernel: MakeKernel) -> AbstractContextManager[None]:
-    """The operator through which functional collectives are waited for."""
-    return intercepted("_c10d_functional::wait_tensor", make_kernel)
-
-
-@contextmanager
-def wrap_coalescing(wrap_start: Wrap, wrap_end: Wrap) -> Iterator[None]:
-    """Between these two, NCCL only queues each call, and the second returns one handle for them all."""
-    group = torch.distributed.ProcessGroup
-    with wrapped(group, "_start_coalescing", wrap_start), wrapped(group, "_end_coalescing", wrap_end):
-        yield
-
-
-def wrap_buffer_broadcast(wrap: Wrap) -> AbstractContextManager[None]:
-    """What DDP shares its buffers through. It starts broadcasts, and waits for them, in C++."""
-    return wrapped(torch.distributed, "_broadcast_coalesced", wrap)
-
-
-def lets_ranks_differ(wrapper: Any) -> str:
-    """What a DDP wrapper runs under, if its ranks may then rightly have other weights in the step of one number."""
-    config = getattr(wrapper, "_join_config", None)
-    if config is not None and config.enable and not config.throw_on_early_termination:
-        return "join()"
-    states = [type(state).__name__ for _, state in getattr(wrapper, "_comm_hooks", ())]
-    return "post-local SGD" if "PostLocalSGDState" in states else ""
-
-
-def default_store() -> Any:
-    return torch.distributed.distributed_c10d._get_default_store()
-
-
-def pipeline_stage_class() -> Any:
-    """None unless the script has imported it, which takes a while."""
-    return getattr(sys.modules.get("torch.distributed.pipelining.stage"), "_PipelineStageBase", None)

@@ -18,6 +18,7 @@ from monitor.loop import Call, Target
 from monitor.patching import SharedPatch
 from monitor.recording import Recorder
 from monitor.resources import read_resource
+from monitor.torch_private import dispatch
 
 Figures = Iterator[tuple[Tensor, Tensor]]
 
@@ -102,7 +103,7 @@ def _kernel(is_fused: bool, schema: Any, run: Callable[..., Any], below: Callabl
 def _install(stack: ExitStack) -> None:
     for family, operators in read_resource("yaml", "attention_ops.yaml").items():
         for operator in operators:
-            stack.enter_context(torch_private.intercepted(operator, partial(_kernel, family == "fused")))
+            stack.enter_context(dispatch.intercepted(operator, partial(_kernel, family == "fused")))
 
 
 _KERNELS: SharedPatch[AttentionFeatures] = SharedPatch(_install)

@@ -1,0 +1,50 @@
+"""The private names of process groups, DDP and pipelines."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+
+from monitor.patching import wrapped
+from monitor.torch_private import Wrap
+from monitor.torch_private.dispatch import MakeKernel, intercepted
+
+
+def intercept_wait_tensor(make_kernel: MakeKernel) -> AbstractContextManager[None]:
+    """The operator through which functional collectives are waited for."""
+    return intercepted("_c10d_functional::wait_tensor", make_kernel)
+
+
+@contextmanager
+def wrap_coalescing(wrap_start: Wrap, wrap_end: Wrap) -> Iterator[None]:
+    """Between these two, NCCL only queues each call, and the second returns one handle for them all."""
+    group = torch.distributed.ProcessGroup
+    with wrapped(group, "_start_coalescing", wrap_start), wrapped(group, "_end_coalescing", wrap_end):
+        yield
+
+
+def wrap_buffer_broadcast(wrap: Wrap) -> AbstractContextManager[None]:
+    """What DDP shares its buffers through. It starts broadcasts, and waits for them, in C++."""
+    return wrapped(torch.distributed, "_broadcast_coalesced", wrap)
+
+
+def lets_ranks_differ(wrapper: Any) -> str:
+    """What a DDP wrapper runs under, if its ranks may then rightly have other weights in the step of one number."""
+    config = getattr(wrapper, "_join_config", None)
+    if config is not None and config.enable and not config.throw_on_early_termination:
+        return "join()"
+    states = [type(state).__name__ for _, state in getattr(wrapper, "_comm_hooks", ())]
+    return "post-local SGD" if "PostLocalSGDState" in states else ""
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def pipeline_stage_class() -> Any:
+    """None unless the script has imported it, which takes a while."""
+    return getattr(sys.modules.get("torch.distributed.pipelining.stage"), "_PipelineStageBase", None)
