@@ -10,7 +10,7 @@ from tests.harness import REPOSITORY, run_python
 NEEDS = {name: each for name, each in vars(needs).items() if isinstance(each, needs.Need)}
 #: What goes with each, besides the features that rest on it.
 LOST = {
-    "PASSES": {"activation", "loss", "clipping", "unclipped", "collectives", "trace", "activations_bytes", "estimate"},
+    "PASSES": {"activation", "loss", "clipping", "collectives", "trace", "activations_bytes", "estimate"},
     "CLIPPING": {"clipping"},
     "COLLECTIVES": {"collectives"},
     "TRACES": {"trace", "estimate"},
@@ -30,7 +30,7 @@ def test_each_feature_goes_alone_and_with_a_note():
     lines = [line for line in run_python(command, cwd=REPOSITORY).stdout.splitlines() if not line.startswith("[Gloo]")]
     outcomes = dict(zip(cases, map(json.loads, lines), strict=True))
     whole = outcomes.pop("nothing")
-    assert set(whole["recorded"]) >= {"clipping", "grad", "weight", "state", *(LOST["PASSES"] - {"activations_bytes"})}
+    assert set(whole["recorded"]) >= {"unclipped", "grad", "weight", "state", *(LOST["PASSES"] - {"activations_bytes"})}
     for feature, outcome in outcomes.items():
         assert outcome["weights"] == whole["weights"]
         assert set(whole["recorded"]) - set(outcome["recorded"]) == LOST[feature] & set(whole["recorded"]), feature

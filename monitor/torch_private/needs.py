@@ -44,7 +44,7 @@ class Need:
 
 
 PASSES = Need(
-    "forward and backward passes are not followed, so only weights, optimizer state and clipped gradients are recorded",
+    "forward and backward passes are not followed, so only weights, their gradients and optimizer state are recorded",
     (
         "torch.autograd:_engine_run_backward",
         "torch.autograd.graph:_engine_run_backward",
