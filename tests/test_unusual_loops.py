@@ -168,14 +168,51 @@ def test_a_wrapper_that_takes_no_hooks_is_seen_through_or_refused_clearly(record
         record(model, Uninitialised(None))
 
 
-def test_the_loss_of_a_skipped_batch_makes_no_spike_of_the_next(record):
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("passes", [1, 3])
+@pytest.mark.parametrize(
+    ("skipped", "alerts"), [([15], []), ([10, 12, 15, 17], []), (range(10, 24, 2), [("discarded_gradient", 12)])]
+)
+def test_a_batch_may_be_skipped_now_and_then(record, set_to_none, passes, skipped, alerts):
     recording = record(model := mlp(), optimizer := sgd(model, 1e-4))
-    for step in range(20):
-        optimizer.zero_grad()
-        (model(data(step, 500, 6)) - 2).square().mean().backward()
-        if step != 15:
+    for batch in range(24):
+        optimizer.zero_grad(set_to_none)
+        for part in range(passes):
+            (model(data(3 * batch + part, 500, 6)) - 2).square().mean().backward()
+        if batch not in skipped:
             optimizer.step()
-    assert [alert.rule for alert in recording.run.alerts()] == ["discarded_gradient"]
+    assert [(alert.rule, alert.step) for alert in recording.run.alerts()] == alerts
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("cleared_before", [1, 2, 3])
+def test_clearing_within_a_usual_step_is_told_at_once(record, set_to_none, cleared_before):
+    recording = record(model := mlp(), optimizer := sgd(model, 1e-4))
+    for step in range(6):
+        for part in range(4):
+            if part == 0 or (step, part) == (5, cleared_before):
+                optimizer.zero_grad(set_to_none)
+            model(data(4 * step + part)).square().mean().backward()
+        optimizer.step()
+    assert [(alert.rule, alert.step) for alert in recording.run.alerts()] == [("discarded_gradient", 5)]
+
+
+def test_gradients_may_be_dropped_after_memory_ran_out(record):
+    def run_out(gradient):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    recording = record(model := mlp(), optimizer := sgd(model, 1e-4))
+
+    def retried_loss(model, step):
+        hidden = model[0](data(step))
+        hidden.register_hook(run_out)
+        with pytest.raises(torch.OutOfMemoryError):
+            model[2](hidden).sum().backward()
+        optimizer.zero_grad()
+        return model(data(step)).square().mean()
+
+    train(model, optimizer, 7, retried_loss)
+    assert [alert.rule for alert in recording.run.alerts()] == ["out_of_memory"]
 
 
 def train_own_heads(rank):

@@ -40,6 +40,9 @@ class _Gradients:
     has_leftovers: bool | Tensor = False
     #: How many passes were dropped each time, and whether an input had asked for its gradient in the last of them.
     discarded: list[tuple[Value, bool]] = field(default_factory=list)
+    #: The passes since the gradients last changed, and those of the last step that dropped none.
+    fresh_passes: int = 0
+    usual_passes: float = math.inf
     has_input_gradient: bool = False
     weight_marks: list[Hashable] = field(default_factory=list)
     gradient_ids: list[int] = field(default_factory=list)
@@ -97,6 +100,7 @@ class RecipeProbe:
                 held.has_leftovers = _both(held.has_leftovers, _has_values(kept))
             if held.marks == marks:
                 continue
+            held.fresh_passes = 0
             if held.passes and held.steps_by_then == self._steps_of_any and not held.have_moved_weights:
                 if not any(held.marks):
                     held.discarded.append((float(held.passes), held.has_input_gradient))
@@ -117,6 +121,7 @@ class RecipeProbe:
                 held.positions, held.witnesses = positions, [self._target.holdings[at] for at in positions]
             held.marks = [backward.marks[position] for position in held.positions]
             held.passes, held.steps_by_then = held.passes + 1, self._steps_of_any
+            held.fresh_passes += 1
             held.gradient_ids = held.ids_of_gradients()
             held.weight_marks, held.has_input_gradient = held.marks_of_weights(), self._target.calls.has_input_gradient
 
@@ -136,8 +141,12 @@ class RecipeProbe:
             if held.steps_by_then == self._steps_of_any:
                 rows.signal("discarded_before_step")
             return
-        for passes in held.lost_passes():
+        for passes in (lost := held.lost_passes()):
             rows.signal("discarded_passes", passes)
+        if not held.discarded:
+            held.usual_passes = held.passes
+        elif lost and held.fresh_passes >= held.usual_passes:
+            rows.signal("started_over")
         if isinstance(held.has_leftovers, Tensor):
             rows.signal("leftover", held.has_leftovers)
 
@@ -145,6 +154,7 @@ class RecipeProbe:
         if (held := self._by_optimizer.get(id(optimizer))) is not None:
             held.marks = [holding.mark() for holding in held.witnesses]
             held.passes, held.has_leftovers, held.discarded = 0, any(held.marks), []
+            held.fresh_passes = 0
 
 
 def _has_values(holdings: list[Holding]) -> Tensor | None:

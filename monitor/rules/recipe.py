@@ -1,15 +1,17 @@
-"""Mistakes in a training loop. Each rests on an exact signal from a probe, so none has a threshold."""
+"""Mistakes in a training loop. Each rests on an exact signal from a probe, so none needs tuning."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from monitor.alerts import Phase, Severity
-from monitor.rules.base import NUMERICAL_FAULTS, Finding, Rule, and_others, figure, listed, rule
+from monitor.rules.base import NUMERICAL_FAULTS, Finding, Options, Rule, and_others, figure, listed, rule
 from monitor.rules.step import Step
 
 #: What follows from a mistake that only some ranks make.
 _RANKS_DIFFER = frozenset({"replica_drift", "rank_outlier"})
+#: Scripts drop a bad batch now and then, and make the whole step again. In so many steps in a row it is a mistake.
+SKIPS_IN_A_ROW = 3
 
 
 @rule
@@ -57,15 +59,21 @@ class DiscardedGradient(Rule):
     explains_at_once = _RANKS_DIFFER
     precedence = 1
 
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._steps_started_over = 0
+
     def check(self, step: Step) -> Iterator[Finding]:
         scalars = step.scalars
+        self._steps_started_over = (self._steps_started_over + 1) * ("started_over" in step.signals)
+        is_deliberate = "went_on" in step.signals or 0 < self._steps_started_over < SKIPS_IN_A_ROW
         had_gradient = scalars.get("overview/grad_norm", 1) > 0 or _has_flowed_everywhere(step)
         # Clearing through `.data` leaves no trace but the norm. A limit of 0, or a norm of Inf, clips to nothing too.
         is_zeroed = scalars.get("overview/grad_norm_applied") == 0 and scalars.get("overview/grad_norm", 0) < 1e18
         if had_gradient and (step.signals.get("discarded_before_step") or is_zeroed) and not step.is_skipped:
             message = "the gradients were cleared between backward and optimizer.step(), so the step learnt nothing."
             yield Finding(message, phase=Phase.SETUP)
-        elif passes := step.signals.get("discarded_passes"):
+        elif (passes := step.signals.get("discarded_passes")) and not is_deliberate:
             lost = "one backward pass was" if passes == 1 else f"{passes:.0f} backward passes were"
             yield Finding(f"the gradients were cleared between micro-batches, so {lost} lost.", phase=Phase.SETUP)
 
