@@ -42,6 +42,11 @@ FEATURE_KINDS = {
         ("mean",),
     ),
 }  # fmt: skip
+#: Those of the package's own probes.
+KINDS = (
+    *("activation", "activation_grad", "input", "input_grad", "watched", "watched_grad", "comm"),
+    *("grad", "grad_local", "grad_applied", "weight", "update", "state", *FEATURE_KINDS),
+)
 
 
 def owner_of(name: str) -> str:

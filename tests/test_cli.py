@@ -107,3 +107,15 @@ def test_a_port_in_use_exits_2():
         result = run_python([sys.executable, "-m", "monitor", "serve", ".", f"--port={port}"], check=False)
     assert result.returncode == 2
     assert "--port" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("gradient", "grad"), ("Weights", "weight"), ("activations", "activation")]
+)
+def test_a_mistyped_kind_is_met_with_the_nearest(record, capsys, recwarn, typed, meant):
+    recording = record(model := mlp(), optimizer := sgd(model))
+    train(model, optimizer)
+    assert not any(len(recording.run.stats(kind)) for kind in ("comm", "router_*", typed))
+    assert [str(each.message) for each in recwarn] == [f"no row is of the kind '{typed}'. Did you mean \"{meant}\"?"]
+    assert main(["export", str(recording.mon.output_dir), "-o", "rows.csv", "--kind", typed]) == 2
+    assert f'Did you mean "{meant}"?' in capsys.readouterr().err

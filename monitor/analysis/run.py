@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+import warnings
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -89,6 +90,8 @@ class Run:
         """
         gaps = JoinGaps()
         table = pa.concat_tables(self.stats_in_parts(kind, name, ranks, steps, merged, gaps))
+        if not len(table) and (hint := queries.hint_for(kind)):
+            warnings.warn(f"no row is of the kind {kind!r}.{hint}", stacklevel=2)
         gaps.warn(stacklevel=2)
         return table
 

@@ -19,6 +19,7 @@ from monitor.cli.arguments import BadInput, add_json, add_ranks_and_steps, add_r
 from monitor.notes import printable, quoted
 from monitor.store.files import replacing
 from monitor.store.joining import JoinGaps
+from monitor.store.queries import hint_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,8 +57,9 @@ def execute(arguments: argparse.Namespace) -> int:
     if (first := next(filled, None)) is None:
         if gaps.messages():
             raise BadInput(" ".join(gaps.messages().values()))
-        is_filtered = any([arguments.kind, *filters])
-        raise BadInput("no row matches these filters." if is_filtered else f"the run has no {arguments.table} yet.")
+        if any([arguments.kind, *filters]):
+            raise BadInput(f"no row matches these filters.{hint_for(arguments.kind)}")
+        raise BadInput(f"the run has no {arguments.table} yet.")
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         with replacing(output) as temporary:

@@ -8,6 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from monitor.notes import did_you_mean
+from monitor.records import KINDS
 from monitor.store.filters import NumberFilter, Words, word_pattern
 from monitor.store.joining import JoinedScalars, JoinGaps, Portions, join_scalars
 from monitor.store.labels import Labels
@@ -18,6 +20,13 @@ from monitor.store.windows import Window, read_windows
 def key_labels(kind: Words, name: Words) -> Labels:
     kinds, names = word_pattern(kind), word_pattern(name)
     return Labels(lambda key: kinds.match(key.partition("/")[0]) and names.match(key.partition("/")[2]))
+
+
+def hint_for(kind: Words) -> str:
+    """Why no row may have matched: a sentence with a space before it, or nothing."""
+    words = [kind] if isinstance(kind, str) else kind or []
+    unknown = (word for word in words if not any(map(word_pattern(word).match, KINDS)))
+    return next(filter(None, (did_you_mean(word.lower(), KINDS) for word in unknown)), "")
 
 
 def keep_last(window: Window, column: str) -> Window:
