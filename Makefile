@@ -13,8 +13,8 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 PEER := $(VENV)/peer
 MINDSPORE := $(VENV)/mindspore
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path('purelib'))
-# Idle OpenMP threads spin, and would take the other worker's core. Tests of threading ask for their own.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# Idle OpenMP threads spin, and would take the other worker's core. Tests of threading ask for their own, which sleep.
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # Tests import a small part of what they install, so that part is compiled to bytecode on first use, and kept.
 unexport PYTHONDONTWRITEBYTECODE
