@@ -171,7 +171,7 @@ def test_a_wrapper_that_takes_no_hooks_is_seen_through_or_refused_clearly(record
 @pytest.mark.parametrize("set_to_none", [True, False])
 @pytest.mark.parametrize("passes", [1, 3])
 @pytest.mark.parametrize(
-    ("skipped", "alerts"), [([15], []), ([10, 12, 15, 17], []), (range(10, 24, 2), [("discarded_gradient", 12)])]
+    ("skipped", "alerts"), [([15], []), ([10, 12, 15, 17], []), (range(10, 24, 2), [("discarded_gradient", 10)])]
 )
 def test_a_batch_may_be_skipped_now_and_then(record, set_to_none, passes, skipped, alerts):
     recording = record(model := mlp(), optimizer := sgd(model, 1e-4))
@@ -195,6 +195,24 @@ def test_clearing_within_a_usual_step_is_told_at_once(record, set_to_none, clear
             model(data(4 * step + part)).square().mean().backward()
         optimizer.step()
     assert [(alert.rule, alert.step) for alert in recording.run.alerts()] == [("discarded_gradient", 5)]
+
+
+def test_a_dummy_pass_before_training_is_not_lost(record):
+    recording = record(model := mlp(), optimizer := sgd(model), step=70)
+    model(data(9)).sum().backward()
+    train(model, optimizer, 3)
+    assert recording.run.alerts() == []
+
+
+@pytest.mark.parametrize(("corrupt", "alerts"), [(None, []), (62, [("spike", 14)])])
+def test_an_epochs_leftover_passes_make_no_spike_and_hide_none(record, corrupt, alerts):
+    recording = record(model := mlp(), optimizer := sgd(model, 1e-4))
+    for batch in range(100):
+        (model(data(batch, 500, 6)) - (12 if batch == corrupt else 2)).square().mean().div(4).backward()
+        if batch % 31 % 4 == 3:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert [(alert.rule, alert.step) for alert in recording.run.alerts()] == alerts
 
 
 def test_gradients_may_be_dropped_after_memory_ran_out(record):

@@ -16,6 +16,7 @@ class OverviewProbe:
     def __init__(self, config: Config) -> None:
         self._needs_advice = True
         self._steps_without_loss: set[int] = set()
+        self._step_of_last_pass: int | None = None
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
         self._target, self._recorder = target, recorder
@@ -30,6 +31,9 @@ class OverviewProbe:
             if root.numel() == 1:
                 self._recorder.rows.add("overview/loss", root, backward.scale)
                 self._needs_advice = False
+        if self._step_of_last_pass == self._recorder.step:
+            self._recorder.rows.signal("further_passes")
+        self._step_of_last_pass = self._recorder.step
         # Of a pipeline's stages, only the last has the loss.
         self._needs_advice = self._needs_advice and not self._target.has_other_ranks()
         self._recorder.rows.set("overview/loss_scale", backward.scale)

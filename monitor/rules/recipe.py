@@ -61,21 +61,25 @@ class DiscardedGradient(Rule):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self._steps_started_over = 0
+        self._is_first_step, self._steps_in_a_row = True, 0
 
     def check(self, step: Step) -> Iterator[Finding]:
         scalars = step.scalars
-        self._steps_started_over = (self._steps_started_over + 1) * ("started_over" in step.signals)
-        is_deliberate = "went_on" in step.signals or 0 < self._steps_started_over < SKIPS_IN_A_ROW
+        passes = 0 if "went_on" in step.signals else step.signals.get("discarded_passes", 0)
+        # A dummy pass before training makes the allocator take its memory.
+        may_be_meant, self._is_first_step = self._is_first_step or "started_over" in step.signals, False
+        self._steps_in_a_row = self._steps_in_a_row + 1 if passes else 0
         had_gradient = scalars.get("overview/grad_norm", 1) > 0 or _has_flowed_everywhere(step)
         # Clearing through `.data` leaves no trace but the norm. A limit of 0, or a norm of Inf, clips to nothing too.
         is_zeroed = scalars.get("overview/grad_norm_applied") == 0 and scalars.get("overview/grad_norm", 0) < 1e18
         if had_gradient and (step.signals.get("discarded_before_step") or is_zeroed) and not step.is_skipped:
             message = "the gradients were cleared between backward and optimizer.step(), so the step learnt nothing."
             yield Finding(message, phase=Phase.SETUP)
-        elif (passes := step.signals.get("discarded_passes")) and not is_deliberate:
+        elif self._steps_in_a_row >= (SKIPS_IN_A_ROW if may_be_meant else 1):
             lost = "one backward pass was" if passes == 1 else f"{passes:.0f} backward passes were"
-            yield Finding(f"the gradients were cleared between micro-batches, so {lost} lost.", phase=Phase.SETUP)
+            message = f"the gradients were cleared between micro-batches, so {lost} lost."
+            first = step.number + 1 - self._steps_in_a_row
+            yield Finding(message, phase=Phase.SETUP, step=first, last_step=step.number)
 
 
 @rule

@@ -86,6 +86,7 @@ class Spike(Rule):
         self._rms, self._peak, self._seen = _Highs(), _Highs(), Memory()
         self._has_returned = Memory()
         self._batch_sizes: deque[float] = deque(maxlen=9)
+        self._passes: deque[float] = deque(maxlen=9)
         #: The ids and rms of the rows of this step, and of those before it.
         self._sizes: deque[tuple[Indices, Column]] = deque(maxlen=ENOUGH_STEPS + 1)
 
@@ -94,7 +95,8 @@ class Spike(Rule):
             return
         loss = math.nan if step.comparable_loss is None else step.comparable_loss
         weight = self._weight_of_examples(step)
-        has_jumped = math.isfinite(loss) and self._losses.is_jump(loss / weight, self.options.deviations)
+        allowance = weight * self._share_of_usual_passes(step)
+        has_jumped = math.isfinite(loss) and self._losses.is_jump(loss / allowance, self.options.deviations)
         jumps = self._jumps(step, weight > 1) if len(step.frame.moments) else None
         if (has_jumped or jumps) and (finding := self._origin(step, loss, has_jumped, jumps)):
             yield finding
@@ -108,6 +110,11 @@ class Spike(Rule):
         self._batch_sizes.append(size)
         weight = median(self._batch_sizes) / size
         return weight if weight >= SHORT_BATCH else 1.0
+
+    def _share_of_usual_passes(self, step: Step) -> float:
+        """At least 1. The loss is a sum over passes, and an epoch's leftovers or a lazy regulariser add some."""
+        self._passes.append(passes := 1 + step.signals.get("further_passes", 0))
+        return max(1.0, passes / median(self._passes))
 
     def _jumps(self, step: Step, is_short: bool) -> tuple[Memory, Memory] | None:
         """By key: the factor over the recent high, and whether that is a spike. None if none can be."""
