@@ -115,8 +115,7 @@ def test_gradients_are_recorded_before_and_after_any_clipping(record, clip):
     assert recording.names("grad_applied") == []
 
 
-@pytest.mark.parametrize("through_data", [False, True])
-def test_grad_norm_is_what_clipping_returns_after_gradients_are_divided_by_hand(record, through_data):
+def test_grad_norm_is_what_clipping_returns_after_gradients_are_divided_by_hand(record):
     recording, norms = record(model := mlp(), optimizer := sgd(model)), {}
     for step in range(6):
         optimizer.zero_grad()
@@ -124,9 +123,52 @@ def test_grad_norm_is_what_clipping_returns_after_gradients_are_divided_by_hand(
         norms[step] = gradient_norm(model)
         if step not in (2, 5):
             for parameter in model.parameters():
-                (parameter.grad.data if through_data else parameter.grad).div_(8)
+                parameter.grad.div_(8)
             norms[step] = clip_grad_norm_(model.parameters(), 0.01).item()
         step == 5 or optimizer.step()
+    assert recording.scalar("overview/grad_norm") == pytest.approx(norms)
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_a_nan_that_the_script_clears_before_clipping_is_recorded(record, set_to_none, goes_on):
+    recording = record(model := mlp(), optimizer := sgd(model))
+    model[2].weight.register_hook(lambda gradient: gradient * (torch.nan if step == 2 else 1))
+    for step in range(3):
+        optimizer.zero_grad()
+        loss_of(model, step).backward()
+        optimizer.zero_grad(set_to_none) if step == 2 else clip_grad_norm_(model.parameters(), 0.01)
+        (step < 2 or goes_on) and optimizer.step()
+    assert recording.rows()[2, "grad", "2.weight"]["nans"] == model[2].weight.numel()
+    assert [(alert.rule, alert.name) for alert in recording.run.alerts()] == [("nonfinite", "2.weight")]
+
+
+def test_grad_is_unclipped_whichever_way_each_step_clips(record):
+    recording, norms, other = record(model := mlp(), optimizer := sgd(model)), {}, mlp(1)
+    for step in range(6):
+        optimizer.zero_grad()
+        loss_of(model, step).backward()
+        norms[step] = gradient_norm(model)
+        for parameter in model.parameters() if step % 3 else ():
+            (parameter.grad if step % 3 == 1 else parameter.grad.data).clamp_(-1e-3, 1e-3)
+        if step % 3 != 1:
+            loss_of(other, step).backward()
+            clip_grad_norm_((other if step % 3 else model).parameters(), 0.01)
+        optimizer.step()
+    assert recording.scalar("overview/grad_norm") == pytest.approx(norms)
+
+
+@pytest.mark.parametrize("clipped", [(0, 2), (0,), (2,)])
+def test_gradients_may_be_assigned_and_clipped_group_by_group(record, clipped):
+    recording, norms = record(model := mlp(), optimizer := sgd(model)), {}
+    for step in range(2):
+        norms[step] = 0
+        for index in (0, 2):
+            layer = model[index]
+            layer.weight.grad, layer.bias.grad = torch.autograd.grad(loss_of(model, step), [layer.weight, layer.bias])
+            norms[step] = math.hypot(norms[step], gradient_norm(layer))
+            index in clipped and clip_grad_norm_(layer.parameters(), 0.01)
+        optimizer.step()
     assert recording.scalar("overview/grad_norm") == pytest.approx(norms)
 
 
@@ -140,13 +182,36 @@ def test_gradients_that_are_zeroed_through_data_before_clipping_are_discarded(re
     assert recording.run.diagnose().rule == "discarded_gradient"
 
 
-def test_hooks_that_the_script_adds_later_come_before_the_monitors(record):
+def test_hooks_that_the_script_adds_later_may_clip_log_and_close(record):
+    def after_step(*_):
+        recording.mon.log(ratio=3.0)
+        recording.mon.close()
+
     recording = record(model := mlp(), optimizer := sgd(model))
     optimizer.register_step_pre_hook(lambda *_: clip_grad_norm_(model.parameters(), 0.01).item() and None)
-    optimizer.register_step_post_hook(lambda *_: [model[0].weight.data.clamp_(-0.05, 0.05)])
+    optimizer.register_step_post_hook(after_step)
     train(model, optimizer, 1)
     assert recording.scalar("overview/grad_norm_applied")[0] == pytest.approx(0.01, rel=1e-4)
-    assert_row(recording.rows()[0, "weight", "0.weight"], model[0].weight)
+    assert recording.scalar("overview/ratio") == {0: 3}
+
+
+def test_a_pre_hook_may_run_the_pass_itself(record):
+    optimizer = sgd(model := mlp())
+    optimizer.register_step_pre_hook(lambda *_: loss_of(model, 0).backward())
+    first, second = record(model, optimizer), record(model, optimizer)
+    optimizer.step()
+    assert first.steps("grad") == second.steps("grad") == [0]
+
+
+def test_losses_that_are_scaled_in_one_call_each_keep_the_scale(record):
+    models, scaler = {"a": mlp(), "b": mlp(1)}, torch.amp.GradScaler("cpu")
+    recording = record(models, optimizers := [sgd(model) for model in models.values()])
+    losses = [loss_of(model, 0) for model in models.values()]
+    for scaled, optimizer in zip(scaler.scale(losses), optimizers, strict=True):
+        scaled.backward()
+        scaler.step(optimizer)
+    assert_row(recording.rows()[0, "grad", "b.0.weight"], models["b"][0].weight.grad)
+    assert recording.scalar("overview/loss")[0] == pytest.approx(sum(losses).item())
 
 
 @pytest.mark.parametrize("order", ["unscale each, then step both", "only the first is scaled"])

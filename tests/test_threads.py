@@ -47,3 +47,18 @@ def test_training_may_run_on_other_threads_than_the_one_that_attached(record, mo
             losses.append(loss.item())
     assert list(recording.scalar("overview/loss").values()) == pytest.approx(losses)
     assert recording.steps("activation_grad") == [0, 1]
+
+
+@pytest.mark.parametrize("scales_there", [False, True])
+def test_a_loss_may_be_scaled_on_either_side_of_the_move_to_another_thread(record, scales_there):
+    recording, scaler, losses = record(model := mlp(), optimizer := sgd(model)), torch.amp.GradScaler("cpu"), []
+    for step in range(3):
+        optimizer.zero_grad()
+        losses.append((loss := model(data(step)).square().mean()).item())
+        if scales_there:
+            in_thread(lambda loss: scaler.scale(loss).backward(), loss)
+        else:
+            in_thread(scaler.scale(loss).backward)
+        scaler.step(optimizer)
+        scaler.update()
+    assert list(recording.scalar("overview/loss").values()) == pytest.approx(losses)

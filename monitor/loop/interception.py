@@ -43,7 +43,7 @@ class LoopListener(Reporting, Protocol):
 
     def after_stage_reduction(self) -> None: ...
 
-    def after_scale(self, scale: Tensor) -> None: ...
+    def after_scale(self, scale: Tensor, losses: int) -> None: ...
 
     def after_unscale(self, optimizer: Any) -> None: ...
 
@@ -141,7 +141,7 @@ def _wrap_scale(scale: Callable[..., Any]) -> Callable[..., Any]:
     def scale_monitored(scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
         scaled = scale(scaler, *args, **kwargs)
         if (factor := torch_private.current_loss_scale(scaler)) is not None:
-            _tell_all("after_scale", factor)
+            _tell_all("after_scale", factor, len(scaled) if isinstance(scaled, list | tuple) else 1)
         return scaled
 
     return scale_monitored  # type: ignore[no-any-return]

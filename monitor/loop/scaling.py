@@ -12,10 +12,14 @@ from torch.optim import Optimizer
 from monitor.kernels import Kernels, Value
 
 
-class _Announcement(threading.local):
+class _Announcement:
     scale: Value | None = None
-    #: How many more losses have been scaled than passes run.
+    #: The scaled losses that no pass has started from yet.
     waiting = 0
+
+
+class _AnnouncementOfThread(_Announcement, threading.local):
+    """Counts only if that thread goes on to run a pass over our model."""
 
 
 class LossScaling:
@@ -25,24 +29,28 @@ class LossScaling:
         self._kernels = kernels
         #: Since the last backward pass.
         self.has_stepped = False
-        self._announced = _Announcement()
+        self._announced, self._announced_elsewhere = _Announcement(), _AnnouncementOfThread()
         #: By the optimizer's id: the factor on the last pass that reached its parameters.
         self._factors: dict[int, Value] = {}
         self._unscaled: set[int] = set()
 
-    def announce(self, scale: Value) -> None:
-        """A scaler has scaled some loss, which may turn out to be another model's."""
-        self._announced.scale = self._copy(scale)
-        self._announced.waiting += 1
+    def announce(self, scale: Value, losses: int = 1, is_elsewhere: bool = False) -> None:
+        """A scaler has scaled some losses, which may turn out to be another model's.
 
-    def start_backward(self) -> Value:
+        `is_elsewhere` if that was on another thread than the forward pass.
+        """
+        announced = self._announced_elsewhere if is_elsewhere else self._announced
+        announced.scale, announced.waiting = self._copy(scale), announced.waiting + losses
+
+    def start_backward(self, losses: int = 1) -> Value:
         """Returns the scale to go back to if the pass is not ours."""
-        previous, announced = self.scale, self._announced
+        previous = self.scale
+        announced = self._announced if self._announced_elsewhere.scale is None else self._announced_elsewhere
         if announced.scale is not None:
             self.scale, announced.scale = announced.scale, None
         elif self.has_stepped and not announced.waiting:
             self.scale = 1.0  # the next optimizer goes without a scaler
-        announced.waiting, self.has_stepped = max(announced.waiting - 1, 0), False
+        announced.waiting, self.has_stepped = max(announced.waiting - losses, 0), False
         return previous
 
     def mark_unscaled(self, optimizer: Optimizer) -> None:

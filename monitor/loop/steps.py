@@ -60,7 +60,7 @@ class StepTracker:
         self._backward_passes = 0
         self._awaited_by_scaler: set[int] = set()
         self._stepped_in_backward: list[Optimizer] = []
-        self._hooks: list[object] = []
+        self._pre_hooks: list[object] = []
 
     @property
     def is_between_steps(self) -> bool:
@@ -86,8 +86,8 @@ class StepTracker:
             if isinstance(optimizer, ManagedOptimizer):
                 optimizer.follow(self, stack)
                 continue
-            self._hooks.append(stack.enter_context(optimizer.register_step_pre_hook(self._pre_hook)))
-            self._hooks.append(stack.enter_context(optimizer.register_step_post_hook(self._post_hook)))
+            self._pre_hooks.append(stack.enter_context(optimizer.register_step_pre_hook(self._pre_hook)))
+            stack.enter_context(optimizer.register_step_post_hook(self._post_hook))
         self._follow_calls(stack)
 
     def _follow_calls(self, stack: ExitStack) -> None:
@@ -130,13 +130,13 @@ class StepTracker:
         if not target.calls.has_forward:
             target.refresh()
         target.gradients.start_pass()
-        # A hook that the script has added since may clip gradients, or clamp weights.
-        for handle in self._hooks:
+        # A hook that the script has added since may clip gradients.
+        for handle in self._pre_hooks:
             torch_private.run_hook_last(handle)
         for optimizer in target.managed:
             if isinstance(scale := optimizer.loss_scale(), Tensor) or scale != 1:
                 target.scaling.announce(scale)
-        started.previous_scale = target.scaling.start_backward()
+        started.previous_scale = target.scaling.start_backward(len(roots) or 1)
         self._events.graph_complete.emit(roots)
         self._events.backward_started.emit()
         marking_at = perf_counter()
@@ -195,9 +195,9 @@ class StepTracker:
     def after_stage_reduction(self) -> None:
         self._events.gradients_reduced.emit(True)
 
-    def after_scale(self, scale: Tensor) -> None:
+    def after_scale(self, scale: Tensor, losses: int) -> None:
         if not self._is_capturing():
-            self._target.scaling.announce(scale)
+            self._target.scaling.announce(scale, losses, self._target.is_on_another_thread)
 
     def after_unscale(self, optimizer: Any) -> None:
         for each in members(optimizer):

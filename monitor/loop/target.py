@@ -118,6 +118,11 @@ class Target:
         first = self.holdings[0].parameter if self.holdings else None
         return first.get_device() if first is not None and first.is_cuda else None
 
+    @property
+    def is_on_another_thread(self) -> bool:
+        """Than the one that last ran the model."""
+        return get_ident() != self.calls.thread
+
     def modules(self, options: TargetedOptions | None = None) -> list[tuple[str, nn.Module]]:
         """The name and module of each that the config, or `options` in its place, chooses."""
         selection = self.selection(options)
@@ -191,14 +196,14 @@ class Target:
 
     def claims_pass(self, roots: Sequence[Any]) -> bool:
         """False for another thread's pass over another model. Reading our gradients from there can crash torch."""
-        if get_ident() != self.calls.thread and roots:
+        if self.is_on_another_thread and roots:
             if not graphs.reaches(roots, {id(each.accumulator()) for each in self.holdings}):
                 return False
             self.calls.thread = get_ident()
         return True
 
     def claims_clipping(self, clipping: Clipping) -> bool:
-        return get_ident() == self.calls.thread or any(each.parameter is clipping.parameter for each in self.holdings)
+        return not self.is_on_another_thread or any(each.parameter is clipping.parameter for each in self.holdings)
 
     def gradient_marks(self) -> list[Hashable]:
         """Of `holdings` or, after `release`, of the parameters that have outlived their optimizers."""

@@ -12,7 +12,6 @@ from monitor.config import Config
 from monitor.kernels import Value
 from monitor.loop import Backward, Clipping, Target
 from monitor.loop.holdings import Holding
-from monitor.loop.managed import ManagedOptimizer
 from monitor.recording import Recorder, Rows
 
 
@@ -25,15 +24,15 @@ class _Unclipped:
     reached: dict[int, Holding] = field(default_factory=dict)
     #: None once clipping has begun.
     marks: list[Hashable] | None = None
-    #: They have yet to be read, or the script has since reduced them by hand.
+    #: The script has since reduced them by hand.
     is_outdated: bool = False
     #: If no backward pass was seen: the id of the first parameter of the clipping that they were measured for.
     clipped_from: int | None = None
 
 
 class GradientProbe:
-    """Nothing says which backward pass is a step's last, so each is measured and the last one kept. Once a script
-    has clipped, they are read as it clips instead, since a change through `.data` before that leaves no trace.
+    """Nothing says which backward pass is a step's last, so each is measured and the last one kept. Waiting for
+    the clipping or the update would lose the NaN that a script finds and clears before either.
 
     Parameters outside the targets get no row, but count towards `overview/grad_norm`.
     """
@@ -41,8 +40,6 @@ class GradientProbe:
     def __init__(self, config: Config) -> None:
         self._options = config.gradients
         self._unclipped: dict[int, _Unclipped] = {}
-        #: The ids of the optimizers whose last step was clipped by torch.
-        self._clipping: set[int] = set()
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
         if not self._options.enabled:
@@ -78,11 +75,7 @@ class GradientProbe:
             if reached := owned if has_reached_all else {i: owned[i] for i in owned if backward.reached[i]}:
                 if earlier := self._unclipped.get(id(owner)):
                     reached = dict(sorted((earlier.reached | reached).items()))
-                marks = [backward.marks[i] for i in reached]
-                if id(owner) in self._clipping:
-                    self._unclipped[id(owner)] = _Unclipped(Rows(self._recorder), reached, marks, is_outdated=True)
-                else:
-                    self._measure_unclipped(owner, reached, backward.scale, marks)
+                self._measure_unclipped(owner, reached, backward.scale, [backward.marks[i] for i in reached])
 
     def _after_reduction(self, is_ready: bool) -> None:
         """A script that reduces by hand may go on to divide, so its gradients are read when they are next used."""
@@ -101,11 +94,10 @@ class GradientProbe:
         for owner in self._owners():
             if (pending := self._unclipped.get(id(owner))) and pending.marks is not None:
                 marks = list(map(self._target.gradient_marks().__getitem__, pending.reached))
-                is_changed = marks != pending.marks or not (owner is None or isinstance(owner, ManagedOptimizer))
-                if pending.is_outdated or (is_changed and None not in marks):
+                if pending.is_outdated or (marks != pending.marks and None not in marks):
                     self._measure_unclipped(owner, pending.reached, self._target.scaling.on_gradients_of(owner))
                 self._unclipped[id(owner)].marks = None
-            elif owner is not None and (pending is None or pending.clipped_from == id(clipping.parameter)):
+            elif owner is not None and (pending is None or pending.clipped_from is not None):
                 self._measure_assigned(owner, clipping)
 
     def _measure_assigned(self, owner: Optimizer, clipping: Clipping) -> None:
@@ -113,10 +105,18 @@ class GradientProbe:
         if not self._schedule.due:
             return
         owned, clipped = self._owned[id(owner)], set(map(id, clipping.parameters))
-        if any(id(holding.parameter) in clipped for holding in owned.values()):
-            self._measure_unclipped(owner, owned, self._target.scaling.on_gradients_of(owner))
-            pending = self._unclipped[id(owner)]
-            pending.marks, pending.clipped_from = None, id(clipping.parameter)
+        if not (positions := [at for at, holding in owned.items() if id(holding.parameter) in clipped]):
+            return
+        pending = self._unclipped.get(id(owner))
+        if pending is None or pending.clipped_from == id(clipping.parameter):
+            pending = self._unclipped[id(owner)] = _Unclipped(Rows(self._recorder), clipped_from=id(clipping.parameter))
+        self._measure_more(owner, pending, positions)
+
+    def _measure_more(self, owner: Optimizer, pending: _Unclipped, positions: list[int]) -> None:
+        """Groups may be assigned and clipped one after another."""
+        new = [at for at in positions if at not in pending.reached]
+        self._measure(pending.rows, self._grad_ids, new, self._target.scaling.on_gradients_of(owner))
+        pending.reached |= {at: self._target.holdings[at] for at in new}
 
     def _measure_unclipped(
         self, owner: Optimizer | None, reached: dict[int, Holding], scale: Value, marks: list[Hashable] | None = None
@@ -133,28 +133,22 @@ class GradientProbe:
         rows, positions = self._recorder.rows, self._target.positions_of(optimizer)
         scale = self._target.scaling.on_gradients_of(optimizer)
         rows.signal("gradients_measured")
-        is_clipped = pending is not None and pending.marks is None and not isinstance(optimizer, ManagedOptimizer)
-        (self._clipping.add if is_clipped else self._clipping.discard)(id(optimizer))
         if pending is None:
             # Neither a backward pass nor clipping was seen.
             self._measure(rows, self._grad_ids, positions, scale)
         elif pending.is_outdated:
             self._measure(rows, self._grad_ids, list(pending.reached), scale)
         else:
+            if pending.clipped_from is not None:
+                self._measure_more(optimizer, pending, positions)
             rows.extend(pending.rows)
         # Always read again: clipping through `.data` leaves no trace in a tensor's version.
         self._measure(rows, self._applied_ids, positions, scale)
 
     def _before_step_ends(self, is_finished: bool) -> None:
-        for owner in [None] if is_finished else self._owners():
-            if pending := self._unclipped.pop(id(owner), None):
-                if not pending.rows:
-                    scale = self._target.scaling.on_gradients_of(owner)
-                    self._measure(pending.rows, self._grad_ids, list(pending.reached), scale)
+        for owner in [id(None)] if is_finished else list(self._unclipped):
+            if pending := self._unclipped.pop(owner, None):
                 self._recorder.rows.extend(pending.rows)
-        # What is left is of optimizers that are gone.
-        while self._unclipped and not is_finished:
-            self._recorder.rows.extend(self._unclipped.popitem()[1].rows)
 
     def _measure(self, rows: Rows, key_ids: list[int], positions: list[int], scale: Value) -> None:
         rows.measure_many(*self._target.gradients_at(positions, key_ids), scale)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from monitor.alerts import Phase, Severity
@@ -69,9 +70,11 @@ class DiscardedGradient(Rule):
         # A dummy pass before training makes the allocator take its memory.
         may_be_meant, self._is_first_step = self._is_first_step or "started_over" in step.signals, False
         self._steps_in_a_row = self._steps_in_a_row + 1 if passes else 0
-        had_gradient = scalars.get("overview/grad_norm", 1) > 0 or _has_flowed_everywhere(step)
+        # A script may well clear a NaN, and step all the same.
+        norm = scalars.get("overview/grad_norm", 1)
+        had_gradient = math.isfinite(norm) and (norm > 0 or _has_flowed_everywhere(step))
         # Clearing through `.data` leaves no trace but the norm. A limit of 0, or a norm of Inf, clips to nothing too.
-        is_zeroed = scalars.get("overview/grad_norm_applied") == 0 and scalars.get("overview/grad_norm", 0) < 1e18
+        is_zeroed = scalars.get("overview/grad_norm_applied") == 0 and norm < 1e18
         if had_gradient and (step.signals.get("discarded_before_step") or is_zeroed) and not step.is_skipped:
             message = "the gradients were cleared between backward and optimizer.step(), so the step learnt nothing."
             yield Finding(message, phase=Phase.SETUP)

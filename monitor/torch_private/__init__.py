@@ -247,8 +247,9 @@ def is_in_outermost_step() -> bool:
 
 
 def run_hook_last(handle: Any) -> None:
-    """Not while the hooks of its table are running."""
-    if (table := handle.hooks_dict_ref()) and handle.id in table:
+    """For an optimizer's hook. Does nothing within a step, where torch may be going through the table."""
+    table: Any = handle.hooks_dict_ref() or {}
+    if handle.id in table and next(reversed(table)) != handle.id and not is_in_optimizer_step():
         table.move_to_end(handle.id)
 
 
