@@ -45,6 +45,8 @@ def test_two_scripts(compare):
     [
         ("trainermon run -c m.yaml train.py --lr {}", "lr"),
         ("uv run --no-sync train.py --lr {}", "lr"),
+        ("uv --no-cache --directory /x run python train.py --lr {}", "lr"),
+        ("make CUDA=1 NCCL=1 ARCH=sm_90\nuv run ruff check .\npython train.py --lr {}", "lr"),
         ("uv run --no-sync torchrun --nnodes {} train.py", "launcher.nnodes"),
         ("tune run --nproc_per_node 4 finetune --config full optimizer.lr={}", "optimizer.lr"),
         ("axolotl train a.yml --lr {}", "lr"),
@@ -73,6 +75,25 @@ def test_yaml_as_other_programs_write_it(compare):
         "net.(tag)": ["!new:Net", "!new:Other"],
         "document2.torch": ["1.10", 1.1],
     }
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "export AZURE_MONITOR_KEY=hunter/hunter",
+        "python t.py --secrets.image_key hunter-hunter",
+        "python t.py --header 'Basic am-9hunter'",
+        "echo 'password: XXX' >c\nsed -i s/XXX/hunter/ c\npython t.py --config c",
+        "echo 'login: __PASSWORD__' >c\nsed -i -e s/a/b/ -e 's|__PASSWORD__|hunter|g' c\npython t.py --config c",
+    ],
+)
+def test_secrets_that_look_ordinary_stay_hidden(compare, line):
+    found = json.dumps(compare(a_sh="python t.py", b_sh=line if "python" in line else f"{line}\npython t.py"))
+    assert "<secret>" in found and "hunter" not in found
+
+
+def test_a_quoted_number_with_more_zeros_is_the_same_number(compare):
+    assert not compare(a_json='{"a": "0.010", "b": "1.00"}', b_json='{"a": "0.01", "b": 1.0}')["changed"]
 
 
 def test_ordinary_settings_are_not_taken_for_secrets(compare):

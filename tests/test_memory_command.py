@@ -80,6 +80,7 @@ def test_a_config_is_read_however_it_was_saved(memory):
         assert memory(".", "--json", "--sequence-length", 32)[1] == clean
 
 
+BART = {"model_type": "bart", "d_model": 32, "encoder_layers": 1, "decoder_layers": 1}
 WHISPER = {"model_type": "whisper", "d_model": 24, "max_source_positions": 50, "max_target_positions": 16}
 
 
@@ -88,6 +89,9 @@ WHISPER = {"model_type": "whisper", "d_model": 24, "max_source_positions": 50, "
     [
         (WHISPER, "WhisperForConditionalGeneration"),
         (LLAMA, "LlamaForSequenceClassification"),
+        (LLAMA | {"problem_type": "multi_label_classification", "num_labels": 5}, "LlamaForSequenceClassification"),
+        (LLAMA | {"problem_type": "regression", "num_labels": 3}, "LlamaForSequenceClassification"),
+        (BART, "BartForSequenceClassification"),
         (LLAMA, "LlamaForTokenClassification"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",

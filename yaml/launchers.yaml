@@ -79,8 +79,8 @@ preparing: [
 ]
 # These start none either, but only running tells whether they succeed.
 asking: [
-  awk, aws, curl, find, git, grep, gsutil, hash, kill, killall, nvidia-smi, pgrep, pkill, ps, rsync, scontrol, sed, tar,
-  type, wget, which,
+  awk, aws, cmake, curl, dd, find, git, grep, gsutil, hash, hf, kill, killall, make, nvidia-smi, pgrep, pkill, ps, pytest,
+  rsync, ruff, scontrol, sed, sysctl, tar, type, wget, which,
 ]
 
 # A regex for the sourced files that only prepare an environment. Any other may change the script's variables.

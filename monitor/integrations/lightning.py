@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from lightning.pytorch import Callback
 from monitor.integrations.callbacks import MonitorOwner
 
 _KEY = "trainermon_step"
+_OF_VALIDATION = re.compile(r"val(?:id|idation)?(?![a-z])")
 
 
 class TrainerMonCallback(MonitorOwner, Callback):  # type: ignore[misc]
@@ -37,7 +39,8 @@ class TrainerMonCallback(MonitorOwner, Callback):  # type: ignore[misc]
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self.mon is not None and not trainer.sanity_checking:
-            self.mon.log(**{name: value for name, value in trainer.callback_metrics.items() if name.startswith("val")})
+            metrics = trainer.callback_metrics
+            self.mon.log(**{name: metrics[name] for name in filter(_OF_VALIDATION.match, metrics)})
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._stop()

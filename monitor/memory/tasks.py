@@ -22,8 +22,12 @@ def _tokens(config: Any, size: int, length: int) -> Batch:
 
 
 def _labelled_sequences(config: Any, size: int, length: int) -> Batch:
-    labels = torch.zeros(size, dtype=torch.float if config.num_labels == 1 else torch.long)
-    return _tokens(config, size, length) | {"labels": labels}
+    ids = _tokens(config, size, length)["input_ids"]
+    if config.is_encoder_decoder:
+        ids[:, -1] = config.eos_token_id  # BART and T5 classify from there
+    has_classes = config.problem_type.startswith("single_label") if config.problem_type else config.num_labels > 1
+    labels = torch.zeros(size, dtype=torch.long) if has_classes else torch.zeros(size, config.num_labels)
+    return {"input_ids": ids, "labels": labels}
 
 
 def _labelled_tokens(config: Any, size: int, length: int) -> Batch:

@@ -17,7 +17,7 @@ from monitor.setups.values import Reading, Setup, typed
 #: An alias repeats a long text, and a long key is repeated in each key below it.
 MAX_CHARACTERS = 8 * MAX_BYTES
 #: In quotes, "1.10" is not "1.1".
-_VERSION = re.compile(r"[0-9]+\.[0-9]+0")
+_VERSION = re.compile(r"[1-9][0-9]*\.[1-9]0")
 
 
 def read_config(path: Path) -> Reading:

@@ -15,18 +15,19 @@ MIN_TRACKED_LENGTH = 6
 MAX_TRACKED = 200
 
 _NAME_PART = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-#: These two match a name's parts, in lower case and joined by spaces.
+#: These match a name's parts, in lower case and joined by spaces.
 _SECRET_NAME = re.compile(
     r"pass(?:word|wd|phrase)|secret|credential|webhook|authorization|\bcookies?\b|connection string"
     r"|\b(?:api|access|auth|private|hf|hub|github|wandb|bearer) ?(?:keys?|token)\b"
-    r"|(?:token|\bkey|\bauth|\bpass|[a-z] pwd|\bpw|\bpat|\bcreds|\bdsn|\bsig|\bsignature)$"
 )
-_HARMLESS_NAME = re.compile(
+_SECRET_ENDING = re.compile(r"(?:token|\bkey|\bauth|\bpass|[a-z] pwd|\bpw|\bpat|\bcreds|\bdsn|\bsig|\bsignature)$")
+_HARMLESS_ENDING = re.compile(
     r"\b(?:bos|eos|eod|eot|pad|unk|sep|cls|mask|image|start|stop|end|per|special|first|last) token$"
     r"|\b(?:input|output|prompt|response|label|text|json|chosen|rejected|sort|metric|reward|fn) key$"
-    r"|\b(?:stage|monitor|image|video|audio|target|question|answer|messages?|caption) key$"
     r"|\b(?:forward|backward|single|two) pass$|\b(?:max|min|num) (?:[a-z]+ )?token$"
 )
+#: In a config these name a field of a batch. In capitals they are as likely to be a service's key.
+_FIELD_ENDING = re.compile(r"\b(?:stage|monitor|image|video|audio|target|question|answer|messages?|caption) key$")
 #: Under such a name, a value is hidden if it looks random.
 _SUSPECT_NAME = re.compile(r"\b(?:tokens?|keys?|auth|login)\b")
 _RANDOM = re.compile(r"(?=.*[0-9])(?=.*[A-Za-z])[\w+=-]{12,}")
@@ -40,13 +41,15 @@ _SHAPES = re.compile(
     r"|(?<=://)(?<!abfs://)(?<!abfss://)(?<!wasb://)(?<!wasbs://)[^\s/]{1,500}(?=@)"
     r"|(?<=://)[^\s/:@]{1,100}:(?![0-9]+/)[^\s@]{1,200}(?=@)"
     r"|(?:(?<=hooks\.slack\.com/)|(?<=/webhooks/)|(?<=/webhook/)|(?<=/hook/))[^\s\"']+"
-    r"|(?:(?<=Bearer )|(?<=Basic )(?![A-Z]?[a-z]+(?![\w=+/])))[\w.~+/=-]{8,}"
+    r"|(?:(?<=Bearer )|(?<=Basic )(?![A-Z]?[a-z]+(?![\w=+/]|[.~-]\w)))[\w.~+/=-]{8,}"
 )
 #: A key of Weights & Biases. A commit looks the same, but has its place in a path or under a telling name.
 _FORTY_HEX_DIGITS = re.compile(r"(?<![\w/@])[0-9a-f]{40}(?![\w/])")
 #: `name=`, `"name": ` or `--name ` within a longer text.
 _LABEL = re.compile(r"(?<![\w.-])(?:([\w.-]{1,100})\\?[\"']?[ ]?[=:][ ]*|(--[\w.-]{1,100})\s+(?!--))")
 _LABELLED = re.compile(r"\\?\"[^\"]*\"?|'[^']*'?|[^\s&\"']+")
+
+_SUBSTITUTION = re.compile(r"(\bs([/|#,@!:])(.{1,500}?)\2).{1,2000}?(?=\2)")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -56,7 +59,8 @@ def _parts_of(name: str) -> str:
 
 def names_a_secret(name: str) -> bool:
     parts = _parts_of(name)
-    return bool(_SECRET_NAME.search(parts)) and not _HARMLESS_NAME.search(parts)
+    is_harmless = _HARMLESS_ENDING.search(parts) or (_FIELD_ENDING.search(parts) and not name.endswith("KEY"))
+    return bool(_SECRET_NAME.search(parts) or (_SECRET_ENDING.search(parts) and not is_harmless))
 
 
 def _is_secret(name: str, text: str) -> bool:
@@ -79,6 +83,7 @@ class Redactor:
     def setup(self, setup: Setup) -> Setup:
         for key, value in setup.items():
             self.learn(key, value)
+        setup = setup | {key: _without_filled_secrets(key, setup) for key in setup if key.endswith(".edited_by")}
         return {self._without_shapes(key): self._value(key, value) for key, value in setup.items()}
 
     def text(self, text: str, name: str = "") -> str:
@@ -109,6 +114,20 @@ class Redactor:
         if not isinstance(value, str):
             return HIDDEN if names_a_secret(name) else value
         return HIDDEN if _is_secret(name, value) else self.text(value, name)
+
+
+def _without_filled_secrets(key: str, setup: Setup) -> Any:
+    """Scripts write a config with a placeholder for each secret, and have sed fill it in."""
+    if not isinstance(edits := setup[key], str):
+        return edits
+    file = key.removesuffix("edited_by")
+    places = [str(value) for name, value in setup.items() if name.startswith(file) and names_a_secret(name)]
+
+    def hidden(edit: re.Match[str]) -> str:
+        is_secret = names_a_secret(edit[3]) or any(edit[3] in each or each in edit[3] for each in places)
+        return edit[1] + HIDDEN if is_secret else edit[0]
+
+    return _SUBSTITUTION.sub(hidden, edits)
 
 
 def _texts_in(value: Any) -> Iterator[str]:

@@ -203,8 +203,8 @@ def _enter_launcher(words: deque[str], start: Start, leads_on: Callable[[deque[s
     launchers = known_commands().launchers
     name = _name_of(words.popleft())
     syntax = launchers.get(name, launchers["python"])
-    if syntax.subcommand and not (words and words.popleft() == syntax.subcommand):
-        words.clear()
+    if syntax.subcommand:
+        _take_subcommand(words, syntax.subcommand)
     options = _take_options(words, syntax, leads_on)
     keys = {key for key, _ in options}
     if name == "python" and "c" in keys:
@@ -221,6 +221,19 @@ def _enter_launcher(words: deque[str], start: Start, leads_on: Callable[[deque[s
     if name == "sbatch":
         start.reads_a_script, start.script = True, dict(options).get("wrap")
         options[:] = [option for option in options if option[0] != "wrap"]
+
+
+def _take_subcommand(words: deque[str], subcommand: str) -> None:
+    """Options may come before it. Another subcommand starts no program."""
+    previous = ""
+    for position, word in enumerate(words):
+        if word == subcommand:
+            del words[position]
+            return
+        if not (word.startswith("-") or previous.startswith("-")):
+            break
+        previous = word
+    words.clear()
 
 
 def _take_options(words: deque[str], syntax: _Syntax, leads_on: Callable[[deque[str]], bool]) -> list[tuple[str, Any]]:
