@@ -260,14 +260,18 @@ def train_apart(rank):
                     train(
                         model, optimizer, len(batches), lambda model, step, of=batches: model(of[step]).square().mean()
                     )
+    model = DistributedDataParallel(inner := mlp())
+    with TrainerMon(output_dir="bypassed", strict=True).monitor(model, optimizer := sgd(model)), model.join():
+        train(inner, optimizer, 1)
     return SAID
 
 
 @pytest.mark.slow
 def test_ranks_that_ddp_lets_differ_are_not_compared():
-    first, second = [each for each in on_ranks(2, train_apart)[0] if "replica_drift" in each]
+    first, second, _ = [each for each in on_ranks(2, train_apart)[0] if "replica_drift" in each]
     assert "join()" in first and "post-local SGD" in second
     assert open_run("join").alerts() == open_run("local").alerts() == []
+    assert open_run("bypassed").diagnose().rule == "unsynced_gradients"
 
 
 def test_a_saliency_map_after_training_is_no_step_in_eval_mode(record):
@@ -288,3 +292,42 @@ def test_passes_whose_gradients_the_script_combines_itself_are_not_lost(record):
         parameter.grad = sum(gradients)
     optimizer.step()
     assert recording.run.alerts() == []
+
+
+@pytest.mark.parametrize(("factor", "alerts"), [(1, []), (1e4, [("spike", "0.bias")])])
+def test_freezing_a_batch_norm_wakes_the_bias_before_it_with_no_spike(record, factor, alerts):
+    model = nn.Sequential(nn.Linear(6, 16), nn.BatchNorm1d(16), *mlp()[1:])
+    model[0].bias.register_hook(lambda gradient: gradient * (1 if model[1].training else factor))
+    recording = record(model, optimizer := sgd(model, 1e-3))
+
+    def loss_of(model, step):
+        model[1].train(step < 40)
+        return (model(data(step, 64, 6)) - 1).square().mean()
+
+    train(model, optimizer, 41, loss_of)
+    assert [(alert.rule, alert.name) for alert in recording.run.alerts()] == alerts
+
+
+def test_a_detached_branch_is_found_in_time_though_its_critic_has_most_turns(record):
+    critic = Function(lambda self, x: self.main(x) + self.side(x).detach(), main=mlp(), side=nn.Linear(6, 3))
+    maker = nn.Linear(6, 6)
+    optimizers = [sgd(critic, 1e-4), sgd(maker, 1e-4)]
+    recording = record({"critic": critic, "maker": maker}, optimizers)
+    for step in range(40):
+        for turn, optimizer in enumerate(optimizers[: 1 + (step % 20 == 0)]):
+            optimizer.zero_grad()
+            made = maker(data(step, 64, 6))
+            critic(made if turn else made.detach()).square().mean().backward()
+            optimizer.step()
+    (alert,) = recording.run.alerts()
+    assert (alert.rule, alert.name, alert.step) == ("no_gradient", "critic.side.weight", 14)
+    assert "maker" not in str(alert.evidence)
+
+
+@pytest.mark.parametrize(("factor", "alerts"), [(1, []), (300, [("spike", "2.weight")])])
+def test_a_short_batch_hides_no_gradient_spike_without_a_batch_norm(record, factor, alerts):
+    recording = record(model := mlp(), optimizer := sgd(model, 1e-3))
+    train(model, optimizer, 20, lambda model, step: model(data(step, 32, 6)).square().mean())
+    model[2].weight.register_hook(lambda gradient: gradient * factor)
+    train(model, optimizer, 1, lambda model, step: model(data(99, 8, 6)).square().mean())
+    assert [(alert.rule, alert.name) for alert in recording.run.alerts()] == alerts

@@ -98,12 +98,17 @@ def test_it_raises_nothing_until_the_loss_really_jumps(record, name, seed):
 
 
 @pytest.mark.parametrize(
-    ("later", "rules"),
-    [([0.5, 0.74, 0.9, 0.59, 0.55, 0.86, 0.54, 0.67, 0.44, 0.7], []), ([0.9, 0.88, 0.89, 0.87] * 2, ["divergence"])],
+    ("first", "later", "rules"),
+    [
+        (0.2, [0.5, 0.74, 0.9, 0.59, 0.55, 0.86, 0.54, 0.67, 0.44, 0.7], []),
+        (0.2, [0.9, 0.88, 0.89, 0.87] * 2, ["divergence"]),
+        (0.038, [0.142, 0.139, 0.084, 0.079, 0.083, 0.091, 0.084, 0.064, 0.16], []),
+        (0.038, [*np.linspace(0.08, 0.16, 8)], ["divergence"]),
+    ],
 )
-def test_one_easy_batch_at_the_start_is_no_level_to_diverge_from(record, later, rules):
+def test_one_easy_batch_at_the_start_is_no_level_to_diverge_from(record, first, later, rules):
     recording = record(model := network(2, 2, 1), optimizer := torch.optim.SGD(model.parameters(), 1e-4))
-    for step, loss in enumerate([0.2, *later * 4]):
+    for step, loss in enumerate([first, *later * 4]):
         optimizer.zero_grad()
         model(torch.full((4, 2), 1 + step / 100)).mean().backward()
         optimizer.step()
@@ -157,6 +162,18 @@ def test_a_rate_that_climbs_a_hundredfold_is_a_fault_if_the_loss_follows(record,
         optimizer.step()
         recording.mon.log(loss=loss)
     assert [each.rule for each in recording.run.alerts() if each.name == "overview/loss"] == rules
+
+
+def test_a_warm_up_is_no_climb(record):
+    torch.manual_seed(0)
+    recording = record(model := nn.Linear(8, 8), optimizer := torch.optim.Adam(model.parameters()))
+    for step, loss in enumerate([*np.geomspace(1.3, 0.3, 20), *[0.3, 0.31] * 8, *[0.5, 0.51] * 6, *[0.2, 0.21] * 6]):
+        optimizer.param_groups[0]["lr"] = 1e-3 * (1 + min(step, 50))
+        optimizer.zero_grad()
+        model(torch.randn(4, 8) + 3).mean().mul((-1) ** (step // 15)).backward()
+        optimizer.step()
+        recording.mon.log(loss=loss)
+    assert [each.rule for each in recording.run.alerts() if each.name == "overview/loss"] == []
 
 
 @pytest.mark.parametrize("last", [2, 3])

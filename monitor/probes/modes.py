@@ -38,6 +38,7 @@ class ModeProbe:
         named = self._target.named_modules()
         self._modules = [each.item for each in named]
         self._modes: list[bool] | None = None
+        self._has_batch_norm = any(isinstance(each, _BATCH_NORMS) for each in self._modules)
         if self._began_training is None:
             self._began_training = {each.name for each in named if each.item.training}
 
@@ -58,6 +59,7 @@ class ModeProbe:
         in_eval = {name for name, each in named.items() if not each.item.training}
         for name in named:
             self._recorder.state("evaluating", name, name in in_eval)
+        self._recorder.state("has_batch_norm", "", self._has_batch_norm)
         self._were_training |= named.keys() - in_eval
 
         def around(name: str) -> str | None:

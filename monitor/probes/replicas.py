@@ -61,13 +61,13 @@ class ReplicaProbe:
         self._wrappers = [each for one in named for each in one.wrappers if isinstance(each, DistributedDataParallel)]
         self._ddp_sizes = [wrapper.process_group.size() for wrapper in self._wrappers]
 
-    def _may_ranks_differ(self) -> bool:
+    def _why_ranks_may_differ(self) -> str:
         if reason := next(filter(None, map(distributed.lets_ranks_differ, self._wrappers)), ""):
             self._recorder.notes.say(
                 f"under DDP's {reason}, ranks need not have the same weights in the same step, so the rules "
                 "replica_drift and unsynced_gradients do not compare them."
             )
-        return bool(reason)
+        return reason
 
     def _before_backward(self) -> None:
         self._collectives_before = self._recorder.backward_collectives
@@ -83,7 +83,7 @@ class ReplicaProbe:
         has_backward, self._has_backward = self._has_backward, False
         is_expected = self._config.collectives.enabled and max(self._ddp_sizes, default=1) > 1
         is_missing = has_backward and is_expected and not self._is_reduced
-        if is_missing and self._is_under_ddp(optimizer) and not self._may_ranks_differ():
+        if is_missing and self._is_under_ddp(optimizer) and self._why_ranks_may_differ() != distributed.LOCAL_SGD:
             self._recorder.rows.signal("unreduced")
 
     def _is_under_ddp(self, optimizer: Optimizer) -> bool:
@@ -104,7 +104,7 @@ class ReplicaProbe:
             self._rank, self._world_size = find_rank() or (0, 1)
             self._groups = self._find_groups()
             self._state_facts()
-        for group in () if self._may_ranks_differ() else self._groups:
+        for group in () if self._why_ranks_may_differ() else self._groups:
             pieces = [torch_private.local_values(each) for one in group.holdings if (each := one.weight()) is not None]
             try:
                 sums = recorder.kernels.checksums(pieces)

@@ -26,6 +26,8 @@ LEAP = 8
 DELAY_STEPS = 5
 #: A learning rate that climbs within this many steps has leapt too.
 RAMP_STEPS = 50
+#: A climb counts from a high that has stood for so many steps, which none does in a warm-up.
+PLATEAU_STEPS = 10
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Divergence(Rule):
         self._updates: deque[float] = deque(maxlen=20)
         self._rate = math.nan
         #: The highest learning rate up to each of the last steps.
-        self._highest_rates: deque[float] = deque(maxlen=RAMP_STEPS)
+        self._highest_rates: deque[float] = deque(maxlen=RAMP_STEPS + PLATEAU_STEPS)
         self._blows: deque[_Blow] = deque(maxlen=DELAY_STEPS)
         #: Of the rise under way: its losses, its first step and its cause.
         self._rise: list[float] = []
@@ -151,7 +153,10 @@ class Divergence(Rule):
         if self._blow is not None or len(self._losses.recent) > 2 or len(losses) < 3:
             return False
         lowest = min(self._levels)
-        return median(losses) - lowest <= min(4 * noise_of(losses), 9 * abs(lowest))
+        # A few hard examples make most of a trained model's small loss, and a batch may have none.
+        is_level = median(losses[-3:]) <= 1.5 * median(losses[:3])
+        scatter = max(4 * noise_of(losses), min(3 * lowest, 0.3) * is_level)
+        return median(losses) - lowest <= min(scatter, 9 * abs(lowest))
 
     def _note_update(self, step: Step) -> None:
         ratio, rate = step.scalars.get("overview/update_ratio", math.nan), step.scalars.get("overview/lr", math.nan)
@@ -161,12 +166,13 @@ class Divergence(Rule):
         is_leap = ratio >= 1 or (is_settled and ratio >= max(SMALL_UPDATE, LEAP * median(self._updates)))
         size = f"the update of step {step.number} was {figure(100 * ratio)}% of the weights' norm"
         highest = self._highest_rates
-        is_unheard_of = len(highest) > 3 and rate >= LEAP * highest[0] and rate > 0 and ratio >= LARGE_UPDATE / 2
+        known = self._known_rate() if ratio >= LARGE_UPDATE / 2 and len(highest) > 3 else math.inf
+        is_unheard_of = rate >= LEAP * known > 0
         if rate >= LEAP * self._rate > 0 and len(self._losses.recent) > 3 and not ratio < SMALL_UPDATE:
             leap = f"the learning rate leapt from {figure(self._rate)} to {figure(rate)} in step {step.number}"
             self._blows.append(_Blow(step.number, leap, True, ratio >= HUGE_UPDATE, is_unheard_of))
         elif is_unheard_of:
-            climb = f"the learning rate climbed from {figure(highest[0])} to {figure(rate)} by step {step.number}"
+            climb = f"the learning rate climbed from {figure(known)} to {figure(rate)} by step {step.number}"
             self._blows.append(_Blow(step.number, climb, is_leap, ratio >= HUGE_UPDATE, True))
         elif is_leap or ratio >= LARGE_UPDATE:
             self._blows.append(
@@ -177,6 +183,13 @@ class Divergence(Rule):
         self._rate = rate
         if math.isfinite(rate):
             highest.append(max(rate, highest[-1] if highest else 0))
+
+    def _known_rate(self) -> float:
+        """The earliest recent high that stood for a while, or else the latest."""
+        highs = list(self._highest_rates)
+        return next(
+            (high for high, later in zip(highs, highs[PLATEAU_STEPS:], strict=False) if high == later), highs[-1]
+        )
 
     def _describe(self, step: Step) -> Finding:
         worst = max(self._rise, key=lambda loss: math.inf if math.isnan(loss) else loss)

@@ -135,12 +135,11 @@ class NoGradient(Rule):
         self._has_had_gaps = Memory()
         self._steps_seen = 0
         self._all_stepped_at = -USUAL_STEPS - 1
+        self._lacking_when_all_stepped: Indices = np.empty(0, np.intp)
 
     def check(self, step: Step) -> Iterator[Finding]:
-        if not step.signals.get("idle_optimizers"):
+        if not (has_idle := step.signals.get("idle_optimizers")):
             self._all_stepped_at = step.number
-        elif step.number <= self._all_stepped_at + USUAL_STEPS:
-            return  # a generator runs without a gradient in each of its critic's turns
         gradients, trained = step.rows("grad"), step.subjects.having("trained")
         if not len(trained) or step.is_skipped or "gradients_measured" not in step.signals:
             return
@@ -149,9 +148,16 @@ class NoGradient(Rule):
         # FSDP1, and DDP when it looks for unused parameters, leave zeros. So do a warm-up and a layer that starts at 0.
         lacks = np.isnan(peak) | ((peak == 0) & (step.scalars.get("overview/grad_norm", 0) > 0))
         checked = trained
+        if not has_idle:
+            self._lacking_when_all_stepped = trained[lacks]
         if lacks.any():
             is_checked = ~lacks | self._should_have_one(step, trained, np.isnan(peak))
-            self._has_had_gaps[trained[~is_checked]] = 1
+            is_waiting = np.zeros(len(trained), bool)
+            if has_idle and step.number <= self._all_stepped_at + USUAL_STEPS:
+                # A generator runs without a gradient in each of its critic's turns.
+                is_waiting = lacks & ~np.isin(trained, self._lacking_when_all_stepped)
+            self._has_had_gaps[trained[~is_checked & ~is_waiting]] = 1
+            is_checked &= ~is_waiting
             checked, lacks = trained[is_checked], lacks[is_checked]
         if len(found := checked[self._streaks.update(checked, lacks, step.number, self.options.steps)]):
             names = [step.subjects.names[each] for each in found.tolist()]

@@ -97,7 +97,7 @@ class Spike(Rule):
         weight = self._weight_of_examples(step)
         allowance = weight * self._share_of_usual_passes(step)
         has_jumped = math.isfinite(loss) and self._losses.is_jump(loss / allowance, self.options.deviations)
-        jumps = self._jumps(step, weight > 1) if len(step.frame.moments) else None
+        jumps = self._jumps(step, weight) if len(step.frame.moments) else None
         if (has_jumped or jumps) and (finding := self._origin(step, loss, has_jumped, jumps)):
             yield finding
         if math.isfinite(loss):
@@ -116,10 +116,10 @@ class Spike(Rule):
         self._passes.append(passes := 1 + step.signals.get("further_passes", 0))
         return max(1.0, passes / median(self._passes))
 
-    def _jumps(self, step: Step, is_short: bool) -> tuple[Memory, Memory] | None:
+    def _jumps(self, step: Step, weight: float) -> tuple[Memory, Memory] | None:
         """By key: the factor over the recent high, and whether that is a spike. None if none can be."""
-        # In a short batch each example counts for more, and a batch norm's gradient has no bound.
-        has_gradients = not (step.is_skipped or is_short)
+        # Over two or three examples, a batch norm's gradient has no bound.
+        has_gradients = not (step.is_skipped or (weight > 1 and step.subjects.fact_of("has_batch_norm")))
         rows = step.rows(*FORWARD_KINDS, *_GRADIENT_KINDS * has_gradients)
         seen = self._seen[rows.ids]
         self._seen[rows.ids], is_young = seen + (rows.rms > 0), seen < ENOUGH_STEPS
@@ -128,7 +128,7 @@ class Spike(Rule):
         recent, long = self._rms.exceeded(rows, rms, is_young)
         peak_recent, peak_long = self._peak.exceeded(rows, peak, is_young)
         jump = np.fmax(recent, peak_recent / PEAK_ALLOWANCE)
-        needed = self.options.factor
+        needed = self.options.factor * math.sqrt(weight)
         if not (is_spike := (jump >= needed) & (seen >= FEW_STEPS)).any():
             return None
         is_spike &= (jump >= needed * (1 + is_young)) & (rows.moments.count >= MIN_COUNT)
@@ -155,6 +155,7 @@ class Spike(Rule):
         has_other_ranks = len(step.rows("grad_local")) > 0
         for rows in filter(len, map(step.rows, _GRADIENT_KINDS)):
             own, kind = np.nan_to_num(sizes[rows.ids], posinf=1), rows.kind(0)
+            is_rounding = rows.rms < ROUNDING_SHARE * np.median(rows.rms)
             # A gradient that is only noise, or that comes back from nothing, jumps without being large or steady.
             if kind == "activation_grad":
                 driven, is_large = before, rows.rms >= np.median(rows.rms)
@@ -168,14 +169,16 @@ class Spike(Rule):
                     received = np.fmax(before, np.nan_to_num(sizes[flowing.ids], posinf=1))
                     driven[own >= 3] = np.fmin(driven[own >= 3], flowing.by_subject(received, owners))
                 is_large = np.zeros(len(rows), bool)
+                # A bias before a batch norm gets its first real gradient when the norm is frozen.
+                has_woken = (own > 1 / ROUNDING_SHARE) & (rows.rms / own < ROUNDING_SHARE * np.median(rows.rms))
+                leeway, is_rounding = np.where(has_woken, factor, 1), is_rounding | has_woken
                 for size, margin in ((rows.rms, 1.5), (rows.norm, 1.5), (rows.peak, 10)):
-                    is_large |= size >= margin * size.max(where=own < 3, initial=0)
+                    is_large |= size >= leeway * margin * size.max(where=own < 3, initial=0)
             is_abrupt = (own >= HOP * factor * driven) | ((own >= EXPLOSION * factor) & (driven < np.inf))
             if kind != "activation_grad":
                 # One element that makes up much of the norm is no batch's doing.
                 is_abrupt |= (rows.peak >= rows.norm / 2) & (rows.moments.count >= 256) & (driven < 3)
             has_leapt = own >= LEAP * factor * (driven if kind == "activation_grad" else 1)
-            is_rounding = rows.rms < ROUNDING_SHARE * np.median(rows.rms)
             is_telling = is_large | (has_leapt & self._were_steady(rows.ids) & ~is_rounding)
             self._has_returned[rows.ids] = ~is_large & (own >= RETURN)
             spikes[rows.ids] = (spikes[rows.ids] > 0) & is_telling & is_abrupt

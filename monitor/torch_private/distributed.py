@@ -13,6 +13,8 @@ from monitor.patching import wrapped
 from monitor.torch_private import Wrap
 from monitor.torch_private.dispatch import MakeKernel, intercepted
 
+LOCAL_SGD = "post-local SGD"
+
 
 def intercept_wait_tensor(make_kernel: MakeKernel) -> AbstractContextManager[None]:
     """The operator through which functional collectives are waited for."""
@@ -34,11 +36,11 @@ def wrap_buffer_broadcast(wrap: Wrap) -> AbstractContextManager[None]:
 
 def lets_ranks_differ(wrapper: Any) -> str:
     """What a DDP wrapper runs under, if its ranks may then rightly have other weights in the step of one number."""
+    if any(type(state).__name__ == "PostLocalSGDState" for _, state in getattr(wrapper, "_comm_hooks", ())):
+        return LOCAL_SGD
+    # It stays set after the block, and so does the difference between the ranks' step numbers.
     config = getattr(wrapper, "_join_config", None)
-    if config is not None and config.enable and not config.throw_on_early_termination:
-        return "join()"
-    states = [type(state).__name__ for _, state in getattr(wrapper, "_comm_hooks", ())]
-    return "post-local SGD" if "PostLocalSGDState" in states else ""
+    return "join()" if config is not None and config.enable and not config.throw_on_early_termination else ""
 
 
 def default_store() -> Any:
