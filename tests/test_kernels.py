@@ -26,6 +26,14 @@ def instruction_set(request):
     native.kernel.use_instruction_set(best)
 
 
+@pytest.fixture(params=[False, True], ids=["in_line", "in_streams"])
+def order_of_reading(request):
+    """The kernel chooses one by the processor's maker, so other tests see only that."""
+    before = native.kernel.use_streams(request.param)
+    yield
+    native.kernel.use_streams(before)
+
+
 def row_of(block):
     moments = Moments.from_bytes(block) if isinstance(block, bytes) else Moments(block.numpy())
     merged = moments.merged_by(np.zeros(len(moments), int))[1]
@@ -58,6 +66,16 @@ def test_any_length_at_any_alignment(dtype, data):
     block = C.measure(torch.frombuffer(memory, dtype=dtype, offset=offset))
     assert block == C.measure(values)
     check(values)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_either_order_of_reading_finds_each_element(order_of_reading, dtype):
+    for mean in (0, 100):  # the second needs a pivot
+        check((torch.randn(2 * 16384 + 77) + mean).to(dtype))
+    tensors = torch.zeros(64, 16384, dtype=dtype)
+    tensors[torch.arange(64), torch.linspace(0, 16383, 64).long()] = 1
+    rows = Moments.from_bytes(C.measure_many(tensors.unbind())[0])
+    np.testing.assert_array_equal(rows.mean, np.full(64, 1 / 16384))
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.int64, torch.bool], ids=str)

@@ -9,6 +9,7 @@
 
 #include "moments.h"
 
+int reads_in_streams;
 const Row EMPTY_ROW = {0, 0, 0, 0, INFINITY, -INFINITY, 0, 0};
 const size_t ITEM_BYTES[DTYPE_COUNT] = {4, 2, 2, 8, 8, 4, 2, 1, 1};
 

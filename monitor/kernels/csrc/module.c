@@ -213,6 +213,12 @@ static PyObject *use_instruction_set(PyObject *self, PyObject *args)
     return PyErr_Format(PyExc_ValueError, "this processor has no instruction set named %s", name);
 }
 
+static PyObject *use_streams(PyObject *self, PyObject *args)
+{
+    const int before = reads_in_streams;
+    return PyArg_ParseTuple(args, "p", &reads_in_streams) ? PyBool_FromLong(before) : NULL;
+}
+
 static PyObject *join_thread_pool(PyObject *self, PyObject *unused)
 {
     return PyBool_FromLong(find_thread_pool());
@@ -234,6 +240,7 @@ static PyMethodDef METHODS[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, "Those that this processor has, best first."},
     {"instruction_set", instruction_set, METH_NOARGS, "The one in use."},
     {"use_instruction_set", use_instruction_set, METH_VARARGS, "Switch to another, for tests and benchmarks."},
+    {"use_streams", use_streams, METH_VARARGS, "Switch the order of reading, likewise. Returns the one before."},
     {"join_thread_pool", join_thread_pool, METH_NOARGS, "Use the process's OpenMP threads; false if it has none."},
     {NULL, NULL, 0, NULL},
 };
@@ -248,6 +255,9 @@ PyMODINIT_FUNC PyInit__moments(void)
         if (INSTRUCTION_SETS[i]->is_supported())
             chosen = INSTRUCTION_SETS[i];
     }
+#if defined(__x86_64__)
+    reads_in_streams = __builtin_cpu_is("intel") != 0;
+#endif
     prepare_checksums();
     return PyModule_Create(&MODULE);
 }

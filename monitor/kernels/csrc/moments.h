@@ -65,6 +65,7 @@ extern const InstructionSet AVX2, AVX512;
 #endif
 
 /* blocks.c */
+extern int reads_in_streams;
 extern const Row EMPTY_ROW;
 extern const size_t ITEM_BYTES[DTYPE_COUNT];
 void merge_rows(Row *into, const Row *other);

@@ -70,7 +70,7 @@ JOIN(NAME, _loop)(const char *data, size_t count, Pivot pivot, double zero_below
 TARGET static Sums NAME(const char *data, size_t count, Pivot pivot, double zero_below)
 {
     const int is_plain = pivot.scale == 1 && pivot.shift == 0;
-    if (count == LONG_BLOCK)
+    if (count == LONG_BLOCK && reads_in_streams)
         return is_plain ? JOIN(NAME, _loop)(data, LONG_BLOCK, pivot, zero_below, 0, STREAMS)
                         : JOIN(NAME, _loop)(data, LONG_BLOCK, pivot, zero_below, 1, STREAMS);
     return is_plain ? JOIN(NAME, _loop)(data, count, pivot, zero_below, 0, 1)

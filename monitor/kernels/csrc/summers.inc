@@ -12,8 +12,9 @@
 /* The processor's own prefetching stops while a block's sums are folded. A prefetch never faults. */
 #define CACHE_LINE 64
 #define PREFETCH_AHEAD 4096
-/* The processor prefetches within one page at a time. Reading a long block at several places in turn
- * keeps more lines in flight, which brings a core of a Xeon a quarter more bytes from memory. */
+/* A Xeon prefetches within one page at a time. Reading a long block at several places in turn keeps more lines
+ * in flight, and brings it a quarter more bytes from memory. These loops then get a third fewer on an EPYC, so
+ * `reads_in_streams` is set for Intel's processors only. */
 #define STREAMS 8
 
 #define JOIN_(a, b) a##b
