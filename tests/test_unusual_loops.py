@@ -21,8 +21,22 @@ def test_pruning_in_the_middle_of_a_run_detaches_nothing(record):
     train(model, optimizer, 3)
     prune.l1_unstructured(model[2], "weight", 0.5)
     train(model, optimizer, 20)
+    prune.remove(model[2], "weight")
+    train(model, optimizer, 20)
     assert "2.weight_orig" in recording.names("grad", steps=22)
+    assert set(recording.names("grad", steps=23)) == set(dict(model.named_parameters()))
     assert recording.run.alerts() == []
+
+
+def test_a_module_that_is_given_another_name_is_recorded_under_it(record):
+    recording = record(model := mlp(), optimizer := sgd(model))
+    train(model, optimizer, 2)
+    head = model[-1]
+    del model[-1]
+    model.head = head
+    train(model, optimizer, 1)
+    assert "head" in recording.names("activation", steps=2)
+    assert set(recording.names("grad", steps=2)) == set(dict(model.named_parameters()))
 
 
 @pytest.mark.parametrize(("is_switched_back", "rules"), [(True, []), (False, ["eval_mode"])])

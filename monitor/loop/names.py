@@ -110,12 +110,19 @@ class Census:
         self._outside_ddp: set[int] = set()
         for prefix, model in models.items():
             self._visit(model, prefix + ROOT, prefix, unwrap(model)[0], ())
-        self._contents = gc.get_referents(*self._slots)
+        self._filled_slots = list(filter(None, self._slots))
+        self._contents = self._list_contents()
 
     def is_current(self) -> bool:
-        """The collector lists what the dicts hold in one call, where a loop would make an iterator for each."""
-        contents = gc.get_referents(*self._slots)
+        contents = self._list_contents()
         return len(contents) == len(self._contents) and all(map(operator.is_, contents, self._contents))
+
+    def _list_contents(self) -> list[object]:
+        """The collector lists the dicts' values in one call, where a loop would make an iterator for each.
+
+        It leaves out their keys, and a new key is all that shows of `prune.remove`.
+        """
+        return [*gc.get_referents(*self._slots), *chain.from_iterable(self._filled_slots)]
 
     def _visit(self, module: nn.Module, name: str, prefix: str, root: nn.Module, above: tuple[int, ...]) -> None:
         module, wrappers = unwrap(module)

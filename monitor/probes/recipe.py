@@ -97,7 +97,7 @@ class RecipeProbe:
             if held.has_leftovers is not False:
                 # Clearing through `.data` changes no mark. A module's zero_grad() may leave out other modules.
                 kept = [each for each, old, new in zip(held.witnesses, marks, held.marks, strict=True) if old == new]
-                held.has_leftovers = _both(held.has_leftovers, _has_values(kept))
+                held.has_leftovers = bool(kept) and _both(held.has_leftovers, _has_values(kept))
             if held.marks == marks:
                 continue
             held.fresh_passes = 0
