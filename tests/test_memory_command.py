@@ -81,6 +81,8 @@ def test_a_config_is_read_however_it_was_saved(memory):
 
 
 BART = {"model_type": "bart", "d_model": 32, "encoder_layers": 1, "decoder_layers": 1}
+GEMMA_HALF = {key: value for key, value in LLAMA.items() if key != "model_type"} | {"eos_token_id": [1, 107]}
+T5GEMMA = {"model_type": "t5gemma", "encoder": GEMMA_HALF, "decoder": GEMMA_HALF, "eos_token_id": [1, 107, 108]}
 WHISPER = {"model_type": "whisper", "d_model": 24, "max_source_positions": 50, "max_target_positions": 16}
 
 
@@ -92,6 +94,7 @@ WHISPER = {"model_type": "whisper", "d_model": 24, "max_source_positions": 50, "
         (LLAMA | {"problem_type": "multi_label_classification", "num_labels": 5}, "LlamaForSequenceClassification"),
         (LLAMA | {"problem_type": "regression", "num_labels": 3}, "LlamaForSequenceClassification"),
         (BART, "BartForSequenceClassification"),
+        (T5GEMMA, "T5GemmaForSequenceClassification"),
         (LLAMA, "LlamaForTokenClassification"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",

@@ -23,8 +23,9 @@ def _tokens(config: Any, size: int, length: int) -> Batch:
 
 def _labelled_sequences(config: Any, size: int, length: int) -> Batch:
     ids = _tokens(config, size, length)["input_ids"]
-    if config.is_encoder_decoder:
-        ids[:, -1] = config.eos_token_id  # BART and T5 classify from there
+    # BART and T5 classify from that token. T5Gemma does not, and has a list of them.
+    if config.is_encoder_decoder and isinstance(end := getattr(config, "eos_token_id", None), int):
+        ids[:, -1] = end
     has_classes = config.problem_type.startswith("single_label") if config.problem_type else config.num_labels > 1
     labels = torch.zeros(size, dtype=torch.long) if has_classes else torch.zeros(size, config.num_labels)
     return {"input_ids": ids, "labels": labels}
