@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.arm import start
-from benchmarks.overhead import COLUMNS, STEADY_MALLOC, summarise, take_turns
+from benchmarks.overhead import COLUMNS, STEADY_MALLOC, summarise, swapping, take_turns
 from benchmarks.tables import heading, row, spread, verdict
 from monitor import TrainerMon, open_run
 from monitor.torch_private.dispatch import intercepted
@@ -99,21 +99,17 @@ def report_calls(arguments: argparse.Namespace) -> None:
 
 
 def report_steps(arguments: argparse.Namespace) -> None:
-    """Two jobs differ by a few percent as they are, so each has the monitor for half of the pairs."""
     heading("Step time added on 2 ranks, within the first 100 steps", *COLUMNS)
     for strategy in ("DDP", "FSDP2"):
         with ExitStack() as stack:
             jobs = [stack.enter_context(start("compute", "default", STEADY_MALLOC, strategy)) for _ in range(2)]
             halves = []
-            for ours, plain in (jobs, jobs[::-1]):
-                ours.ask("attach")
-                take_turns([ours, plain], 1, 3)
-                halves.append(take_turns([ours, plain], 1, STEP_PAIRS // 2))
-                ours.ask("check")
-                ours.ask("detach")
+            for arms in swapping(jobs):
+                take_turns(arms, 1, 3)
+                halves.append(take_turns(arms, 1, STEP_PAIRS // 2))
             summarise("compute", f"default, {strategy}", *np.concatenate(halves).T, 0.06)
             if arguments.peer:
                 peer = stack.enter_context(start("compute", "msprobe", STEADY_MALLOC, strategy))
                 peer.ask("attach")
                 peer.ask("train", 2)
-                summarise("compute", f"msprobe, {strategy}", *take_turns([peer, plain], 1, 4).T)
+                summarise("compute", f"msprobe, {strategy}", *take_turns([peer, jobs[0]], 1, 4).T)

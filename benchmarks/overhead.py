@@ -2,7 +2,7 @@
 
 import argparse
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -16,11 +16,11 @@ TARGETS = {
     "launch": dict(zip(CONFIGS, (0.2, 0.05, 0.03), strict=True)),
 }
 FIRST_STEPS_TARGETS = {"compute": 0.04, "launch": 0.5}
-COLUMNS = "workload", "arm", "median (quartiles)", "in total", "own figure", "pairs", "plain step", "target"
-PAIRS = 100
-#: Turns with no monitor, before the others and again after them. Two processes differ by a few percent as they are.
-BARE_TURNS = 30
-OWN_FIGURE_TURNS = 20
+COLUMNS = "workload", "arm", "median (quartiles)", "doubt", "in total", "own figure", "pairs", "plain step", "target"
+#: How often each of two processes gets the monitor, and the pairs of turns each time, after the first steps.
+SWAPS = {"compute": 1, "launch": 3}
+PAIRS = {"compute": 60, "launch": 25}
+OWN_FIGURE_STEPS = 20
 PEER_PAIRS = {"compute": 10, "launch": 3}
 #: Without these, glibc returns memory between steps, and page faults swamp a difference of a few percent.
 STEADY_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
@@ -42,46 +42,50 @@ def summarise(
     added, total = ours / plain - 1, ours.sum() / plain.sum() - 1
     plain_step = f"{1000 * np.median(plain) / TURN_STEPS[workload]:.0f} ms"
     outcome = verdict(max(np.median(added), total), target, "+.1%")
-    row(f"`{workload}`", label, spread(added, "+.1%"), f"{total:+.1%}", own, len(added), plain_step, outcome)
+    # The half-width of a box plot's notch: about a 95% interval for the median.
+    doubt = 1.57 * np.ptp(np.percentile(added, [25, 75])) / np.sqrt(len(added))
+    figures = spread(added, "+.1%"), f"±{100 * doubt:.1f}", f"{total:+.1%}", own
+    row(f"`{workload}`", label, *figures, len(added), plain_step, outcome)
+
+
+def swapping(arms: list[Arm], swaps: int = 1) -> Iterator[list[Arm]]:
+    """Yields the one that has the monitor, and the other. Two processes differ by a few percent as they are."""
+    for ours, plain in [arms, arms[::-1]] * swaps:
+        ours.ask("attach")
+        yield [ours, plain]
+        ours.ask("check")
+        ours.ask("detach")
+
+
+def compare(workload: str, kind: str) -> None:
+    steps, first, steady, own = TURN_STEPS[workload], [], [], []
+    with start(workload, kind, STEADY_MALLOC) as one, start(workload, kind, STEADY_MALLOC) as other:
+        take_turns([one, other], steps, 3)
+        for arms in swapping([one, other], SWAPS[workload]):
+            if kind == "default":
+                first.append(take_turns(arms, steps, FIRST_STEPS // steps))
+            else:
+                arms[0].ask("train", FIRST_STEPS)
+            steady.append(take_turns(arms, steps, PAIRS[workload]))
+            own.append(arms[0].ask("own_figure", OWN_FIGURE_STEPS))
+    if first:
+        summarise(workload, f"{kind}, first 100 steps", *np.concatenate(first).T, FIRST_STEPS_TARGETS[workload])
+    summarise(workload, kind, *np.concatenate(steady).T, TARGETS[workload][kind], f"{np.mean(own):+.1%}")
+
+
+def compare_peer(workload: str) -> None:
+    with start(workload, "msprobe", STEADY_MALLOC) as peer, start(workload, "plain", STEADY_MALLOC) as plain:
+        peer.ask("attach")
+        take_turns([peer, plain], 2, 1)
+        seconds = take_turns([peer, plain], TURN_STEPS[workload], PEER_PAIRS[workload])
+        peer.ask("check")
+    summarise(workload, "msprobe", *seconds.T)
 
 
 def report(arguments: argparse.Namespace) -> None:
     heading("Step time added", *COLUMNS)
     for workload in arguments.workloads:
-        steps = TURN_STEPS[workload]
-        with ExitStack() as stack:
-            default, light, sparse = CONFIGS
-            # The plain arm is in the middle, so that no other is far from it in time.
-            kinds = [default, sparse, "plain", light, "plain"]
-            arms = [stack.enter_context(start(workload, kind, STEADY_MALLOC)) for kind in kinds]
-            monitored, plain, control = {kind: arms[kinds.index(kind)] for kind in CONFIGS}, 2, 4
-            take_turns(arms, steps, 3)
-            bare = take_turns(arms, steps, BARE_TURNS)
-
-            for arm in monitored.values():
-                arm.ask("attach")
-            first = take_turns([monitored[default], arms[plain]], steps, FIRST_STEPS // steps)
-            for kind in (light, sparse):
-                monitored[kind].ask("train", FIRST_STEPS)
-            steady = take_turns(arms, steps, PAIRS)
-            own = {kind: arm.ask("own_figure", OWN_FIGURE_TURNS * steps) for kind, arm in monitored.items()}
-            for arm in monitored.values():
-                arm.ask("check")
-                arm.ask("detach")
-
-            bare = np.concatenate([bare, take_turns(arms, steps, BARE_TURNS)])
-            paces = np.median(bare / bare[:, [plain]], axis=0)
-            steady /= paces
-            label = "default, first 100 steps"
-            summarise(workload, label, first[:, 0] / paces[0], first[:, 1], FIRST_STEPS_TARGETS[workload])
-            for kind, target in TARGETS[workload].items():
-                summarise(workload, kind, steady[:, kinds.index(kind)], steady[:, plain], target, f"{own[kind]:+.1%}")
-            summarise(workload, "no monitor (control)", steady[:, control], steady[:, plain])
-
-            if arguments.peer:
-                peer = stack.enter_context(start(workload, "msprobe", STEADY_MALLOC))
-                peer.ask("attach")
-                peer.ask("train", 2)
-                seconds = take_turns([peer, arms[plain]], steps, PEER_PAIRS[workload])
-                peer.ask("check")
-                summarise(workload, "msprobe", *seconds.T)
+        for kind in CONFIGS:
+            compare(workload, kind)
+        if arguments.peer:
+            compare_peer(workload)
