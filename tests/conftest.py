@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -29,6 +30,12 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     import tests.frozen_imports  # noqa: F401
+
+
+@pytest.fixture(autouse=True, scope="session")
+def fork_server():
+    if ranks := sys.modules.get("tests.ranks"):
+        ranks.start_fork_server()
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -85,3 +92,5 @@ def free_port():
 
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+# Inductor otherwise tries each of the processor's instruction sets, with a build and a new interpreter.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")

@@ -1,6 +1,7 @@
 """Runs a function on several real processes that are joined by gloo."""
 
 import ctypes
+import gc
 import logging
 import multiprocessing
 import os
@@ -10,6 +11,7 @@ import tempfile
 import time
 import traceback
 from contextlib import contextmanager
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -31,6 +33,15 @@ _CONTEXT.set_forkserver_preload(
         "tests.frozen_imports",
     ]
 )
+
+
+def start_fork_server():
+    """It finds `tests` only in its working folder, and skips in silence what it cannot import."""
+    before = Path.cwd()
+    os.chdir(Path(__file__).parent.parent)
+    forkserver.ensure_running()
+    os.chdir(before)
+
 
 #: On a rank: what the monitor has said there.
 SAID = []
@@ -65,6 +76,7 @@ def _rank_main(rank, ranks, folder, cwd, joins, function, args):
         dist.init_process_group("gloo", init_method=Path(folder, "store").as_uri(), rank=rank, world_size=ranks)
 
     try:
+        assert gc.get_freeze_count(), "the fork server has not preloaded tests.frozen_imports"
         if joins:
             join()
         outcome = True, function(rank, *args) if joins else function(rank, join, *args)

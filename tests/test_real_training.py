@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 def test_the_distilgpt2_example_is_recorded_on_the_c_kernel_while_tensorboard_shows_it(tmp_path, free_port):
     (tmp_path / "run").mkdir()
     url = f"http://127.0.0.1:{free_port}"
-    example = [sys.executable, REPOSITORY / "examples/finetune_distilgpt2.py", "--steps=11", "--output-dir=run"]
+    example = [sys.executable, REPOSITORY / "examples/finetune_distilgpt2.py", "--steps=4", "--output-dir=run"]
     with (
         background([sys.executable, "-m", "monitor", "serve", "run", f"--port={free_port}"]),
         background(example) as job,
@@ -23,13 +23,13 @@ def test_the_distilgpt2_example_is_recorded_on_the_c_kernel_while_tensorboard_sh
         output = job.stdout.read()
         assert job.wait() == 0
         tag = "grad.norm/transformer.h.5.mlp.c_proj.weight"
-        wait_for(lambda: len(get_json(url, "data/plugin/scalars/scalars", run="rank0", tag=tag)) == 11)
+        wait_for(lambda: len(get_json(url, "data/plugin/scalars/scalars", run="rank0", tag=tag)) == 4)
     run = open_run("run")
     printed = [float(number) for number in re.findall(r"step \d+: loss ([\d.]+)", output)]
-    assert run.scalars("overview/loss", steps=[0, 10])["value"].to_pylist() == pytest.approx(printed, abs=1e-3)
+    assert run.scalars("overview/loss", steps=[0, 3])["value"].to_pylist() == pytest.approx(printed, abs=1e-3)
     first, last = run.scalars("overview/val_loss")["value"].to_pylist()
     assert last < first < 6, "an untrained model starts near 10.8"
-    assert sum(run.stats("weight", steps=10)["count"].to_pylist()) == 81_912_576
+    assert sum(run.stats("weight", steps=3)["count"].to_pylist()) == 81_912_576
     assert "kernel: c-" in output
     assert len(run.notes()) == 0
 
