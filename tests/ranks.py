@@ -41,6 +41,9 @@ def start_fork_server():
     os.chdir(Path(__file__).parent.parent)
     forkserver.ensure_running()
     os.chdir(before)
+    # While it imports, a monitor in this process would see a child that grows.
+    (process := _CONTEXT.Process()).start()
+    process.join()
 
 
 #: On a rank: what the monitor has said there.

@@ -332,7 +332,8 @@ def test_diagnose_gives_the_verdict_its_evidence_and_an_exit_status(run_of, caps
 
 @pytest.mark.slow
 def test_watch_neither_loses_nor_repeats_an_alert_across_restarts(record):
-    recording = record(model := mlp(), optimizer := sgd(model, 0.001))
+    # Training stands still for as long as each `watch` takes to start.
+    recording = record(model := mlp(), optimizer := sgd(model, 0.001), alerts={"long_pause": False})
     train(model, optimizer, 20, spiking_at(15))
     recording.mon.flush()
 
