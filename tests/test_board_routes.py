@@ -66,6 +66,11 @@ def test_starting_tensorboard_imports_nothing_heavy():
     assert run_python(code).stdout.strip() == ""
 
 
+def test_a_run_that_was_closed_before_any_step_is_not_said_to_have_stopped():
+    trained("none", 0), trained("one", 1)
+    assert [Board().ask("summary", run=run)["state"] for run in ("none", "one")] == ["empty", "ended"]
+
+
 def test_runs_are_found_at_any_depth_and_the_tab_hides_without_one():
     Path("logs/empty").mkdir(parents=True)
     assert not Board("logs").plugin.is_active()

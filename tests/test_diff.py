@@ -45,6 +45,8 @@ def test_two_scripts(compare):
     [
         ("trainermon run -c m.yaml train.py --lr {}", "lr"),
         ("uv run --no-sync train.py --lr {}", "lr"),
+        ("uv tool install ruff\nuv tool run --from torch torchrun --nnodes {} train.py", "launcher.nnodes"),
+        ("uvx --from torch torchrun --nnodes {} train.py", "launcher.nnodes"),
         ("uv --no-cache --directory /x run python train.py --lr {}", "lr"),
         ("make CUDA=1 NCCL=1 ARCH=sm_90\nuv run ruff check .\npython train.py --lr {}", "lr"),
         ("uv run --no-sync torchrun --nnodes {} train.py", "launcher.nnodes"),

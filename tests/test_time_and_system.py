@@ -1,11 +1,13 @@
 import os
+import subprocess
+import sys
 
 import psutil
 import pytest
 import torch
 
 from monitor.loop import calls, steps
-from monitor.probes import timing
+from monitor.probes import system, timing
 from tests.harness import Function, data, mlp, sgd, train
 
 
@@ -89,3 +91,20 @@ def test_forked_loader_workers_record_nothing_and_count_in_the_system_figures(re
     assert recording.scalar("system/workers_rss_bytes")[0] > 2 * 20e6
     assert len(list(recording.mon.output_dir.glob("rank0/*"))) == 3  # its events, its attempt and its heartbeat
     assert said() == []
+
+
+@pytest.mark.parametrize(("has_settled", "rules"), [(False, []), (True, ["memory_leak"])])
+def test_a_child_that_is_no_loader_worker_may_grow_while_it_starts_up(record, monkeypatch, has_settled, rules):
+    monkeypatch.setattr(system, "SETTLING_SECONDS", 0 if has_settled else 3600)
+    grow = "import sys; kept = [(b'x' * 2**19, print(flush=True)) for _ in sys.stdin]"
+    with subprocess.Popen([sys.executable, "-c", grow], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        recording = record(model := mlp(), optimizer := sgd(model), preset="light")
+
+        def loss(model, step):
+            os.write(child.stdin.fileno(), b"\n")
+            child.stdout.readline()
+            recording.mon.flush()
+            return model(data(step, 5, 6)).square().mean()
+
+        train(model, optimizer, 200, loss)
+    assert [each.rule for each in recording.run.alerts() if each.name == "system/workers_rss_bytes"] == rules

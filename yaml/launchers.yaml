@@ -3,6 +3,7 @@
 # A launcher's own options come first, and then what it starts. An option takes one value, unless it is listed:
 #   switches: take none.   pairs: take two.   repeats: may be given several times.
 #   short: the long name of each letter.   modules: what stands for the launcher after `python -m`.
+#   subcommand: the one that starts a program.   groups: the words that may come before it.
 launchers:
   python:
     switches: [b, B, d, E, i, I, O, OO, P, q, s, S, unbuffered, v, module]
@@ -51,6 +52,7 @@ launchers:
   mpiexec: *mpi
   uv:
     subcommand: run
+    groups: [tool]
     switches: [
       no_sync, frozen, locked, active, isolated, no_project, offline, no_dev, all_extras, all_groups, exact, no_cache,
       quiet, verbose, module, script,

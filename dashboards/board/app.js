@@ -12,7 +12,7 @@ const VIEWS = { overview: OverviewView, layers: LayersView, ranks: RanksView, co
 const POLL_MILLISECONDS = 2000;
 /** The server shares a machine with training, so a view that is slow to load is refreshed less often. */
 const REST_FACTOR = 5;
-const STATES = { live: "Live", ended: "Ended", stopped: "Stopped without closing" };
+const STATES = { live: "Live", ended: "Ended", stopped: "Stopped without closing", empty: "Empty" };
 
 export class App {
   #views = new Map();

@@ -42,12 +42,13 @@ def summary(run: FollowedRun, query: Query) -> dict[str, Any]:
     beats = [beat for beat in run.findings.beats if not beat.has_closed]
     is_live = any(beat.age_seconds < PATIENCE_SECONDS and beat.is_process_alive is not False for beat in beats)
     has_ended = bool(current) and all(each.ended_at is not None for each in current)
+    state = "ended" if has_ended else "live" if is_live or (running and not beats) else "stopped"
     ranks = sorted({each.rank for each in attempts})
     chosen = {ranks[i] for i in np.linspace(0, len(ranks) - 1, min(len(ranks), SAMPLED_RANKS), dtype=int).tolist()}
     sampled = [each for each in attempts if each.rank in chosen]
     config = newest.config if newest else StoredConfig()
     return {
-        "state": "ended" if has_ended else "live" if is_live or (running and not beats) else "stopped",
+        "state": state if attempts or beats else "empty",
         "first": steps.start,
         "last": steps.stop - 1,
         "bytes": sum(stat.st_size for stat in files),

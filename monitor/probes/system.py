@@ -22,6 +22,10 @@ SEARCH_SHARE = 0.0002
 EAGER_SEARCH_SHARE, EAGER_STEPS = 0.01, 50
 #: Workers' memory is read this often for the leak rule, as steps may be much shorter than a survey.
 MEMORY_STEPS = 5
+#: A child process that is importing grows like a leak, so the rule hears of one only after this long.
+SETTLING_SECONDS = 60.0
+#: On Linux, a loader's worker takes this name once it has started up, and then need not settle.
+LOADER_WORKER = "pt_data_worker"
 
 _forked_at = 0.0
 
@@ -46,6 +50,7 @@ class SystemProbe:
         self._samples = 0
         self._surveyed: set[psutil.Process] = set()
         self._workers: dict[psutil.Process, psutil.Process] = {}
+        self._settled_at: dict[psutil.Process, float] = {}
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
         self._recorder, self._schedule = recorder, recorder.schedule(self._options)
@@ -67,7 +72,7 @@ class SystemProbe:
             is_eager = self._samples < EAGER_STEPS or _forked_at > self._searched_at
             if now >= self._searched_at + self._search_seconds / (EAGER_SEARCH_SHARE if is_eager else SEARCH_SHARE):
                 self._search(now)
-            signals |= self._read_workers_memory()
+            signals |= self._read_workers_memory(now)
         self._samples += 1
         if now >= self._survey_at:
             figures |= self._survey_workers(now) | self._survey_host()
@@ -79,16 +84,23 @@ class SystemProbe:
         # psutil measures CPU use between two calls on one object, so known workers keep theirs.
         known, started = self._workers, time.thread_time()
         self._workers = {child: known.get(child, child) for child in self._process.children(recursive=True)}
+        self._settled_at = {child: self._settled_at.get(child, now + SETTLING_SECONDS) for child in self._workers}
         self._searched_at, self._search_seconds = now, time.thread_time() - started
 
-    def _read_workers_memory(self) -> dict[str, float]:
-        sizes = {}
-        for worker in self._workers:
-            with suppress(psutil.Error):
-                sizes[worker.pid] = _own_bytes(worker.memory_info())
-        if not sizes or len(sizes) < len(self._workers):
+    def _read_workers_memory(self, now: float) -> dict[str, float]:
+        try:
+            settled = [worker for worker in self._workers if self._has_settled(worker, now)]
+            sizes = {worker.pid: _own_bytes(worker.memory_info()) for worker in settled}
+        except psutil.Error:
+            return {}  # one has ended, and the sum of the rest is no reading of the same thing
+        if not sizes:
             return {}
         return {"memory/workers": sum(sizes.values()), "largest_worker": max(sizes, key=sizes.__getitem__)}
+
+    def _has_settled(self, worker: psutil.Process, now: float) -> bool:
+        if now < self._settled_at[worker] and worker.name() == LOADER_WORKER:
+            self._settled_at[worker] = now
+        return now >= self._settled_at[worker]
 
     def _survey_workers(self, now: float) -> dict[str, float]:
         # A loader that has ended its workers has usually begun new ones.

@@ -36,6 +36,7 @@ class _Syntax:
     short: dict[str, str] = field(default_factory=dict)
     modules: list[str] = field(default_factory=list)
     subcommand: str | None = None
+    groups: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -204,7 +205,7 @@ def _enter_launcher(words: deque[str], start: Start, leads_on: Callable[[deque[s
     name = _name_of(words.popleft())
     syntax = launchers.get(name, launchers["python"])
     if syntax.subcommand:
-        _take_subcommand(words, syntax.subcommand)
+        _take_subcommand(words, syntax)
     options = _take_options(words, syntax, leads_on)
     keys = {key for key, _ in options}
     if name == "python" and "c" in keys:
@@ -223,11 +224,13 @@ def _enter_launcher(words: deque[str], start: Start, leads_on: Callable[[deque[s
         options[:] = [option for option in options if option[0] != "wrap"]
 
 
-def _take_subcommand(words: deque[str], subcommand: str) -> None:
+def _take_subcommand(words: deque[str], syntax: _Syntax) -> None:
     """Options may come before it. Another subcommand starts no program."""
+    if words and words[0] in syntax.groups:
+        words.popleft()
     previous = ""
     for position, word in enumerate(words):
-        if word == subcommand:
+        if word == syntax.subcommand:
             del words[position]
             return
         if not (word.startswith("-") or previous.startswith("-")):
