@@ -5,8 +5,9 @@ from __future__ import annotations
 import atexit
 import gc
 import os
+import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -35,7 +36,9 @@ class Discovery:
         self.is_listening = False
         self._make_monitor = make_monitor
         self._mon: TrainerMon | None = None
-        self._found: set[int] = set()
+        #: By id: every optimizer that has been monitored, and those that are now. A new one may get a freed one's id.
+        self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._monitored: set[int] = set()
         self._notes, self._pid = Notes(), os.getpid()
         self._has_own_monitor = False
 
@@ -77,7 +80,7 @@ class Discovery:
     @torch_private.never_compiled
     def _attach(self, called: nn.Module | None) -> None:
         self._listen(False)
-        self.attach_to(partial(find_training, called))
+        self.attach_to(partial(find_training, called, set(self._known), self._monitored))
 
     def attach_to(self, find: Callable[[], tuple[dict[str, Any], list[Any]]]) -> None:
         """`find` gives the models and optimizers, of any framework."""
@@ -89,9 +92,10 @@ class Discovery:
                 self._notes.say("the script attaches a monitor of its own, so `run` adds none.")
                 return
             models, optimizers = find()
-            if not models or set(map(id, optimizers)) <= self._found:
+            if not models or all(id(each) in self._known for each in optimizers):
                 return
-            self._found = set(map(id, optimizers))
+            self._known.update({id(each): each for each in optimizers})
+            self._monitored = set(map(id, optimizers))
             self._mon = mon = self._mon or self._make_monitor()
             mon.close()
             if mon.step:  # this optimizer is meant to be new
@@ -110,8 +114,13 @@ class Discovery:
             )
 
 
-def find_training(called: nn.Module | None) -> tuple[dict[str, nn.Module], list[Any]]:
-    """The outermost optimizers, newest first, and the fewest outermost modules that hold their parameters."""
+def find_training(
+    called: nn.Module | None, known: Set[int], monitored: Set[int]
+) -> tuple[dict[str, nn.Module], list[Any]]:
+    """The outermost optimizers, newest first, and the fewest outermost modules that hold their parameters.
+
+    Of the `known` optimizers only the `monitored` ones stay, and only until a later trial's model succeeds theirs.
+    """
     gc.collect()
     alive = gc.get_objects()
     kinds = set(map(type, alive))
@@ -119,20 +128,44 @@ def find_training(called: nn.Module | None) -> tuple[dict[str, nn.Module], list[
     # Accelerate's and Lightning's wrappers, and the monitor's own stand-ins, have no groups of their own.
     optimizers = [each for each in alive if type(each) in stepping and _is_real(each)]
     inner = {id(part) for each in optimizers for part in _inner_optimizers(each)}
-    optimizers = [each for each in reversed(optimizers) if id(each) not in inner]
-    groups = [group for each in optimizers for group in steppables(each)[0].param_groups]
-    wanted = {id(parameter) for group in groups for parameter in group["params"]}
+    optimizers = [each for each in reversed(optimizers) if id(each) not in inner | (known - monitored)]
 
     modules = [each for each in alive if issubclass(type(each), nn.Module) and torch_private.is_constructed(each)]
     children = {id(child) for each in modules for child in each.children()}
-    held = [(each, wanted & set(map(id, each.parameters()))) for each in modules if id(each) not in children]
+    roots = [each for each in modules if id(each) not in children]
+    if any(id(each) in known for each in optimizers):
+        new = _models_of([each for each in optimizers if id(each) not in known], roots, called)
+        optimizers = [
+            each for each in optimizers if id(each) not in known or not _succeed(new, _models_of([each], roots, called))
+        ]
     models, names = {}, Counter[str]()
+    for root in _models_of(optimizers, roots, called):
+        names[name := type(unwrap(root)[0]).__name__.lower()] += 1
+        models[name + (str(names[name]) if names[name] > 1 else "")] = root
+    return models, optimizers
+
+
+def _models_of(optimizers: list[Any], roots: list[nn.Module], called: nn.Module | None) -> list[nn.Module]:
+    groups = [group for each in optimizers for group in steppables(each)[0].param_groups]
+    wanted = {id(parameter) for group in groups for parameter in group["params"]}
+    held, models = [(each, wanted & set(map(id, each.parameters()))) for each in roots], []
     for root, parameters in sorted(held, key=lambda pair: (-len(pair[1]), pair[0] is not called)):
         if parameters & wanted:
             wanted -= parameters
-            names[name := type(unwrap(root)[0]).__name__.lower()] += 1
-            models[name + (str(names[name]) if names[name] > 1 else "")] = root
-    return models, optimizers
+            models.append(root)
+    return models
+
+
+def _succeed(new: list[nn.Module], old: list[nn.Module]) -> bool:
+    """Whether each old model has a new one of its kind, as in a sweep or with another fold."""
+    return bool(old) and set(old).isdisjoint(new) and set(map(_kind_of, old)) <= set(map(_kind_of, new))
+
+
+def _kind_of(model: nn.Module) -> tuple[type, ...]:
+    """The class says too little of torch's own containers, which may be a generator and its critic."""
+    model = unwrap(model)[0]
+    is_container = isinstance(model, nn.Sequential | nn.ModuleDict | nn.ModuleList)
+    return tuple(map(type, model.modules() if is_container else [model]))
 
 
 def _is_real(optimizer: Any) -> bool:

@@ -45,7 +45,7 @@ FEATURE_KINDS = {
 #: Those of the package's own probes.
 KINDS = (
     *("activation", "activation_grad", "input", "input_grad", "watched", "watched_grad", "comm"),
-    *("grad", "grad_local", "grad_applied", "weight", "update", "state", *FEATURE_KINDS),
+    *("grad", "grad_local", "grad_applied", "weight", "update", "state", "running", *FEATURE_KINDS),
 )
 
 

@@ -159,6 +159,14 @@ def test_the_wrong_optimizer_is_said(record, said):
     assert "never stepped" in said()[0]
 
 
+def test_the_optimizer_is_not_blamed_for_a_first_pass_that_fails(record, said):
+    recording = record(model := mlp(), _unused := sgd(model))
+    with pytest.raises(RuntimeError):
+        model(torch.ones(5, 7))
+    recording.mon.close()
+    assert said() == []
+
+
 def test_a_replaced_optimizer_is_said(record, said):
     record(model := mlp(), optimizer := sgd(model))
     train(model, optimizer)

@@ -149,6 +149,27 @@ def test_the_owner_of_a_called_part_two_models_and_a_later_optimizer_are_found(d
     assert not run.alerts()
 
 
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_each_trial_of_a_sweep_takes_the_last_ones_place(discovery, is_kept):
+    kept, norms = [], []
+    for seed in range(4):
+        train(model := mlp(seed), optimizer := sgd(model), 1)
+        norms.append(torch.nn.utils.parameters_to_vector(model.parameters()).norm().item())
+        kept += [(model, optimizer)] * is_kept
+        del model, optimizer
+    run = discovery()
+    assert run.scalars("overview/weight_norm")["value"].to_pylist() == pytest.approx(norms)
+    assert run.stats("grad", "0.weight")["step"].to_pylist() == [0, 1, 2, 3]
+
+
+def test_a_critic_that_joins_later_does_not_take_its_generators_place(discovery):
+    train(maker := mlp(), first := sgd(maker), 1)
+    second = sgd(critic := torch.nn.Sequential(torch.nn.Linear(3, 1)))
+    critic(maker(data(1))).sum().backward()
+    first.step(), second.step()
+    assert len(discovery().stats("update", steps=1)) == 6
+
+
 def test_a_script_with_a_monitor_of_its_own_gets_no_second(discovery, record, said):
     recording = record(model := mlp(), optimizer := sgd(model))
     train(model, optimizer)

@@ -68,6 +68,33 @@ def test_a_pass_for_the_inputs_gradient_is_lost_only_if_all_are_such(record, pre
     assert [alert.rule for alert in recording.run.alerts()] == rules
 
 
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("is_in_eval_mode", [True, False])
+@pytest.mark.parametrize("attacked", [[20], range(20, 40)], ids=["once", "from then on"])
+def test_a_dropped_attack_is_no_part_of_the_loss(record, attacked, is_in_eval_mode, set_to_none):
+    recording = record(model := mlp(), optimizer := sgd(model, 1e-3))
+
+    def loss_of(model, step):
+        for _ in range(3 * (step in attacked)):
+            model.train(not is_in_eval_mode)(data(step, 64, 6).requires_grad_()).square().sum().backward()
+        optimizer.zero_grad(set_to_none)
+        return model.train()(data(step, 64, 6)).square().mean()
+
+    losses = train(model, optimizer, 40, loss_of)
+    assert recording.scalar("overview/loss") == pytest.approx(dict(enumerate(losses)))
+    assert recording.run.alerts() == []
+
+
+@pytest.mark.parametrize("order", [(True, False), (False, True), (True, True)])
+def test_a_pass_in_eval_mode_that_is_applied_is_part_of_the_loss(record, order):
+    recording, losses = record(model := mlp(), optimizer := sgd(model)), []
+    for index, is_in_eval_mode in enumerate(order):
+        losses.append(model.train(not is_in_eval_mode)(data(index)).square().mean())
+        losses[-1].backward()
+    optimizer.step()
+    assert recording.scalar("overview/loss") == {0: pytest.approx(sum(losses).item())}
+
+
 class SharpnessAware(torch.optim.Optimizer):
     """Is used as the common implementations of SAM are: `step` is never called."""
 
@@ -76,27 +103,29 @@ class SharpnessAware(torch.optim.Optimizer):
         self.base_optimizer = sgd(model)
 
     @torch.no_grad()
-    def first_step(self):
+    def climb(self):
         self.climbs = {each: 0.05 * each.grad for each in self.param_groups[0]["params"]}
         for parameter, climb in self.climbs.items():
             parameter.add_(climb)
         self.zero_grad()
 
     @torch.no_grad()
-    def second_step(self):
+    def descend(self):
         for parameter, climb in self.climbs.items():
             parameter.sub_(climb)
         self.base_optimizer.step()
 
 
-def test_sam_is_followed_through_its_base(record):
-    recording = record(model := mlp(), optimizer := SharpnessAware(model))
+@pytest.mark.parametrize("names", [("first_step", "second_step"), ("ascent_step", "descent_step")])
+def test_sam_is_followed_through_its_base(record, names):
+    methods = dict(zip(names, (SharpnessAware.climb, SharpnessAware.descend), strict=True))
+    recording = record(model := mlp(), optimizer := type("SAM", (SharpnessAware,), methods)(model))
     for step in range(3):
         optimizer.zero_grad()
         model(data(step)).square().mean().backward()
-        optimizer.first_step()
+        optimizer.climb()
         model(data(step)).square().mean().backward()
-        optimizer.second_step()
+        optimizer.descend()
     assert recording.steps("update") == [0, 1, 2] and recording.run.alerts() == []
 
 
@@ -318,7 +347,7 @@ def test_freezing_a_batch_norm_wakes_the_bias_before_it_with_no_spike(record, fa
         model[1].train(step < 40)
         return (model(data(step, 64, 6)) - 1).square().mean()
 
-    train(model, optimizer, 41, loss_of)
+    train(model, optimizer, 41 if alerts else 60, loss_of)
     assert [(alert.rule, alert.name) for alert in recording.run.alerts()] == alerts
 
 

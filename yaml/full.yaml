@@ -1,8 +1,8 @@
-# The default, and also each module's inputs, features and histograms.
+# The default, and also each module's inputs, running statistics, features and histograms.
 activations: true
 inputs: true
 gradients: true
-weights: true
+weights: {running: true}
 optimizer: true
 system: true
 collectives: true

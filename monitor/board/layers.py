@@ -23,7 +23,7 @@ from monitor.store.windows import read_windows
 
 #: The kinds whose names are those of parameters.
 PARAMETER_KINDS = (
-    *("grad", "grad_local", "grad_applied", "weight", "update", "state"),
+    *("grad", "grad_local", "grad_applied", "weight", "update", "state", "running"),
     *("spectral_norm", "stable_rank", "sign_agreement"),
 )
 #: Rows that are read, or joined across ranks, in well under a second. A row that is passed over costs a twentieth.

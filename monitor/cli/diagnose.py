@@ -55,7 +55,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _what_was_checked(run: Run) -> str:
     last, ranks = run.last_step(), len(run.ranks())
-    if last < 0:
+    if last < 0 or (last == 0 and not len(run.scalars("overview/skipped"))):
         return "The run has no finished step yet."
     return f"The run has {ranks:,} rank{'s' * (ranks != 1)}, and has got to step {last:,}."
 

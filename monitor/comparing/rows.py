@@ -30,6 +30,7 @@ _KINDS = {
     "update": (8, "optimizer", "the update of"),
     "weight": (8, "optimizer", "the weight"),
     "state": (9, "optimizer", "the optimizer's state"),
+    "running": (9, "forward", "the running statistic"),
 }
 _SCALARS = {
     "overview/loss": (2, "forward", "the loss"),
@@ -38,9 +39,9 @@ _SCALARS = {
     "overview/lr": (10, "optimizer", "the learning rate"),
     "overview/weight_norm": (11, "optimizer", "the norm of the weights"),
 }
-_OF_PARAMETERS = ["grad_local", "grad", "grad_applied", "update", "weight", "state"]
+_OF_PARAMETERS = ["grad_local", "grad", "grad_applied", "update", "weight", "state", "running"]
 #: These depend on how a job is cut. Adam also makes a full step of a gradient that is only rounding.
-_ONLY_IF_EXACT = "grad_local", "update"
+_ONLY_IF_EXACT = "grad_local", "update", "running"
 #: The place in the order, and the difference.
 Ranked = tuple[tuple[int, ...], FirstDifference]
 

@@ -94,4 +94,7 @@ def in_words(figures: Column) -> str:
 
 
 def by_how_much(size: float | None) -> str:
-    return f", by a relative {size:.2g}" if size and np.isfinite(size) else ""
+    if not (size and np.isfinite(size)):
+        return ""
+    # Relative to the larger of the two, any great difference is about 1.
+    return f", by a relative {size:.2g}" if size < 0.5 else ", by half or more"

@@ -81,6 +81,8 @@ class WeightOptions(TargetedOptions):
     """Also measure how the step changed each parameter."""
     sample: Count = 4096
     """The most elements of one parameter that are compared for that."""
+    running: bool = False
+    """Also write `running`, the running statistics of each batch norm."""
 
 
 class HistogramOptions(TargetedOptions):

@@ -77,6 +77,8 @@ class Events:
     def __init__(self, recorder: Recorder) -> None:
         #: Modules or parameters were added, replaced or removed. Also sent once at the start.
         self.model_changed: Event[[]] = Event(recorder)
+        #: With an optimizer that has taken parameters over from another, which no longer steps.
+        self.took_over: Event[[Optimizer]] = Event(recorder)
         #: The step number has moved on, and schedules with it.
         self.step_started: Event[[]] = Event(recorder)
         #: An evaluation or `no_grad` pass has ended.
@@ -104,11 +106,14 @@ class Events:
         self.step_ending: Event[[bool]] = Event(recorder)
         #: An exception is passing through a module or backward, or has ended training. One may be told of repeatedly.
         self.raised: Event[[BaseException]] = Event(recorder)
+        self.has_raised = False
 
     def tell_of(self, error: BaseException | None) -> None:
         if error is not None:
+            self.has_raised = True
             self.raised.emit(error)
 
     def clear(self) -> None:
         for event in vars(self).values():
-            event.clear()
+            if isinstance(event, Event):
+                event.clear()

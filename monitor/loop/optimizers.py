@@ -11,6 +11,14 @@ from torch.optim import Optimizer
 from monitor import torch_private
 from monitor.loop.managed import ManagedOptimizer, adapter_of
 
+#: A signal is a float64.
+_SIGNAL_BITS = 53
+
+
+def bit_of(index: int) -> int:
+    """What stands for a monitor's optimizer in a signal."""
+    return 1 << index % _SIGNAL_BITS
+
 
 def members(optimizer: Any) -> list[Any]:
     """Itself, unless it only wraps others. A wrapper's hooks may never run, and its rates and state may be stale."""
@@ -27,8 +35,9 @@ def steppables(optimizer: Any) -> list[Any]:
 def _wrapped(optimizer: Any) -> list[Any]:
     attributes = getattr(optimizer, "__dict__", {})
     candidates = [
-        # Accelerate and Lightning. SAM is stepped through two methods of its own, of which the second steps its base.
-        [getattr(optimizer, "base_optimizer" if hasattr(optimizer, "second_step") else "optimizer", None)],
+        # Accelerate and Lightning.
+        [getattr(optimizer, "optimizer", None)],
+        [attributes.get("base_optimizer")] if "base_optimizer" in attributes and _has_other_steps(optimizer) else None,
         # torchtitan's containers, and Hugging Face's layer-wise optimizers.
         attributes.get("optimizers"),
         attributes.get("optimizer_dict"),
@@ -40,6 +49,12 @@ def _wrapped(optimizer: Any) -> list[Any]:
         if isinstance(inner, list | tuple) and inner and all(_is_optimizer(e) and e is not optimizer for e in inner):
             return list(inner)
     return []
+
+
+def _has_other_steps(optimizer: Any) -> bool:
+    """SAM is stepped through two methods of its own, such as `first_step` and `second_step`, and not through `step`."""
+    added = set(dir(type(optimizer))).difference(dir(Optimizer))
+    return any(name.endswith("_step") and not name.startswith("_") for name in added)
 
 
 def _is_optimizer(value: Any) -> bool:

@@ -19,14 +19,14 @@ from monitor.kernels import Value, streams
 from monitor.loop.events import Backward, Clipping
 from monitor.loop.interception import BACKWARD_PASSES, INTERCEPTION, guarded
 from monitor.loop.managed import ManagedOptimizer
-from monitor.loop.optimizers import members
+from monitor.loop.optimizers import bit_of, members
 from monitor.loop.target import Target
 from monitor.recording import Recorder
 
 #: More backward passes than anyone accumulates over.
 SUSPICIOUS_PASSES = 2049
-#: A signal is a float64.
-_SIGNAL_BITS = 53
+#: An optimizer that has not stepped for so long, and then steps what another just has, has replaced that one.
+IDLE_STEPS = 10
 
 
 @dataclass
@@ -56,6 +56,7 @@ class StepTracker:
         self._events = target.events
         self._recorder = recorder
         self._stepped: set[int] = set()
+        self._last_stepped_in: dict[int, int] = {}
         self._call: _OptimizerCall | None = None
         self._backward_passes = 0
         self._awaited_by_scaler: set[int] = set()
@@ -114,9 +115,11 @@ class StepTracker:
             self._recorder.end_step(functools.partial(self._events.step_ending.emit, False), is_unfinished)
 
     def say_why_none_ended(self) -> None:
+        if self._events.has_raised and self._backward_passes < 2:
+            return  # the first pass has failed, and that is why
         self.notes.say(
             "the optimizer never stepped while it was monitored, so there is no finished step to record. "
-            "Pass monitor() the optimizer that training uses."
+            "Pass monitor() the optimizer whose step() runs: of a wrapper, that may be the one inside."
         )
 
     def before_backward(self, accumulates: bool, roots: Sequence[Any] = ()) -> _StartedBackward | None:
@@ -290,8 +293,13 @@ class StepTracker:
         self._awaited_by_scaler = set()
         # A failure in following a pass may have hidden its end.
         self._target.is_in_backward &= torch_private.graph_task_id() >= 0
-        if id(optimizer) in self._stepped:
+        idle_steps = self._recorder.step - self._last_stepped_in.get(id(optimizer), self._recorder.first_step)
+        rivals = self._target.rivals_of(optimizer)
+        if id(optimizer) in self._stepped or (idle_steps >= IDLE_STEPS and rivals & self._stepped):
             self._end_step(has_next_begun=True)
+        if rivals and not rivals & self._stepped:
+            self._target.hand_over(optimizer)
+        self._last_stepped_in[id(optimizer)] = self._recorder.step
         self._recorder.rejoin()
         self._call = _OptimizerCall()
         self._events.optimizer_started.emit(optimizer)
@@ -351,9 +359,7 @@ class StepTracker:
 
     def _end_step(self, has_next_begun: bool = False) -> None:
         optimizers = enumerate(self._target.optimizers.values())
-        idle = sum(
-            {1 << at % _SIGNAL_BITS for at, each in optimizers if self._stepped and id(each) not in self._stepped}
-        )
+        idle = sum({bit_of(at) for at, each in optimizers if self._stepped and id(each) not in self._stepped})
         self._stepped.clear()
 
         def finish() -> None:

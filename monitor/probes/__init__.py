@@ -23,6 +23,7 @@ from monitor.probes.modes import ModeProbe
 from monitor.probes.overview import OverviewProbe
 from monitor.probes.recipe import RecipeProbe
 from monitor.probes.replicas import ReplicaProbe
+from monitor.probes.running import RunningStatisticsProbe
 from monitor.probes.setup import SetupProbe
 from monitor.probes.snapshot import SnapshotProbe
 from monitor.probes.state import StateProbe
@@ -58,6 +59,7 @@ for _builtin in (
     CollectiveProbe,
     WeightProbe,
     StateProbe,
+    RunningStatisticsProbe,
     AwaitedProbe,
     RecipeProbe,
     SetupProbe,

@@ -47,6 +47,7 @@ class GradientProbe:
         self._target, self._recorder = target, recorder
         self._schedule = recorder.schedule(self._options, "grad", "grad_applied")
         target.events.model_changed.subscribe(self._name_parameters)
+        target.events.took_over.subscribe(self._take_over)
         target.events.backward_ended.subscribe(self._after_backward)
         target.events.gradients_reduced.subscribe(self._after_reduction)
         target.events.clipping.subscribe(self._before_clipping)
@@ -56,12 +57,26 @@ class GradientProbe:
     def _name_parameters(self) -> None:
         self._grad_ids = self._target.parameter_keys("grad", self._options)
         self._applied_ids = self._target.parameter_keys("grad_applied", self._options, self._options.applied)
-        holdings, positions_of = self._target.holdings, self._target.positions_of
-        self._owned = {id(owner): {i: holdings[i] for i in positions_of(owner)} for owner in self._owners()}
+        self._find_owned()
         # Positions may have moved. What was measured stays, for a step that never finishes.
         now = {holding.identity: (position, holding) for position, holding in enumerate(self._target.holdings)}
         for pending in self._unclipped.values():
             pending.reached = dict(now[each.identity] for each in pending.reached.values() if each.identity in now)
+
+    def _find_owned(self) -> None:
+        holdings, positions_of = self._target.holdings, self._target.positions_of
+        self._owned = {id(owner): {i: holdings[i] for i in positions_of(owner)} for owner in self._owners()}
+
+    def _take_over(self, optimizer: Optimizer) -> None:
+        """This step's gradients have been measured for their former owners."""
+        self._find_owned()
+        owned, keys = self._owned[id(optimizer)], self._target.rivals_of(optimizer) | {id(optimizer)}
+        earlier = [self._unclipped.pop(key) for key in list(self._unclipped) if key in keys]
+        if reached := {at: held for each in earlier for at, held in each.reached.items() if at in owned}:
+            pending = self._unclipped[id(optimizer)] = _Unclipped(Rows(self._recorder), dict(sorted(reached.items())))
+            pending.is_outdated = any(each.is_outdated or each.reached.keys() - owned.keys() for each in earlier)
+            for each in earlier:
+                pending.rows.extend(each.rows)
 
     def _owners(self) -> list[Optimizer | None]:
         return [*self._target.optimizers.values(), None]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
 
 from torch.optim import Optimizer
@@ -10,6 +11,7 @@ from monitor.config import Config
 from monitor.kernels import Value
 from monitor.loop import Backward, Target
 from monitor.recording import Recorder
+from monitor.recording.signals import LOSS_PART
 
 
 class OverviewProbe:
@@ -17,19 +19,50 @@ class OverviewProbe:
         self._needs_advice = True
         self._steps_without_loss: set[int] = set()
         self._step_of_last_pass: int | None = None
+        #: The number of the open run of side passes, and the gradients' marks after its last.
+        self._side_run = 0
+        self._side_marks: Sequence[Hashable] = ()
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
         self._target, self._recorder = target, recorder
         self._labels = {id(each): label for label, each in reversed(target.optimizers.items())}
         self._first_label, self._has_several = next(iter(target.optimizers), ""), len(target.optimizers) > 1
+        target.events.model_changed.subscribe(self._find_roots)
+        target.events.backward_started.subscribe(self._drop_cleared_passes)
         target.events.backward_ended.subscribe(self._add_loss)
+        target.events.optimizer_started.subscribe(self._end_side_run)
         target.events.optimizer_started.subscribe(self._set_rates)
         target.events.optimizer_ended.subscribe(self._set_outcome)
 
+    def _find_roots(self) -> None:
+        self._roots = [each.item for each in self._target.named_modules() if each.item is each.root]
+        self._end_side_run()
+
+    def _is_side_pass(self) -> bool:
+        """One in eval mode or for the gradient of an input may be an attack or a saliency map, and train nothing."""
+        is_side = self._target.calls.has_input_gradient or not any(root.training for root in self._roots)
+        # A framework's own optimizer takes the gradients away, which would look like clearing.
+        return is_side and not self._target.managed
+
+    def _drop_cleared_passes(self) -> None:
+        if not self._side_marks or self._is_side_pass():
+            return
+        pairs = zip(self._side_marks, self._target.gradient_marks(), strict=True)
+        if all(then is None or now != then for then, now in pairs):
+            self._recorder.rows.set(f"{LOSS_PART}{self._side_run}", 0.0)
+            self._recorder.rows.signal("dropped_side_passes")
+        self._end_side_run()
+
+    def _end_side_run(self, *_: object) -> None:
+        self._side_run, self._side_marks = self._side_run + 1, ()
+
     def _add_loss(self, backward: Backward) -> None:
+        tag = "overview/loss"
+        if self._is_side_pass():
+            tag, self._side_marks = f"{LOSS_PART}{self._side_run}", backward.marks
         for root in backward.roots:
             if root.numel() == 1:
-                self._recorder.rows.add("overview/loss", root, backward.scale)
+                self._recorder.rows.add(tag, root, backward.scale)
                 self._needs_advice = False
         if self._step_of_last_pass == self._recorder.step:
             self._recorder.rows.signal("further_passes")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import gc
 import os
+from collections import Counter
+from collections.abc import Hashable, Iterable
 from contextlib import ExitStack
 from operator import attrgetter
 from typing import Any
@@ -15,12 +17,15 @@ from torch.optim import Optimizer
 from monitor.config import Config
 from monitor.kernels import Kernels, Value
 from monitor.loop import Backward, Target
+from monitor.loop.optimizers import bit_of
 from monitor.recording import Recorder
 from monitor.recording.signals import SIGNAL
 
 MAX_NAMES = 1000
 #: An optimizer's own count of steps that says it has only just begun, and the steps after which that is a loss.
 FRESH_STEPS, USED_STEPS = 1, 5
+#: An optimizer that has had gradients for so many steps, and has never stepped, may have been forgotten.
+WAITING_STEPS = 50
 
 
 class SetupProbe:
@@ -32,7 +37,8 @@ class SetupProbe:
         self._counts: dict[int, float] = {}
         self._was_fresh = False
         self._stated_at: int | None = None
-        self._names: set[str] = set()
+        self._identities: dict[str, Hashable] = {}
+        self._replacements: Counter[str] = Counter()
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
         if not self._is_enabled:
@@ -40,7 +46,11 @@ class SetupProbe:
         self._target, self._recorder = target, recorder
         recorder.state("pid", "", os.getpid())
         target.events.model_changed.subscribe(self._after_model_changed)
+        #: For each optimizer that has yet to step: the step of its first gradient.
+        self._waiting: dict[int, int | None] = dict.fromkeys(map(id, target.optimizers.values()))
+        target.events.took_over.subscribe(self._after_take_over)
         target.events.backward_ended.subscribe(self._find_left_out)
+        target.events.backward_ended.subscribe(self._find_forgotten)
         target.events.optimizer_started.subscribe(self._before_update)
         target.events.optimizer_ended.subscribe(self._after_update)
 
@@ -48,9 +58,34 @@ class SetupProbe:
         self._parameters = [holding.parameter for holding in self._target.holdings]
         self._setup, self._left_out = None, []
         # Pruning and parametrizations rename a parameter, while its module goes on running.
-        before, self._names = self._names, {each.name for each in self._target.named_parameters()}
-        for name in sorted(before - self._names):
+        now = {each.name: each.item.identity for each in self._target.named_parameters()}
+        before, self._identities = self._identities, now
+        for name in sorted(before.keys() - now.keys()):
             self._recorder.state("trained", name, False)
+        self._count_as_replaced(name for name, identity in now.items() if before.get(name, identity) != identity)
+
+    def _after_take_over(self, optimizer: Optimizer) -> None:
+        self._setup, named = None, self._target.named_parameters()
+        self._count_as_replaced(named[position].name for position in self._target.positions_of(optimizer))
+
+    def _count_as_replaced(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._replacements[name] += 1
+            self._recorder.state("replacements", name, self._replacements[name])
+
+    def _find_forgotten(self, backward: Backward) -> None:
+        target, step = self._target, self._recorder.step
+        for optimizer in target.optimizers.values() if self._waiting else ():
+            positions = target.positions_of(optimizer) if id(optimizer) in self._waiting else ()
+            if not (reached := [at for at in positions if backward.reached[at]]):
+                continue
+            if (since := self._waiting[id(optimizer)]) is None:
+                self._waiting[id(optimizer)] = step
+            elif step >= since + WAITING_STEPS:
+                del self._waiting[id(optimizer)]
+                named = target.named_parameters()
+                for position in reached[:MAX_NAMES]:
+                    self._recorder.rows.signal(f"never_stepped/{named[position].name}", since)
 
     def _find_left_out(self, backward: Backward) -> None:
         target = self._target
@@ -76,6 +111,7 @@ class SetupProbe:
             self._recorder.rows.signal("orphans", len(orphans))
 
     def _before_update(self, optimizer: Optimizer) -> None:
+        self._waiting.pop(id(optimizer), None)
         # In backward, each parameter has an optimizer of its own, and the facts are about all of them.
         if not (self._target.is_in_backward and self._stated_at == self._recorder.step):
             self._stated_at = self._recorder.step
@@ -109,7 +145,9 @@ class SetupProbe:
             return
         self._setup = setup
         by_parameter = {id(each): its for group, its in zip(groups, settings, strict=True) for each in group["params"]}
-        for named in target.named_parameters():
+        optimizers = list(target.optimizers.values())
+        bits = {at: bit_of(index) for index, each in enumerate(optimizers) for at in target.positions_of(each)}
+        for position, named in enumerate(target.named_parameters()):
             parameter = named.item.parameter
             is_moving, beta2, eps = by_parameter.get(id(parameter), (False, 0.0, 0.0))
             weight = named.item.weight()
@@ -117,6 +155,7 @@ class SetupProbe:
             state("narrow", named.name, weight is not None and weight.dtype in (torch.bfloat16, torch.float16))
             state("beta2", named.name, beta2)
             state("eps", named.name, eps)
+            state("optimizer", named.name, bits.get(position, 0) * (len(optimizers) > 1))
         # On CUDA, phases are timed by the device itself.
         state("asynchronous", "", any(not (each.is_cpu or each.is_cuda) for each in self._parameters))
 

@@ -29,6 +29,7 @@ class StateProbe:
         self._target, self._recorder = target, recorder
         self._schedule = recorder.schedule(self._options, "state")
         target.events.model_changed.subscribe(self._name_parameters)
+        target.events.took_over.subscribe(lambda optimizer: self._name_parameters())
         target.events.step_ending.subscribe(self._measure)
 
     def _name_parameters(self) -> None:
@@ -55,10 +56,13 @@ class StateProbe:
             return
 
         found: dict[int, Tensor] = {}
-        for parameter, state in chain.from_iterable(table.items() for table in tables):
-            if isinstance(state, Mapping):
-                for key_ids in self._key_ids.get(id(parameter), ()):
-                    self._collect(state, key_ids, found)
+        for optimizer, table in zip(self._target.optimizers.values(), tables, strict=True):
+            owned = {id(self._target.holdings[at].parameter) for at in self._target.positions_of(optimizer)}
+            has_rivals = bool(self._target.rivals_of(optimizer))
+            for parameter, state in table.items():
+                if isinstance(state, Mapping) and (id(parameter) in owned or not has_rivals):
+                    for key_ids in self._key_ids.get(id(parameter), ()):
+                        self._collect(state, key_ids, found)
         self._recorder.rows.measure_many(list(found), list(found.values()))
         self._shortcut = _Shortcut.to(found, values, outline)
 

@@ -10,7 +10,7 @@ from types import MappingProxyType
 import numpy as np
 
 from monitor.recording.measurements import InTransit, Measurements, combine
-from monitor.recording.signals import SIGNAL, job_signals, suspect_signals
+from monitor.recording.signals import LOSS_PART, SIGNAL, job_signals, running_signals, suspect_signals
 from monitor.records import Collective, Frame, KeyTable
 from monitor.shares import NORM_TAGS, overview_of
 from monitor.stats import Moments, compute
@@ -71,6 +71,9 @@ def build_frame(
 
     scalars = {**measured.sums, **totals, **sampled, **measured.values}
     signals = {tag[len(SIGNAL) :]: scalars.pop(tag) for tag in list(scalars) if tag.startswith(SIGNAL)}
+    parts = [scalars.pop(tag) for tag in list(scalars) if tag.startswith(LOSS_PART)]
+    if parts and "overview/loss" not in measured.values:
+        scalars["overview/loss"] = sum(parts, scalars.get("overview/loss", 0.0))
     frame = Frame(
         pending.step,
         pending.wall_time,
@@ -85,7 +88,8 @@ def build_frame(
         onsets=measured.onsets,
     )
     frame = frame if is_kept.all() else frame.with_rows(is_kept)
-    signals |= {**pending.facts, **suspect_signals(frame), **(job_signals(frame) if has_other_ranks else {})}
+    signals |= {**pending.facts, **suspect_signals(frame), **running_signals(frame)}
+    signals |= job_signals(frame) if has_other_ranks else {}
     return frame
 
 

@@ -11,6 +11,8 @@ from monitor.stats import compute
 
 #: What marks a signal among a step's scalars, until its frame is made.
 SIGNAL = "signal/"
+#: Likewise for a part of the loss that the probe may yet take back.
+LOSS_PART = "loss part/"
 #: The kind of the rows that say whether a module's input was finite. They are never written.
 SUSPECT_INPUT = "suspect_input"
 #: Likewise for its own parameters and buffers, which are named `module/attribute`.
@@ -23,6 +25,15 @@ def suspect_signals(frame: Frame) -> dict[str, float]:
     if math.isfinite(frame.scalars.get("overview/loss", 0) + frame.scalars.get("overview/grad_norm", 0)):
         return {}
     return _input_signals(frame) | _weight_signals(frame)
+
+
+def running_signals(frame: Frame) -> dict[str, float]:
+    """The first running statistic that is not finite, and how many are not."""
+    table, moments = frame.key_table, frame.moments
+    if (code := table.code_of("running")) < 0:
+        return {}
+    rows = np.flatnonzero((table.kind_codes(frame.key_ids) == code) & (moments.nans + moments.infs > 0))
+    return {f"nonfinite_running/{table.keys[frame.key_ids[row]].name}": float(len(rows)) for row in rows[:1]}
 
 
 def _weight_signals(frame: Frame) -> dict[str, float]:

@@ -10,7 +10,7 @@ from monitor.alerts import Phase
 from monitor.records import owner_of
 from monitor.rules import base
 from monitor.rules.base import NUMERICAL_FAULTS, Finding, Fraction, Rule, Steps, and_others, figure, listed, rule
-from monitor.rules.step import USUAL_STEPS, Mask, Memory, Step, Streaks
+from monitor.rules.step import Mask, Memory, Step, Streaks
 from monitor.stats.moments import Column, Indices
 
 
@@ -134,13 +134,13 @@ class NoGradient(Rule):
         self._owners = Memory(-1)
         self._has_had_gaps = Memory()
         self._steps_seen = 0
-        self._all_stepped_at = -USUAL_STEPS - 1
-        self._lacking_when_all_stepped: Indices = np.empty(0, np.intp)
 
     def check(self, step: Step) -> Iterator[Finding]:
-        if not (has_idle := step.signals.get("idle_optimizers")):
-            self._all_stepped_at = step.number
         gradients, trained = step.rows("grad"), step.subjects.having("trained")
+        if idle := int(step.signals.get("idle_optimizers", 0)):
+            # Gradients are recorded as they are applied, so those of an optimizer that sits a step out are unknown.
+            bits = step.subjects.fact("optimizer", trained).astype(np.int64)
+            trained = trained[bits & ~idle > 0]
         if not len(trained) or step.is_skipped or "gradients_measured" not in step.signals:
             return
         self._steps_seen += 1
@@ -148,16 +148,9 @@ class NoGradient(Rule):
         # FSDP1, and DDP when it looks for unused parameters, leave zeros. So do a warm-up and a layer that starts at 0.
         lacks = np.isnan(peak) | ((peak == 0) & (step.scalars.get("overview/grad_norm", 0) > 0))
         checked = trained
-        if not has_idle:
-            self._lacking_when_all_stepped = trained[lacks]
         if lacks.any():
             is_checked = ~lacks | self._should_have_one(step, trained, np.isnan(peak))
-            is_waiting = np.zeros(len(trained), bool)
-            if has_idle and step.number <= self._all_stepped_at + USUAL_STEPS:
-                # A generator runs without a gradient in each of its critic's turns.
-                is_waiting = lacks & ~np.isin(trained, self._lacking_when_all_stepped)
-            self._has_had_gaps[trained[~is_checked & ~is_waiting]] = 1
-            is_checked &= ~is_waiting
+            self._has_had_gaps[trained[~is_checked]] = 1
             checked, lacks = trained[is_checked], lacks[is_checked]
         if len(found := checked[self._streaks.update(checked, lacks, step.number, self.options.steps)]):
             names = [step.subjects.names[each] for each in found.tolist()]

@@ -41,6 +41,10 @@ _UNSEEN = (
     "resume from a checkpoint with activations on and `every: 1`."
 )
 _IN_UPDATE = "Check the optimizer's eps and learning rate. In float16, eps=1e-8 is 0; keep the weights in float32."
+_IN_STATISTICS = (
+    "Skipping a batch does not undo its forward pass. Restore the buffers from a checkpoint, or call "
+    "reset_running_stats() and run some batches in training mode. Then check batches before the model sees them."
+)
 
 
 def _is_bad(rows: Rows) -> Mask:
@@ -211,15 +215,27 @@ class Nonfinite(Rule):
         if bad_rows and not is_harmed:
             is_harmed = bool(_is_bad(step.rows("activation_grad", "grad_local", "state")).any())
         if not is_harmed:
+            yield from (in_statistics := list(self._in_statistics(step)))
             if len(moments):
                 self._ongoing = None
-                self._origins.learn(step, bad_rows > 0)
+                self._origins.learn(step, bad_rows > 0 and not in_statistics)
             return
         finding = self._ongoing or self._origin(step, loss)
         if finding is not None:
             # Once the weights hold NaN, every later step has it from its first layer on.
             self._ongoing = finding if not step.is_skipped else None
             yield replace(finding, findings=max(bad_rows, 1))
+
+    def _in_statistics(self, step: Step) -> Iterator[Finding]:
+        for name, count in step.named_signals("nonfinite_running").items():
+            others = f", as {'does' if count == 2 else 'do'} {count - 1:,.0f} more" * (count > 1)
+            message = (
+                f"the running statistic {name} holds NaN or Inf{others}. Training does not use it, but evaluation "
+                "and checkpoints do."
+            )
+            origin = self._origins.in_forward(step) if step.rows(*FORWARD_KINDS).moments.nans.any() else None
+            evidence = [] if origin is None else [f"in this step, {origin.message.rstrip('.')}"]
+            yield Finding(message, "running", name, phase=Phase.AFTER, evidence=evidence, advice=_IN_STATISTICS)
 
     def _origin(self, step: Step, loss: float) -> Finding | None:
         is_loss_finite = math.isfinite(loss)

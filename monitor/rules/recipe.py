@@ -32,6 +32,19 @@ class NotOptimized(Rule):
             if orphans := step.signals.get("orphans"):
                 evidence.append(f"the optimizer holds {orphans:.0f} parameters that the model no longer has")
             yield Finding(message, "weight", names[0], None, Phase.SETUP, 0, len(names), evidence)
+        if waiting := step.named_signals("never_stepped"):
+            names, since = list(waiting), int(min(waiting.values()))
+            yield Finding(
+                f"the optimizer of {and_others(names)} has had gradients since step {since}, and has never stepped.",
+                "weight",
+                names[0],
+                since,
+                Phase.SETUP,
+                findings=len(names),
+                evidence=listed("unchanged", names),
+                advice="Call its step(). If it is meant to start later, as after a warm-up, nothing is wrong.",
+                severity="note",
+            )
 
 
 @rule

@@ -16,7 +16,7 @@ from monitor.rules import base
 from monitor.rules.base import LOSS, NUMERICAL_FAULTS, Factor, Finding, Rule, figure, rule
 from monitor.rules.losses import LossHistory
 from monitor.rules.origins import FORWARD_KINDS, PHASES, WHAT, is_models_input, maker_in_backward
-from monitor.rules.step import Mask, Memory, Rows, Step, lined_up
+from monitor.rules.step import USUAL_STEPS, Mask, Memory, Rows, Step, lined_up
 from monitor.stats import Column
 from monitor.stats.moments import Indices
 
@@ -85,6 +85,7 @@ class Spike(Rule):
         self._losses = LossHistory()
         self._rms, self._peak, self._seen = _Highs(), _Highs(), Memory()
         self._has_returned = Memory()
+        self._attacked_at = -math.inf
         self._batch_sizes: deque[float] = deque(maxlen=9)
         self._passes: deque[float] = deque(maxlen=9)
         #: The ids and rms of the rows of this step, and of those before it.
@@ -95,9 +96,9 @@ class Spike(Rule):
             return
         loss = math.nan if step.comparable_loss is None else step.comparable_loss
         weight = self._weight_of_examples(step)
-        allowance = weight * self._share_of_usual_passes(step)
+        allowance = weight * (passes := self._share_of_usual_passes(step))
         has_jumped = math.isfinite(loss) and self._losses.is_jump(loss / allowance, self.options.deviations)
-        jumps = self._jumps(step, weight) if len(step.frame.moments) else None
+        jumps = self._jumps(step, weight) if self._has_usual_rows(step, passes) else None
         if (has_jumped or jumps) and (finding := self._origin(step, loss, has_jumped, jumps)):
             yield finding
         if math.isfinite(loss):
@@ -115,6 +116,17 @@ class Spike(Rule):
         """At least 1. The loss is a sum over passes, and an epoch's leftovers or a lazy regulariser add some."""
         self._passes.append(passes := 1 + step.signals.get("further_passes", 0))
         return max(1.0, passes / median(self._passes))
+
+    def _has_usual_rows(self, step: Step, share_of_passes: float) -> bool:
+        """Those of a saliency map or an attack are merged with the step's own. An attack that stays is learnt anew."""
+        if not len(step.frame.moments) or "dropped_side_passes" not in step.signals:
+            return len(step.frame.moments) > 0
+        if share_of_passes > 1:
+            return False
+        if step.number > self._attacked_at + USUAL_STEPS:
+            self._seen = Memory()
+        self._attacked_at = step.number
+        return True
 
     def _jumps(self, step: Step, weight: float) -> tuple[Memory, Memory] | None:
         """By key: the factor over the recent high, and whether that is a spike. None if none can be."""
@@ -171,6 +183,7 @@ class Spike(Rule):
                 is_large = np.zeros(len(rows), bool)
                 # A bias before a batch norm gets its first real gradient when the norm is frozen.
                 has_woken = (own > 1 / ROUNDING_SHARE) & (rows.rms / own < ROUNDING_SHARE * np.median(rows.rms))
+                self._seen[rows.ids[has_woken]] = 0  # its highs would take many steps to catch up
                 leeway, is_rounding = np.where(has_woken, factor, 1), is_rounding | has_woken
                 for size, margin in ((rows.rms, 1.5), (rows.norm, 1.5), (rows.peak, 10)):
                     is_large |= size >= leeway * margin * size.max(where=own < 3, initial=0)

@@ -90,7 +90,7 @@ class StaleMoment(Rule):
         super().__init__(options)
         self._losses = LossHistory()
         self._updates, self._last, self._last_step = Memory(), Memory(np.nan), Memory(-2)
-        self._flow = Memory()
+        self._flow, self._replacements = Memory(), Memory()
         self._is_first = True
         #: What would be said, the gradient's rms, and for how many more steps that has to last.
         self._suspect: tuple[Finding, float, int] | None = None
@@ -115,6 +115,9 @@ class StaleMoment(Rule):
         self._flow[flowing.ids] = np.where(usual_flow > 0, 0.9 * usual_flow + 0.1 * flowing.rms, flowing.rms)
         if self._is_first:
             self._is_first, self._updates[ids] = False, max(step.signals.get("optimizer_steps", 1) - 1, 0)
+        if len(replaced := step.subjects.having("replacements")):
+            new = replaced[fact("replacements", replaced) != self._replacements[replaced]]
+            self._updates[new], self._last[new], self._replacements[new] = 0, np.nan, fact("replacements", new)
         updates, last, gap = self._updates[ids], self._last[ids], step.number - self._last_step[ids]
         self._updates[ids], self._last[ids], self._last_step[ids] = updates + (squares >= 0), now, step.number
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -20,6 +20,11 @@ from monitor.recording import Recorder
 KINDS = ("router_entropy", "router_load", "router_probability", "router_similarity")
 
 
+def _sized(values: Iterable[Any]) -> list[Tensor]:
+    """A lazy module's parameters have no shape before its first call."""
+    return [each for each in values if isinstance(each, Tensor) and not nn.parameter.is_lazy(each)]
+
+
 def _experts_in(module: nn.Module) -> Iterator[tuple[nn.Module, list[nn.Module], int]]:
     """What holds them, the modules that run them, and their number."""
     for holder in (module, *module.children()):
@@ -28,14 +33,14 @@ def _experts_in(module: nn.Module) -> Iterator[tuple[nn.Module, list[nn.Module],
             if holder is not module and len(members) > 1 and len(set(map(type, members))) == 1:
                 yield holder, members, len(members)
         elif not isinstance(holder, nn.Conv1d | nn.ConvTranspose1d):
-            stacked = [each for each in holder.parameters(recurse=False) if each.dim() == 3 and len(each) > 1]
+            stacked = [each for each in _sized(holder.parameters(recurse=False)) if each.dim() == 3 and len(each) > 1]
             if stacked:
                 yield holder, [holder] * (holder is not module), len(stacked[0])
 
 
 def _scorer_in(module: nn.Module, experts: int | None) -> nn.Module | None:
     """The last layer of a router, whose weight has a row for each expert."""
-    layers = [each for each in module.modules() if getattr(getattr(each, "weight", None), "ndim", 0) == 2]
+    layers = [each for each in module.modules() if [w.ndim for w in _sized([getattr(each, "weight", None)])] == [2]]
     if not layers or isinstance(layers[-1], nn.Embedding | nn.EmbeddingBag):
         return None
     return next((each for each in reversed(layers) if experts in (None, _weight(each).shape[0])), None)
@@ -69,7 +74,7 @@ class RouterFeatures:
             return
         for named in target.named_modules():
             for holder, runners, count in _experts_in(named.item):
-                sizes = {size for each in holder.parameters() for size in each.shape}
+                sizes = {size for each in _sized(holder.parameters()) for size in each.shape}
                 for child in named.item.children():
                     scorer = _scorer_in(child, count) if child is not holder and id(child) in names else None
                     is_small = sum(1 for _ in child.parameters()) <= 6

@@ -1,0 +1,47 @@
+"""The running statistics of batch norms. Only evaluation uses them, so training shows nothing when they go wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+
+from torch import Tensor, nn
+
+from monitor import torch_private
+from monitor.config import Config
+from monitor.loop import Target
+from monitor.recording import Recorder
+from monitor.records import ROOT
+
+_RUNNING = "running_mean", "running_var"
+
+
+class RunningStatisticsProbe:
+    def __init__(self, config: Config) -> None:
+        self._options = config.weights
+        self._is_wanted = config.weights.running or config.alerts.enabled
+
+    def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
+        if not (self._options.enabled and self._is_wanted):
+            return
+        self._target, self._recorder = target, recorder
+        self._schedule = recorder.schedule(self._options, "running")
+        target.events.model_changed.subscribe(self._find_buffers)
+        target.events.step_ending.subscribe(self._measure)
+
+    def _find_buffers(self) -> None:
+        """Their places are kept and not the tensors, which `to()` replaces."""
+        self._places: list[tuple[int, Mapping[str, Tensor | None], str]] = []
+        for name, module in self._target.modules(self._options):
+            prefix, buffers = f"{name}.".removesuffix(f"{ROOT}."), torch_private.own_buffers(module)
+            for key in filter(buffers.__contains__, _RUNNING):
+                self._places.append((self._recorder.key("running", prefix + key, self._options.running), buffers, key))
+
+    def _measure(self, is_finished: bool) -> None:
+        if self._places and is_finished and self._schedule.due:
+            found = {
+                key_id: tensor
+                for key_id, buffers, key in self._places
+                if (tensor := buffers[key]) is not None and not nn.parameter.is_lazy(tensor)
+            }
+            self._recorder.rows.measure_many(list(found), list(found.values()))
