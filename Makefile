@@ -63,7 +63,7 @@ clean:
 
 $(VENV)/.torch:
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(PIP) install --quiet "$(TORCH)"
+	$(PIP) install --quiet --no-compile "$(TORCH)"
 	touch $@
 
 $(VENV)/.package: $(VENV)/.torch $(SOURCES)

@@ -1,6 +1,7 @@
 """Models, loops and readers that many tests share."""
 
 import json
+import os
 import subprocess
 import sys
 import textwrap
@@ -21,6 +22,8 @@ from monitor.demo import gpt
 
 REPOSITORY = Path(__file__).parent.parent
 TINY = gpt.SHAPES["tiny"]
+#: Property tests of the C code take so many times fewer examples under the sanitizers.
+SLOWDOWN = 3 if "ASAN_OPTIONS" in os.environ else 1
 
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 

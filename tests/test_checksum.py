@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from monitor.kernels import Kernels, checksum, native
+from tests.harness import SLOWDOWN
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int16, torch.int8, torch.bool]
 
@@ -50,7 +51,7 @@ def instruction_set(request):
     native.kernel.use_instruction_set(before)
 
 
-@settings(max_examples=60)
+@settings(max_examples=60 // SLOWDOWN)
 @given(views())
 def test_both_kernels_give_the_definition_for_any_dtype_and_strides(instruction_set, tensor):
     assert checksum.in_c(tensor) == by_torch(tensor) == by_definition(tensor)
@@ -63,7 +64,7 @@ def test_threads_and_chunks_change_nothing(two_threads, monkeypatch, dtype):
     assert checksum.in_c(tensor) == checksum.in_c(tensor.contiguous()) == by_torch(tensor) == by_definition(tensor)
 
 
-@settings(max_examples=40)
+@settings(max_examples=40 // SLOWDOWN)
 @given(st.lists(views() | st.integers(1, 70_000).map(lambda size: torch.randn(size + 1)[1:]), min_size=1, max_size=3))
 def test_a_replicas_checksum_does_not_depend_on_the_kernel(two_threads, tensors):
     """Else a rank without a C compiler would seem to have drifted."""

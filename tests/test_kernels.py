@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from monitor.kernels import Kernels, native, reference
 from monitor.stats import STATISTICS, Moments, compute
 from tests.awkward import FLOATS, INTEGERS, filled, strided
+from tests.harness import SLOWDOWN
 from tests.oracle import assert_row, to_numpy
 
 pytestmark = pytest.mark.usefixtures("two_threads")
@@ -55,7 +56,7 @@ EDGES = [edge + offset for edge in (8, 16, 32, 4096, 16384, 32768, 65536) for of
 
 
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS, ids=str)
-@settings(max_examples=60)
+@settings(max_examples=60 // SLOWDOWN)
 @given(data=st.data())
 def test_any_length_at_any_alignment(dtype, data):
     count = data.draw(st.sampled_from(EDGES) | st.integers(1, 300) | st.integers(1, 150_000))
@@ -79,7 +80,7 @@ def test_either_order_of_reading_finds_each_element(order_of_reading, dtype):
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.int64, torch.bool], ids=str)
-@settings(max_examples=60)
+@settings(max_examples=60 // SLOWDOWN)
 @given(data=st.data())
 def test_any_strides(dtype, data):
     values, layout = data.draw(strided(dtype))

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from monitor.demo import gpt
 from monitor.loop import shortcuts
 from monitor.probes.activations import Tap
-from tests.harness import MODELS, TINY, Function, assert_same_weights, build, data, gpt_loss, mlp, sgd, train
+from tests.harness import MODELS, SLOWDOWN, TINY, Function, assert_same_weights, build, data, gpt_loss, mlp, sgd, train
 
 WIDTH = 6
 
@@ -174,7 +174,7 @@ def test_each_awkward_module_gives_the_same_run_either_way(record, plan):
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
-@settings(max_examples=60)
+@settings(max_examples=60 // SLOWDOWN)
 @given(st.lists(layers, min_size=1, max_size=4))
 def test_any_mix_of_awkward_modules_gives_the_same_run_either_way(record, plans):
     assert_same_outcome(record, lambda: job_of(plans))
