@@ -35,6 +35,7 @@ from monitor.recording.accounts import FIXED
 from monitor.recording.frames import PendingStep
 from monitor.records import Attempt, Probe
 from monitor.reloading import ConfigFile, ConfigWatcher
+from monitor.resuming import before_the_resume
 from monitor.sinks import SINKS
 from monitor.termination import BEFORE_SIGTERM, halt_if_dying
 
@@ -75,6 +76,8 @@ class Attachment:
         _close_earlier(self.claim, owner.notes)
         self.is_open = True
         self.is_abandoned = False
+        #: Another is about to record the same training, so this one need not have seen a step.
+        self.has_successor = False
         self._config, self._owner, self._notes, self._first_step = config, owner, owner.notes, first_step
         self._edits: deque[Config] = deque(maxlen=1)
         self._probes = ExitStack()
@@ -267,11 +270,16 @@ class Attachment:
 
     def _submit(self, pending: PendingStep) -> None:
         if writer := self._started_writer():
+            if pending.step == self._first_step and self._config.alerts.enabled:
+                pending = replace(pending, samplers=[*pending.samplers, self._read_earlier_attempt])
             writer.submit(pending)
             halt_if_dying()
         else:
             self.is_abandoned = self._owner.file is None
             self.recorder.stop()
+
+    def _read_earlier_attempt(self) -> dict[str, float]:
+        return {} if self._attempt is None else before_the_resume(self._attempt)
 
     def _started_writer(self) -> Writer | None:
         """Started late, since the process group that tells the rank may be made after the monitor."""
@@ -295,7 +303,8 @@ class Attachment:
         if (writer := self._started_writer()) is None:
             return
         if not self._steps.has_stepped:
-            self._steps.say_why_none_ended()
+            if not self.has_successor:
+                self._steps.say_why_none_ended()
         elif self.recorder.step <= self._config.start_step:
             self._notes.say(
                 f"nothing was recorded, as training ended at step {self.recorder.step}, before start_step "

@@ -39,6 +39,8 @@ class Discovery:
         #: By id: every optimizer that has been monitored, and those that are now. A new one may get a freed one's id.
         self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._monitored: set[int] = set()
+        #: Those that a later trial may succeed: they have stepped, and have never come back after being let go.
+        self._spent: dict[int, bool] = {}
         self._notes, self._pid = Notes(), os.getpid()
         self._has_own_monitor = False
 
@@ -68,10 +70,18 @@ class Discovery:
 
         return construct_and_listen
 
-    def _before_any_step(self, *_: Any) -> None:
-        """For a model whose calls no hook sees, as in a compiled function."""
-        if not torch.compiler.is_compiling() and self.is_listening:
+    def _before_any_step(self, optimizer: Optimizer, *_: Any) -> None:
+        """For a model whose calls no hook sees, as in a compiled function, and for one that was let go too soon."""
+        if not torch.compiler.is_compiling():
+            self._note_step(optimizer)
+
+    @torch_private.never_compiled
+    def _note_step(self, optimizer: Optimizer) -> None:
+        key = id(optimizer)
+        is_back = key not in self._monitored and self._known.pop(key, None) is not None
+        if self.is_listening or is_back:
             self._attach(None)
+        self._spent[key] = self._spent.get(key, True) and not is_back
 
     def _listen(self, is_listening: bool) -> None:
         self.is_listening = is_listening
@@ -80,7 +90,9 @@ class Discovery:
     @torch_private.never_compiled
     def _attach(self, called: nn.Module | None) -> None:
         self._listen(False)
-        self.attach_to(partial(find_training, called, set(self._known), self._monitored))
+        self._spent = {key: is_spent for key, is_spent in self._spent.items() if key in self._known}
+        spent = {key for key, is_spent in self._spent.items() if is_spent}
+        self.attach_to(partial(find_training, called, set(self._known), set(self._known) - self._monitored, spent))
 
     def attach_to(self, find: Callable[[], tuple[dict[str, Any], list[Any]]]) -> None:
         """`find` gives the models and optimizers, of any framework."""
@@ -97,9 +109,10 @@ class Discovery:
             self._known.update({id(each): each for each in optimizers})
             self._monitored = set(map(id, optimizers))
             self._mon = mon = self._mon or self._make_monitor()
-            mon.close()
-            if mon.step:  # this optimizer is meant to be new
-                rules = mon.config.alerts.rules | {"optimizer_reset": {"enabled": False}}
+            mon._make_way()
+            if mon.step:  # this optimizer is meant to be new, and so may its model be
+                muted = {name: {"enabled": False} for name in ("optimizer_reset", "weights_reset")}
+                rules = mon.config.alerts.rules | muted
                 mon.config = load_config(mon.config, alerts=mon.config.alerts.model_copy(update={"rules": rules}))
             mon.monitor(models if len(models) > 1 else [*models.values()], optimizers, step=mon.step)
             logger.warning("trainermon: %s", printable(f"recording {', '.join(models)} to {mon.output_dir}"))
@@ -115,11 +128,11 @@ class Discovery:
 
 
 def find_training(
-    called: nn.Module | None, known: Set[int], monitored: Set[int]
+    called: nn.Module | None, known: Set[int], retired: Set[int], spent: Set[int]
 ) -> tuple[dict[str, nn.Module], list[Any]]:
     """The outermost optimizers, newest first, and the fewest outermost modules that hold their parameters.
 
-    Of the `known` optimizers only the `monitored` ones stay, and only until a later trial's model succeeds theirs.
+    The `retired` optimizers are left out, and so is a `spent` one whose model that of an unknown one succeeds.
     """
     gc.collect()
     alive = gc.get_objects()
@@ -128,15 +141,15 @@ def find_training(
     # Accelerate's and Lightning's wrappers, and the monitor's own stand-ins, have no groups of their own.
     optimizers = [each for each in alive if type(each) in stepping and _is_real(each)]
     inner = {id(part) for each in optimizers for part in _inner_optimizers(each)}
-    optimizers = [each for each in reversed(optimizers) if id(each) not in inner | (known - monitored)]
+    optimizers = [each for each in reversed(optimizers) if id(each) not in inner | retired]
 
     modules = [each for each in alive if issubclass(type(each), nn.Module) and torch_private.is_constructed(each)]
     children = {id(child) for each in modules for child in each.children()}
     roots = [each for each in modules if id(each) not in children]
-    if any(id(each) in known for each in optimizers):
+    if spent:
         new = _models_of([each for each in optimizers if id(each) not in known], roots, called)
         optimizers = [
-            each for each in optimizers if id(each) not in known or not _succeed(new, _models_of([each], roots, called))
+            each for each in optimizers if id(each) not in spent or not _succeed(new, _models_of([each], roots, called))
         ]
     models, names = {}, Counter[str]()
     for root in _models_of(optimizers, roots, called):

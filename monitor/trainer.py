@@ -180,6 +180,11 @@ class TrainerMon(MsprobeCalls):
         elif not self._was_attached:
             self._notes.say("log() and watch() record nothing before monitor(model, optimizer) is called.")
 
+    def _make_way(self) -> None:
+        if self._attachment is not None:
+            self._attachment.has_successor = True
+        self.close()
+
     def _change_config(self, config: Config) -> None:
         self.config = config
         if self._attachment is not None and self._attachment.is_open:

@@ -43,6 +43,9 @@ def test_recording_loads_no_heavy_library_into_the_training_process():
     body = """
         with TrainerMon(preset="full", targets=["head", "nothing"], strict=True).monitor(model, optimizer):
             step()
+        for first in (0, 1):
+            with TrainerMon(output_dir="resumed", strict=True).monitor(model, optimizer, step=first):
+                step()
         print(sorted({"pandas", "pyarrow.compute", "tensorflow", "rich"} & (set(sys.modules) - before)))
     """
     command = script(body)

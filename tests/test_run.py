@@ -162,6 +162,28 @@ def test_each_trial_of_a_sweep_takes_the_last_ones_place(discovery, is_kept):
     assert run.stats("grad", "0.weight")["step"].to_pylist() == [0, 1, 2, 3]
 
 
+def test_a_model_that_goes_on_after_a_copy_was_tuned_is_recorded_again(discovery):
+    optimizer = sgd(model := mlp())
+    for seed in (1, 2):
+        train(model, optimizer, 3)
+        train(copy := mlp(seed), sgd(copy), 2)
+    train(model, optimizer, 3)
+    run = discovery()
+    last = run.stats("weight", steps=run.last_step())["mean"].to_pylist()
+    assert pytest.approx(model[2].bias.mean().item()) in last
+
+
+def test_twins_that_are_built_one_after_the_other_are_both_recorded(discovery, said):
+    twins = []
+    for seed in (0, 1):
+        twins.append((model := mlp(seed), sgd(model)))
+        model(data(0))
+    for model, optimizer in twins:
+        train(model, optimizer, 1)
+    assert len(discovery().stats("update")) == 8
+    assert not any("never stepped" in each for each in said())
+
+
 def test_a_critic_that_joins_later_does_not_take_its_generators_place(discovery):
     train(maker := mlp(), first := sgd(maker), 1)
     second = sgd(critic := torch.nn.Sequential(torch.nn.Linear(3, 1)))

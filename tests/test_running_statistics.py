@@ -52,6 +52,17 @@ def test_a_skipped_batch_that_leaves_nan_in_them_is_the_verdict(record, builds_g
     assert recording.rows("running") == {}
 
 
+def test_a_nan_that_is_overwritten_before_the_next_step_is_no_fault(record):
+    recording = record(model := normed(), optimizer := sgd(model))
+    train(
+        model,
+        optimizer,
+        6,
+        lambda model, step: (model[1].running_var.fill_(1 if step % 2 else torch.nan), model(data(step)))[1].mean(),
+    )
+    assert recording.run.alerts() == []
+
+
 def test_they_are_an_effect_of_a_nan_that_a_scaler_skips(record):
     recording, scaler = record(model := normed(), optimizer := sgd(model)), torch.amp.GradScaler("cpu", 4.0)
     for step in range(6):

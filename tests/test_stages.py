@@ -5,30 +5,90 @@ import torch
 from torch import nn
 
 from monitor.cli.main import main
+from monitor.rules import diagnose
 from tests.harness import data, mlp, sgd, train
 from tests.oracle import assert_row
 
+PARTS = {
+    "same": ((0, 1, 2, 3),) * 2,
+    "more": ((3,), (0, 1, 2, 3)),
+    "fewer": ((0, 1, 2, 3), (3,)),
+    "other": ((0, 3), (1, 3)),
+}
 
+
+@pytest.mark.parametrize("is_scaled", [True, False])
 @pytest.mark.parametrize("is_listed_first", [True, False])
-@pytest.mark.parametrize("parts", [("", ""), ("2", ""), ("", "2")], ids=["same", "more", "fewer"])
-def test_a_later_stages_optimizer_takes_over(record, parts, is_listed_first):
-    model, norms = mlp(), {}
-    stages = [torch.optim.Adam(model.get_submodule(part).parameters()) for part in parts]
+@pytest.mark.parametrize("parts", PARTS.values(), ids=PARTS)
+def test_a_later_stages_optimizer_takes_over(record, parts, is_listed_first, is_scaled):
+    model, norms, rates, scaler = mlp(), {}, {}, torch.amp.GradScaler("cpu", enabled=is_scaled)
+    parameters = list(model.parameters())
+    stages = [
+        torch.optim.Adam([parameters[at] for at in part], rate) for part, rate in zip(parts, (1e-3, 1e-4), strict=True)
+    ]
     recording = record(model, stages[:: -1 if is_listed_first else 1])
     for step in range(36):
-        optimizer = stages[step // 12 % 2]
+        optimizer = stages[3 <= step < 20]
         trained = optimizer.param_groups[0]["params"]
         for parameter in model.parameters():
             parameter.requires_grad_(any(parameter is each for each in trained))
         model.zero_grad()
-        model(data(step, 64, 6)).square().mean().backward()
-        norms[step] = torch.nn.utils.clip_grad_norm_(trained, 1e-3).item()
+        scaler.scale(model(data(step, 64, 6)).square().mean()).backward()
+        scaler.unscale_(optimizer)
+        norms[step], rates[step] = torch.nn.utils.clip_grad_norm_(trained, 1e-3).item(), optimizer.defaults["lr"]
         before = model[2].bias.detach().double()
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
+    assert recording.scalar("overview/lr") == rates
     assert recording.scalar("overview/grad_norm") == pytest.approx(norms, rel=1e-5)
     assert recording.steps("update", name="2.bias") == list(range(36))
     assert_row(recording.rows("update")[35, "update", "2.bias"], model[2].bias.double() - before)
     assert_row(recording.rows("state")[35, "state", "2.bias:exp_avg"], optimizer.state[model[2].bias]["exp_avg"])
+    assert recording.run.alerts() == []
+
+
+def test_tasks_that_share_a_trunk_in_any_order_have_all_their_gradients_before_clipping(record):
+    model = nn.ModuleList([nn.Linear(6, 6), nn.Linear(6, 1), nn.Linear(6, 1)])
+    optimizers = [sgd(nn.Sequential(model[0], head), 1e-3) for head in model[1:]]
+    recording, norms = record(model, optimizers), []
+    for turn, task in enumerate([0, 0, 1, 1, 1, 0, 0, 1, 1, 0]):
+        model.zero_grad()
+        model[1 + task](model[0](data(turn))).square().mean().backward()
+        norms.append(model[0].weight.grad.norm().item())
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+        optimizers[task].step()
+    first_turns = [0, 1, 2, 3, 4, 6, 8]
+    assert recording.run.stats("grad", "0.weight")["norm"].to_pylist() == pytest.approx([norms[i] for i in first_turns])
+
+
+@pytest.mark.parametrize(("factor", "alerts"), [(1, []), (30, [("spike", 45)])])
+def test_a_later_stages_loss_is_judged_at_once_and_by_its_own_level(record, factor, alerts):
+    recording = record(model := mlp(), stages := [sgd(model, 1e-4), sgd(model, 1e-4)])
+    for step in range(60):
+        level = 1 if step < 30 else 5 * factor ** (step == 45)
+        model.zero_grad()
+        (model(data(step, 64, 6)).mean() / 10 + level).backward()
+        stages[step >= 30].step()
+    assert [(each.rule, each.step) for each in recording.run.alerts()] == alerts
+
+
+def test_a_loss_that_gains_a_critics_term_for_good_has_not_diverged(record):
+    models = {"maker": mlp(), "critic": mlp(1)}
+    recording = record(models, optimizers := [sgd(each, 1e-5) for each in models.values()])
+    for step in range(170):
+        for level, model, optimizer in zip([1, 4][: 1 + (step >= 30)], models.values(), optimizers, strict=False):
+            optimizer.zero_grad()
+            (model(data(step, 64, 6)).mean() / 10 + level).backward()
+            optimizer.step()
+    assert recording.run.alerts() == []
+
+
+def test_a_later_stages_optimizer_has_lost_no_state_in_a_resume(record):
+    stages = [torch.optim.Adam((model := mlp()).parameters()), torch.optim.Adam(model.parameters())]
+    train(model, stages[0], 10)
+    recording = record(model, stages, step=10)
+    for optimizer in stages:
+        train(model, optimizer, 12, lambda model, step: model(data(step, 64, 6)).square().mean())
     assert recording.run.alerts() == []
 
 
@@ -67,3 +127,23 @@ def test_diagnose_says_that_no_step_has_finished_if_another_optimizer_stepped(re
     train(model, sgd(model))
     assert main(["diagnose", str(recording.run.path)]) == 0
     assert "no finished step" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("every", "step"), [(1, 60), (1, 59), (4, 60)])
+@pytest.mark.parametrize("change", ["none", "harder data", "16-bit checkpoint", "no weights", "nothing loaded"])
+def test_a_resume_is_checked_against_the_attempt_before(record, change, every, step):
+    def loss_of(model, step, shift=0):
+        return (model(inputs := data(step, 256, 6)) - 3 * inputs[:, :3] + shift).square().mean()
+
+    optimizer = torch.optim.Adam((model := mlp()).parameters(), 0.02)
+    with record(model, optimizer, output_dir="run", every=every).mon:
+        train(model, optimizer, 60, loss_of)
+    if change == "16-bit checkpoint":
+        model.bfloat16().float()
+    elif change in ("no weights", "nothing loaded"):
+        model.load_state_dict(mlp().state_dict())
+        optimizer = optimizer if change == "no weights" else torch.optim.Adam(model.parameters(), 0.02)
+    resumed = record(model, optimizer, output_dir="run", every=every, step=step)
+    train(model, optimizer, 4, lambda model, step: loss_of(model, step, 3 * (change == "harder data")))
+    for verdict in (resumed.run.diagnose(), diagnose(resumed.run.replay()).verdict):
+        assert (verdict and verdict.rule) == ("weights_reset" if change in ("no weights", "nothing loaded") else None)

@@ -85,6 +85,22 @@ def test_a_dropped_attack_is_no_part_of_the_loss(record, attacked, is_in_eval_mo
     assert recording.run.alerts() == []
 
 
+@pytest.mark.parametrize(("attack", "real"), [("input", ""), ("eval input", "input"), ("eval input", "eval")])
+def test_an_attack_is_told_by_any_trait_that_the_real_pass_lacks_also_through_two_models(record, attack, real):
+    models = {"trunk": mlp(), "head": nn.Linear(3, 1)}
+    whole = nn.Sequential(*models.values()).train("eval" not in real)
+    recording = record(models, optimizer := sgd(whole, 1e-3))
+
+    def loss_of(traits, step):
+        return whole.train("eval" not in traits)(data(step).requires_grad_("input" in traits)).square().mean()
+
+    losses = train(
+        whole, optimizer, 4, lambda _, at: loss_of(attack, at).backward() or whole.zero_grad() or loss_of(real, at)
+    )
+    assert recording.scalar("overview/loss") == pytest.approx(dict(enumerate(losses)))
+    assert recording.run.alerts() == []
+
+
 @pytest.mark.parametrize("order", [(True, False), (False, True), (True, True)])
 def test_a_pass_in_eval_mode_that_is_applied_is_part_of_the_loss(record, order):
     recording, losses = record(model := mlp(), optimizer := sgd(model)), []
@@ -116,7 +132,9 @@ class SharpnessAware(torch.optim.Optimizer):
         self.base_optimizer.step()
 
 
-@pytest.mark.parametrize("names", [("first_step", "second_step"), ("ascent_step", "descent_step")])
+@pytest.mark.parametrize(
+    "names", [("first_step", "second_step"), ("ascent_step", "descent_step"), ("step_1", "step_2")]
+)
 def test_sam_is_followed_through_its_base(record, names):
     methods = dict(zip(names, (SharpnessAware.climb, SharpnessAware.descend), strict=True))
     recording = record(model := mlp(), optimizer := type("SAM", (SharpnessAware,), methods)(model))

@@ -29,7 +29,8 @@ from monitor.store.windows import read_windows
 MAX_EARLIER_JOBS = 5
 #: Facts about each parameter, which no rule over a job reads, and of which a large job has millions.
 _OF_ONE_RANK = tuple(
-    f"fact/{fact}/" for fact in ("trained", "narrow", "beta2", "eps", "rectifier", "evaluating", "float16")
+    f"fact/{fact}/"
+    for fact in ("trained", "narrow", "beta2", "eps", "optimizer", "replacements", "rectifier", "evaluating", "float16")
 )
 
 

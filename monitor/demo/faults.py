@@ -141,6 +141,13 @@ def high_learning_rate(recipe: Recipe) -> str:
     return LOSS
 
 
+@fault("learning_rate", within=50)
+def finished_schedule(recipe: Recipe) -> str:
+    """The schedule is too short, and leaves the learning rate at 0."""
+    recipe.optimizer.param_groups[0]["lr"] = 0.0
+    return "overview/lr"
+
+
 @fault("vanishing_gradient", workloads=("sigmoid_stack", "tanh_convolutions"), at=0, within=20)
 def vanishing_gradient(recipe: Recipe) -> str:
     """A deep stack has saturating activations and no residual connections."""
@@ -248,6 +255,13 @@ def router_collapse(recipe: Recipe) -> str:
 def lost_optimizer_state(recipe: Recipe) -> str:
     """A resume loads the weights, and not the optimizer."""
     recipe.optimizer = recipe.new_optimizer()
+    return ""
+
+
+@fault("weights_reset", resumes=True)
+def lost_weights(recipe: Recipe) -> str:
+    """A resume loads the optimizer, and not the weights."""
+    recipe.model.load_state_dict(recipe.workload.build().state_dict())
     return ""
 
 

@@ -79,6 +79,7 @@ class ModuleCalls(CallStack[Call]):
         self.thread = get_ident()
         #: Whether an input of the model has asked for its gradient since the last backward pass.
         self.has_input_gradient = False
+        self._first_root: int | None = None
         #: For each measured call since the last backward pass: its module, and the numbers of the nodes that it made.
         self.spans: deque[tuple[str, int, int]] = deque(maxlen=MAX_SPANS)
         self._recorder = recorder
@@ -134,7 +135,7 @@ class ModuleCalls(CallStack[Call]):
         """Starts a micro-batch afresh, and forgets calls that a KeyboardInterrupt left open."""
         self._unwind(self._running.calls, 0)
         self.has_forward = self.has_input_gradient = False
-        self.is_listening = is_listening
+        self.is_listening, self._first_root = is_listening, None
         self._is_following = any(schedule.due for schedule in self._schedules)
         GLOBAL_HOOKS.update()
 
@@ -184,7 +185,10 @@ class ModuleCalls(CallStack[Call]):
             return Call(module, None, None)
         self.thread, (args, keywords) = get_ident(), self.current_arguments()
         inputs = (each for each in (*args, *keywords.values()) if isinstance(each, torch.Tensor))
-        self.has_input_gradient |= any(each.requires_grad for each in inputs)
+        # A second model's input is the first one's output.
+        if self._first_root in (None, id(watched.root)):
+            self._first_root = id(watched.root)
+            self.has_input_gradient |= any(each.requires_grad for each in inputs)
         if not is_training:
             # Evaluation without no_grad, or training in eval mode: only a backward pass can tell.
             return Call(module, watched if self._is_following else None, Rows(self._recorder))

@@ -77,8 +77,8 @@ class Events:
     def __init__(self, recorder: Recorder) -> None:
         #: Modules or parameters were added, replaced or removed. Also sent once at the start.
         self.model_changed: Event[[]] = Event(recorder)
-        #: With an optimizer that has taken parameters over from another, which no longer steps.
-        self.took_over: Event[[Optimizer]] = Event(recorder)
+        #: An optimizer is about to step parameters that have been another's. With their positions.
+        self.took_over: Event[[Optimizer, list[int]]] = Event(recorder)
         #: The step number has moved on, and schedules with it.
         self.step_started: Event[[]] = Event(recorder)
         #: An evaluation or `no_grad` pass has ended.

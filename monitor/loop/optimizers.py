@@ -54,7 +54,7 @@ def _wrapped(optimizer: Any) -> list[Any]:
 def _has_other_steps(optimizer: Any) -> bool:
     """SAM is stepped through two methods of its own, such as `first_step` and `second_step`, and not through `step`."""
     added = set(dir(type(optimizer))).difference(dir(Optimizer))
-    return any(name.endswith("_step") and not name.startswith("_") for name in added)
+    return any("step" in name.split("_") and not name.startswith("_") for name in added)
 
 
 def _is_optimizer(value: Any) -> bool:

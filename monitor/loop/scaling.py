@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from torch import Tensor
@@ -53,14 +53,16 @@ class LossScaling:
         announced.waiting, self.has_stepped = max(announced.waiting - losses, 0), False
         return previous
 
-    def mark_unscaled(self, optimizer: Optimizer) -> None:
-        self._unscaled.add(id(optimizer))
+    def mark_unscaled(self, optimizer: Optimizer, rivals: Iterable[int] = ()) -> None:
+        """`rivals` are the ids of the optimizers that have some of the same gradients."""
+        self._unscaled.update((id(optimizer), *rivals))
 
-    def mark_scaled(self, optimizer: Optimizer | None, is_fixed: bool = True) -> None:
+    def mark_scaled(self, optimizer: Optimizer | None, is_fixed: bool = True, rivals: Iterable[int] = ()) -> None:
         """A pass has reached its parameters. A framework's own optimizer may yet change the factor."""
-        self._unscaled.discard(id(optimizer))
-        if is_fixed:
-            self._factors[id(optimizer)] = self.scale
+        for each in (id(optimizer), *rivals):
+            self._unscaled.discard(each)
+            if is_fixed:
+                self._factors[each] = self.scale
 
     def is_scaled(self, optimizer: Optimizer) -> bool:
         return not (isinstance(scale := self.on_gradients_of(optimizer), float) and scale == 1)

@@ -44,6 +44,7 @@ class _OptimizerCall:
     is_in_closure: bool = False
     #: Further calls of the closure, as in LBFGS, only try out other weights.
     has_gradients: bool = False
+    is_by_scaler: bool = False
 
 
 class StepTracker:
@@ -182,7 +183,7 @@ class StepTracker:
             if isinstance(owner, ManagedOptimizer):
                 target.scaling.mark_scaled(owner, is_fixed=False)
             elif any(map(reached.__getitem__, target.positions_of(owner))):
-                target.scaling.mark_scaled(owner)
+                target.scaling.mark_scaled(owner, rivals=target.rivals_of(owner))
         tensors = [root for root in roots if isinstance(root, Tensor)]
         backward = Backward(tensors, target.scaling.scale, reached, started.started_at, marks, first_nonfinite)
         self._events.backward_ended.emit(backward)
@@ -204,7 +205,7 @@ class StepTracker:
 
     def after_unscale(self, optimizer: Any) -> None:
         for each in members(optimizer):
-            self._target.scaling.mark_unscaled(each)
+            self._target.scaling.mark_unscaled(each, self._target.rivals_of(each))
 
     def before_scaler_step(self, optimizer: Any) -> None:
         ours = set(map(id, members(optimizer))).intersection(map(id, self._target.optimizers.values()))
@@ -290,18 +291,20 @@ class StepTracker:
         return functools.update_wrapper(followed_closure, closure, updated=())
 
     def _start_call(self, optimizer: Optimizer) -> None:
-        self._awaited_by_scaler = set()
+        is_by_scaler, self._awaited_by_scaler = id(optimizer) in self._awaited_by_scaler, set()
         # A failure in following a pass may have hidden its end.
         self._target.is_in_backward &= torch_private.graph_task_id() >= 0
-        idle_steps = self._recorder.step - self._last_stepped_in.get(id(optimizer), self._recorder.first_step)
-        rivals = self._target.rivals_of(optimizer)
-        if id(optimizer) in self._stepped or (idle_steps >= IDLE_STEPS and rivals & self._stepped):
+        rivals, step, first = self._target.rivals_of(optimizer), self._recorder.step, self._recorder.first_step
+        was_idle = step > first and step - self._last_stepped_in.get(id(optimizer), -IDLE_STEPS) >= IDLE_STEPS
+        if id(optimizer) in self._stepped or (was_idle and rivals & self._stepped):
             self._end_step(has_next_begun=True)
-        if rivals and not rivals & self._stepped:
-            self._target.hand_over(optimizer)
         self._last_stepped_in[id(optimizer)] = self._recorder.step
         self._recorder.rejoin()
-        self._call = _OptimizerCall()
+        if rivals and not rivals & self._stepped and (taken := self._target.ownership.hand_over(id(optimizer))):
+            self._events.took_over.emit(optimizer, taken)
+            if was_idle:
+                self._recorder.rows.signal("new_stage")
+        self._call = _OptimizerCall(is_by_scaler=is_by_scaler)
         self._events.optimizer_started.emit(optimizer)
 
     def _finalise_gradients(self, optimizer: Optimizer) -> None:
@@ -310,6 +313,8 @@ class StepTracker:
         # A fused optimizer is told the scale, which no backward pass has shown if a CUDA graph made the gradients.
         scaling, scale = self._target.scaling, getattr(optimizer, "grad_scale", None)
         is_known = scaling.is_scaled(optimizer)
+        if is_known and not (self._call.is_by_scaler or scale is not None or isinstance(optimizer, ManagedOptimizer)):
+            scaling.mark_unscaled(optimizer)  # by hand or not at all: it will apply them as they are
         with scaling.replaced(scale) if isinstance(scale, Tensor) and not is_known else nullcontext():
             self._events.gradients_final.emit(optimizer)
 

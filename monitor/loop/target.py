@@ -5,7 +5,6 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from itertools import chain
 from threading import get_ident
 from typing import Any
 
@@ -21,6 +20,7 @@ from monitor.loop.holdings import Holding
 from monitor.loop.managed import ManagedOptimizer
 from monitor.loop.names import Census, Named
 from monitor.loop.optimizers import steppables
+from monitor.loop.ownership import NOBODY, Holders, Ownership
 from monitor.loop.ranks import has_other_ranks
 from monitor.loop.scaling import LossScaling
 from monitor.loop.selection import Selection, check_globs
@@ -72,15 +72,6 @@ def _present(
     return [key_ids[position] for position in positions], found
 
 
-def _nested(sets: Mapping[int, frozenset[int]]) -> dict[int, frozenset[int]]:
-    """For each key, the others whose set is within its own or around it."""
-    filled = {key: its for key, its in sets.items() if its}
-    return {
-        key: frozenset(other for other, theirs in filled.items() if other != key and (its <= theirs or its >= theirs))
-        for key, its in filled.items()
-    }
-
-
 class Target:
     """Holds optimizers weakly: once they are gone no step can follow, and the models are let go too."""
 
@@ -106,10 +97,7 @@ class Target:
         self.managed = [each for each in optimizers.values() if isinstance(each, ManagedOptimizer)]
         self._census = Census({})
         self._is_counted = False
-        self._owned: dict[int, list[int]] = {}
-        #: By the optimizer's id: all its positions, of which another may own some; and its rivals.
-        self._held: dict[int, frozenset[int]] = {}
-        self._rivals: dict[int, frozenset[int]] = {}
+        self.ownership = Ownership({}, 0)
         self._group_sizes: list[int] = []
         #: The parameters, unless FSDP has a hand in any. Reading them directly takes a third of the time.
         self._plain: list[nn.Parameter] = []
@@ -172,19 +160,11 @@ class Target:
 
     def positions_of(self, optimizer: Optimizer | None) -> list[int]:
         """Where in `holdings` the optimizer's are. For None, those that no optimizer has."""
-        return self._owned.get(id(optimizer), [])
+        return self.ownership.owned.get(id(optimizer), [])
 
-    def rivals_of(self, optimizer: Optimizer) -> frozenset[int]:
-        """The ids of the optimizers that have all of its parameters, or none but those, as a later stage's has."""
-        return self._rivals.get(id(optimizer), frozenset())
-
-    def hand_over(self, optimizer: Optimizer) -> None:
-        """Gives it what it shares with its rivals."""
-        held, rivals = self._held[id(optimizer)], self._rivals[id(optimizer)]
-        if taken := held.intersection(chain.from_iterable(self._owned[each] for each in rivals)):
-            self._owned |= {each: [at for at in self._owned[each] if at not in taken] for each in rivals}
-            self._owned[id(optimizer)] = sorted(taken.union(self._owned[id(optimizer)]))
-            self.events.took_over.emit(optimizer)
+    def rivals_of(self, optimizer: Optimizer | None) -> Holders:
+        """The ids of the optimizers that it shares parameters with, as a later stage's does."""
+        return self.ownership.rivals.get(id(optimizer), NOBODY)
 
     def refresh(self) -> None:
         """Follows a replaced head, an added adapter or a new parameter group."""
@@ -267,13 +247,10 @@ class Target:
         known: dict[int, list[int]] = defaultdict(list)
         for position, holding in enumerate(self.holdings):
             known[id(holding.parameter)].append(position)
-        unowned = dict(known)
-        self._owned, self._held = {}, {}
+        held: dict[int, list[int]] = {}
         for optimizer in self.optimizers.values():
             own: list[Tensor] = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-            positions = [position for parameter in own for position in unowned.pop(id(parameter), ())]
-            self._owned.setdefault(id(optimizer), sorted(positions))
-            self._held[id(optimizer)] = frozenset(at for parameter in own for at in known.get(id(parameter), ()))
+            held[id(optimizer)] = [position for parameter in own for position in known.get(id(parameter), ())]
             if foreign := sum(id(parameter) not in known for parameter in own):
                 self._recorder.notes.say(
                     f"{foreign} of the optimizer's parameters are not in the monitored model and are not recorded. "
@@ -281,6 +258,4 @@ class Target:
                     "Bare parameters can go in an nn.ParameterDict, and any tensor to watch().",
                     topic="foreign parameters",
                 )
-        self._owned[id(None)] = [position for positions in unowned.values() for position in positions]
-        is_any_shared = any(len(held) > len(self._owned[key]) for key, held in self._held.items())
-        self._rivals = _nested(self._held) if is_any_shared else {}
+        self.ownership = Ownership(held, len(self.holdings))

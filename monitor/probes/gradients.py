@@ -12,6 +12,7 @@ from monitor.config import Config
 from monitor.kernels import Value
 from monitor.loop import Backward, Clipping, Target
 from monitor.loop.holdings import Holding
+from monitor.loop.ownership import Holders
 from monitor.recording import Recorder, Rows
 
 
@@ -19,7 +20,8 @@ from monitor.recording import Recorder, Rows
 class _Unclipped:
     """One optimizer's gradients as last measured, waiting for it to step."""
 
-    rows: Rows
+    #: In the parts that another optimizer can take over.
+    parts: dict[Holders, Rows] = field(default_factory=dict)
     #: The parameters that a backward pass has reached. Another's gradient is a leftover.
     reached: dict[int, Holding] = field(default_factory=dict)
     #: None once clipping has begun.
@@ -28,6 +30,10 @@ class _Unclipped:
     is_outdated: bool = False
     #: If no backward pass was seen: the id of the first parameter of the clipping that they were measured for.
     clipped_from: int | None = None
+
+    def add_to(self, rows: Rows) -> None:
+        for part in self.parts.values():
+            rows.extend(part)
 
 
 class GradientProbe:
@@ -67,16 +73,17 @@ class GradientProbe:
         holdings, positions_of = self._target.holdings, self._target.positions_of
         self._owned = {id(owner): {i: holdings[i] for i in positions_of(owner)} for owner in self._owners()}
 
-    def _take_over(self, optimizer: Optimizer) -> None:
+    def _take_over(self, optimizer: Optimizer, positions: list[int]) -> None:
         """This step's gradients have been measured for their former owners."""
         self._find_owned()
-        owned, keys = self._owned[id(optimizer)], self._target.rivals_of(optimizer) | {id(optimizer)}
-        earlier = [self._unclipped.pop(key) for key in list(self._unclipped) if key in keys]
-        if reached := {at: held for each in earlier for at, held in each.reached.items() if at in owned}:
-            pending = self._unclipped[id(optimizer)] = _Unclipped(Rows(self._recorder), dict(sorted(reached.items())))
-            pending.is_outdated = any(each.is_outdated or each.reached.keys() - owned.keys() for each in earlier)
-            for each in earlier:
-                pending.rows.extend(each.rows)
+        for rival in self._target.rivals_of(optimizer) & self._unclipped.keys():
+            theirs = self._unclipped[rival]
+            if reached := {at: theirs.reached.pop(at) for at in positions if at in theirs.reached}:
+                own = self._unclipped.setdefault(id(optimizer), _Unclipped())
+                own.reached = dict(sorted((own.reached | reached).items()))
+                own.parts |= {each: theirs.parts.pop(each) for each in list(theirs.parts) if id(optimizer) in each}
+                own.is_outdated |= theirs.is_outdated
+                own.marks = theirs.marks = None
 
     def _owners(self) -> list[Optimizer | None]:
         return [*self._target.optimizers.values(), None]
@@ -124,22 +131,25 @@ class GradientProbe:
             return
         pending = self._unclipped.get(id(owner))
         if pending is None or pending.clipped_from == id(clipping.parameter):
-            pending = self._unclipped[id(owner)] = _Unclipped(Rows(self._recorder), clipped_from=id(clipping.parameter))
+            pending = self._unclipped[id(owner)] = _Unclipped(clipped_from=id(clipping.parameter))
         self._measure_more(owner, pending, positions)
 
     def _measure_more(self, owner: Optimizer, pending: _Unclipped, positions: list[int]) -> None:
         """Groups may be assigned and clipped one after another."""
         new = [at for at in positions if at not in pending.reached]
-        self._measure(pending.rows, self._grad_ids, new, self._target.scaling.on_gradients_of(owner))
+        self._measure_parts(pending, new, self._target.scaling.on_gradients_of(owner))
         pending.reached |= {at: self._target.holdings[at] for at in new}
 
     def _measure_unclipped(
         self, owner: Optimizer | None, reached: dict[int, Holding], scale: Value, marks: list[Hashable] | None = None
     ) -> None:
-        rows = Rows(self._recorder)
-        self._measure(rows, self._grad_ids, list(reached), scale)
-        marks = marks or [holding.mark() for holding in reached.values()]
-        self._unclipped[id(owner)] = _Unclipped(rows, reached, marks)
+        pending = _Unclipped(reached=reached, marks=marks or [holding.mark() for holding in reached.values()])
+        self._measure_parts(pending, list(reached), scale)
+        self._unclipped[id(owner)] = pending
+
+    def _measure_parts(self, pending: _Unclipped, positions: list[int], scale: Value) -> None:
+        for holders, part in self._target.ownership.by_holders(positions).items():
+            self._measure(pending.parts.setdefault(holders, Rows(self._recorder)), self._grad_ids, part, scale)
 
     def _before_update(self, optimizer: Optimizer) -> None:
         pending = self._unclipped.pop(id(optimizer), None)
@@ -156,14 +166,14 @@ class GradientProbe:
         else:
             if pending.clipped_from is not None:
                 self._measure_more(optimizer, pending, positions)
-            rows.extend(pending.rows)
+            pending.add_to(rows)
         # Always read again: clipping through `.data` leaves no trace in a tensor's version.
         self._measure(rows, self._applied_ids, positions, scale)
 
     def _before_step_ends(self, is_finished: bool) -> None:
         for owner in [id(None)] if is_finished else list(self._unclipped):
             if pending := self._unclipped.pop(owner, None):
-                self._recorder.rows.extend(pending.rows)
+                pending.add_to(self._recorder.rows)
 
     def _measure(self, rows: Rows, key_ids: list[int], positions: list[int], scale: Value) -> None:
         rows.measure_many(*self._target.gradients_at(positions, key_ids), scale)

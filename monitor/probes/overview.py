@@ -19,8 +19,9 @@ class OverviewProbe:
         self._needs_advice = True
         self._steps_without_loss: set[int] = set()
         self._step_of_last_pass: int | None = None
-        #: The number of the open run of side passes, and the gradients' marks after its last.
+        #: The number of the open run of passes with the same traits, and the gradients' marks after its last.
         self._side_run = 0
+        self._side_traits: frozenset[str] = frozenset()
         self._side_marks: Sequence[Hashable] = ()
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
@@ -31,6 +32,7 @@ class OverviewProbe:
         target.events.backward_started.subscribe(self._drop_cleared_passes)
         target.events.backward_ended.subscribe(self._add_loss)
         target.events.optimizer_started.subscribe(self._end_side_run)
+        target.events.took_over.subscribe(self._follow_take_over)
         target.events.optimizer_started.subscribe(self._set_rates)
         target.events.optimizer_ended.subscribe(self._set_outcome)
 
@@ -38,17 +40,18 @@ class OverviewProbe:
         self._roots = [each.item for each in self._target.named_modules() if each.item is each.root]
         self._end_side_run()
 
-    def _is_side_pass(self) -> bool:
-        """One in eval mode or for the gradient of an input may be an attack or a saliency map, and train nothing."""
-        is_side = self._target.calls.has_input_gradient or not any(root.training for root in self._roots)
-        # A framework's own optimizer takes the gradients away, which would look like clearing.
-        return is_side and not self._target.managed
+    def _find_traits(self) -> frozenset[str]:
+        """What may mark the pass as an attack or a saliency map, which trains nothing."""
+        if self._target.managed:
+            return frozenset()  # a framework's own optimizer takes the gradients away, which would look like clearing
+        is_in_eval = not any(root.training for root in self._roots)
+        return frozenset(["eval"] * is_in_eval + ["input"] * self._target.calls.has_input_gradient)
 
     def _drop_cleared_passes(self) -> None:
-        if not self._side_marks or self._is_side_pass():
+        if not self._side_marks or (traits := self._find_traits()) == self._side_traits:
             return
         pairs = zip(self._side_marks, self._target.gradient_marks(), strict=True)
-        if all(then is None or now != then for then, now in pairs):
+        if self._side_traits - traits and all(then is None or now != then for then, now in pairs):
             self._recorder.rows.set(f"{LOSS_PART}{self._side_run}", 0.0)
             self._recorder.rows.signal("dropped_side_passes")
         self._end_side_run()
@@ -58,8 +61,8 @@ class OverviewProbe:
 
     def _add_loss(self, backward: Backward) -> None:
         tag = "overview/loss"
-        if self._is_side_pass():
-            tag, self._side_marks = f"{LOSS_PART}{self._side_run}", backward.marks
+        if traits := self._find_traits():
+            tag, self._side_marks, self._side_traits = f"{LOSS_PART}{self._side_run}", backward.marks, traits
         for root in backward.roots:
             if root.numel() == 1:
                 self._recorder.rows.add(tag, root, backward.scale)
@@ -70,6 +73,10 @@ class OverviewProbe:
         # Of a pipeline's stages, only the last has the loss.
         self._needs_advice = self._needs_advice and not self._target.has_other_ranks()
         self._recorder.rows.set("overview/loss_scale", backward.scale)
+
+    def _follow_take_over(self, optimizer: Optimizer, positions: list[int]) -> None:
+        if id(self._target.optimizers.get(self._first_label)) in self._target.rivals_of(optimizer):
+            self._first_label = self._labels[id(optimizer)]
 
     def _set_rates(self, optimizer: Optimizer) -> None:
         """`overview/lr` is the first group's. With several groups, each also has a tag of its own."""

@@ -24,6 +24,8 @@ from monitor.recording.signals import SIGNAL
 MAX_NAMES = 1000
 #: An optimizer's own count of steps that says it has only just begun, and the steps after which that is a loss.
 FRESH_STEPS, USED_STEPS = 1, 5
+#: After a resume, each optimizer that was in use steps within so many steps.
+RESUMING_STEPS = 10
 #: An optimizer that has had gradients for so many steps, and has never stepped, may have been forgotten.
 WAITING_STEPS = 50
 
@@ -64,9 +66,9 @@ class SetupProbe:
             self._recorder.state("trained", name, False)
         self._count_as_replaced(name for name, identity in now.items() if before.get(name, identity) != identity)
 
-    def _after_take_over(self, optimizer: Optimizer) -> None:
+    def _after_take_over(self, optimizer: Optimizer, positions: list[int]) -> None:
         self._setup, named = None, self._target.named_parameters()
-        self._count_as_replaced(named[position].name for position in self._target.positions_of(optimizer))
+        self._count_as_replaced(named[position].name for position in positions)
 
     def _count_as_replaced(self, names: Iterable[str]) -> None:
         for name in names:
@@ -117,12 +119,14 @@ class SetupProbe:
             self._stated_at = self._recorder.step
             self._state_facts()
         count = _count_of(optimizer, self._recorder.kernels)
-        is_used = self._recorder.first_step >= USED_STEPS or self._counts.get(id(optimizer), 0) >= USED_STEPS
+        # One that starts later is a later stage's, and rightly new.
+        resumed_at = self._recorder.first_step * (self._recorder.step < self._recorder.first_step + RESUMING_STEPS)
+        is_used = resumed_at >= USED_STEPS or self._counts.get(id(optimizer), 0) >= USED_STEPS
         if _state_of(optimizer):
             is_new = self._counts.get(id(optimizer), USED_STEPS) >= USED_STEPS
             self._was_fresh = is_used and is_new and isinstance(count, float) and count <= FRESH_STEPS
         else:
-            self._was_fresh = self._recorder.first_step > 0 or id(optimizer) in self._counts
+            self._was_fresh = resumed_at > 0 or id(optimizer) in self._counts
 
     def _after_update(self, optimizer: Optimizer, skipped: Value) -> None:
         # Plain SGD never has any.

@@ -29,7 +29,7 @@ class StateProbe:
         self._target, self._recorder = target, recorder
         self._schedule = recorder.schedule(self._options, "state")
         target.events.model_changed.subscribe(self._name_parameters)
-        target.events.took_over.subscribe(lambda optimizer: self._name_parameters())
+        target.events.took_over.subscribe(lambda *_: self._name_parameters())
         target.events.step_ending.subscribe(self._measure)
 
     def _name_parameters(self) -> None:

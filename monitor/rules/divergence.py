@@ -14,6 +14,7 @@ from monitor.alerts import Phase
 from monitor.rules import base
 from monitor.rules.base import LOSS, NUMERICAL_FAULTS, Factor, Finding, Rule, Steps, figure, rule
 from monitor.rules.losses import LossHistory, noise_of
+from monitor.rules.mishaps import Mishaps
 from monitor.rules.step import Step
 
 #: An update of this share of the weights is large whatever came before, and one below the second never is.
@@ -60,6 +61,10 @@ class Divergence(Rule):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
+        self._mishaps = Mishaps()
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
         self._losses = LossHistory()
         self._updates: deque[float] = deque(maxlen=20)
         self._rate = math.nan
@@ -75,6 +80,9 @@ class Divergence(Rule):
         self._levels: deque[float] = deque(maxlen=200)
 
     def check(self, step: Step) -> Iterator[Finding]:
+        self._mishaps.observe(step)
+        if step.has_new_loss:
+            self._start_afresh()
         if (loss := step.comparable_loss) is None:
             return
         if self._levels and (self._rise or not loss <= 1.2 * min(self._levels)):
@@ -175,9 +183,8 @@ class Divergence(Rule):
             climb = f"the learning rate climbed from {figure(known)} to {figure(rate)} by step {step.number}"
             self._blows.append(_Blow(step.number, climb, is_leap, ratio >= HUGE_UPDATE, True))
         elif is_leap or ratio >= LARGE_UPDATE:
-            self._blows.append(
-                _Blow(step.number, f"{size}, at a learning rate of {figure(rate)}", is_leap, ratio >= HUGE_UPDATE)
-            )
+            size += f", at a learning rate of {figure(rate)}" * math.isfinite(rate)
+            self._blows.append(_Blow(step.number, size, is_leap, ratio >= HUGE_UPDATE))
         if ratio > 0 and math.isfinite(ratio):
             self._updates.append(ratio)
         self._rate = rate
@@ -195,11 +202,13 @@ class Divergence(Rule):
         worst = max(self._rise, key=lambda loss: math.inf if math.isnan(loss) else loss)
         since = self._since if self._blow is None else self._blow.step
         message = f"the loss has diverged, from about {figure(min(self._levels))} to {figure(worst)}"
-        message += "." if self._blow is None else f", after {self._blow.in_words}."
+        mishap = self._mishaps.latest
+        mishap = mishap if mishap and mishap.step >= since - DELAY_STEPS else None
+        message += f", after {cause.in_words}." if (cause := mishap or self._blow) else "."
         if grown := _grew_first(step, since):
             message += f" The first to grow: {', '.join(grown)}."
         evidence = [f"the loss from step {self._since} on: {', '.join(map(figure, self._rise))}"]
-        return Finding(message, "scalar", LOSS, since, Phase.UPDATE, evidence=evidence)
+        return Finding(message, "scalar", LOSS, since, Phase.UPDATE, evidence=evidence, advice=mishap and mishap.advice)
 
 
 def _grew_first(step: Step, since: int) -> list[str]:

@@ -42,8 +42,8 @@ _UNSEEN = (
 )
 _IN_UPDATE = "Check the optimizer's eps and learning rate. In float16, eps=1e-8 is 0; keep the weights in float32."
 _IN_STATISTICS = (
-    "Skipping a batch does not undo its forward pass. Restore the buffers from a checkpoint, or call "
-    "reset_running_stats() and run some batches in training mode. Then check batches before the model sees them."
+    "Restore the buffers from a checkpoint, or call reset_running_stats() and run some batches in training mode. "
+    "They come from an overflow, or from a bad batch: skipping its update does not undo its forward pass."
 )
 
 
@@ -205,6 +205,7 @@ class Nonfinite(Rule):
         super().__init__(options)
         self._origins = Origins()
         self._ongoing: Finding | None = None
+        self._in_running: Finding | None = None
 
     def check(self, step: Step) -> Iterator[Finding]:
         moments, loss = step.frame.moments, step.scalars.get(LOSS, 0.0)
@@ -215,10 +216,10 @@ class Nonfinite(Rule):
         if bad_rows and not is_harmed:
             is_harmed = bool(_is_bad(step.rows("activation_grad", "grad_local", "state")).any())
         if not is_harmed:
-            yield from (in_statistics := list(self._in_statistics(step)))
+            yield from self._in_statistics(step)
             if len(moments):
                 self._ongoing = None
-                self._origins.learn(step, bad_rows > 0 and not in_statistics)
+                self._origins.learn(step, bad_rows > 0 and self._in_running is None)
             return
         finding = self._ongoing or self._origin(step, loss)
         if finding is not None:
@@ -227,7 +228,14 @@ class Nonfinite(Rule):
             yield replace(finding, findings=max(bad_rows, 1))
 
     def _in_statistics(self, step: Step) -> Iterator[Finding]:
-        for name, count in step.named_signals("nonfinite_running").items():
+        """Only once it has lasted, as DDP overwrites each rank's buffers with rank 0's."""
+        if not (found := step.named_signals("nonfinite_running")):
+            # A stored run may have no rows in a measured step, but it has their norm.
+            self._in_running = None if "overview/weight_norm" in step.scalars else self._in_running
+        elif self._in_running is not None:
+            yield replace(self._in_running, last_step=step.number)
+        else:
+            ((name, count),) = found.items()
             others = f", as {'does' if count == 2 else 'do'} {count - 1:,.0f} more" * (count > 1)
             message = (
                 f"the running statistic {name} holds NaN or Inf{others}. Training does not use it, but evaluation "
@@ -235,7 +243,9 @@ class Nonfinite(Rule):
             )
             origin = self._origins.in_forward(step) if step.rows(*FORWARD_KINDS).moments.nans.any() else None
             evidence = [] if origin is None else [f"in this step, {origin.message.rstrip('.')}"]
-            yield Finding(message, "running", name, phase=Phase.AFTER, evidence=evidence, advice=_IN_STATISTICS)
+            self._in_running = Finding(
+                message, "running", name, evidence=evidence, advice=_IN_STATISTICS, step=step.number
+            )
 
     def _origin(self, step: Step, loss: float) -> Finding | None:
         is_loss_finite = math.isfinite(loss)

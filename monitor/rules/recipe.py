@@ -1,4 +1,4 @@
-"""Mistakes in a training loop. Each rests on an exact signal from a probe, so none needs tuning."""
+"""Mistakes in a training loop. They rest on signals that say what happened, so none has options to tune."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from monitor.alerts import Phase, Severity
-from monitor.rules.base import NUMERICAL_FAULTS, Finding, Options, Rule, and_others, figure, listed, rule
+from monitor.rules.base import LOSS, NUMERICAL_FAULTS, Finding, Options, Rule, and_others, figure, listed, rule
 from monitor.rules.step import Step
 
 #: What follows from a mistake that only some ranks make.
@@ -79,7 +79,8 @@ class DiscardedGradient(Rule):
 
     def check(self, step: Step) -> Iterator[Finding]:
         scalars = step.scalars
-        passes = 0 if "went_on" in step.signals else step.signals.get("discarded_passes", 0)
+        is_excused = "went_on" in step.signals or "dropped_side_passes" in step.signals
+        passes = 0 if is_excused else step.signals.get("discarded_passes", 0)
         # A dummy pass before training makes the allocator take its memory.
         may_be_meant, self._is_first_step = self._is_first_step or "started_over" in step.signals, False
         self._steps_in_a_row = self._steps_in_a_row + 1 if passes else 0
@@ -152,3 +153,34 @@ class OptimizerReset(Rule):
                 f"the optimizer ({names[0]}) has lost its state: it began this step as if training had just begun."
             )
             yield Finding(message, phase=Phase.SETUP)
+
+
+@rule
+class WeightsReset(Rule):
+    advice = (
+        "Load the model's state_dict before the first step, with strict=True, so that a prefix such as `module.` "
+        "cannot skip it in silence. Check that the checkpoint is that of the step given to monitor()."
+    )
+    explains = NUMERICAL_FAULTS | {"optimizer_reset"}
+    precedence = 0
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._earlier: dict[str, float] | None = None
+
+    def check(self, step: Step) -> Iterator[Finding]:
+        if self._earlier is None:
+            self._earlier = step.named_signals("earlier")
+        if not self._earlier or (norm := step.scalars.get("overview/weight_norm")) is None:
+            return
+        earlier, self._earlier = self._earlier, {}
+        loss = step.scalars.get(LOSS, math.nan)
+        # A cast, or a schedule-free optimizer's way of saving, changes the norm a little.
+        explained = max(3 * earlier["pace"] * (step.number - earlier["step"]), 1e-3 * norm)
+        if loss > earlier["loss"] + abs(earlier["loss"]) / 10 and abs(norm - earlier["weight_norm"]) > explained:
+            yield Finding(
+                f"the weights are not those that step {earlier['step']:.0f} left: in the resume their norm went from "
+                f"{figure(earlier['weight_norm'])} to {figure(norm)}, and the loss from at most "
+                f"{figure(earlier['loss'])} to {figure(loss)}.",
+                phase=Phase.SETUP,
+            )

@@ -107,7 +107,7 @@ class ReplicaDrift(Rule):
         where = f"between {ranks_in_words(ranks.tolist())}"
         if len(odd) < np.count_nonzero(~np.isnan(sums[row])):
             where = f"on {ranks_in_words(ranks[odd].tolist())} from the other replicas"
-        message = f"replicas have drifted apart: {what} differs {where}."
+        message = f"replicas have drifted apart: {what} {'differ' if len(names) > 1 else 'differs'} {where}."
         evidence = ["the checksums of the weights differ going into this step's update", *listed("differing", names)]
         name = names[0] if names else ""
         return Finding(message, "weight", name, None, Phase.SETUP, evidence=evidence, ranks=ranks[odd].tolist())

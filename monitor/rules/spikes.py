@@ -15,6 +15,7 @@ from monitor.records import owner_of
 from monitor.rules import base
 from monitor.rules.base import LOSS, NUMERICAL_FAULTS, Factor, Finding, Rule, figure, rule
 from monitor.rules.losses import LossHistory
+from monitor.rules.mishaps import Mishaps
 from monitor.rules.origins import FORWARD_KINDS, PHASES, WHAT, is_models_input, maker_in_backward
 from monitor.rules.step import USUAL_STEPS, Mask, Memory, Rows, Step, lined_up
 from monitor.stats import Column
@@ -86,6 +87,7 @@ class Spike(Rule):
         self._rms, self._peak, self._seen = _Highs(), _Highs(), Memory()
         self._has_returned = Memory()
         self._attacked_at = -math.inf
+        self._mishaps = Mishaps()
         self._batch_sizes: deque[float] = deque(maxlen=9)
         self._passes: deque[float] = deque(maxlen=9)
         #: The ids and rms of the rows of this step, and of those before it.
@@ -94,12 +96,18 @@ class Spike(Rule):
     def check(self, step: Step) -> Iterator[Finding]:
         if step.signals.get("only_evaluated"):
             return
+        self._mishaps.observe(step)
+        if step.has_new_loss:
+            self._losses = LossHistory()
         loss = math.nan if step.comparable_loss is None else step.comparable_loss
         weight = self._weight_of_examples(step)
         allowance = weight * (passes := self._share_of_usual_passes(step))
         has_jumped = math.isfinite(loss) and self._losses.is_jump(loss / allowance, self.options.deviations)
         jumps = self._jumps(step, weight) if self._has_usual_rows(step, passes) else None
         if (has_jumped or jumps) and (finding := self._origin(step, loss, has_jumped, jumps)):
+            if (mishap := self._mishaps.latest) and mishap.step == step.number:
+                message = f"{finding.message.rstrip('.')}, after {mishap.in_words}."
+                finding = replace(finding, message=message, advice=mishap.advice)
             yield finding
         if math.isfinite(loss):
             self._losses.add(loss)

@@ -233,6 +233,8 @@ class Step:
         is_usual = past.has_usual_passes(frame) & past.has_usual_head(layout.head, frame.step)
         #: None if the loss has other terms than usual: as in a GAN's other turn, another task's, or after a skip.
         self.comparable_loss = frame.scalars.get("overview/loss") if is_usual else None
+        #: Whether another kind of loss has just become the usual one, so that earlier ones are no guide.
+        self.has_new_loss = past.take_change() or "new_stage" in frame.signals
         self._layout = layout
         self._rows: dict[tuple[tuple[str, ...], str], Rows] = {}
 
@@ -279,9 +281,11 @@ class _Usual:
     def __init__(self) -> None:
         self._value: object = None
         self._seen_at = -USUAL_STEPS - 1
+        self.has_changed = False
 
     def has(self, value: object, step: int) -> bool:
         if value == self._value or step > self._seen_at + USUAL_STEPS:
+            self.has_changed = self._value not in (None, value)
             self._value, self._seen_at = value, step
         return value == self._value
 
@@ -291,17 +295,27 @@ class Past:
 
     def __init__(self) -> None:
         self._subjects, self._of_keys = Subjects(), Memory(-1)
-        self._passes, self._heads = _Usual(), _Usual()
-        self._other_head_at = -USUAL_STEPS - 1
+        self._forget_the_usual()
         self._layouts: dict[bool, _Layout] = {}
         self._activations: deque[tuple[int, Indices, Column]] = deque(maxlen=HISTORY_STEPS)
 
     def begin(self, frame: Frame) -> Step:
         self._subjects.learn(frame.signals)
+        if "new_stage" in frame.signals:
+            self._forget_the_usual()
         layout = self._layouts.get(has_rows := bool(len(frame.key_ids)))
         if layout is None or not np.array_equal(layout.key_ids, frame.key_ids):
             layout = self._layouts[has_rows] = _Layout(frame, self._subjects, self._of_keys)
         return Step(frame, layout, self)
+
+    def _forget_the_usual(self) -> None:
+        self._passes, self._heads = _Usual(), _Usual()
+        self._other_head_at = -USUAL_STEPS - 1
+
+    def take_change(self) -> bool:
+        has_changed = self._passes.has_changed or self._heads.has_changed
+        self._passes.has_changed = self._heads.has_changed = False
+        return has_changed
 
     def has_usual_passes(self, frame: Frame) -> bool:
         """The loss of a batch that the script has skipped adds to the next one's."""

@@ -1,0 +1,55 @@
+"""What may have gone wrong with an update, other than its size. None is a fault unless the loss then rises."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from monitor.rules.base import figure
+from monitor.rules.step import Step
+
+#: Of the weights' norm. Clipping, pruning and averaging of weights change it by less, or change the loss little.
+OVERWRITTEN = 0.05
+
+
+class Mishap(NamedTuple):
+    step: int
+    in_words: str
+    advice: str
+
+
+class Mishaps:
+    def __init__(self) -> None:
+        self.latest: Mishap | None = None
+        self._weighed_at, self._norm = 0, math.nan
+
+    def observe(self, step: Step) -> None:
+        self.latest = self._overwritten(step) or _still_scaled(step) or self.latest
+
+    def _overwritten(self, step: Step) -> Mishap | None:
+        norm, ratio = step.scalars.get("overview/weight_norm"), step.scalars.get("overview/update_ratio")
+        if norm is None or ratio is None:
+            return None
+        before, steps = self._norm, step.number - self._weighed_at
+        self._weighed_at, self._norm = step.number, norm
+        # An update cannot change the norm by more than its own. Those of unmeasured steps are unknown.
+        if steps != 1 or not abs(norm - before) > max(OVERWRITTEN * before, 2 * ratio * norm):
+            return None
+        return Mishap(
+            step.number,
+            f"something other than the optimizer changed the weights' norm from {figure(before)} to {figure(norm)} "
+            f"between steps {step.number - 1} and {step.number}",
+            "Look for code that writes to the weights: an EMA copy that is swapped in and not back, a checkpoint "
+            "that is loaded, or a reset.",
+        )
+
+
+def _still_scaled(step: Step) -> Mishap | None:
+    scale, norm = step.scalars.get("overview/loss_scale", 1), step.scalars.get("overview/grad_norm", 0)
+    if not (scale > 2 and norm > 0 and step.scalars.get("overview/grad_norm_applied", 0) > scale * norm / 2):
+        return None
+    return Mishap(
+        step.number,
+        f"the optimizer got gradients that were still multiplied by the loss scale of {figure(scale)}",
+        "Call scaler.step(optimizer) and scaler.update() in place of optimizer.step().",
+    )

@@ -1,0 +1,69 @@
+"""Learning rates that teach nothing, and what a divergence is put down to."""
+
+import pytest
+import torch
+
+from tests.harness import data, mlp, sgd, train
+
+SCHEDULES = {
+    "too short": (lambda step: max(1 - step / 10, 0), [(59, 10)]),
+    "never stepped past its warm-up's start": (lambda step: 0, [(49, 0)]),
+    "runs past its end": (lambda step: 1 - step / 60, [(61, 61)]),
+    "ends below zero by rounding": (lambda step: max(1 - step / 60, -1e-16), []),
+    "rests now and then": (lambda step: float(step % 40 == 0), []),
+    "climbs on purpose": (lambda step: -1, []),
+}
+
+
+def loss_of(model, step):
+    return (model(inputs := data(step, 256, 6)) - 3 * inputs[:, :3]).square().mean()
+
+
+@pytest.mark.parametrize(("schedule", "alerts"), SCHEDULES.values(), ids=SCHEDULES)
+def test_a_rate_of_zero_or_less(record, schedule, alerts):
+    recording = record(model := mlp(), optimizer := sgd(model, 1e-4))
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
+    optimizer.register_step_post_hook(lambda *_: scheduler.step())
+    train(model, optimizer, 70, loss_of)
+    assert [(each.rule, each.step, each.since) for each in recording.run.alerts()] == [
+        ("learning_rate", *each) for each in alerts
+    ]
+
+
+@pytest.mark.parametrize("preset", ["default", "light"])
+def test_an_optimizer_that_finds_its_own_rate_may_say_zero(record, preset):
+    class Automatic(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.sub_(0.01 * parameter.grad)
+
+    recording = record(model := mlp(), optimizer := Automatic(model.parameters(), 0), preset=preset)
+    train(model, optimizer, 60, loss_of)
+    assert recording.run.alerts() == []
+
+
+def test_a_divergence_after_the_weights_were_overwritten_says_so(record):
+    recording = record(model := mlp(), optimizer := sgd(model))
+    train(model, optimizer, 60, loss_of)
+    model.load_state_dict({name: each * 3 for name, each in model.state_dict().items()})
+    optimizer.param_groups[0]["lr"] = 1e-3
+    train(model, optimizer, 20, loss_of)
+    alerts = recording.run.alerts()
+    assert [each.rule for each in alerts] == ["spike", "divergence"]
+    assert all("other than the optimizer" in each.message and "EMA" in each.advice for each in alerts)
+
+
+@pytest.mark.parametrize("is_unscaled_by_hand", [True, False])
+def test_a_step_without_the_scaler_applies_the_gradients_as_they_are(record, is_unscaled_by_hand):
+    recording = record(model := mlp(), optimizer := sgd(model, 0.01))
+    scaler, applied = torch.amp.GradScaler("cpu", 256.0), {}
+    for step in range(12):
+        optimizer.zero_grad()
+        scaler.scale(loss_of(model, step)).backward()
+        gradients = [each.grad.div_(256 if is_unscaled_by_hand else 1).flatten() for each in model.parameters()]
+        applied[step] = torch.cat(gradients).double().norm().item()
+        optimizer.step()
+    assert recording.scalar("overview/grad_norm_applied") == pytest.approx(applied)
+    verdict = recording.run.diagnose()
+    assert verdict is None if is_unscaled_by_hand else "scaler.step" in verdict.advice
