@@ -5,6 +5,8 @@ from __future__ import annotations
 import difflib
 import json
 import logging
+import math
+import time
 from collections import deque
 from collections.abc import Hashable, Iterable
 from itertools import pairwise
@@ -62,7 +64,7 @@ class Notes:
         self.strict = strict
         self.is_muted = self.has_failed = False
         self._topics: set[Hashable] = set()
-        self._unstored: deque[str] = deque()
+        self._unstored: deque[tuple[float, str]] = deque()
 
     def say(self, message: str, topic: Hashable = None) -> None:
         """`topic` tells repeats apart where the message holds changing details."""
@@ -73,12 +75,12 @@ class Notes:
         if len(self._topics) == MAX_NOTES:
             message = f"{MAX_NOTES} notes have been given. Further ones are left out."
         message = printable(message)
-        self._unstored.append(message)
+        self.keep(message)
         logger.warning("trainermon: %s", message)
 
     def keep(self, message: str) -> None:
         """For the stored run alone."""
-        self._unstored.append(message)
+        self._unstored.append((time.time(), message))
 
     def failure(self, part: str, error: Exception) -> None:
         """Reports the first failure of a part of the monitor. Under `strict`, raises it."""
@@ -93,5 +95,9 @@ class Notes:
             topic=("failure", part),
         )
 
-    def take_unstored(self) -> tuple[str, ...]:
-        return tuple(self._unstored.popleft() for _ in range(len(self._unstored)))
+    def take_unstored(self, until: float = math.inf) -> tuple[str, ...]:
+        """`until` is the wall time of a step's end. The writer lags, and later notes belong to later steps."""
+        taken = []
+        while self._unstored and self._unstored[0][0] <= until:
+            taken.append(self._unstored.popleft()[1])
+        return tuple(taken)

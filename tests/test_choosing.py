@@ -94,6 +94,18 @@ def test_a_choice_that_records_less_than_it_seems_to_is_said_once(record, said, 
     assert message in said()[0]
 
 
+def test_a_note_is_stored_with_the_step_in_which_it_was_said(record):
+    model = torch.nn.Linear(2, 2)
+    recording = record(model, optimizer := torch.optim.SGD(model.parameters(), lr=0.1))
+    for step in range(40):  # quick steps, which the writer takes ten at a time
+        model(torch.ones(2)).sum().backward()
+        if step % 13 == 0:
+            recording.mon.watch(f"text{step}", "not a tensor")
+        optimizer.step()
+        optimizer.zero_grad()
+    assert recording.run.notes()["step"].to_pylist() == [0, 13, 26, 39]
+
+
 def test_notes_are_kept_with_the_run(record, said):
     recording = run_gpt(record, targets=["head", "<b>\x1b[2J"])
     (note,) = recording.run.notes()["message"].to_pylist()

@@ -84,7 +84,8 @@ class Outlets:
         for held in self._thinning.release_alerted(frame.step):
             self._pass_on(held)
         frame = frame.with_rows(frame.key_table.is_listed(frame.key_ids))
-        self._pass_on(replace(self._thinning.thin(frame), notes=self._notes.take_unstored(), alerts=alerts))
+        notes = self._notes.take_unstored(until=frame.wall_time)
+        self._pass_on(replace(self._thinning.thin(frame), notes=notes, alerts=alerts))
 
     def note_gap(self, gap: Gap) -> None:
         self._tell_sinks("note_gap", gap)
@@ -93,14 +94,14 @@ class Outlets:
         for frame in self._thinning.release():
             self._pass_on(frame)
 
-    def flush(self, is_asked_for: bool = False) -> None:
+    def flush(self, is_asked_for: bool = False, has_backlog: bool = False) -> None:
         self._heed_alerts_elsewhere()
         updated: tuple[Alert, ...] = ()
         if self._judge is not None and (is_asked_for or time.monotonic() >= self._update_alerts_at):
             updated = tuple(self._judge.take_changed())
             # A fault that lasts for a month must not add a line every second.
             self._update_alerts_at = time.monotonic() + ALERT_UPDATE_SECONDS * bool(updated)
-        if self._last is not None and ((notes := self._notes.take_unstored()) or updated):
+        if self._last is not None and ((notes := () if has_backlog else self._notes.take_unstored()) or updated):
             self._pass_on(replace(self._last, notes=notes, updated_alerts=updated))
         self._tell_sinks("flush")
 

@@ -220,7 +220,7 @@ class Writer:
 
     def _flush_sinks(self) -> None:
         self._report_gaps()
-        self._outlets.flush()
+        self._outlets.flush(has_backlog=self._newest is not None)
         self._flush_at = time.monotonic() + FLUSH_SECONDS
 
     def _take(self, pending: PendingStep) -> None:
