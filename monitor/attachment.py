@@ -127,6 +127,10 @@ class Attachment:
             guarded(self._steps, self._steps.finish)
 
     @property
+    def has_stepped(self) -> bool:
+        return self._steps.has_stepped
+
+    @property
     def next_step(self) -> int:
         return self.recorder.step + self._steps.is_partly_stepped
 

@@ -7,7 +7,7 @@ import gc
 import os
 import weakref
 from collections import Counter
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterable, Set
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -28,6 +28,8 @@ from monitor.notes import Notes, logger, printable
 from monitor.patching import wrapped
 from monitor.trainer import TrainerMon
 
+_ById = weakref.WeakValueDictionary[int, Any]
+
 
 class Discovery:
     """Looks at the first training pass after an optimizer is made. By then the script has wrapped its model."""
@@ -37,10 +39,15 @@ class Discovery:
         self._make_monitor = make_monitor
         self._mon: TrainerMon | None = None
         #: By id: every optimizer that has been monitored, and those that are now. A new one may get a freed one's id.
-        self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._known = _ById()
         self._monitored: set[int] = set()
-        #: Those that a later trial may succeed: they have stepped, and have never come back after being let go.
-        self._spent: dict[int, bool] = {}
+        #: A later trial may succeed one that has stepped, unless it has once come back after being let go.
+        self._stepped = _ById()
+        self._returned = _ById()
+        self._has_new_optimizer = False
+        #: By id: the models that are monitored, and those that were, and whose optimizers may yet go on.
+        self._models = _ById()
+        self._let_go = _ById()
         self._notes, self._pid = Notes(), os.getpid()
         self._has_own_monitor = False
 
@@ -51,8 +58,16 @@ class Discovery:
         atexit.register(self._say_if_nothing_was_found)
 
     def enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if not torch.is_grad_enabled() or not any(each.requires_grad for each in module.parameters()):
+        is_back = id(module) in self._let_go and module.training
+        if not (is_back or self._has_new_optimizer) or not torch.is_grad_enabled():
             return
+        if not any(each.requires_grad for each in module.parameters()):
+            return
+        if is_back:
+            del self._let_go[id(module)]
+            for optimizer in list(self._known.values()):
+                if id(optimizer) not in self._monitored and _models_of([optimizer], [module], module):
+                    self._take_back(optimizer)
         others = GLOBAL_HOOKS.listeners
         self._attach(module)
         # This call's hooks are already running.
@@ -77,22 +92,29 @@ class Discovery:
 
     @torch_private.never_compiled
     def _note_step(self, optimizer: Optimizer) -> None:
-        key = id(optimizer)
-        is_back = key not in self._monitored and self._known.pop(key, None) is not None
-        if self.is_listening or is_back:
+        if id(optimizer) in self._known and id(optimizer) not in self._monitored:
+            self._take_back(optimizer)
+        if self._has_new_optimizer:
             self._attach(None)
-        self._spent[key] = self._spent.get(key, True) and not is_back
+        self._stepped[id(optimizer)] = optimizer
 
-    def _listen(self, is_listening: bool) -> None:
-        self.is_listening = is_listening
+    def _take_back(self, optimizer: Optimizer) -> None:
+        del self._known[id(optimizer)]
+        self._has_new_optimizer = True
+        self._returned[id(optimizer)] = optimizer
+
+    def _listen(self, has_new_optimizer: bool) -> None:
+        self._has_new_optimizer = has_new_optimizer
+        self.is_listening = has_new_optimizer or bool(self._let_go)
         GLOBAL_HOOKS.update()
 
     @torch_private.never_compiled
     def _attach(self, called: nn.Module | None) -> None:
         self._listen(False)
-        self._spent = {key: is_spent for key, is_spent in self._spent.items() if key in self._known}
-        spent = {key for key, is_spent in self._spent.items() if is_spent}
-        self.attach_to(partial(find_training, called, set(self._known), set(self._known) - self._monitored, spent))
+        known = set(self._known)
+        spent = known.intersection(self._stepped).difference(self._returned)
+        self.attach_to(partial(find_training, called, known, known - self._monitored, spent))
+        self._listen(False)
 
     def attach_to(self, find: Callable[[], tuple[dict[str, Any], list[Any]]]) -> None:
         """`find` gives the models and optimizers, of any framework."""
@@ -108,16 +130,21 @@ class Discovery:
                 return
             self._known.update({id(each): each for each in optimizers})
             self._monitored = set(map(id, optimizers))
+            self._note_models(models.values())
             self._mon = mon = self._mon or self._make_monitor()
-            mon._make_way()
-            if mon.step:  # this optimizer is meant to be new, and so may its model be
+            if step := mon._make_way():  # this optimizer is meant to be new, and so may its model be
                 muted = {name: {"enabled": False} for name in ("optimizer_reset", "weights_reset")}
                 rules = mon.config.alerts.rules | muted
                 mon.config = load_config(mon.config, alerts=mon.config.alerts.model_copy(update={"rules": rules}))
-            mon.monitor(models if len(models) > 1 else [*models.values()], optimizers, step=mon.step)
+            mon.monitor(models if len(models) > 1 else [*models.values()], optimizers, step=step)
             logger.warning("trainermon: %s", printable(f"recording {', '.join(models)} to {mon.output_dir}"))
         except Exception as error:
             self._notes.failure("finding the model and optimizer", error)
+
+    def _note_models(self, models: Iterable[Any]) -> None:
+        earlier = self._let_go | self._models if len(self._known) > len(self._monitored) else {}
+        self._models = _ById({id(each): each for each in models})
+        self._let_go = _ById({at: each for at, each in earlier.items() if at not in self._models})
 
     def _say_if_nothing_was_found(self) -> None:
         if self._mon is None and not self._has_own_monitor and not open_count() and os.getpid() == self._pid:
@@ -149,7 +176,9 @@ def find_training(
     if spent:
         new = _models_of([each for each in optimizers if id(each) not in known], roots, called)
         optimizers = [
-            each for each in optimizers if id(each) not in spent or not _succeed(new, _models_of([each], roots, called))
+            each
+            for each in optimizers
+            if id(each) not in spent or not _succeed(new, _models_of([each], roots, called), called)
         ]
     models, names = {}, Counter[str]()
     for root in _models_of(optimizers, roots, called):
@@ -169,8 +198,10 @@ def _models_of(optimizers: list[Any], roots: list[nn.Module], called: nn.Module 
     return models
 
 
-def _succeed(new: list[nn.Module], old: list[nn.Module]) -> bool:
+def _succeed(new: list[nn.Module], old: list[nn.Module], called: nn.Module | None) -> bool:
     """Whether each old model has a new one of its kind, as in a sweep or with another fold."""
+    if any(each is called and each.training for each in old):
+        return False
     return bool(old) and set(old).isdisjoint(new) and set(map(_kind_of, old)) <= set(map(_kind_of, new))
 
 

@@ -2,43 +2,60 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import pairwise
 
-from monitor.recording.signals import SIGNAL
+from monitor.recording.signals import SIGNAL, WEIGHT_COUNT
 from monitor.records import Attempt
 from monitor.store import RunError
 from monitor.store.filters import NumberFilter
 from monitor.store.labels import Labels
-from monitor.store.survey import Surveyor
+from monitor.store.survey import StoredAttempt, Surveyor
 from monitor.store.windows import read_windows
 
-#: Of the earlier attempt.
+#: Of the earlier attempt. Under `every`, more are read, so that they have two measurements of the weights.
 LAST_STEPS = 20
-_LOSS, _NORM = "overview/loss", "overview/weight_norm"
+_LOSS, _NORM, _RATE = "overview/loss", "overview/weight_norm", "overview/lr"
+#: By name and step, in order.
+_Series = dict[str, dict[int, float]]
 
 
 def before_the_resume(attempt: Attempt) -> dict[str, float]:
     """Runs on the writer thread. A survey lists every rank's folder, so rank 0 alone makes one."""
     if attempt.rank or not attempt.first_step:
         return {}
-    found: dict[str, dict[int, float]] = {_LOSS: {}, _NORM: {}}
-    steps = NumberFilter(range(max(attempt.first_step - LAST_STEPS, 0), attempt.first_step), "steps")
-    tags = Labels(found.__contains__)
+    config, end = attempt.config, attempt.first_step
+    steps = range(max(end - max(LAST_STEPS, 2 * (config.weights.every or config.every)), 0), end)
+    found: _Series = {}
     with suppress(RunError, OSError):  # the run may have begun in another folder, or be damaged
         # A rank's norm is that of its own shards.
-        alike = [
-            each
-            for each in Surveyor(attempt.folder).survey()
-            if (each.rank, each.world_size) == (0, attempt.world_size)
-        ]
-        for window in read_windows(alike, "scalars", steps, {"name": tags}):
-            for step, tag, value in zip(
-                *(window.columns[each].tolist() for each in ("step", "name", "value")), strict=True
-            ):
-                found[tags.texts[tag]][step] = value
-    if not found[_LOSS] or len(norms := sorted(found[_NORM].items())) < 2:
+        own = (0, attempt.world_size)
+        alike = [each for each in Surveyor(attempt.folder).survey() if (each.rank, each.world_size) == own]
+        found = _read(alike, "scalars", steps, lambda tag: tag in (_LOSS, _NORM) or tag.startswith(_RATE))
+        found |= _read(alike, "signals", steps, WEIGHT_COUNT.__eq__)
+    rates = {tag: max(series.values()) for tag, series in found.items() if tag.startswith(_RATE)}
+    return {f"{SIGNAL}earlier/{name}": float(value) for name, value in (rates | _of_weights(found)).items()}
+
+
+def _of_weights(found: _Series) -> dict[str, float]:
+    if not {_LOSS, WEIGHT_COUNT} <= found.keys() or len(norms := list(found.get(_NORM, {}).items())) < 2:
         return {}
-    pace = max(abs(now - then) / (step - before) for (before, then), (step, now) in pairwise(norms))
-    earlier = {"loss": max(found[_LOSS].values()), "weight_norm": norms[-1][1], "step": norms[-1][0], "pace": pace}
-    return {f"{SIGNAL}earlier/{name}": float(value) for name, value in earlier.items()}
+    return {
+        "loss": max(list(found[_LOSS].values())[-LAST_STEPS:]),
+        WEIGHT_COUNT: found[WEIGHT_COUNT].popitem()[1],
+        "weight_norm": norms[-1][1],
+        "step": norms[-1][0],
+        "pace": max(abs(now - then) / (step - before) for (before, then), (step, now) in pairwise(norms)),
+    }
+
+
+def _read(attempts: Sequence[StoredAttempt], table: str, steps: range, is_wanted: Callable[[str], bool]) -> _Series:
+    found: _Series = defaultdict(dict)
+    names = Labels(is_wanted)
+    for window in read_windows(attempts, table, NumberFilter(steps, "steps"), {"name": names}):
+        columns = (window.columns[each].tolist() for each in ("step", "name", "value"))
+        for step, name, value in zip(*columns, strict=True):
+            found[names.texts[name]][step] = value
+    return dict(found)

@@ -180,10 +180,13 @@ class TrainerMon(MsprobeCalls):
         elif not self._was_attached:
             self._notes.say("log() and watch() record nothing before monitor(model, optimizer) is called.")
 
-    def _make_way(self) -> None:
-        if self._attachment is not None:
-            self._attachment.has_successor = True
+    def _make_way(self) -> int:
+        """Closes, and returns the step at which to go on. If no optimizer has stepped, that is the same again."""
+        if (attachment := self._attachment) is None:
+            return 0
+        attachment.has_successor = True
         self.close()
+        return self.step if attachment.has_stepped else attachment.recorder.first_step
 
     def _change_config(self, config: Config) -> None:
         self.config = config

@@ -19,15 +19,25 @@ def loss_of(model, step):
     return (model(inputs := data(step, 256, 6)) - 3 * inputs[:, :3]).square().mean()
 
 
+@pytest.mark.parametrize("config", [{}, {"preset": "light"}, {"every": 10}], ids=str)
 @pytest.mark.parametrize(("schedule", "alerts"), SCHEDULES.values(), ids=SCHEDULES)
-def test_a_rate_of_zero_or_less(record, schedule, alerts):
-    recording = record(model := mlp(), optimizer := sgd(model, 1e-4))
+def test_a_rate_of_zero_or_less(record, schedule, alerts, config):
+    recording = record(model := mlp(), optimizer := sgd(model, 1e-4), **config)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
     optimizer.register_step_post_hook(lambda *_: scheduler.step())
     train(model, optimizer, 70, loss_of)
     assert [(each.rule, each.step, each.since) for each in recording.run.alerts()] == [
         ("learning_rate", *each) for each in alerts
     ]
+
+
+def test_a_finished_run_that_is_resumed_goes_on_below_zero(record):
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer := sgd(model := mlp(), 1e-4), lambda step: 1 - step / 30)
+    optimizer.register_step_post_hook(lambda *_: scheduler.step())
+    for step in (0, 30):
+        with (recording := record(model, optimizer, output_dir="run", step=step)).mon:
+            train(model, optimizer, 30, loss_of)
+    assert [(each.rule, each.step) for each in recording.run.alerts()] == [("learning_rate", 31)]
 
 
 @pytest.mark.parametrize("preset", ["default", "light"])
@@ -52,6 +62,27 @@ def test_a_divergence_after_the_weights_were_overwritten_says_so(record):
     alerts = recording.run.alerts()
     assert [each.rule for each in alerts] == ["spike", "divergence"]
     assert all("other than the optimizer" in each.message and "EMA" in each.advice for each in alerts)
+
+
+def test_a_divergence_names_the_group_whose_rate_has_leapt(record):
+    model = mlp()
+    optimizer = torch.optim.Adam([{"params": each.parameters()} for each in model[::2]], 0.01)
+    recording = record(model, optimizer)
+    train(model, optimizer, 30, loss_of)
+    optimizer.param_groups[1]["lr"] = 5
+    train(model, optimizer, 10, loss_of)
+    assert "the learning rate overview/lr/1 leapt from 0.01 to 5 in step 30" in recording.run.diagnose().message
+
+
+def test_a_model_that_has_grown_was_not_overwritten(record):
+    recording = record(model := mlp(), optimizer := sgd(model))
+    train(model, optimizer, 60, loss_of)
+    model.append(torch.nn.Linear(3, 3).requires_grad_(False))[-1].weight.mul_(20)
+    optimizer.param_groups[0]["lr"] = 1e-7
+    train(model, optimizer, 20, loss_of)
+    messages = [each.message for each in recording.run.alerts()]
+    assert messages
+    assert not any("other than the optimizer" in each for each in messages)
 
 
 @pytest.mark.parametrize("is_unscaled_by_hand", [True, False])

@@ -163,14 +163,27 @@ def test_each_trial_of_a_sweep_takes_the_last_ones_place(discovery, is_kept):
 
 
 def test_a_model_that_goes_on_after_a_copy_was_tuned_is_recorded_again(discovery):
-    optimizer = sgd(model := mlp())
+    optimizer, losses = sgd(model := mlp()), []
     for seed in (1, 2):
-        train(model, optimizer, 3)
-        train(copy := mlp(seed), sgd(copy), 2)
-    train(model, optimizer, 3)
+        losses += train(model, optimizer, 3)
+        losses += train(copy := mlp(seed), sgd(copy), 2)
+    losses += train(model, optimizer, 3)
     run = discovery()
+    assert run.scalars("overview/loss")["value"].to_pylist()[:8] == pytest.approx(losses[:8])
     last = run.stats("weight", steps=run.last_step())["mean"].to_pylist()
     assert pytest.approx(model[2].bias.mean().item()) in last
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_model_that_goes_on_beside_a_new_one_of_its_class_keeps_its_steps(discovery, order):
+    train(first := mlp(), optimizer := sgd(first), 2)
+    optimizers = [optimizer, sgd(second := mlp(1))]
+    for step in range(3):
+        sum(model(data(step)).square().mean() for model in [first, second][::order]).backward()
+        for each in optimizers:
+            each.step()
+            each.zero_grad()
+    assert discovery().stats("grad", "*0.weight")["step"].to_pylist() == [0, 1, 2, 2, 3, 3, 4, 4]
 
 
 def test_twins_that_are_built_one_after_the_other_are_both_recorded(discovery, said):

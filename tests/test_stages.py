@@ -47,6 +47,47 @@ def test_a_later_stages_optimizer_takes_over(record, parts, is_listed_first, is_
     assert recording.run.alerts() == []
 
 
+@pytest.mark.parametrize(("first", "every"), [(0, 16), (20, 16), (20, 1)])
+def test_an_optimizer_that_joins_another_has_not_replaced_it(record, first, every):
+    recording = record(model := mlp(), optimizers := [sgd(model, 1e-4), sgd(model, 1e-5)])
+    losses = dict.fromkeys(range(140), 0.0)
+    for step in losses:
+        for optimizer in optimizers[: 1 + (step >= first and (step - first) % every == 0)]:
+            model.zero_grad()
+            (loss := model(data(step, 64, 6)).mean() / 10 + 50 ** (step == 134)).backward()
+            optimizer.step()
+            # Its first turn looks like a new stage's, and so counts for the next step.
+            losses[step + (step == first > 0 and optimizer is optimizers[1])] += loss.item()
+    assert recording.scalar("overview/loss") == pytest.approx(losses)
+    assert recording.scalar("overview/lr") == dict.fromkeys(losses, 1e-4)
+    assert [(each.rule, each.step) for each in recording.run.alerts()] == [("spike", 134)]
+
+
+def test_a_head_is_recorded_with_the_optimizer_that_has_its_gradient(record):
+    model = nn.ModuleList([nn.Linear(6, 6), nn.Linear(6, 1), nn.Linear(6, 1)])
+    recording = record(model, optimizers := [torch.optim.Adam(model.parameters()) for _ in range(2)])
+    for step in range(30):
+        for head, optimizer in zip(model[1:], optimizers, strict=True):
+            optimizer.zero_grad()
+            head(model[0](data(step, 64, 6))).square().mean().backward()
+            before = head.weight.detach().double()
+            optimizer.step()
+    assert_row(recording.rows("grad")[29, "grad", "2.weight"], head.weight.grad)
+    assert_row(recording.rows("update")[29, "update", "2.weight"], head.weight.double() - before)
+    assert_row(recording.rows("state")[29, "state", "2.weight:exp_avg"], optimizer.state[head.weight]["exp_avg"])
+    assert recording.run.stats("grad", "0.weight")["count"].to_pylist() == [36] * 30
+    assert recording.run.alerts() == []
+
+
+def test_a_bad_batch_in_a_new_stages_first_step_is_found(record):
+    recording = record(model := mlp(), stages := [sgd(model, 1e-5), sgd(model, 1e-5)])
+    for step in range(25):
+        model.zero_grad()
+        model(data(step, 64, 6) * 1000 ** (step == 20)).abs().mean().backward()
+        stages[step >= 20].step()
+    assert [(each.rule, each.step) for each in recording.run.alerts()] == [("spike", 20)]
+
+
 def test_tasks_that_share_a_trunk_in_any_order_have_all_their_gradients_before_clipping(record):
     model = nn.ModuleList([nn.Linear(6, 6), nn.Linear(6, 1), nn.Linear(6, 1)])
     optimizers = [sgd(nn.Sequential(model[0], head), 1e-3) for head in model[1:]]
@@ -130,7 +171,7 @@ def test_diagnose_says_that_no_step_has_finished_if_another_optimizer_stepped(re
 
 
 @pytest.mark.parametrize(("every", "step"), [(1, 60), (1, 59), (4, 60)])
-@pytest.mark.parametrize("change", ["none", "harder data", "16-bit checkpoint", "no weights", "nothing loaded"])
+@pytest.mark.parametrize("change", ["none", "harder data", "teacher", "16-bit", "no weights", "nothing loaded"])
 def test_a_resume_is_checked_against_the_attempt_before(record, change, every, step):
     def loss_of(model, step, shift=0):
         return (model(inputs := data(step, 256, 6)) - 3 * inputs[:, :3] + shift).square().mean()
@@ -138,12 +179,29 @@ def test_a_resume_is_checked_against_the_attempt_before(record, change, every, s
     optimizer = torch.optim.Adam((model := mlp()).parameters(), 0.02)
     with record(model, optimizer, output_dir="run", every=every).mon:
         train(model, optimizer, 60, loss_of)
-    if change == "16-bit checkpoint":
+    if change == "16-bit":
         model.bfloat16().float()
+    elif change == "teacher":
+        model[0].teacher = mlp().requires_grad_(False)
     elif change in ("no weights", "nothing loaded"):
         model.load_state_dict(mlp().state_dict())
         optimizer = optimizer if change == "no weights" else torch.optim.Adam(model.parameters(), 0.02)
     resumed = record(model, optimizer, output_dir="run", every=every, step=step)
-    train(model, optimizer, 4, lambda model, step: loss_of(model, step, 3 * (change == "harder data")))
+    train(model, optimizer, 4, lambda model, step: loss_of(model, step, 3 * (change in ("harder data", "teacher"))))
     for verdict in (resumed.run.diagnose(), diagnose(resumed.run.replay()).verdict):
         assert (verdict and verdict.rule) == ("weights_reset" if change in ("no weights", "nothing loaded") else None)
+
+
+def test_a_resume_is_checked_where_few_steps_are_measured(record):
+    model = mlp()
+    for first_step in (0, 200):
+        model.load_state_dict(mlp().state_dict())
+        with (recording := record(model, optimizer := sgd(model), output_dir="run", every=25, step=first_step)).mon:
+            train(model, optimizer, 200, lambda model, step: (model(data(step, 64, 6)) - 5).square().mean())
+    assert [(each.rule, each.step) for each in recording.run.alerts()] == [("weights_reset", 200)]
+
+
+def test_a_loop_that_counts_from_one_has_not_lost_its_optimizer_state(record):
+    recording = record(model := mlp(), optimizer := torch.optim.Adam(model.parameters()), step=1)
+    train(model, optimizer)
+    assert recording.run.alerts() == []

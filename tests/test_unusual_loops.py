@@ -85,6 +85,18 @@ def test_a_dropped_attack_is_no_part_of_the_loss(record, attacked, is_in_eval_mo
     assert recording.run.alerts() == []
 
 
+def test_an_attack_does_not_excuse_the_micro_batches_after_it(record):
+    recording = record(model := mlp(), optimizer := sgd(model, 1e-3))
+    for step in range(3):
+        model.eval()(data(step).requires_grad_()).square().mean().backward()
+        for part in data(step).chunk(2):
+            optimizer.zero_grad()
+            model.train()(part).square().mean().backward()
+        optimizer.step()
+    (alert,) = recording.run.alerts()
+    assert (alert.rule, "one backward pass was lost" in alert.message) == ("discarded_gradient", True)
+
+
 @pytest.mark.parametrize(("attack", "real"), [("input", ""), ("eval input", "input"), ("eval input", "eval")])
 def test_an_attack_is_told_by_any_trait_that_the_real_pass_lacks_also_through_two_models(record, attack, real):
     models = {"trunk": mlp(), "head": nn.Linear(3, 1)}

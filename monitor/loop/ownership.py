@@ -1,9 +1,9 @@
-"""Which optimizer each parameter is recorded with. Of several that have it, that is the first to step."""
+"""Which optimizer each parameter is recorded with. Of several that have it, that is the first to step it."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 #: The ids of some optimizers.
 Holders = frozenset[int]
@@ -31,11 +31,23 @@ class Ownership:
         self.rivals: dict[int, Holders] = {}
         for group in set(self.shared.values()):
             self.rivals |= {each: self.rivals.get(each, NOBODY) | group - {each} for each in group}
+        self._claimed: set[int] = set()
 
-    def hand_over(self, optimizer: int) -> list[int]:
-        """Gives it what it shares. Returns what was another's."""
-        rivals = self.rivals.get(optimizer, NOBODY)
-        if taken := {at for each in rivals for at in self.owned[each] if optimizer in self.shared.get(at, NOBODY)}:
+    def start_step(self) -> None:
+        self._claimed = set()
+
+    def hand_over(self, optimizer: int, gradients: Sequence[object], takes_all: bool) -> list[int]:
+        """Gives it the shared parameters that it is the first to step. Returns those that were another's.
+
+        Args:
+            gradients: For each parameter, None if it has no gradient, and so is passed over by the optimizer.
+            takes_all: Gives it those too, so that they are not left with one that has stopped.
+        """
+        free = {at for at, holders in self.shared.items() if optimizer in holders} - self._claimed
+        stepped = {at for at in free if gradients[at] is not None}
+        self._claimed |= stepped
+        if taken := (free if takes_all else stepped).difference(self.owned[optimizer]):
+            rivals = self.rivals[optimizer]
             self.owned |= {each: [at for at in self.owned[each] if at not in taken] for each in rivals}
             self.owned[optimizer] = sorted(taken.union(self.owned[optimizer]))
         return sorted(taken)

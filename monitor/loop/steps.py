@@ -19,14 +19,13 @@ from monitor.kernels import Value, streams
 from monitor.loop.events import Backward, Clipping
 from monitor.loop.interception import BACKWARD_PASSES, INTERCEPTION, guarded
 from monitor.loop.managed import ManagedOptimizer
-from monitor.loop.optimizers import bit_of, members
+from monitor.loop.optimizers import members
 from monitor.loop.target import Target
+from monitor.loop.turns import Turns
 from monitor.recording import Recorder
 
 #: More backward passes than anyone accumulates over.
 SUSPICIOUS_PASSES = 2049
-#: An optimizer that has not stepped for so long, and then steps what another just has, has replaced that one.
-IDLE_STEPS = 10
 
 
 @dataclass
@@ -56,8 +55,7 @@ class StepTracker:
         self._target = target
         self._events = target.events
         self._recorder = recorder
-        self._stepped: set[int] = set()
-        self._last_stepped_in: dict[int, int] = {}
+        self._turns = Turns()
         self._call: _OptimizerCall | None = None
         self._backward_passes = 0
         self._awaited_by_scaler: set[int] = set()
@@ -71,11 +69,11 @@ class StepTracker:
     @property
     def is_at_edge(self) -> bool:
         """Whether every optimizer has finished the last step, and nothing of the next has run."""
-        return self.is_between_steps and not self._stepped
+        return self.is_between_steps and not self._turns.stepped
 
     @property
     def is_partly_stepped(self) -> bool:
-        return bool(self._stepped)
+        return bool(self._turns.stepped)
 
     @property
     def is_trying_weights(self) -> bool:
@@ -110,7 +108,7 @@ class StepTracker:
         # At exit, the error that ended the script is the last value.
         self._events.tell_of(sys.exc_info()[1] or getattr(sys, "last_value", None))
         is_unfinished = not self.is_between_steps
-        if self._stepped:
+        if self._turns.stepped:
             self._end_step()
         if is_unfinished or self._recorder.rows:
             self._recorder.end_step(functools.partial(self._events.step_ending.emit, False), is_unfinished)
@@ -294,18 +292,32 @@ class StepTracker:
         is_by_scaler, self._awaited_by_scaler = id(optimizer) in self._awaited_by_scaler, set()
         # A failure in following a pass may have hidden its end.
         self._target.is_in_backward &= torch_private.graph_task_id() >= 0
-        rivals, step, first = self._target.rivals_of(optimizer), self._recorder.step, self._recorder.first_step
-        was_idle = step > first and step - self._last_stepped_in.get(id(optimizer), -IDLE_STEPS) >= IDLE_STEPS
-        if id(optimizer) in self._stepped or (was_idle and rivals & self._stepped):
+        if self._target.rivals_of(optimizer):
+            self._take_turn_among_rivals(optimizer)
+        elif id(optimizer) in self._turns.stepped:
             self._end_step(has_next_begun=True)
-        self._last_stepped_in[id(optimizer)] = self._recorder.step
         self._recorder.rejoin()
-        if rivals and not rivals & self._stepped and (taken := self._target.ownership.hand_over(id(optimizer))):
-            self._events.took_over.emit(optimizer, taken)
-            if was_idle:
-                self._recorder.rows.signal("new_stage")
         self._call = _OptimizerCall(is_by_scaler=is_by_scaler)
         self._events.optimizer_started.emit(optimizer)
+
+    def _take_turn_among_rivals(self, optimizer: Optimizer) -> None:
+        target, recorder, turns, key = self._target, self._recorder, self._turns, id(optimizer)
+        rivals = target.rivals_of(optimizer)
+        sets_in = turns.sets_in(key, recorder.step)
+        is_new_stage = sets_in and recorder.step > recorder.first_step
+        if turns.newcomer in rivals and not sets_in:
+            turns.undo_new_stage()
+            target.ownership.start_step()
+        elif turns.newcomer in rivals:
+            is_new_stage = False  # the stage has several optimizers
+        if key in turns.stepped or (is_new_stage and rivals & turns.stepped):
+            self._end_step(has_next_begun=True)
+        turns.take(key, rivals, recorder.step)
+        turns.newcomer = key if is_new_stage else turns.newcomer
+        recorder.rejoin()
+        takes_all = sets_in and not rivals & turns.stepped
+        if taken := target.ownership.hand_over(key, target.gradient_marks(), takes_all):
+            self._events.took_over.emit(optimizer, taken)
 
     def _finalise_gradients(self, optimizer: Optimizer) -> None:
         assert self._call is not None
@@ -320,7 +332,7 @@ class StepTracker:
 
     def _end_call(self, optimizer: Optimizer, skipped: Value) -> None:
         self._call, self.has_stepped = None, True
-        self._stepped.add(id(optimizer))
+        self._turns.stepped.add(id(optimizer))
         self._target.scaling.has_stepped = True
         self._events.optimizer_ended.emit(optimizer, skipped)
         if self._target.is_in_backward:
@@ -331,7 +343,7 @@ class StepTracker:
 
     def _after_updates(self) -> None:
         self._backward_passes = 0
-        if self._stepped >= set(map(id, self._target.optimizers.values())):
+        if self._turns.stepped >= set(map(id, self._target.optimizers.values())):
             self._end_step()
         else:
             self._recorder.settle()
@@ -363,13 +375,15 @@ class StepTracker:
         self._end_step(has_next_begun=True)
 
     def _end_step(self, has_next_begun: bool = False) -> None:
-        optimizers = enumerate(self._target.optimizers.values())
-        idle = sum({bit_of(at) for at, each in optimizers if self._stepped and id(each) not in self._stepped})
-        self._stepped.clear()
+        is_new_stage = self._turns.newcomer is not None
+        idle = self._turns.end_step(map(id, self._target.optimizers.values()))
+        self._target.ownership.start_step()
 
         def finish() -> None:
             if idle:
                 self._recorder.rows.signal("idle_optimizers", idle)
+            if is_new_stage:
+                self._recorder.rows.signal("new_stage")
             self._events.step_ending.emit(True)
 
         try:

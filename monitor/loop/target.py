@@ -102,6 +102,7 @@ class Target:
         #: The parameters, unless FSDP has a hand in any. Reading them directly takes a third of the time.
         self._plain: list[nn.Parameter] = []
         self._released: list[weakref.ref[nn.Parameter]] = []
+        self._roots: list[nn.Module] = []
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:
@@ -176,6 +177,7 @@ class Target:
         self.holdings = [each.item for each in self.named_parameters()]
         is_plain = all(type(each) is Holding for each in self.holdings)
         self._plain = [each.parameter for each in self.holdings if is_plain]
+        self._roots = [each.item for each in self.named_modules() if each.item is each.root]
         self._assign_owners()
         self._find_ranks_with_the_same_data()
         self.calls.watch(self.named_modules())
@@ -206,6 +208,11 @@ class Target:
                 return False
             self.calls.thread = get_ident()
         return True
+
+    def traits_of_pass(self) -> frozenset[str]:
+        """What may mark the pass as an attack or a saliency map, which trains nothing."""
+        is_in_eval = not any(root.training for root in self._roots)
+        return frozenset(["eval"] * is_in_eval + ["input"] * self.calls.has_input_gradient)
 
     def claims_clipping(self, clipping: Clipping) -> bool:
         return not self.is_on_another_thread or any(each.parameter is clipping.parameter for each in self.holdings)

@@ -76,12 +76,17 @@ class GradientProbe:
     def _take_over(self, optimizer: Optimizer, positions: list[int]) -> None:
         """This step's gradients have been measured for their former owners."""
         self._find_owned()
+        by_holders = self._target.ownership.by_holders
         for rival in self._target.rivals_of(optimizer) & self._unclipped.keys():
             theirs = self._unclipped[rival]
             if reached := {at: theirs.reached.pop(at) for at in positions if at in theirs.reached}:
                 own = self._unclipped.setdefault(id(optimizer), _Unclipped())
                 own.reached = dict(sorted((own.reached | reached).items()))
-                own.parts |= {each: theirs.parts.pop(each) for each in list(theirs.parts) if id(optimizer) in each}
+                moved, left = (by_holders(list(each)).keys() for each in (reached, theirs.reached))
+                for holders in (moved - left) & theirs.parts.keys():
+                    own.parts.setdefault(holders, Rows(self._recorder)).extend(theirs.parts.pop(holders))
+                # A part that has been split has to be measured again.
+                theirs.is_outdated |= bool(moved & left)
                 own.is_outdated |= theirs.is_outdated
                 own.marks = theirs.marks = None
 

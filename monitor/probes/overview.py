@@ -28,7 +28,7 @@ class OverviewProbe:
         self._target, self._recorder = target, recorder
         self._labels = {id(each): label for label, each in reversed(target.optimizers.items())}
         self._first_label, self._has_several = next(iter(target.optimizers), ""), len(target.optimizers) > 1
-        target.events.model_changed.subscribe(self._find_roots)
+        target.events.model_changed.subscribe(self._end_side_run)
         target.events.backward_started.subscribe(self._drop_cleared_passes)
         target.events.backward_ended.subscribe(self._add_loss)
         target.events.optimizer_started.subscribe(self._end_side_run)
@@ -36,16 +36,9 @@ class OverviewProbe:
         target.events.optimizer_started.subscribe(self._set_rates)
         target.events.optimizer_ended.subscribe(self._set_outcome)
 
-    def _find_roots(self) -> None:
-        self._roots = [each.item for each in self._target.named_modules() if each.item is each.root]
-        self._end_side_run()
-
     def _find_traits(self) -> frozenset[str]:
-        """What may mark the pass as an attack or a saliency map, which trains nothing."""
-        if self._target.managed:
-            return frozenset()  # a framework's own optimizer takes the gradients away, which would look like clearing
-        is_in_eval = not any(root.training for root in self._roots)
-        return frozenset(["eval"] * is_in_eval + ["input"] * self._target.calls.has_input_gradient)
+        # A framework's own optimizer takes the gradients away, which would look like clearing.
+        return frozenset() if self._target.managed else self._target.traits_of_pass()
 
     def _drop_cleared_passes(self) -> None:
         if not self._side_marks or (traits := self._find_traits()) == self._side_traits:

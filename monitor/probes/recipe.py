@@ -38,12 +38,12 @@ class _Gradients:
     steps_by_then: int = 0
     #: Whether they still hold what the last step applied.
     has_leftovers: bool | Tensor = False
-    #: How many passes were dropped each time, and whether an input had asked for its gradient in the last of them.
-    discarded: list[tuple[Value, bool]] = field(default_factory=list)
+    #: How many passes were dropped each time, and the traits of the last of them.
+    discarded: list[tuple[Value, frozenset[str]]] = field(default_factory=list)
     #: The passes since the gradients last changed, and those of the last step that dropped none.
     fresh_passes: int = 0
     usual_passes: float = math.inf
-    has_input_gradient: bool = False
+    traits: frozenset[str] = frozenset()
     weight_marks: list[Hashable] = field(default_factory=list)
     gradient_ids: list[int] = field(default_factory=list)
 
@@ -59,13 +59,13 @@ class _Gradients:
         return all(map(operator.ne, self.weight_marks, self.marks_of_weights()))
 
     def lost_passes(self) -> list[Value]:
-        """Adversarial training makes some passes only for the gradient of the input, and the last without it.
+        """Adversarial training makes some passes in eval mode or for the input's gradient, and the last one not.
 
         A method such as PCGrad keeps copies of each pass's gradients, and assigns what it makes of them.
         """
         if not self.discarded or self.gradient_ids != self.ids_of_gradients():
             return []
-        return [passes for passes, was_for_input in self.discarded if self.has_input_gradient or not was_for_input]
+        return [passes for passes, traits in self.discarded if traits <= self.traits]
 
 
 class RecipeProbe:
@@ -103,10 +103,10 @@ class RecipeProbe:
             held.fresh_passes = 0
             if held.passes and held.steps_by_then == self._steps_of_any and not held.have_moved_weights:
                 if not any(held.marks):
-                    held.discarded.append((float(held.passes), held.has_input_gradient))
+                    held.discarded.append((float(held.passes), held.traits))
                 elif (has_values := _has_values(held.witnesses)) is not None:
                     with torch_private.unobserved():
-                        held.discarded.append((has_values.logical_not() * float(held.passes), held.has_input_gradient))
+                        held.discarded.append((has_values.logical_not() * float(held.passes), held.traits))
             held.passes *= any(held.marks)
 
     def _after_backward(self, backward: Backward) -> None:
@@ -123,7 +123,7 @@ class RecipeProbe:
             held.passes, held.steps_by_then = held.passes + 1, self._steps_of_any
             held.fresh_passes += 1
             held.gradient_ids = held.ids_of_gradients()
-            held.weight_marks, held.has_input_gradient = held.marks_of_weights(), self._target.calls.has_input_gradient
+            held.weight_marks, held.traits = held.marks_of_weights(), self._target.traits_of_pass()
 
     def _before_clipping(self, clipping: Clipping) -> None:
         target = self._target

@@ -126,7 +126,7 @@ class SetupProbe:
             is_new = self._counts.get(id(optimizer), USED_STEPS) >= USED_STEPS
             self._was_fresh = is_used and is_new and isinstance(count, float) and count <= FRESH_STEPS
         else:
-            self._was_fresh = resumed_at > 0 or id(optimizer) in self._counts
+            self._was_fresh = resumed_at > 1 or id(optimizer) in self._counts  # some loops count from 1
 
     def _after_update(self, optimizer: Optimizer, skipped: Value) -> None:
         # Plain SGD never has any.
@@ -160,6 +160,7 @@ class SetupProbe:
             state("beta2", named.name, beta2)
             state("eps", named.name, eps)
             state("optimizer", named.name, bits.get(position, 0) * (len(optimizers) > 1))
+        state("obeys_rate", "", all(type(each).__module__.startswith("torch.optim") for each in optimizers))
         # On CUDA, phases are timed by the device itself.
         state("asynchronous", "", any(not (each.is_cpu or each.is_cuda) for each in self._parameters))
 

@@ -10,7 +10,7 @@ from types import MappingProxyType
 import numpy as np
 
 from monitor.recording.measurements import InTransit, Measurements, combine
-from monitor.recording.signals import LOSS_PART, SIGNAL, job_signals, running_signals, suspect_signals
+from monitor.recording.signals import LOSS_PART, SIGNAL, WEIGHT_COUNT, job_signals, running_signals, suspect_signals
 from monitor.records import Collective, Frame, KeyTable
 from monitor.shares import NORM_TAGS, overview_of
 from monitor.stats import Moments, compute
@@ -53,15 +53,18 @@ def build_frame(
 
     norms: dict[str, float] = {}
     portions: dict[str, float] = {}
+    counts: dict[str, float] = {}
     for kind in (*NORM_TAGS, "update"):
         if kind not in pending.kinds_not_due and len(rows := measured.moments[is_of_kind := kinds == code_of(kind)]):
             norms[kind] = _whole_norm(rows)
+            if kind == "weight":
+                counts[SIGNAL + WEIGHT_COUNT] = float(rows.count.sum())
             if has_other_ranks:
                 indices, labels = pending.key_table.shares.portions(measured.key_ids[is_of_kind])
                 portions |= {labels[index]: _whole_norm(rows[indices == index]) for index in set(indices.tolist())}
         elif has_other_ranks and kind not in pending.kinds_not_due and not has_failed:
             portions[f"{kind}/none"] = 0.0  # as on a frozen stage. Without this, the kind counts as missing here.
-    totals = overview_of(norms)
+    totals = overview_of(norms) | counts
     if "overview/skipped" in measured.sums:
         # A sum over optimizers and devices.
         totals["overview/skipped"] = float(measured.sums["overview/skipped"] > 0)

@@ -13,6 +13,8 @@ from monitor.stats import compute
 SIGNAL = "signal/"
 #: Likewise for a part of the loss that the probe may yet take back.
 LOSS_PART = "loss part/"
+#: The signal that says over how many values `overview/weight_norm` was taken.
+WEIGHT_COUNT = "weight_count"
 #: The kind of the rows that say whether a module's input was finite. They are never written.
 SUSPECT_INPUT = "suspect_input"
 #: Likewise for its own parameters and buffers, which are named `module/attribute`.

@@ -15,7 +15,7 @@ from monitor.rules import base
 from monitor.rules.base import LOSS, NUMERICAL_FAULTS, Factor, Finding, Rule, Steps, figure, rule
 from monitor.rules.losses import LossHistory, noise_of
 from monitor.rules.mishaps import Mishaps
-from monitor.rules.step import Step
+from monitor.rules.step import RATE, Step
 
 #: An update of this share of the weights is large whatever came before, and one below the second never is.
 LARGE_UPDATE, SMALL_UPDATE = 0.1, 0.003
@@ -67,7 +67,7 @@ class Divergence(Rule):
     def _start_afresh(self) -> None:
         self._losses = LossHistory()
         self._updates: deque[float] = deque(maxlen=20)
-        self._rate = math.nan
+        self._rates: dict[str, float] = {}
         #: The highest learning rate up to each of the last steps.
         self._highest_rates: deque[float] = deque(maxlen=RAMP_STEPS + PLATEAU_STEPS)
         self._blows: deque[_Blow] = deque(maxlen=DELAY_STEPS)
@@ -167,7 +167,7 @@ class Divergence(Rule):
         return median(losses) - lowest <= min(scatter, 9 * abs(lowest))
 
     def _note_update(self, step: Step) -> None:
-        ratio, rate = step.scalars.get("overview/update_ratio", math.nan), step.scalars.get("overview/lr", math.nan)
+        ratio, rate = step.scalars.get("overview/update_ratio", math.nan), step.rates.get(RATE, math.nan)
         if step.is_skipped:
             return
         is_settled = len(self._updates) >= 3
@@ -176,18 +176,21 @@ class Divergence(Rule):
         highest = self._highest_rates
         known = self._known_rate() if ratio >= LARGE_UPDATE / 2 and len(highest) > 3 else math.inf
         is_unheard_of = rate >= LEAP * known > 0
-        if rate >= LEAP * self._rate > 0 and len(self._losses.recent) > 3 and not ratio < SMALL_UPDATE:
-            leap = f"the learning rate leapt from {figure(self._rate)} to {figure(rate)} in step {step.number}"
+        tag = next((tag for tag, each in step.rates.items() if each >= LEAP * self._rates.get(tag, 0) > 0), None)
+        if tag is not None and len(self._losses.recent) > 3 and not ratio < SMALL_UPDATE:
+            which = "the learning rate" + f" {tag}" * (tag != RATE)
+            leap = f"{which} leapt from {figure(self._rates[tag])} to {figure(step.rates[tag])} in step {step.number}"
             self._blows.append(_Blow(step.number, leap, True, ratio >= HUGE_UPDATE, is_unheard_of))
         elif is_unheard_of:
             climb = f"the learning rate climbed from {figure(known)} to {figure(rate)} by step {step.number}"
             self._blows.append(_Blow(step.number, climb, is_leap, ratio >= HUGE_UPDATE, True))
         elif is_leap or ratio >= LARGE_UPDATE:
-            size += f", at a learning rate of {figure(rate)}" * math.isfinite(rate)
+            if rates := set(filter(math.isfinite, step.rates.values())):
+                size += f", at a learning rate of {'up to ' * (len(rates) > 1)}{figure(max(rates))}"
             self._blows.append(_Blow(step.number, size, is_leap, ratio >= HUGE_UPDATE))
         if ratio > 0 and math.isfinite(ratio):
             self._updates.append(ratio)
-        self._rate = rate
+        self._rates |= step.rates
         if math.isfinite(rate):
             highest.append(max(rate, highest[-1] if highest else 0))
 

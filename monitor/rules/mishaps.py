@@ -8,8 +8,8 @@ from typing import NamedTuple
 from monitor.rules.base import figure
 from monitor.rules.step import Step
 
-#: Of the weights' norm. Clipping, pruning and averaging of weights change it by less, or change the loss little.
-OVERWRITTEN = 0.05
+#: Of the weights' norm. A cast changes it by less.
+OVERWRITTEN = 0.01
 
 
 class Mishap(NamedTuple):
@@ -21,7 +21,7 @@ class Mishap(NamedTuple):
 class Mishaps:
     def __init__(self) -> None:
         self.latest: Mishap | None = None
-        self._weighed_at, self._norm = 0, math.nan
+        self._weighed_at, self._norm, self._count = 0, math.nan, math.nan
 
     def observe(self, step: Step) -> None:
         self.latest = self._overwritten(step) or _still_scaled(step) or self.latest
@@ -31,9 +31,10 @@ class Mishaps:
         if norm is None or ratio is None:
             return None
         before, steps = self._norm, step.number - self._weighed_at
-        self._weighed_at, self._norm = step.number, norm
+        is_comparable = (count := step.signals.get("weight_count", 0.0)) == self._count and steps == 1
+        self._weighed_at, self._norm, self._count = step.number, norm, count
         # An update cannot change the norm by more than its own. Those of unmeasured steps are unknown.
-        if steps != 1 or not abs(norm - before) > max(OVERWRITTEN * before, 2 * ratio * norm):
+        if not (is_comparable and abs(norm - before) > max(OVERWRITTEN * before, 2 * ratio * norm)):
             return None
         return Mishap(
             step.number,

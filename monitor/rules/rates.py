@@ -9,7 +9,6 @@ from monitor.rules import base
 from monitor.rules.base import NUMERICAL_FAULTS, Finding, Rule, Steps, figure, rule
 from monitor.rules.step import Step
 
-RATE = "overview/lr"
 #: A schedule may end below zero by this share of its highest rate, from rounding alone.
 ROUNDING = 1e-9
 
@@ -31,11 +30,13 @@ class LearningRate(Rule):
         super().__init__(options)
         self._highest: dict[str, float] = {}
         self._since = self._length = 0
+        self._has_stood_still = False
 
     def check(self, step: Step) -> Iterator[Finding]:
-        rates = {tag: value for tag, value in step.scalars.items() if tag == RATE or tag.startswith(f"{RATE}/")}
+        rates = step.rates
         for tag, rate in rates.items():
-            highest = self._highest[tag] = max(self._highest.get(tag, 0.0), rate)
+            earlier = self._highest.get(tag) or step.signals.get(f"earlier/{tag}", 0.0)
+            highest = self._highest[tag] = max(earlier, rate, 0.0)
             # One that was never positive climbs on purpose, as a Lagrange multiplier's does.
             if highest > 0 and rate < -ROUNDING * highest:
                 message = f"the learning rate has gone below zero, to {figure(rate)}, so updates now raise the loss."
@@ -44,10 +45,11 @@ class LearningRate(Rule):
         if not rates or step.is_skipped:
             return
         # An optimizer that finds its own rate may leave this one at zero.
-        ratio, was_positive = step.scalars.get("overview/update_ratio"), any(self._highest.values())
+        if (ratio := step.scalars.get("overview/update_ratio")) is not None:
+            self._has_stood_still = ratio == 0
         if any(rates.values()) or ratio:
             self._length = 0
-        elif was_positive or ratio == 0:
+        elif any(self._highest.values()) or self._has_stood_still or step.subjects.fact_of("obeys_rate"):
             self._since, self._length = self._since if self._length else step.number, self._length + 1
             if self._length >= self.options.steps:
                 message = f"the learning rate has been 0 since step {self._since}, so the weights do not change."

@@ -68,7 +68,10 @@ def _has_flowed_everywhere(step: Step) -> bool:
 
 @rule
 class DiscardedGradient(Rule):
-    advice = "Call optimizer.zero_grad() only after optimizer.step(), or before a step's first backward pass."
+    advice = (
+        "Call optimizer.zero_grad() only after optimizer.step(), or before a step's first backward pass. "
+        "With several optimizers, check that each one's step() is called."
+    )
     explains = frozenset({"no_gradient", "lost_update"})
     explains_at_once = _RANKS_DIFFER
     precedence = 1
@@ -79,8 +82,7 @@ class DiscardedGradient(Rule):
 
     def check(self, step: Step) -> Iterator[Finding]:
         scalars = step.scalars
-        is_excused = "went_on" in step.signals or "dropped_side_passes" in step.signals
-        passes = 0 if is_excused else step.signals.get("discarded_passes", 0)
+        passes = 0 if "went_on" in step.signals else step.signals.get("discarded_passes", 0)
         # A dummy pass before training makes the allocator take its memory.
         may_be_meant, self._is_first_step = self._is_first_step or "started_over" in step.signals, False
         self._steps_in_a_row = self._steps_in_a_row + 1 if passes else 0
@@ -167,20 +169,23 @@ class WeightsReset(Rule):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self._earlier: dict[str, float] | None = None
+        self._first_loss = math.nan
 
     def check(self, step: Step) -> Iterator[Finding]:
         if self._earlier is None:
-            self._earlier = step.named_signals("earlier")
-        if not self._earlier or (norm := step.scalars.get("overview/weight_norm")) is None:
+            self._earlier, self._first_loss = step.named_signals("earlier"), step.scalars.get(LOSS, math.nan)
+        if "weight_norm" not in self._earlier or (norm := step.scalars.get("overview/weight_norm")) is None:
             return
-        earlier, self._earlier = self._earlier, {}
-        loss = step.scalars.get(LOSS, math.nan)
+        earlier, loss, self._earlier = self._earlier, self._first_loss, {}
+        if step.signals.get("weight_count") != earlier["weight_count"]:
+            return  # as with a new adapter or teacher
         # A cast, or a schedule-free optimizer's way of saving, changes the norm a little.
         explained = max(3 * earlier["pace"] * (step.number - earlier["step"]), 1e-3 * norm)
         if loss > earlier["loss"] + abs(earlier["loss"]) / 10 and abs(norm - earlier["weight_norm"]) > explained:
+            where = " on this rank" * bool(step.frame.portions)
             yield Finding(
-                f"the weights are not those that step {earlier['step']:.0f} left: in the resume their norm went from "
-                f"{figure(earlier['weight_norm'])} to {figure(norm)}, and the loss from at most "
+                f"the resume has not restored the weights: since step {earlier['step']:.0f} their norm{where} has "
+                f"gone from {figure(earlier['weight_norm'])} to {figure(norm)}, and the loss from at most "
                 f"{figure(earlier['loss'])} to {figure(loss)}.",
                 phase=Phase.SETUP,
             )

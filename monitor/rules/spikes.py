@@ -224,7 +224,7 @@ class Spike(Rule):
             phase = Phase.FORWARD if kind == "input" and not is_models_input(rows, row) else PHASES[kind]
             message = f"the {WHAT[kind]} of {rows.name(row)} jumped to {figure(factor)} times its recent high."
             evidence = [f"its rms is {figure(rows.rms[row])}, and its largest value {figure(rows.peak[row])}"]
-            evidence += [self._loss_in_words(loss)] * has_jumped
+            evidence += [self._loss_in_words(loss)] if has_jumped else []
             return Finding(message, kind, name, None, phase, int(rows.onsets[row]), count, evidence)
 
         is_up = has_jumped or (len(self._losses.recent) > 0 and loss - self._losses.usual > abs(self._losses.usual) / 2)

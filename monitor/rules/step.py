@@ -15,9 +15,12 @@ from monitor.stats import Column, Moments
 from monitor.stats.moments import Indices
 
 Mask = NDArray[np.bool_]
+RATE = "overview/lr"
 HISTORY_STEPS = 31
 #: A set of optimizers, or a head, that has not been trained for this long is no longer the usual one.
 USUAL_STEPS = 100
+#: Nor is one that came for a single step, once another has come for so many in a row.
+STEADY_STEPS = 12
 
 
 class Memory:
@@ -262,6 +265,11 @@ class Step:
         return {name.removeprefix(prefix): value for name, value in self.signals.items() if name.startswith(prefix)}
 
     @cached_property
+    def rates(self) -> dict[str, float]:
+        """The learning rates of the groups that have stepped, by tag."""
+        return {tag: value for tag, value in self.scalars.items() if tag == RATE or tag.startswith(f"{RATE}/")}
+
+    @cached_property
     def rms(self) -> Column:
         mean, std = self.frame.moments.mean, self.frame.moments.std
         return np.sqrt(mean * mean + std * std)
@@ -281,12 +289,16 @@ class _Usual:
     def __init__(self) -> None:
         self._value: object = None
         self._seen_at = -USUAL_STEPS - 1
+        self._latest: object = None
+        self._in_a_row, self._came_alone = 0, False
         self.has_changed = False
 
     def has(self, value: object, step: int) -> bool:
-        if value == self._value or step > self._seen_at + USUAL_STEPS:
+        self._latest, self._in_a_row = value, 1 + self._in_a_row * (value == self._latest)
+        is_outnumbered = self._came_alone and self._in_a_row >= STEADY_STEPS
+        if value == self._value or is_outnumbered or step > self._seen_at + USUAL_STEPS:
             self.has_changed = self._value not in (None, value)
-            self._value, self._seen_at = value, step
+            self._value, self._seen_at, self._came_alone = value, step, self._in_a_row == 1
         return value == self._value
 
 
