@@ -45,6 +45,8 @@ class Discovery:
         self._stepped = _ById()
         self._returned = _ById()
         self._has_new_optimizer = False
+        #: Models of one kind that are trained side by side, as a server's and a client's, are no sweep.
+        self._has_twins = False
         #: By id: the models that are monitored, and those that were, and whose optimizers may yet go on.
         self._models = _ById()
         self._let_go = _ById()
@@ -58,7 +60,7 @@ class Discovery:
         atexit.register(self._say_if_nothing_was_found)
 
     def enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        is_back = id(module) in self._let_go and module.training
+        is_back = id(module) in self._let_go
         if not (is_back or self._has_new_optimizer) or not torch.is_grad_enabled():
             return
         if not any(each.requires_grad for each in module.parameters()):
@@ -112,7 +114,7 @@ class Discovery:
     def _attach(self, called: nn.Module | None) -> None:
         self._listen(False)
         known = set(self._known)
-        spent = known.intersection(self._stepped).difference(self._returned)
+        spent = set() if self._has_twins else known.intersection(self._stepped).difference(self._returned)
         self.attach_to(partial(find_training, called, known, known - self._monitored, spent))
         self._listen(False)
 
@@ -145,6 +147,8 @@ class Discovery:
         earlier = self._let_go | self._models if len(self._known) > len(self._monitored) else {}
         self._models = _ById({id(each): each for each in models})
         self._let_go = _ById({at: each for at, each in earlier.items() if at not in self._models})
+        kinds = [_kind_of(each) for each in self._models.values() if isinstance(each, nn.Module)]
+        self._has_twins = len(set(kinds)) < len(kinds)
 
     def _say_if_nothing_was_found(self) -> None:
         if self._mon is None and not self._has_own_monitor and not open_count() and os.getpid() == self._pid:
@@ -200,7 +204,7 @@ def _models_of(optimizers: list[Any], roots: list[nn.Module], called: nn.Module 
 
 def _succeed(new: list[nn.Module], old: list[nn.Module], called: nn.Module | None) -> bool:
     """Whether each old model has a new one of its kind, as in a sweep or with another fold."""
-    if any(each is called and each.training for each in old):
+    if any(each is called for each in old):
         return False
     return bool(old) and set(old).isdisjoint(new) and set(map(_kind_of, old)) <= set(map(_kind_of, new))
 

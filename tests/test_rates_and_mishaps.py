@@ -64,14 +64,17 @@ def test_a_divergence_after_the_weights_were_overwritten_says_so(record):
     assert all("other than the optimizer" in each.message and "EMA" in each.advice for each in alerts)
 
 
-def test_a_divergence_names_the_group_whose_rate_has_leapt(record):
+@pytest.mark.parametrize(("order", "name"), [(-1, "rate"), (1, "rate overview/lr/1")])
+def test_a_divergence_names_the_group_whose_rate_has_leapt(record, order, name):
     model = mlp()
-    optimizer = torch.optim.Adam([{"params": each.parameters()} for each in model[::2]], 0.01)
-    recording = record(model, optimizer)
-    train(model, optimizer, 30, loss_of)
-    optimizer.param_groups[1]["lr"] = 5
+    first, last = {"params": model[0].parameters(), "lr": 1e-5}, {"params": model[2].parameters(), "lr": 0.01}
+    recording = record(model, optimizer := torch.optim.Adam([first, last][::order]))
+    train(model, optimizer, 27, loss_of)
+    first["lr"] = 1e-3 if order < 0 else 1e-5  # a later group's leap that does no harm
+    train(model, optimizer, 3, loss_of)
+    last["lr"] = 50
     train(model, optimizer, 10, loss_of)
-    assert "the learning rate overview/lr/1 leapt from 0.01 to 5 in step 30" in recording.run.diagnose().message
+    assert f"the learning {name} leapt from 0.01 to 50 in step 30" in recording.run.diagnose().message
 
 
 def test_a_model_that_has_grown_was_not_overwritten(record):

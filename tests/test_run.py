@@ -186,6 +186,17 @@ def test_a_model_that_goes_on_beside_a_new_one_of_its_class_keeps_its_steps(disc
     assert discovery().stats("grad", "*0.weight")["step"].to_pylist() == [0, 1, 2, 2, 3, 3, 4, 4]
 
 
+def test_a_servers_model_stays_while_its_clients_come_and_go(discovery, said):
+    optimizer = sgd(server := mlp())
+    for seed in range(3):
+        train(client := mlp(seed), sgd(client), 2)
+        for own, theirs in zip(server.parameters(), client.parameters(), strict=True):
+            own.grad = (own - theirs).detach()
+        optimizer.step()
+    assert discovery().last_step() == 5
+    assert all("recording" in each for each in said())
+
+
 def test_twins_that_are_built_one_after_the_other_are_both_recorded(discovery, said):
     twins = []
     for seed in (0, 1):

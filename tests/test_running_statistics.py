@@ -84,3 +84,12 @@ def test_compare_finds_runs_that_differ_in_nothing_else(record, capsys):
     assert main(["compare", *folders, "--exact", "--json"]) == 1
     first = json.loads(capsys.readouterr().out)["first_difference"]
     assert (first["step"], first["module"], "running_mean" in first["message"]) == (0, "1", True)
+
+
+def test_running_statistics_that_are_deleted_are_passed_over(record):
+    recording = record(model := nn.Sequential(nn.BatchNorm1d(6)), optimizer := sgd(model), weights={"running": True})
+    train(model, optimizer, 1)
+    del model[0].running_mean, model[0].running_var
+    model[0].running_mean = model[0].running_var = None
+    train(model, optimizer, 1)
+    assert recording.steps("running") == [0]

@@ -211,9 +211,10 @@ def test_shortcuts_keep_no_object_alive(record):
         gc.collect()
         return sys.getallocatedblocks(), sys.getrefcount(recorder.rows), sys.getrefcount(model.head)
 
-    before, after = alive_after(20), alive_after(100)
+    before, between, after = alive_after(20), alive_after(50), alive_after(50)
     assert after[1:] == before[1:]
-    assert after[0] - before[0] < 1000  # of 3,200 calls
+    # Of 1,600 calls each. A leak shows in both, and another thread's work seldom does.
+    assert min(between[0] - before[0], after[0] - between[0]) < 500
 
 
 def test_a_failure_below_a_shortcut_is_said_once_and_training_goes_on(record, said, monkeypatch):

@@ -35,7 +35,7 @@ def test_a_later_stages_optimizer_takes_over(record, parts, is_listed_first, is_
         model.zero_grad()
         scaler.scale(model(data(step, 64, 6)).square().mean()).backward()
         scaler.unscale_(optimizer)
-        norms[step], rates[step] = torch.nn.utils.clip_grad_norm_(trained, 1e-3).item(), optimizer.defaults["lr"]
+        norms[step], rates[step] = torch.nn.utils.clip_grad_norm_(parameters, 1e-3).item(), optimizer.defaults["lr"]
         before = model[2].bias.detach().double()
         scaler.step(optimizer)
         scaler.update()
@@ -77,6 +77,31 @@ def test_a_head_is_recorded_with_the_optimizer_that_has_its_gradient(record):
     assert_row(recording.rows("state")[29, "state", "2.weight:exp_avg"], optimizer.state[head.weight]["exp_avg"])
     assert recording.run.stats("grad", "0.weight")["count"].to_pylist() == [36] * 30
     assert recording.run.alerts() == []
+
+
+@pytest.mark.parametrize(("clipped", "alerts"), [(1, []), (2, ["clip_before_unscale"])])
+def test_optimizers_that_share_only_a_frozen_trunk_are_unscaled_apart(record, clipped, alerts):
+    model = nn.ModuleList([nn.Linear(6, 6).requires_grad_(False), nn.Linear(6, 1), nn.Linear(6, 1)])
+    optimizers = [torch.optim.Adam([*model[0].parameters(), *head.parameters()], fused=True) for head in model[1:]]
+    recording, scaler = record(model, optimizers), torch.amp.GradScaler("cpu")
+    scaler.scale(sum(head(model[0](data(0))).square().mean() for head in model[1:])).backward()
+    norm = torch.cat([each.grad.flatten() for each in model[1:].parameters()]).norm().item() / scaler.get_scale()
+    scaler.unscale_(optimizers[0])
+    nn.utils.clip_grad_norm_(model[clipped].parameters(), 50)
+    for optimizer in optimizers:
+        scaler.step(optimizer)
+    assert [each.rule for each in recording.run.alerts()] == alerts
+    assert alerts or recording.scalar("overview/grad_norm_applied") == pytest.approx({0: norm})
+
+
+def test_an_optimizer_that_seldom_steps_can_lose_its_state_in_a_resume(record):
+    models = [mlp(), mlp(1)]
+    recording = record(models, optimizers := [torch.optim.Adam(each.parameters()) for each in models], step=50)
+    train(other := mlp(), used := torch.optim.Adam(other.parameters()), 10)
+    optimizers[0].load_state_dict(used.state_dict())
+    for model, optimizer, steps in zip(models, optimizers, (20, 1), strict=True):
+        train(model, optimizer, steps, lambda model, step: model(data(step, 64, 6)).square().mean())
+    assert [(each.rule, each.step) for each in recording.run.alerts()] == [("optimizer_reset", 69)]
 
 
 def test_a_bad_batch_in_a_new_stages_first_step_is_found(record):

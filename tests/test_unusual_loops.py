@@ -85,6 +85,18 @@ def test_a_dropped_attack_is_no_part_of_the_loss(record, attacked, is_in_eval_mo
     assert recording.run.alerts() == []
 
 
+@pytest.mark.parametrize("is_frozen", [True, False])
+def test_an_attack_on_a_second_models_input_is_not_lost(record, is_frozen):
+    models = {"encoder": nn.Linear(6, 6).requires_grad_(not is_frozen), "head": mlp()}
+    recording = record(models, optimizer := sgd(nn.ModuleDict(models), 1e-3))
+    for step in range(4):
+        code = models["encoder"](data(step))
+        attacked = code + torch.zeros_like(code, requires_grad=True) if is_frozen else code.detach().requires_grad_()
+        models["head"](attacked).square().mean().backward()
+        train(models["head"], optimizer, 1, lambda head, at: optimizer.zero_grad() or head(data(at)).square().mean())
+    assert recording.run.alerts() == []
+
+
 def test_an_attack_does_not_excuse_the_micro_batches_after_it(record):
     recording = record(model := mlp(), optimizer := sgd(model, 1e-3))
     for step in range(3):

@@ -79,7 +79,7 @@ class ModuleCalls(CallStack[Call]):
         self.thread = get_ident()
         #: Whether an input of the model has asked for its gradient since the last backward pass.
         self.has_input_gradient = False
-        self._first_root: int | None = None
+        self._first_root: nn.Module | None = None
         #: For each measured call since the last backward pass: its module, and the numbers of the nodes that it made.
         self.spans: deque[tuple[str, int, int]] = deque(maxlen=MAX_SPANS)
         self._recorder = recorder
@@ -184,16 +184,21 @@ class ModuleCalls(CallStack[Call]):
         if not builds_graph or self.is_paused() or torch.jit.is_tracing() or self._is_transformed():
             return Call(module, None, None)
         self.thread, (args, keywords) = get_ident(), self.current_arguments()
-        inputs = (each for each in (*args, *keywords.values()) if isinstance(each, torch.Tensor))
-        # A second model's input is the first one's output.
-        if self._first_root in (None, id(watched.root)):
-            self._first_root = id(watched.root)
-            self.has_input_gradient |= any(each.requires_grad for each in inputs)
+        self._note_inputs(watched.root, (*args, *keywords.values()))
         if not is_training:
             # Evaluation without no_grad, or training in eval mode: only a backward pass can tell.
             return Call(module, watched if self._is_following else None, Rows(self._recorder))
         self._start_training_pass()
         return Call(module, self._watched.get(id(module)), self._recorder.rows)
+
+    def _note_inputs(self, root: nn.Module, inputs: tuple[Any, ...]) -> None:
+        asking = [each for each in inputs if isinstance(each, torch.Tensor) and each.requires_grad]
+        first = root if self._first_root is None else self._first_root
+        if asking and first is not root and not any(each.requires_grad for each in first.parameters()):
+            first = root
+        self._first_root = first
+        # A second model's input may be the output of a first that is being trained.
+        self.has_input_gradient |= any(first is root or each.is_leaf for each in asking)
 
     def _start_training_pass(self) -> None:
         self._recorder.rows.compact()

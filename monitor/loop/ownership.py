@@ -52,6 +52,14 @@ class Ownership:
             self.owned[optimizer] = sorted(taken.union(self.owned[optimizer]))
         return sorted(taken)
 
+    def owners_of_its_gradients(self, optimizer: int, gradients: Sequence[object]) -> list[int]:
+        """Among its rivals."""
+        return [
+            rival
+            for rival in self.rivals.get(optimizer, NOBODY)
+            if any(gradients[at] is not None and optimizer in self.shared.get(at, NOBODY) for at in self.owned[rival])
+        ]
+
     def by_holders(self, positions: list[int]) -> dict[Holders, list[int]]:
         """Splits them into the parts that can change hands. Those that one optimizer has alone are under `NOBODY`."""
         if not self.shared:

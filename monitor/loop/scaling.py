@@ -54,7 +54,7 @@ class LossScaling:
         return previous
 
     def mark_unscaled(self, optimizer: Optimizer, rivals: Iterable[int] = ()) -> None:
-        """`rivals` are the ids of the optimizers that have some of the same gradients."""
+        """`rivals` are the ids of the optimizers that some of its gradients are still recorded with."""
         self._unscaled.update((id(optimizer), *rivals))
 
     def mark_scaled(self, optimizer: Optimizer | None, is_fixed: bool = True, rivals: Iterable[int] = ()) -> None:

@@ -203,7 +203,9 @@ class StepTracker:
 
     def after_unscale(self, optimizer: Any) -> None:
         for each in members(optimizer):
-            self._target.scaling.mark_unscaled(each, self._target.rivals_of(each))
+            ownership = self._target.ownership
+            marks = self._target.gradient_marks() if id(each) in ownership.rivals else ()
+            self._target.scaling.mark_unscaled(each, ownership.owners_of_its_gradients(id(each), marks))
 
     def before_scaler_step(self, optimizer: Any) -> None:
         ours = set(map(id, members(optimizer))).intersection(map(id, self._target.optimizers.values()))

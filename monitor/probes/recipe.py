@@ -127,11 +127,15 @@ class RecipeProbe:
 
     def _before_clipping(self, clipping: Clipping) -> None:
         target = self._target
-        scaled = [each for each in target.optimizers.values() if target.scaling.is_scaled(each)]
-        if scaled and not math.isnan(clipping.limit):
-            clipped = (each for one in scaled for group in one.param_groups for each in group["params"])
-            if clipping.parameter is None or any(each is clipping.parameter for each in clipped):
-                self._recorder.rows.set(f"{SIGNAL}clipped_while_scaled", clipping.limit)
+        if math.isnan(clipping.limit) or not any(map(target.scaling.is_scaled, target.optimizers.values())):
+            return
+        listed = () if clipping.parameter is None else clipping.parameters
+        first = next((each for each in listed if each.grad is not None), clipping.parameter)
+        holders = [each for each in target.optimizers.values() if first is None or _holds(each, first)]
+        unscaled = {id(each) for each in holders if not target.scaling.is_scaled(each)}
+        # Gradients that several optimizers share are unscaled through one of them.
+        if any(unscaled.isdisjoint({id(each), *target.rivals_of(each)}) for each in holders):
+            self._recorder.rows.set(f"{SIGNAL}clipped_while_scaled", clipping.limit)
 
     def _before_update(self, optimizer: Optimizer) -> None:
         if (held := self._by_optimizer.get(id(optimizer))) is None or not held.passes:
@@ -155,6 +159,10 @@ class RecipeProbe:
             held.marks = [holding.mark() for holding in held.witnesses]
             held.passes, held.has_leftovers, held.discarded = 0, any(held.marks), []
             held.fresh_passes = 0
+
+
+def _holds(optimizer: Optimizer, parameter: Tensor) -> bool:
+    return any(each is parameter for group in optimizer.param_groups for each in group["params"])
 
 
 def _has_values(holdings: list[Holding]) -> Tensor | None:

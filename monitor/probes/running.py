@@ -42,6 +42,6 @@ class RunningStatisticsProbe:
             found = {
                 key_id: tensor
                 for key_id, buffers, key in self._places
-                if (tensor := buffers[key]) is not None and not nn.parameter.is_lazy(tensor)
+                if (tensor := buffers.get(key)) is not None and not nn.parameter.is_lazy(tensor)
             }
             self._recorder.rows.measure_many(list(found), list(found.values()))

@@ -18,6 +18,7 @@ from monitor.config import Config
 from monitor.kernels import Kernels, Value
 from monitor.loop import Backward, Target
 from monitor.loop.optimizers import bit_of
+from monitor.loop.turns import IDLE_STEPS
 from monitor.recording import Recorder
 from monitor.recording.signals import SIGNAL
 
@@ -25,7 +26,7 @@ MAX_NAMES = 1000
 #: An optimizer's own count of steps that says it has only just begun, and the steps after which that is a loss.
 FRESH_STEPS, USED_STEPS = 1, 5
 #: After a resume, each optimizer that was in use steps within so many steps.
-RESUMING_STEPS = 10
+RESUMING_STEPS = 100
 #: An optimizer that has had gradients for so many steps, and has never stepped, may have been forgotten.
 WAITING_STEPS = 50
 
@@ -120,7 +121,8 @@ class SetupProbe:
             self._state_facts()
         count = _count_of(optimizer, self._recorder.kernels)
         # One that starts later is a later stage's, and rightly new.
-        resumed_at = self._recorder.first_step * (self._recorder.step < self._recorder.first_step + RESUMING_STEPS)
+        within = IDLE_STEPS if self._target.rivals_of(optimizer) else RESUMING_STEPS
+        resumed_at = self._recorder.first_step * (self._recorder.step < self._recorder.first_step + within)
         is_used = resumed_at >= USED_STEPS or self._counts.get(id(optimizer), 0) >= USED_STEPS
         if _state_of(optimizer):
             is_new = self._counts.get(id(optimizer), USED_STEPS) >= USED_STEPS

@@ -176,7 +176,9 @@ class Divergence(Rule):
         highest = self._highest_rates
         known = self._known_rate() if ratio >= LARGE_UPDATE / 2 and len(highest) > 3 else math.inf
         is_unheard_of = rate >= LEAP * known > 0
-        tag = next((tag for tag, each in step.rates.items() if each >= LEAP * self._rates.get(tag, 0) > 0), None)
+        # A later group's rate often leaps on purpose, as when it is unfrozen.
+        suspects = step.rates if is_leap else {RATE: rate}
+        tag = next((tag for tag, each in suspects.items() if each >= LEAP * self._rates.get(tag, 0) > 0), None)
         if tag is not None and len(self._losses.recent) > 3 and not ratio < SMALL_UPDATE:
             which = "the learning rate" + f" {tag}" * (tag != RATE)
             leap = f"{which} leapt from {figure(self._rates[tag])} to {figure(step.rates[tag])} in step {step.number}"
