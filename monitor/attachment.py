@@ -76,8 +76,8 @@ class Attachment:
         _close_earlier(self.claim, owner.notes)
         self.is_open = True
         self.is_abandoned = False
-        #: Another is about to record the same training, so this one need not have seen a step.
-        self.has_successor = False
+        #: Another records the same training before or after it, so this one need not see a step.
+        self.is_one_of_several = False
         self._config, self._owner, self._notes, self._first_step = config, owner, owner.notes, first_step
         self._edits: deque[Config] = deque(maxlen=1)
         self._probes = ExitStack()
@@ -307,7 +307,7 @@ class Attachment:
         if (writer := self._started_writer()) is None:
             return
         if not self._steps.has_stepped:
-            if not self.has_successor:
+            if not self.is_one_of_several:
                 self._steps.say_why_none_ended()
         elif self.recorder.step <= self._config.start_step:
             self._notes.say(

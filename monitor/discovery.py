@@ -60,7 +60,7 @@ class Discovery:
         atexit.register(self._say_if_nothing_was_found)
 
     def enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        is_back = id(module) in self._let_go
+        is_back = id(module) in self._let_go and module.training
         if not (is_back or self._has_new_optimizer) or not torch.is_grad_enabled():
             return
         if not any(each.requires_grad for each in module.parameters()):
@@ -204,7 +204,7 @@ def _models_of(optimizers: list[Any], roots: list[nn.Module], called: nn.Module 
 
 def _succeed(new: list[nn.Module], old: list[nn.Module], called: nn.Module | None) -> bool:
     """Whether each old model has a new one of its kind, as in a sweep or with another fold."""
-    if any(each is called for each in old):
+    if any(each is called and each.training for each in old):
         return False
     return bool(old) and set(old).isdisjoint(new) and set(map(_kind_of, old)) <= set(map(_kind_of, new))
 

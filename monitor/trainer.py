@@ -59,7 +59,7 @@ class TrainerMon(MsprobeCalls):
             self._notes.say(warning)
         self._folder = RunFolder(self.config, self._notes)
         self._attachment: Attachment | None = None
-        self._was_attached = False
+        self._was_attached = self._has_made_way = False
         self._callbacks: list[Callable[[Alert], object]] = []
 
     def monitor(
@@ -90,6 +90,7 @@ class TrainerMon(MsprobeCalls):
         on_change = partial(setattr, self, "config")
         owner = Owner(self._notes, self._folder, writer, self._callbacks, [self._table_probe], file, on_change)
         self._attachment = (adapter.attach if adapter else Attachment)(config, owner, step, models, optimizers)
+        self._attachment.is_one_of_several = self._has_made_way and step > 0
         return self
 
     @property
@@ -184,7 +185,7 @@ class TrainerMon(MsprobeCalls):
         """Closes, and returns the step at which to go on. If no optimizer has stepped, that is the same again."""
         if (attachment := self._attachment) is None:
             return 0
-        attachment.has_successor = True
+        attachment.is_one_of_several = self._has_made_way = True
         self.close()
         return self.step if attachment.has_stepped else attachment.recorder.first_step
 

@@ -197,6 +197,18 @@ def test_a_servers_model_stays_while_its_clients_come_and_go(discovery, said):
     assert all("recording" in each for each in said())
 
 
+@pytest.mark.parametrize("is_training", [True, False])
+def test_a_sweeps_models_may_be_run_once_more_at_its_end(discovery, said, is_training):
+    trials = []
+    for seed in range(2):
+        trials.append((model := mlp(seed), sgd(model)))
+        train(*trials[-1], 2)
+    for model, _ in trials:
+        model.train(is_training)(data(0))
+    assert discovery().scalars("overview/loss")["step"].to_pylist() == [0, 1, 2, 3]
+    assert all("recording" in each for each in said())
+
+
 def test_twins_that_are_built_one_after_the_other_are_both_recorded(discovery, said):
     twins = []
     for seed in (0, 1):

@@ -79,15 +79,18 @@ def test_a_head_is_recorded_with_the_optimizer_that_has_its_gradient(record):
     assert recording.run.alerts() == []
 
 
-@pytest.mark.parametrize(("clipped", "alerts"), [(1, []), (2, ["clip_before_unscale"])])
+@pytest.mark.parametrize(("clipped", "alerts"), [(2, []), (3, ["clip_before_unscale"])])
 def test_optimizers_that_share_only_a_frozen_trunk_are_unscaled_apart(record, clipped, alerts):
     model = nn.ModuleList([nn.Linear(6, 6).requires_grad_(False), nn.Linear(6, 1), nn.Linear(6, 1)])
     optimizers = [torch.optim.Adam([*model[0].parameters(), *head.parameters()], fused=True) for head in model[1:]]
     recording, scaler = record(model, optimizers), torch.amp.GradScaler("cpu")
-    scaler.scale(sum(head(model[0](data(0))).square().mean() for head in model[1:])).backward()
-    norm = torch.cat([each.grad.flatten() for each in model[1:].parameters()]).norm().item() / scaler.get_scale()
+    scaler.scale(model[1](model[0](data(0))).square().mean()).backward()
     scaler.unscale_(optimizers[0])
-    nn.utils.clip_grad_norm_(model[clipped].parameters(), 50)
+    scaler.scale(model[2](model[0](data(0))).square().mean()).backward()
+    scales = [1, 1, *[scaler.get_scale()] * 2]
+    gradients = [each.grad.flatten() / scale for each, scale in zip(model[1:].parameters(), scales, strict=True)]
+    norm = torch.cat(gradients).norm().item()
+    nn.utils.clip_grad_norm_(model[:clipped].parameters(), 50)
     for optimizer in optimizers:
         scaler.step(optimizer)
     assert [each.rule for each in recording.run.alerts()] == alerts

@@ -52,6 +52,11 @@ class Ownership:
             self.owned[optimizer] = sorted(taken.union(self.owned[optimizer]))
         return sorted(taken)
 
+    def sharers_of(self, optimizer: int, is_reached: Sequence[bool]) -> Holders:
+        """All who have one of its own shared parameters that a backward pass has reached."""
+        owned = self.owned[optimizer] if optimizer in self.rivals else ()
+        return NOBODY.union(*{self.shared.get(at, NOBODY) for at in owned if is_reached[at]})
+
     def owners_of_its_gradients(self, optimizer: int, gradients: Sequence[object]) -> list[int]:
         """Among its rivals."""
         return [

@@ -181,7 +181,7 @@ class StepTracker:
             if isinstance(owner, ManagedOptimizer):
                 target.scaling.mark_scaled(owner, is_fixed=False)
             elif any(map(reached.__getitem__, target.positions_of(owner))):
-                target.scaling.mark_scaled(owner, rivals=target.rivals_of(owner))
+                target.scaling.mark_scaled(owner, rivals=target.ownership.sharers_of(id(owner), reached))
         tensors = [root for root in roots if isinstance(root, Tensor)]
         backward = Backward(tensors, target.scaling.scale, reached, started.started_at, marks, first_nonfinite)
         self._events.backward_ended.emit(backward)

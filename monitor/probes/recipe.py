@@ -127,15 +127,19 @@ class RecipeProbe:
 
     def _before_clipping(self, clipping: Clipping) -> None:
         target = self._target
-        if math.isnan(clipping.limit) or not any(map(target.scaling.is_scaled, target.optimizers.values())):
-            return
-        listed = () if clipping.parameter is None else clipping.parameters
-        first = next((each for each in listed if each.grad is not None), clipping.parameter)
-        holders = [each for each in target.optimizers.values() if first is None or _holds(each, first)]
-        unscaled = {id(each) for each in holders if not target.scaling.is_scaled(each)}
-        # Gradients that several optimizers share are unscaled through one of them.
-        if any(unscaled.isdisjoint({id(each), *target.rivals_of(each)}) for each in holders):
+        scaled = (each for each in target.optimizers.values() if target.scaling.is_scaled(each))
+        if not math.isnan(clipping.limit) and any(self._is_clipped(each, clipping) for each in scaled):
             self._recorder.rows.set(f"{SIGNAL}clipped_while_scaled", clipping.limit)
+
+    def _is_clipped(self, optimizer: Optimizer, clipping: Clipping) -> bool:
+        target = self._target
+        if not target.rivals_of(optimizer):
+            held = (each for group in optimizer.param_groups for each in group["params"])
+            return clipping.parameter is None or any(each is clipping.parameter for each in held)
+        # A shared gradient is unscaled through one optimizer, and a later stage's has none yet.
+        marks = target.gradient_marks()
+        own = {id(target.holdings[at].parameter) for at in target.positions_of(optimizer) if marks[at] is not None}
+        return bool(own) and (clipping.parameter is None or not own.isdisjoint(map(id, clipping.parameters)))
 
     def _before_update(self, optimizer: Optimizer) -> None:
         if (held := self._by_optimizer.get(id(optimizer))) is None or not held.passes:
@@ -159,10 +163,6 @@ class RecipeProbe:
             held.marks = [holding.mark() for holding in held.witnesses]
             held.passes, held.has_leftovers, held.discarded = 0, any(held.marks), []
             held.fresh_passes = 0
-
-
-def _holds(optimizer: Optimizer, parameter: Tensor) -> bool:
-    return any(each is parameter for group in optimizer.param_groups for each in group["params"])
 
 
 def _has_values(holdings: list[Holding]) -> Tensor | None:
