@@ -129,6 +129,23 @@ def test_grad_norm_is_what_clipping_returns_after_gradients_are_divided_by_hand(
     assert recording.scalar("overview/grad_norm") == pytest.approx(norms)
 
 
+@pytest.mark.parametrize("how", ["by hand", "through data", "too late", "in the scaler's step"])
+def test_clipping_is_early_only_if_a_scaler_unscales_afterwards(record, how):
+    recording, norms = record(model := mlp(), optimizer := sgd(model)), {}
+    scaler, is_by_hand = torch.amp.GradScaler("cpu", init_scale=1024.0), how in ("by hand", "through data")
+    for step in range(3):
+        optimizer.zero_grad()
+        scaler.scale(loss_of(model, step)).backward()
+        for parameter in model.parameters():
+            (parameter.grad.data if how == "through data" else parameter.grad).div_(1024 if is_by_hand else 2)
+        norms[step] = clip_grad_norm_(model.parameters(), 0.01).item() / (1 if is_by_hand else 1024)
+        how == "too late" and scaler.unscale_(optimizer)
+        scaler.step(optimizer) if how == "in the scaler's step" else optimizer.step()
+        is_by_hand or scaler.update()
+    assert recording.scalar("overview/grad_norm") == pytest.approx(norms)
+    assert [alert.rule for alert in recording.run.alerts()] == ["clip_before_unscale"] * (not is_by_hand)
+
+
 @pytest.mark.parametrize("goes_on", [False, True])
 @pytest.mark.parametrize("set_to_none", [False, True])
 def test_a_nan_that_the_script_clears_before_clipping_is_recorded(record, set_to_none, goes_on):

@@ -300,10 +300,33 @@ def test_an_epochs_leftover_passes_make_no_spike_and_hide_none(record, corrupt, 
     assert [(alert.rule, alert.step) for alert in recording.run.alerts()] == alerts
 
 
-def test_gradients_may_be_dropped_after_memory_ran_out(record):
-    def run_out(gradient):
-        raise torch.OutOfMemoryError("CUDA out of memory.")
+def run_out(gradient):
+    raise torch.OutOfMemoryError("CUDA out of memory.")
 
+
+@pytest.mark.parametrize(
+    ("actions", "counted"), [("ofo", [0, 2]), ("ofzo", [3]), ("ofzfoo", [4, 5]), ("of", [0, 1]), ("ofoo", [0, 2, 3])]
+)
+def test_a_failed_pass_that_is_tried_again_is_no_part_of_the_loss(record, actions, counted):
+    """Each letter is a pass that is in order, one that fails, or `zero_grad`."""
+    recording, losses = record(model := mlp(), optimizer := sgd(model)), {}
+    for step in range(2):
+        optimizer.zero_grad()
+        for at, action in enumerate(actions):
+            if action == "z":
+                optimizer.zero_grad()
+                continue
+            hidden = model[0](data(at))
+            action == "f" and hidden.register_hook(run_out)
+            loss = model[2](hidden).square().mean()
+            with pytest.raises(torch.OutOfMemoryError) if action == "f" else nullcontext():
+                loss.backward()
+            losses[step] = losses.get(step, 0) + loss.item() * (at in counted)
+        optimizer.step()
+    assert recording.scalar("overview/loss") == pytest.approx(losses)
+
+
+def test_gradients_may_be_dropped_after_memory_ran_out(record):
     recording = record(model := mlp(), optimizer := sgd(model, 1e-4))
 
     def retried_loss(model, step):
@@ -379,11 +402,13 @@ def test_passes_whose_gradients_the_script_combines_itself_are_not_lost(record):
     assert recording.run.alerts() == []
 
 
-@pytest.mark.parametrize(("factor", "alerts"), [(1, []), (1e4, [("spike", "0.bias")])])
-def test_freezing_a_batch_norm_wakes_the_bias_before_it_with_no_spike(record, factor, alerts):
+@pytest.mark.parametrize(
+    ("kind", "factor", "alerts"), [("SGD", 1, []), ("SGD", 1e4, [("spike", "0.bias")]), ("Adam", 1, [])]
+)
+def test_freezing_a_batch_norm_wakes_the_bias_before_it_with_no_alarm(record, kind, factor, alerts):
     model = nn.Sequential(nn.Linear(6, 16), nn.BatchNorm1d(16), *mlp()[1:])
     model[0].bias.register_hook(lambda gradient: gradient * (1 if model[1].training else factor))
-    recording = record(model, optimizer := sgd(model, 1e-3))
+    recording = record(model, optimizer := getattr(torch.optim, kind)(model.parameters(), 1e-3))
 
     def loss_of(model, step):
         model[1].train(step < 40)

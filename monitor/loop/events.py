@@ -60,6 +60,7 @@ class Backward:
     marks: Sequence[Hashable] = ()
     #: The first autograd node that was seen to get a NaN or Inf.
     first_nonfinite: Any = None
+    has_failed: bool = False
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,8 @@ class Events:
         self.clipping: Event[[Clipping]] = Event(recorder)
         #: Before the optimizer, or its closure, runs.
         self.optimizer_started: Event[[Optimizer]] = Event(recorder)
+        #: No scaler has unscaled the optimizer's gradients, and none will. The script has, or else it has forgotten.
+        self.left_to_script: Event[[Optimizer]] = Event(recorder)
         #: The optimizer's gradients are now as it will apply them.
         self.gradients_final: Event[[Optimizer]] = Event(recorder)
         #: With a value that is non-zero if the loss scaler skipped the update.

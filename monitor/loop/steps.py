@@ -183,8 +183,8 @@ class StepTracker:
             elif any(map(reached.__getitem__, target.positions_of(owner))):
                 target.scaling.mark_scaled(owner, rivals=target.ownership.sharers_of(id(owner), reached))
         tensors = [root for root in roots if isinstance(root, Tensor)]
-        backward = Backward(tensors, target.scaling.scale, reached, started.started_at, marks, first_nonfinite)
-        self._events.backward_ended.emit(backward)
+        outcome = reached, started.started_at, marks, first_nonfinite, has_failed
+        self._events.backward_ended.emit(Backward(tensors, target.scaling.scale, *outcome))
         self._recorder.rows.compact()
         target.calls.listen(True)
         if stepped and not has_failed:
@@ -329,6 +329,7 @@ class StepTracker:
         is_known = scaling.is_scaled(optimizer)
         if is_known and not (self._call.is_by_scaler or scale is not None or isinstance(optimizer, ManagedOptimizer)):
             scaling.mark_unscaled(optimizer)  # by hand or not at all: it will apply them as they are
+            self._events.left_to_script.emit(optimizer)
         with scaling.replaced(scale) if isinstance(scale, Tensor) and not is_known else nullcontext():
             self._events.gradients_final.emit(optimizer)
 

@@ -22,6 +22,8 @@ class _Unclipped:
 
     #: In the parts that another optimizer can take over.
     parts: dict[Holders, Rows] = field(default_factory=dict)
+    #: The same with no loss scale taken out, if the script has changed them. It may have taken that out itself.
+    parts_as_found: dict[Holders, Rows] = field(default_factory=dict)
     #: The parameters that a backward pass has reached. Another's gradient is a leftover.
     reached: dict[int, Holding] = field(default_factory=dict)
     #: None once clipping has begun.
@@ -57,6 +59,7 @@ class GradientProbe:
         target.events.backward_ended.subscribe(self._after_backward)
         target.events.gradients_reduced.subscribe(self._after_reduction)
         target.events.clipping.subscribe(self._before_clipping)
+        target.events.left_to_script.subscribe(self._take_as_found)
         target.events.gradients_final.subscribe(self._before_update)
         target.events.step_ending.subscribe(self._before_step_ends)
 
@@ -122,10 +125,23 @@ class GradientProbe:
             if (pending := self._unclipped.get(id(owner))) and pending.marks is not None:
                 marks = list(map(self._target.gradient_marks().__getitem__, pending.reached))
                 if pending.is_outdated or (marks != pending.marks and None not in marks):
-                    self._measure_unclipped(owner, pending.reached, self._target.scaling.on_gradients_of(owner))
+                    self._measure_changed(owner, pending.reached)
                 self._unclipped[id(owner)].marks = None
             elif owner is not None and (pending is None or pending.clipped_from is not None):
                 self._measure_assigned(owner, clipping)
+
+    def _measure_changed(self, owner: Optimizer | None, reached: dict[int, Holding]) -> None:
+        scaling = self._target.scaling
+        self._measure_unclipped(owner, reached, scaling.on_gradients_of(owner))
+        if owner is not None and scaling.is_scaled(owner):
+            self._measure_parts(as_found := _Unclipped(), list(reached), 1.0)
+            self._unclipped[id(owner)].parts_as_found = as_found.parts
+
+    def _take_as_found(self, optimizer: Optimizer) -> None:
+        if pending := self._unclipped.get(id(optimizer)):
+            pending.parts = {
+                holders: pending.parts_as_found.get(holders, own) for holders, own in pending.parts.items()
+            }
 
     def _measure_assigned(self, owner: Optimizer, clipping: Clipping) -> None:
         """For gradients that a CUDA graph has made, or that were assigned, as after torch.autograd.grad."""

@@ -19,19 +19,23 @@ class OverviewProbe:
         self._needs_advice = True
         self._steps_without_loss: set[int] = set()
         self._step_of_last_pass: int | None = None
-        #: The number of the open run of passes with the same traits, and the gradients' marks after its last.
-        self._side_run = 0
+        #: The loss is kept in numbered parts, which can be taken back. The first since an update, and the open one.
+        self._first_part = self._part = 0
+        #: Of the open part, if its passes may be an attack's: their traits, and the gradients' marks after the last.
         self._side_traits: frozenset[str] = frozenset()
         self._side_marks: Sequence[Hashable] = ()
+        #: The gradients' marks, if the last pass has raised.
+        self._marks_after_failure: Sequence[Hashable] | None = None
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
         self._target, self._recorder = target, recorder
         self._labels = {id(each): label for label, each in reversed(target.optimizers.items())}
         self._first_label, self._has_several = next(iter(target.optimizers), ""), len(target.optimizers) > 1
-        target.events.model_changed.subscribe(self._end_side_run)
+        target.events.model_changed.subscribe(self._keep_parts)
+        target.events.backward_started.subscribe(self._drop_failed_pass)
         target.events.backward_started.subscribe(self._drop_cleared_passes)
         target.events.backward_ended.subscribe(self._add_loss)
-        target.events.optimizer_started.subscribe(self._end_side_run)
+        target.events.optimizer_started.subscribe(self._keep_parts)
         target.events.took_over.subscribe(self._follow_take_over)
         target.events.optimizer_started.subscribe(self._set_rates)
         target.events.optimizer_ended.subscribe(self._set_outcome)
@@ -40,25 +44,45 @@ class OverviewProbe:
         # A framework's own optimizer takes the gradients away, which would look like clearing.
         return frozenset() if self._target.managed else self._target.traits_of_pass()
 
+    def _drop_failed_pass(self) -> None:
+        """The script has gone on, as after running out of memory. It may have cleared the earlier passes too."""
+        if (marks := self._marks_after_failure) is not None:
+            self._drop_parts(self._first_part if self._were_cleared(marks) else self._part)
+            self._start_part()
+
     def _drop_cleared_passes(self) -> None:
         if not self._side_marks or (traits := self._find_traits()) == self._side_traits:
             return
-        pairs = zip(self._side_marks, self._target.gradient_marks(), strict=True)
-        if self._side_traits - traits and all(then is None or now != then for then, now in pairs):
-            self._recorder.rows.set(f"{LOSS_PART}{self._side_run}", 0.0)
+        if self._side_traits - traits and self._were_cleared(self._side_marks):
+            self._drop_parts(self._part)
             self._recorder.rows.signal("dropped_side_passes")
-        self._end_side_run()
+        self._start_part()
 
-    def _end_side_run(self, *_: object) -> None:
-        self._side_run, self._side_marks = self._side_run + 1, ()
+    def _were_cleared(self, marks: Sequence[Hashable]) -> bool:
+        return all(then is None or now != then for then, now in zip(marks, self._target.gradient_marks(), strict=True))
+
+    def _drop_parts(self, first: int) -> None:
+        for part in range(first, self._part + 1):
+            self._recorder.rows.set(f"{LOSS_PART}{part}", 0.0)
+
+    def _start_part(self) -> None:
+        self._part, self._side_marks, self._marks_after_failure = self._part + 1, (), None
+
+    def _keep_parts(self, *_: object) -> None:
+        self._start_part()
+        self._first_part = self._part
 
     def _add_loss(self, backward: Backward) -> None:
-        tag = "overview/loss"
-        if traits := self._find_traits():
-            tag, self._side_marks, self._side_traits = f"{LOSS_PART}{self._side_run}", backward.marks, traits
+        traits = self._find_traits()
+        if backward.has_failed or (traits and not self._side_marks):
+            self._start_part()
+        if backward.has_failed:
+            self._marks_after_failure = backward.marks
+        elif traits:
+            self._side_marks, self._side_traits = backward.marks, traits
         for root in backward.roots:
             if root.numel() == 1:
-                self._recorder.rows.add(tag, root, backward.scale)
+                self._recorder.rows.add(f"{LOSS_PART}{self._part}", root, backward.scale)
                 self._needs_advice = False
         if self._step_of_last_pass == self._recorder.step:
             self._recorder.rows.signal("further_passes")

@@ -73,6 +73,8 @@ class RecipeProbe:
         self._is_enabled = config.alerts.enabled
         self._by_optimizer: dict[int, _Gradients] = {}
         self._steps_of_any = 0
+        #: By the optimizer's id: the limit that its gradients were clipped to before any scaler had unscaled them.
+        self._early_limits: dict[int, float] = {}
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
         if not self._is_enabled:
@@ -83,6 +85,8 @@ class RecipeProbe:
         target.events.backward_started.subscribe(self._before_backward)
         target.events.backward_ended.subscribe(self._after_backward)
         target.events.clipping.subscribe(self._before_clipping)
+        target.events.left_to_script.subscribe(self._excuse_clipping)
+        target.events.gradients_final.subscribe(self._tell_of_clipping)
         target.events.gradients_final.subscribe(self._before_update)
         target.events.optimizer_ended.subscribe(self._after_update)
 
@@ -128,8 +132,15 @@ class RecipeProbe:
     def _before_clipping(self, clipping: Clipping) -> None:
         target = self._target
         scaled = (each for each in target.optimizers.values() if target.scaling.is_scaled(each))
-        if not math.isnan(clipping.limit) and any(self._is_clipped(each, clipping) for each in scaled):
-            self._recorder.rows.set(f"{SIGNAL}clipped_while_scaled", clipping.limit)
+        if not math.isnan(clipping.limit):
+            self._early_limits |= {id(each): clipping.limit for each in scaled if self._is_clipped(each, clipping)}
+
+    def _excuse_clipping(self, optimizer: Optimizer) -> None:
+        self._early_limits.pop(id(optimizer), None)
+
+    def _tell_of_clipping(self, optimizer: Optimizer) -> None:
+        if (limit := self._early_limits.pop(id(optimizer), None)) is not None:
+            self._recorder.rows.set(f"{SIGNAL}clipped_while_scaled", limit)
 
     def _is_clipped(self, optimizer: Optimizer, clipping: Clipping) -> bool:
         target = self._target

@@ -76,7 +76,7 @@ def build_frame(
     signals = {tag[len(SIGNAL) :]: scalars.pop(tag) for tag in list(scalars) if tag.startswith(SIGNAL)}
     parts = [scalars.pop(tag) for tag in list(scalars) if tag.startswith(LOSS_PART)]
     if parts and "overview/loss" not in measured.values:
-        scalars["overview/loss"] = sum(parts, scalars.get("overview/loss", 0.0))
+        scalars["overview/loss"] = sum(parts)
     frame = Frame(
         pending.step,
         pending.wall_time,

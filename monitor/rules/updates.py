@@ -24,7 +24,9 @@ from monitor.rules.base import (
     rule,
 )
 from monitor.rules.losses import LossHistory
+from monitor.rules.spikes import ROUNDING_SHARE
 from monitor.rules.step import Memory, Rows, Step, Streaks
+from monitor.stats.moments import Indices
 
 #: Steps before a second moment says what a gradient usually is.
 SETTLING_STEPS = 5
@@ -91,7 +93,7 @@ class StaleMoment(Rule):
         self._losses = LossHistory()
         self._updates, self._last, self._last_step = Memory(), Memory(np.nan), Memory(-2)
         self._flow, self._replacements = Memory(), Memory()
-        self._is_first = True
+        self._is_first, self._modules_in_eval = True, 0
         #: What would be said, the gradient's rms, and for how many more steps that has to last.
         self._suspect: tuple[Finding, float, int] | None = None
 
@@ -115,9 +117,7 @@ class StaleMoment(Rule):
         self._flow[flowing.ids] = np.where(usual_flow > 0, 0.9 * usual_flow + 0.1 * flowing.rms, flowing.rms)
         if self._is_first:
             self._is_first, self._updates[ids] = False, max(step.signals.get("optimizer_steps", 1) - 1, 0)
-        if len(replaced := step.subjects.having("replacements")):
-            new = replaced[fact("replacements", replaced) != self._replacements[replaced]]
-            self._updates[new], self._last[new], self._replacements[new] = 0, np.nan, fact("replacements", new)
+        self._start_afresh(step, ids)
         updates, last, gap = self._updates[ids], self._last[ids], step.number - self._last_step[ids]
         self._updates[ids], self._last[ids], self._last_step[ids] = updates + (squares >= 0), now, step.number
 
@@ -167,6 +167,17 @@ class StaleMoment(Rule):
                 yield finding
             else:
                 self._suspect = finding, float(squares[row]) ** 0.5, LASTING_STEPS
+
+    def _start_afresh(self, step: Step, ids: Indices) -> None:
+        """Replaced parameters do, and a bias whose gradient was rounding noise until its batch norm was frozen."""
+        subjects = step.subjects
+        if len(replaced := subjects.having("replacements")):
+            new = replaced[subjects.fact("replacements", replaced) != self._replacements[replaced]]
+            self._updates[new], self._last[new], self._replacements[new] = 0, np.nan, subjects.fact("replacements", new)
+        before, self._modules_in_eval = self._modules_in_eval, len(subjects.having("evaluating"))
+        if self._modules_in_eval > before and subjects.fact_of("has_batch_norm"):
+            woken = ids[self._last[ids] < ROUNDING_SHARE**2 * np.median(np.nan_to_num(self._last[ids]))]
+            self._updates[woken], self._last[woken] = 0, np.nan
 
     def _follow_suspect(self, step: Step, gradients: Rows) -> Iterator[Finding]:
         """An odd batch raises a gradient for one step. One that stays up has left its moment behind."""
