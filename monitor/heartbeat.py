@@ -46,6 +46,8 @@ class Heartbeat(BaseModel):
     idle_seconds: float = 0.0
     #: Oldest first.
     calls: list[Call] = []
+    #: The sends and receives since the first step ended, by operation and peer, such as `recv 3`.
+    messages: dict[str, int] = {}
     #: Outermost first, as `path[line] function`. Only in a long step, or when ended by an exception.
     stack: list[str] = []
     #: The innermost frame that is the user's.

@@ -129,7 +129,7 @@ class Pulse:
         ]
         known = {"rank": attempt.rank, "world_size": attempt.world_size, "job": attempt.job, "step": recorder.step}
         state = {"idle_seconds": now - self._progress_at, "calls": calls, "was_terminated": self._was_terminated}
-        return Heartbeat.model_validate(known | self._process | details | state)
+        return Heartbeat.model_validate(known | self._process | details | state | {"messages": dict(recorder.messages)})
 
     def _place(self, frames: Sequence[tuple[FrameType, int]]) -> dict[str, object]:
         """`frames` are outermost first."""

@@ -110,3 +110,17 @@ def test_a_rank_that_gloo_aborts_is_not_blamed_if_the_others_calls_differ(op, fo
     aborted = beat(0, 1, 0, 5, is_process_alive=False)
     others = [beat(rank, 3, 0, 4, op if rank == 1 else "all_reduce", error=CUT_OFF) for rank in (1, 2, 3)]
     assert outline([aborted, *others]) == [(found[0], "error", found[1])]
+
+
+@pytest.mark.parametrize("op", ["send", "recv"])
+@pytest.mark.parametrize(("answers", "busy"), [(4, (1,)), (5, (0, 1))])
+def test_a_send_or_receive_that_has_returned_still_waits_for_its_answer(op, answers, busy):
+    def exchanging(rank, op, count, site):
+        calls = [Call(op, "default", "0-1", seq, 4, 1 - rank, "train.py[8]", True) for seq in range(count)]
+        update = {"calls": calls, "messages": {f"{op} {1 - rank}": count}}
+        return beat(rank, 0, 60, 0.5, site=site, world_size=2).model_copy(update=update)
+
+    answer = "send" if op == "recv" else "recv"
+    (alert,) = alerts_of([exchanging(0, op, 5, "train.py[12] log"), exchanging(1, answer, answers, "data.py[3] load")])
+    assert (alert.rule, alert.ranks) == ("long_pause", busy)
+    assert alert.message.endswith(f"data.py[3] load, and rank 0 waits in {op} at train.py[8].") == (busy == (1,))

@@ -30,7 +30,7 @@ def train(rank, strategy, slow_in, averages_loss=False):
     model[0].register_forward_pre_hook(lambda *_: dawdle("forward"))
     if strategy == "fsdp2":
         fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
-    elif strategy == "ddp":
+    elif strategy in ("ddp", "counts tokens"):
         model = DistributedDataParallel(model)
     optimizer = sgd(model, 0.01)
     optimizer.register_step_pre_hook(lambda *_: dawdle("optimizer"))
@@ -41,6 +41,8 @@ def train(rank, strategy, slow_in, averages_loss=False):
             batch = data(100 * rank + step)
             if pair and rank < 2:
                 dist.broadcast(batch, 1, pair)
+            if strategy == "counts tokens":  # as Hugging Face's Trainer does
+                dist.all_reduce(torch.tensor(len(batch)))
             optimizer.zero_grad()
             output = model(batch)
             output.register_hook(lambda _: dawdle("backward"))
@@ -61,7 +63,8 @@ def stragglers():
     [
         ("ddp", "data", True, "waiting for its data"),
         ("ddp", "forward", False, "its forward pass"),
-        ("ddp", "optimizer", False, "its optimizer"),
+        ("ddp", "optimizer", True, "its optimizer"),
+        ("counts tokens", "data", False, "waiting for its data"),
         ("fsdp2", "data", True, "waiting for its data"),
         ("by hand", "backward", False, "its backward pass"),
     ],
@@ -70,6 +73,8 @@ def test_the_slow_rank_and_its_phase_are_named(strategy, slow_in, averages_loss,
     on_ranks(2, train, strategy, slow_in, averages_loss)
     (found,) = stragglers()
     assert found.ranks == (1,) and found.message.endswith(f"Most of that goes into {words}.")
+    stalled = [alert.ranks for alert in open_run("run").alerts() if alert.rule == "input_stall"]
+    assert set(stalled) <= {(1,)}
 
 
 @pytest.mark.parametrize(
@@ -77,7 +82,6 @@ def test_the_slow_rank_and_its_phase_are_named(strategy, slow_in, averages_loss,
     [
         (2, "fsdp2", "optimizer", False),
         (2, "fsdp2", "backward", False),
-        (2, "ddp", "optimizer", True),
         (2, "by hand", "optimizer", True),
         (3, "by hand", "optimizer", True),
         (3, "shared batch", "data", False),

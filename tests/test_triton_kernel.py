@@ -124,14 +124,20 @@ def test_a_monitored_run_is_true_and_bit_identical_with_one_transfer_a_step(reco
 
 
 def test_a_nan_is_placed_in_the_code_between_two_modules_or_in_a_module(record):
-    def verdict_of(between, middle):
-        model = Function(lambda self, x: self.b(between(self.a(x))), a=torch.nn.Linear(6, 3), b=middle).to(DEVICE)
+    def verdict_of(between, middle, frees_output=False):
+        def forward(self, x):
+            x = self.a(x)
+            x = x * 1 if frees_output else x  # the next tensor is likely to get its id
+            return self.b(between(x))
+
+        model = Function(forward, a=torch.nn.Linear(6, 3), b=middle).to(DEVICE)
         recording = record(model, optimizer := sgd(model), weights=False)
         train(model, optimizer, 1, loss_of)
         return str(recording.run.diagnose())
 
     assert "b produced the first NaN" in verdict_of(torch.neg, Function(lambda self, x: x.log()))
-    assert "b produced the first NaN" not in verdict_of(torch.log, torch.nn.Tanh())
+    assert "(root) produced the first NaN" in verdict_of(torch.log, torch.nn.Tanh(), frees_output=True)
+    assert "(root) produced the first NaN" in verdict_of(lambda x: x.add_(torch.nan), torch.nn.Tanh())
     torch.nn.init.constant_((damaged := torch.nn.Linear(3, 3)).bias, torch.nan)
     assert "b produced the first NaN from its bias" in verdict_of(torch.neg, damaged)
 

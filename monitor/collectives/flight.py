@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, Protocol
 
@@ -37,10 +37,13 @@ class CollectiveListener(Protocol):
 
 class Flight:
     __slots__ = (
-        "bytes", "followers", "group", "inputs", "is_reducer", "is_scripts", "operation", "outputs", "peer", "seq",
-        "strong_handle", "weak_handle", "weak_outputs", "weak_tensors",
+        "after_wait", "bytes", "followers", "group", "inputs", "is_blocking", "is_comm_hooks", "is_reducer",
+        "is_scripts", "operation", "outputs", "peer", "seq", "strong_handle", "weak_handle", "weak_outputs",
+        "weak_tensors",
     )  # fmt: skip
 
+    #: Known once there is a `strong_handle`. DDP then waits for the call's future.
+    is_comm_hooks: bool
     weak_handle: weakref.ref[Any]
     #: Those through which `wait_tensor` can find the call.
     weak_tensors: Sequence[weakref.ref[Tensor]]
@@ -49,6 +52,9 @@ class Flight:
         """Raises `Symbolic`."""
         self.operation = operation
         self.followers: tuple[tuple[CollectiveListener, Collective, Sequence[int]], ...] = ()
+        self.is_blocking = not operation.asks_for_handle(args)
+        #: Must not raise, unless the monitor is strict.
+        self.after_wait: Callable[[], None] | None = None
         # Tensors are held only while the handle lives, which holds them anyway.
         self.inputs, self.bytes = tensors_and_bytes(args, operation.inputs_at)
         self.outputs = self.inputs
@@ -82,6 +88,8 @@ class Flight:
             record.seconds += seconds
 
     def land(self, seconds_blocked: float = 0.0) -> None:
+        if self.after_wait is not None:
+            self.after_wait()
         outputs: Sequence[Tensor | None] = self.outputs if self.outputs else [ref() for ref in self.weak_outputs]
         followers, self.followers = self.followers, ()
         self.inputs = self.outputs = ()

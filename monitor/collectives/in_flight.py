@@ -18,6 +18,7 @@ from torch import Tensor
 from monitor import torch_private
 from monitor.collectives.flight import Flight
 from monitor.kernels import streams
+from monitor.torch_private import distributed
 
 #: Calls on one storage that C++ has long since waited for must not pile up where no step ends.
 MAX_CALLS_ON_A_STORAGE = 256
@@ -41,7 +42,7 @@ class InFlight:
         self._reducing: list[Flight] = []
         self._coalescing: dict[int, list[Flight]] = {}
 
-    def depart(self, flight: Flight, handle: Any, args: tuple[Any, ...]) -> None:
+    def depart(self, flight: Flight, handle: Any) -> None:
         thread = get_ident()
         if thread in self._coalescing:
             self._coalescing[thread].append(flight)
@@ -53,7 +54,7 @@ class InFlight:
             if thread in self._newest:
                 self.loosen(thread)
             self.by_handle[id(handle)], self._newest[thread] = [flight], handle
-        elif not flight.operation.asks_for_handle(args):
+        elif flight.is_blocking:
             flight.land()
 
     def land_handle(self, handle: Any, seconds: float) -> None:
@@ -139,6 +140,7 @@ class InFlight:
 
     def _follow_reduction(self, flight: Flight, handle: Any) -> None:
         flight.strong_handle = handle
+        flight.is_comm_hooks = flight.is_scripts and distributed.is_in_comm_hook()
         self._reducing.append(flight)
         if flight.is_reducer:
             # The reducer queues its wait after its last call, so these two callbacks lie on either side of it.
@@ -158,11 +160,14 @@ class InFlight:
 
 
 def _is_reduced(flight: Flight) -> bool:
-    """gloo completes the future that a communication hook returns a moment before the handle itself."""
+    """gloo completes a future a moment before its handle. NCCL does so at once, and leaves the rest to its waiter."""
     if streams.is_capturing():
         return False  # asking NCCL's event would ruin the capture
     handle = flight.strong_handle
-    return bool(flight.is_reducer or handle.is_completed() or (flight.is_scripts and handle.get_future().done()))
+    if flight.is_reducer or handle.is_completed():
+        return True
+    is_awaited = flight.is_comm_hooks or all(each.is_cpu for each in flight.outputs)
+    return flight.is_scripts and is_awaited and bool(handle.get_future().done())
 
 
 IN_FLIGHT = InFlight()

@@ -79,7 +79,7 @@ def _collective_kernel(description: Description, schema: Any, run: Kernel, below
                 for _, record, _ in flight.followers:
                     record.seconds = seconds
                 boxed = result[-1] if type(result) is tuple else result
-                IN_FLIGHT.depart(flight, None if boxed is None else unbox(boxed), args)
+                IN_FLIGHT.depart(flight, None if boxed is None else unbox(boxed))
         except Exception as error:
             failure = error
         if failure is not None:

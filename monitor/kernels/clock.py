@@ -10,26 +10,33 @@ from monitor.kernels import streams
 from monitor.kernels.forks import kept_in_children
 
 
-def mark(device: int) -> torch.cuda.Event:
+@dataclass(frozen=True, eq=False)
+class Mark:
+    """An event of torch 2.11 leaves its weak references dangling when it is freed, so they go to this instead."""
+
+    event: torch.cuda.Event
+
+
+def mark(device: int) -> Mark:
     """The moment at which the device gets to what the host is doing now."""
     event = torch.cuda.Event(enable_timing=True, blocking=True)
     event.record(torch.cuda.current_stream(device))
-    return kept_in_children(event)
+    return kept_in_children(Mark(event))
 
 
 @dataclass(frozen=True)
 class Stretch:
     device: int
-    start: torch.cuda.Event
-    end: torch.cuda.Event
+    start: Mark
+    end: Mark
 
     def is_over(self) -> bool:
         with streams.beside_training(self.device):
-            return bool(self.start.query() and self.end.query())
+            return bool(self.start.event.query() and self.end.event.query())
 
     def seconds(self) -> float:
         with streams.beside_training(self.device):
-            self.start.synchronize()
-            self.end.synchronize()
+            self.start.event.synchronize()
+            self.end.event.synchronize()
             # A script may change streams between the two.
-            return max(float(self.start.elapsed_time(self.end)) / 1000, 0.0)
+            return max(float(self.start.event.elapsed_time(self.end.event)) / 1000, 0.0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 
+import torch
 from torch import Tensor, nn
 
 from monitor import torch_private
@@ -25,6 +26,11 @@ class Holding:
         self.parameter = parameter
         #: The same for this parameter after the model has been counted again.
         self.identity: Hashable = id(parameter)
+
+    @property
+    def device(self) -> torch.device:
+        """Where it is used, which offloading makes another place than where it is kept."""
+        return self.parameter.device
 
     def weight(self) -> Tensor | None:
         """None if this rank holds none of it."""
@@ -66,6 +72,10 @@ class FullyShardedHolding(Holding):
         super().__init__(part.sharded)
         self._part = part
 
+    @property
+    def device(self) -> torch.device:
+        return self._part.device
+
     def accumulator(self) -> Tensor | None:
         return self._part.gathered
 
@@ -100,6 +110,10 @@ class FlatHolding(Holding):
         elif part.is_sharded:
             first, last = part.in_whole.start // part.shard_size, (part.in_whole.stop - 1) // part.shard_size
             self.share = Share(part.shard_index - first, last - first + 1, "flat")
+
+    @property
+    def device(self) -> torch.device:
+        return self._part.device
 
     def weight(self) -> Tensor | None:
         return self.state(self.parameter)

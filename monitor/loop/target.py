@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from threading import get_ident
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -89,6 +90,8 @@ class Target:
         self.holdings: list[Holding] = []
         #: An optimizer that steps meanwhile does so from a parameter's hook.
         self.is_in_backward = False
+        #: Called before a collective that training waits for at once. What it returns is called after that wait.
+        self.before_blocking_call: Callable[[], Callable[[], None] | None] = lambda: None
 
         self._recorder = recorder
         self._models = by_prefix(models)
@@ -116,9 +119,9 @@ class Target:
 
     @property
     def cuda_device(self) -> int | None:
-        """That of the first parameter."""
-        first = self.holdings[0].parameter if self.holdings else None
-        return first.get_device() if first is not None and first.is_cuda else None
+        """That of the first parameter that is used on one."""
+        devices = (holding.device for holding in self.holdings) if torch.cuda.is_initialized() else ()
+        return next((device.index for device in devices if device.type == "cuda"), None)
 
     @property
     def is_on_another_thread(self) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from time import perf_counter
 from types import FrameType
 
@@ -17,6 +18,7 @@ from monitor.collectives.in_flight import IN_FLIGHT
 from monitor.collectives.sites import label_of
 from monitor.config import Config
 from monitor.loop import Target
+from monitor.loop.interception import guarded
 from monitor.loop.ranks import has_process_group
 from monitor.probes.reductions import ReductionsByHand
 from monitor.recording import Recorder
@@ -70,6 +72,7 @@ class StepLedger(Ledger):
         if self._reductions.is_alert:
             self._reductions.notice(flight)
         recorder = self._recorder
+        after_wait = self._target.before_blocking_call() if flight.is_blocking and self._schedule.due else None
         self._count(flight)
         record = self.record_of(flight, caller) if self._schedule.due else None
         recorder.recent_collectives[flight.group.label].append(record or self.stand_in_for(flight))
@@ -78,6 +81,7 @@ class StepLedger(Ledger):
                 calls.append(record)
                 key_ids = () if id(record.place) in self._listed else self._before_call(flight, record)
                 flight.followers += ((self, record, key_ids),)
+                flight.after_wait = partial(guarded, self, after_wait) if after_wait else flight.after_wait
             else:
                 self.notes.say(
                     f"a step has more than {MAX_CALLS_IN_A_STEP:,} collectives, and the rest of them are not "
@@ -101,6 +105,9 @@ class StepLedger(Ledger):
         recorder.collectives += 1
         recorder.partial_collectives += flight.operation.is_p2p or not flight.group.is_whole_job
         recorder.backward_collectives += IN_FLIGHT.backward_thread is not None
+        # A pipeline's later stage may have received something before `trainermon run` attached to it.
+        if flight.operation.is_p2p and recorder.step > recorder.first_step:
+            recorder.messages[f"{flight.operation.name} {flight.peer}"] += 1
 
     def _before_call(self, flight: Flight, record: Collective) -> Sequence[int]:
         """Returns the keys to measure the outputs under."""

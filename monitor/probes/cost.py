@@ -29,7 +29,7 @@ class CostProbe:
     def __init__(self, config: Config) -> None:
         self._limit = config.max_overhead
         self._budget: Budget | None = None
-        self._is_device_behind = False
+        self._is_device_behind = self._may_be_behind = False
         self._writer_seconds = 0.0
         #: The writer's seconds and rows in the last steps.
         self._writing: deque[tuple[float, int]] = deque(maxlen=REMEMBERED)
@@ -37,14 +37,22 @@ class CostProbe:
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
         self._target, self._recorder = target, recorder
         self._writer_seconds = recorder.writer_seconds
-        target.events.backward_ended.subscribe(self._ask_device)
+        target.events.backward_started.subscribe(self._before_backward)
+        target.events.backward_ended.subscribe(self._after_backward)
         target.events.backward_ended.subscribe(self._charge_calls)
         target.events.step_ending.subscribe(self._before_step_ends)
 
-    def _ask_device(self, backward: Backward) -> None:
-        """Before any other listener launches something. This does not wait."""
+    def _before_backward(self) -> None:
+        """With other ranks, backward ends in a reduction that is pending however slow the host is."""
+        self._may_be_behind = not self._target.has_other_ranks() or self._has_work_queued()
+
+    def _after_backward(self, backward: Backward) -> None:
+        self._is_device_behind = self._may_be_behind and self._has_work_queued()
+
+    def _has_work_queued(self) -> bool:
+        """Asked before any other listener launches something. This does not wait."""
         device = self._target.cuda_device
-        self._is_device_behind = device is not None and not torch.cuda.current_stream(device).query()
+        return device is not None and not torch.cuda.current_stream(device).query()
 
     def _charge_calls(self, backward: Backward) -> None:
         self._recorder.accounts["activations"].seconds += CALL_SECONDS * len(self._target.calls.spans)

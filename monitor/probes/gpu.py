@@ -31,7 +31,7 @@ class GpuProbe:
     def _prepare_kernel(self) -> None:
         """Its self-check waits for the device, which no step should."""
         if (gpu := self._recorder.kernels.gpu) is not None:
-            for device in {holding.parameter.device for holding in self._target.holdings}:
+            for device in {holding.device for holding in self._target.holdings}:
                 gpu.serves(device)
 
     def _count_memory(self, is_finished: bool) -> None:

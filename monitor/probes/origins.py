@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
+import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -38,7 +39,8 @@ class NonfiniteOrigins:
         self._measured: set[str] = set()
         self._last_faulty: object = None
         self._had_nans = False
-        self._last_output = 0
+        #: With its version then.
+        self._last_output: tuple[Callable[[], Tensor | None], int] = lambda: None, 0
         self._weighed: set[str] = set()
         self._first_step: int | None = None
         target.events.backward_ended.subscribe(self._after_backward)
@@ -64,9 +66,13 @@ class NonfiniteOrigins:
             if is_first_step:
                 self._measure_weights(call, output, row)
             # A device cannot be asked without a wait, so it gets every input that is not the last output.
-            last, self._last_output = self._last_output, id(output)
-            if call.args and id(call.args[0]) != last and not torch_private.own_children(call.module):
+            if call.args and not (self._is_last_output(call.args[0]) or torch_private.own_children(call.module)):
                 self._measure_input(call, output, row)
+            self._last_output = weakref.ref(output), _version_of(output)
+
+    def _is_last_output(self, value: Any) -> bool:
+        last, version = self._last_output
+        return isinstance(value, Tensor) and value is last() and _version_of(value) == version
 
     def _measure_input(self, call: Call, output: Tensor, only_if: DeviceRows | None = None) -> None:
         tensors = [each for each in call.args if isinstance(each, Tensor)]
@@ -124,6 +130,10 @@ def _measure(rows: Rows, key_id: int, tensor: Tensor, only_if: DeviceRows | None
         rows.measure(key_id, tensor)
     else:
         rows.measure_if_faulty(key_id, tensor, only_if)
+
+
+def _version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else torch_private.version(tensor)
 
 
 def _is_plain(tensor: Tensor, device: torch.device) -> bool:

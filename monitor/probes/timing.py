@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from time import perf_counter
 from typing import NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
@@ -17,13 +17,16 @@ from monitor.loop.ranks import has_process_group
 from monitor.recording import Recorder
 from monitor.recording.signals import SIGNAL
 
+#: Of the blocking collectives between two passes, so many are timed. Scripts count tokens or average a metric there.
+MAX_HOLD_UPS = 16
+
 
 class _Moment(NamedTuple):
     on_host: float
     collectives: int
     partial_collectives: int
     device: int | None = None
-    event: torch.cuda.Event | None = None
+    event: clock.Mark | None = None
 
     def until(self, later: _Moment) -> float | Stretch:
         if self.device is None or self.device != later.device or self.event is None or later.event is None:
@@ -39,11 +42,14 @@ class TimingProbe:
         self._has_backward = False
         self._has_stepped_in_backward = False
         self._has_optimizer_collectives = False
+        #: Since the last lap: the start and end of each such collective.
+        self._hold_ups: list[tuple[_Moment, _Moment]] = []
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
         self._recorder, self._target = recorder, target
         self._mark = self._step_mark = self._stepped_at = self._entered_at = self._backward_at = self._now()
         target.calls.before_wrapper = self._before_wrapper
+        target.before_blocking_call = self._before_blocking_call
         target.events.evaluated.subscribe(self._after_evaluation)
         target.events.waited.subscribe(self._after_evaluation)
         target.events.forward_started.subscribe(self._before_forward)
@@ -61,16 +67,27 @@ class TimingProbe:
 
     def _lap(self, phase: str | None, now: _Moment) -> None:
         if phase is not None:
-            self._recorder.rows.add_seconds(f"overview/{phase}_seconds", seconds := self._mark.until(now))
+            self._recorder.rows.add_seconds(f"overview/{phase}_seconds", self._mark.until(now))
             if phase == "optimizer" and now.collectives != self._mark.collectives:
                 self._has_optimizer_collectives = True
-            if now.collectives and self._is_own_time(phase, now):
-                self._recorder.rows.add_seconds(f"{SIGNAL}alone_in_{phase}", seconds)
-        self._mark = now
+            if now.collectives:
+                self._share_out(phase, now)
+        self._mark, self._hold_ups = now, []
 
-    def _is_own_time(self, phase: str, now: _Moment) -> bool:
-        """Whether a rank that took longer than others over this stretch has itself to blame."""
-        if now.collectives == self._mark.collectives:
+    def _share_out(self, phase: str, now: _Moment) -> None:
+        """Between this rank's own work and its waits for others."""
+        rows, since = self._recorder.rows, self._mark
+        hold_ups = [each for each in self._hold_ups if phase == "data_wait" and each[1].on_host <= now.on_host]
+        for start, end in hold_ups:
+            rows.add_seconds(f"{SIGNAL}held_up", start.until(end))
+        if self._is_own_time(phase, now, len(hold_ups)):
+            for start, end in [*hold_ups, (now, now)]:
+                rows.add_seconds(f"{SIGNAL}alone_in_{phase}", since.until(start))
+                since = end
+
+    def _is_own_time(self, phase: str, now: _Moment, timed_collectives: int) -> bool:
+        """Whether a rank that took longer than others over the rest of this stretch has itself to blame."""
+        if now.collectives == self._mark.collectives + timed_collectives:
             return True
         # Many loops average a metric between steps. All who wait there are level, so none stands out. But one of two
         # would, if the other has lost that time in an optimizer whose time is left out.
@@ -78,6 +95,14 @@ class TimingProbe:
         return is_among_all and not (
             self._has_optimizer_collectives and has_process_group() and dist.get_world_size() == 2
         )
+
+    def _before_blocking_call(self) -> Callable[[], None] | None:
+        """NCCL holds up the device and not the host, so only events on either side of the call show the wait."""
+        target, hold_ups = self._target, self._hold_ups
+        if self._has_forward or target.is_in_backward or target.is_on_another_thread or len(hold_ups) >= MAX_HOLD_UPS:
+            return None
+        start = self._now()
+        return lambda: hold_ups.append((start, self._now()))
 
     def _before_wrapper(self) -> None:
         self._entered_at = self._now()

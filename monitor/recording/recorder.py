@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -56,6 +56,8 @@ class Recorder:
         self.recent_collectives: dict[str, deque[Collective]] = defaultdict(partial(deque, maxlen=RECENT_COLLECTIVES))
         #: Counts since attaching: of all collectives, of those in backward, and of those among only some ranks.
         self.collectives = self.backward_collectives = self.partial_collectives = 0
+        #: As in `Heartbeat`.
+        self.messages: Counter[str] = Counter()
         self.collective_order = itertools.count()
         #: Called once a step has ended, from where an exception reaches the script.
         self.between_steps: Callable[[], None] = lambda: None

@@ -130,9 +130,12 @@ class Standstill:
         found: dict[int, tuple[Call, list[int]]] = {}
         behind: dict[tuple[str, int], list[int]] = {}
         for beat in self.stuck:
+            unanswered = self._unanswered(beat)
             for call in beat.calls:
                 if call.is_p2p:
-                    if not call.observed and call.peer in self.by_rank and call == beat.calls[-1]:
+                    # NCCL's wait returns at once, and holds up the device.
+                    is_waiting = call in unanswered if call.observed else call == beat.calls[-1]
+                    if is_waiting and call.peer in self.by_rank:
                         found.setdefault(beat.rank, (call, [call.peer]))
                     continue
                 key = f"{call.group} {call.members}", call.seq
@@ -142,6 +145,17 @@ class Standstill:
                     behind[key] = [rank for rank in members if max(known.get(rank, ()), default=-1) < call.seq]
                 if behind[key]:
                     found.setdefault(beat.rank, (call, behind[key]))
+        return found
+
+    def _unanswered(self, beat: Heartbeat) -> set[Call]:
+        """The sends and receives whose peer has not made its part."""
+        found: set[Call] = set()
+        for op, peer in {(call.op, call.peer) for call in beat.calls if call.is_p2p and call.peer in self.by_rank}:
+            theirs, answer = self.by_rank[peer].messages, "recv" if op == "send" else "send"
+            # A receive from any rank may have answered it.
+            answers = theirs.get(f"{answer} {beat.rank}", 0) + theirs.get(f"{answer} -1", 0)
+            if (excess := beat.messages.get(f"{op} {peer}", 0) - answers) > 0:
+                found.update([call for call in beat.calls if (call.op, call.peer) == (op, peer)][-excess:])
         return found
 
     def waiting_in_words(self, ranks: Sequence[int]) -> str:

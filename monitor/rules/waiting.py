@@ -55,7 +55,8 @@ class InputStall(Rule):
         wait, seconds = step.scalars.get("overview/data_wait_seconds"), step.scalars.get("overview/step_seconds")
         if wait is None or not seconds:
             return
-        wait -= step.signals.get("blocked_between_passes", 0.0)  # that is a wait for other ranks
+        # Waits for other ranks, as the host and the device saw them.
+        wait -= max(step.signals.get("blocked_between_passes", 0.0), step.signals.get("held_up", 0.0))
         is_stalled = wait >= max(self.options.seconds, self.options.share * seconds)
         if step.subjects.fact_of("asynchronous"):
             # The host also waits here for the device, in `loss.item()`. Only a step that has slowed down tells.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from monitor.patching import wrapped
-from monitor.torch_private import Wrap
+from monitor.torch_private import Wrap, is_backward_engine
 from monitor.torch_private.dispatch import MakeKernel, intercepted
 
 LOCAL_SGD = "post-local SGD"
@@ -41,6 +41,14 @@ def lets_ranks_differ(wrapper: Any) -> str:
     # It stays set after the block, and so does the difference between the ranks' step numbers.
     config = getattr(wrapper, "_join_config", None)
     return "join()" if config is not None and config.enable and not config.throw_on_early_termination else ""
+
+
+def is_in_comm_hook() -> bool:
+    """Whether the Python function that backward has called is a hook of DDP's, which must have a `bucket` argument."""
+    frame = sys._getframe()
+    while frame.f_back is not None and not is_backward_engine(frame.f_back):
+        frame = frame.f_back
+    return "bucket" in frame.f_code.co_varnames[: frame.f_code.co_argcount]
 
 
 def default_store() -> Any:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -24,6 +25,7 @@ class FlatPart:
     shard_size: int
     shard_index: int
     is_sharded: bool
+    device: torch.device
 
 
 def flat_parameter(module: nn.Module) -> Any:
@@ -38,6 +40,7 @@ def is_flat_unit(module: nn.Module) -> bool:
 def flat_parts(module: nn.Module) -> Iterator[FlatPart]:
     if (flat := flat_parameter(module)) is None:
         return
+    handle = vars(module)["_handle"]
     sizes, size = flat._numels_with_padding, flat._sharded_size.numel()
     windows = [slice(end - count, end) for count, end in zip(sizes, accumulate(sizes), strict=True)]
     windows = [window for window, is_padding in zip(windows, flat._is_padding_mask, strict=True) if not is_padding]
@@ -51,7 +54,7 @@ def flat_parts(module: nn.Module) -> Iterator[FlatPart]:
         in_shard = slice(held.offset_in_shard, held.offset_in_shard + held.numel_in_shard) if held.in_shard else None
         index = (window.start + (held.intra_param_start_idx or 0)) // size
         yield FlatPart(
-            flat, original, owners, window, in_shard, size, index, vars(module)["_handle"].uses_sharded_strategy
+            flat, original, owners, window, in_shard, size, index, handle.uses_sharded_strategy, handle.device
         )
 
 
@@ -62,6 +65,7 @@ class FullyShardedPart:
         self._inner, info = inner, inner._module_info
         self.sharded: nn.Parameter = inner.sharded_param
         self.places = [(info.module, info.param_name), *zip(info.shared_modules, info.shared_param_names, strict=True)]
+        self.device: torch.device = inner.device
         self.data_parallel_dimensions: int = inner.mesh_info.mesh.ndim
 
     @property

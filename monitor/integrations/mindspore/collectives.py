@@ -41,9 +41,6 @@ class CellOperation(Operation):
         self.description, self.name, self.root_only = description, description.op, description.root_only
         self.same_output, self.is_p2p = description.same_output, description.p2p
 
-    def asks_for_handle(self, args: Sequence[Any]) -> bool:
-        return False
-
 
 class NamedGroup(Group):
     def __init__(self, name: str) -> None:
@@ -58,6 +55,7 @@ class CellFlight(Flight):
         described, name = operation.description, arguments["group"]
         self.operation, self.followers, self.weak_outputs, self.strong_handle = operation, (), (), None
         self.is_scripts, self.is_reducer, self.peer = True, False, -1
+        self.is_blocking, self.after_wait = True, None  # unless it returns a handle
         self.inputs, self.outputs = (
             _tensors(arguments.get(each or "")) for each in (described.inputs, described.outputs)
         )
@@ -123,7 +121,7 @@ def _depart(flight: Flight, operation: CellOperation, result: Any, is_async: boo
         await_address(flight.outputs[0])  # the call was only queued, and this wait is its time and not ours
     for _, record, _ in flight.followers:
         record.seconds, record.bytes = perf_counter() - started, max(flight.bytes, _bytes(flight.outputs))
-    IN_FLIGHT.depart(flight, handle, ())
+    IN_FLIGHT.depart(flight, handle)
 
 
 def _wrap_wait(original: Callable[..., Any]) -> Callable[..., Any]:
