@@ -228,6 +228,8 @@ class Attachment:
     def _retire(self) -> None:
         """This rank no longer records. Training does not wait for its last steps to be written."""
         pulse, writer, self._pulse, self._writer = self._pulse, self._writer, None, None
+        if pulse is not None:
+            pulse.last_step = self.recorder.step
 
         def close() -> None:
             if pulse is not None:

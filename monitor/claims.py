@@ -13,6 +13,7 @@ from pathlib import Path
 from torch import nn
 
 from monitor.config import Config
+from monitor.paths import expanded
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Claim:
         shell = ipython.get_ipython() if (ipython := sys.modules.get("IPython")) else None
         frames = [each for each in traceback.walk_stack(None) if each[0].f_globals is shell.user_ns] if shell else []
         line = linecache.getline(frames[0][0].f_code.co_filename, frames[0][1]) if frames else ""
-        folder = config.output_dir and config.output_dir.expanduser().absolute()
+        folder = config.output_dir and expanded(config.output_dir).absolute()
         return Claim(weakref.WeakSet(models), folder, shell and shell.execution_count, line.strip())
 
     def replaces(self, earlier: Claim) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import html
 import http.client
 import json
@@ -9,6 +10,7 @@ import queue
 import threading
 import time
 import urllib.error
+import urllib.parse
 import urllib.request
 from collections.abc import Callable
 from typing import Any
@@ -81,9 +83,19 @@ def webhook_body(alert: Alert, run: str) -> bytes:
     return json.dumps(body).encode()
 
 
+def _request(url: str, body: bytes) -> urllib.request.Request:
+    """urllib would take `user:password@` for a part of the host's name."""
+    parts, headers = urllib.parse.urlsplit(url), {"Content-Type": "application/json"}
+    if parts.username is not None:
+        login = urllib.parse.unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
+        headers["Authorization"] = f"Basic {base64.b64encode(login).decode()}"
+        url = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+    return urllib.request.Request(url, body, headers)
+
+
 def post(url: str, alert: Alert, run: str, notes: Notes) -> bool:
     """Whether it arrived. No message has the URL, nor any text of an error, which might."""
-    request = urllib.request.Request(url, webhook_body(alert, run), {"Content-Type": "application/json"})
+    request = _request(url, webhook_body(alert, run))
     for pause in (*RETRY_SECONDS, None):
         try:
             with urllib.request.build_opener(_NoRedirects).open(request, timeout=TIMEOUT_SECONDS):

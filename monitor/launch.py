@@ -14,6 +14,7 @@ import torch.distributed as dist
 from monitor.config import Config
 from monitor.loop.ranks import CLUSTERS, find_rank, has_process_group
 from monitor.notes import Notes, quoted
+from monitor.paths import expanded
 from monitor.torch_private import distributed
 
 DEFAULT_PARENT, DEFAULT_NAME = "monitor_output", "%Y-%m-%d_%H-%M-%S"
@@ -40,7 +41,7 @@ class RunFolder:
     def __init__(self, config: Config, notes: Notes) -> None:
         self._notes = notes
         self._is_settled = config.output_dir is not None
-        self._path = _unused_folder() if config.output_dir is None else config.output_dir.expanduser().absolute()
+        self._path = _unused_folder() if config.output_dir is None else expanded(config.output_dir).absolute()
         if can_agree():
             self.settle()
 

@@ -42,6 +42,8 @@ class Pulse:
     def __init__(self, attempt: Attempt, recorder: Recorder) -> None:
         #: The one that trains.
         self.thread_id = threading.get_ident()
+        #: Set when this rank stops recording, while steps go on.
+        self.last_step: int | None = None
         self._attempt, self._recorder = attempt, recorder
         self._sites: SiteFinder | None = None
         self._earlier_error = getattr(sys, "last_value", None)
@@ -127,7 +129,8 @@ class Pulse:
             )
             for c in sorted(kept, key=attrgetter("order"))
         ]
-        known = {"rank": attempt.rank, "world_size": attempt.world_size, "job": attempt.job, "step": recorder.step}
+        step = recorder.step if self.last_step is None else self.last_step
+        known = {"rank": attempt.rank, "world_size": attempt.world_size, "job": attempt.job, "step": step}
         state = {"idle_seconds": now - self._progress_at, "calls": calls, "was_terminated": self._was_terminated}
         return Heartbeat.model_validate(known | self._process | details | state | {"messages": dict(recorder.messages)})
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from monitor.config import Config, ConfigError, load_config
+from monitor.config.files import read_config_file
 from monitor.notes import Notes, quoted
 
 POLL_SECONDS = 1.0
@@ -57,7 +58,7 @@ class ConfigWatcher:
     def _read(self, stamp: Stamp) -> None:
         path = self._file.path
         try:
-            if stamp is not None and not stamp[1]:
+            if not read_config_file(path):
                 raise ConfigError(str(path), ["is empty."])
             config = load_config(path, **self._file.overrides)
         except ConfigError as error:

@@ -1,7 +1,8 @@
 """Holds a rank's folder, or `merged`, within its share of `retention`, by thinning old per-layer rows.
 
-A step's level is how often its window of `write_every` steps can be halved. The lowest level goes first, so what is
-left is evenly spread, and alike on every rank. All that counts is read from the files, so a resumed job carries on.
+Windows of `write_every` steps are numbered. A step's level is how often the roundest of those since the last stored
+step can be halved. The lowest level goes first, so what is left is evenly spread, and alike on every rank.
+All that counts is read from the files, so a resumed job carries on.
 """
 
 from __future__ import annotations
@@ -40,14 +41,13 @@ _TOP_LEVEL = 62
 class _Kind:
     steps_in: Callable[[Path], list[int]]
     thin: Callable[[Path, Container[int]], Path | None]
-    #: Added to each step's level.
-    bonus: int = 0
+    #: Its steps stand for blocks, which no alert needs.
+    has_blocks: bool = False
 
 
-# A block of extremes stands for 25 written steps, and so outlasts the rows.
 _KINDS = {
     "stats": _Kind(steps_in_stream, thin_stream),
-    "extremes": _Kind(steps_in_stream, thin_stream, bonus=4),
+    "extremes": _Kind(steps_in_stream, thin_stream, has_blocks=True),
     "events": _Kind(steps_in_events, thin_events),
 }
 
@@ -136,9 +136,11 @@ class Retention:
         # An attempt's last steps are those before a crash.
         ends = {path.parent: int(each.max()) for (path, _), each in zip(keys, steps, strict=True) if len(each)}
         stored = np.unique(np.concatenate([np.empty(0, np.int64), *steps]))
-        needed = stored[:0] if kind.bonus else _around([*alerted, *ends.values()], stored)
+        needed = stored[:0] if kind.has_blocks else _around([*alerted, *ends.values()], stored)
+        windows = np.unique(stored // write_every)
+        by_window = _levels(windows)
         for (path, _), own in zip(keys, steps, strict=True):
-            levels = np.minimum(_halvings(own // write_every) + kind.bonus, _TOP_LEVEL)
+            levels = by_window[windows.searchsorted(own // write_every)]
             levels[np.isin(own, needed)] = _TOP_LEVEL + 1
             yield _File(path, kind, own, levels)
 
@@ -158,8 +160,11 @@ def _around(alerted: list[int], stored: Indices) -> Indices:
     return stored.take(positions[(positions >= 0) & (positions < len(stored))])
 
 
-def _halvings(numbers: Indices) -> Indices:
-    return np.where(numbers > 0, np.frexp(numbers & -numbers)[1] - 1, _TOP_LEVEL)
+def _levels(windows: Indices) -> Indices:
+    """The highest bit in which each differs from the one before. Taking out the lowest changes none of the others."""
+    levels = np.full(len(windows), _TOP_LEVEL)
+    levels[1:] = np.frexp(windows[1:] ^ windows[:-1])[1] - 1
+    return levels
 
 
 def _bytes_in(folder: str | Path) -> int:

@@ -13,12 +13,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
+from torch import nn
 
 from monitor import Alert, ConfigError, Finding, Rule, TrainerMon, TrainingStopped, delivery, open_run, rule
 from monitor.cli.main import main
 from monitor.notes import Notes
 from monitor.rules import RULES
-from tests.harness import REPOSITORY, background, data, events_in, mlp, sgd, train, wait_for
+from tests.harness import REPOSITORY, Function, background, data, events_in, mlp, sgd, train, wait_for
 
 SECRET = "T000-B000-sEcReT"
 
@@ -42,7 +43,7 @@ def run_of(record):
 
 
 @contextmanager
-def webhook(*statuses, delay=0.0):
+def webhook(*statuses, delay=0.0, login=None):
     """Answers with these statuses, and then with 200. Yields its URL and the bodies that it accepted."""
     accepted, waiting = [], list(statuses)
 
@@ -50,6 +51,7 @@ def webhook(*statuses, delay=0.0):
         def do_POST(self):
             body, status = self.rfile.read(int(self.headers["Content-Length"])), waiting.pop(0) if waiting else 200
             time.sleep(delay)
+            status = status if self.headers["Authorization"] == login else 401
             if status == 200 and self.headers["Content-Type"] == "application/json":
                 accepted.append(json.loads(body))
             self.send_response(status)
@@ -393,3 +395,35 @@ def test_the_manual_has_every_rule_and_option():
             assert (
                 option in ("enabled", "severity", "exclude", "limits") or f"`{option}` ({field.default:g})" in entry
             ), name
+
+
+@pytest.mark.parametrize("rule", ["dead_layer", "no_gradient", "not_optimized", "lost_update", "threshold"])
+def test_excluding_one_module_leaves_the_same_fault_in_another_to_be_told(record, rule):
+    def forward(self, x):
+        faulty = self.a(x) + self.b(x)
+        return self.c(x) + (faulty.detach() if rule == "no_gradient" else faulty)
+
+    branches = {name: nn.Sequential(nn.Linear(6, 6), nn.ReLU()) for name in "abc"}
+    model = Function(forward, **branches).to(dtype := torch.bfloat16 if rule == "lost_update" else torch.float32)
+    for name in "ab" * (rule == "dead_layer"):
+        branches[name][0].bias.data.fill_(-99)
+    alerts = {rule: {"exclude": "a"}, "thresholds": {"weight.norm/*": {"above": 0}}}
+    recording = record(model, optimizer := sgd(model.c if rule == "not_optimized" else model, 1e-7), alerts=alerts)
+    train(model, optimizer, 20, lambda model, step: model(data(step, 64, 6).to(dtype)).mean())
+    assert [alert.name[0] for alert in recording.run.alerts() if alert.rule == rule] == ["b"]
+
+
+def test_a_flood_of_warnings_does_not_swallow_an_error_of_the_same_rule(record):
+    limits = {"overview/task*": {"below": 1}, "overview/val_loss": {"above": 4, "severity": "error"}}
+    recording = record(model := mlp(), optimizer := sgd(model), alerts={"threshold": {"limits": limits}})
+    for values in ({f"task{number}": 0 for number in range(60)}, {"val_loss": 9}):
+        train(model, optimizer, 1)
+        recording.mon.log(**values)
+    assert [alert.severity for alert in recording.run.alerts()] == ["warning"] * 50 + ["error"]
+
+
+def test_a_login_in_the_webhooks_url_is_sent_as_basic_authentication():
+    alert = Alert("spike", "warning", 3, (0,), "", "", "", "")
+    with webhook(login="Basic QWxhZGRpbjpvcGVuIHNlc2FtZQ==") as (url, accepted):  # the example of RFC 7617
+        assert delivery.post(url.replace("//", "//Aladdin:open%20sesame@"), alert, "run", Notes())
+    assert len(accepted) == 1

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import monitor.probes  # noqa: F401  (so that `slow_loss` finds every clock)
 from monitor.loop import shortcuts
-from monitor.recording.budget import SPACINGS, Budget, StepCost
+from monitor.recording.budget import SPACINGS, Budget, Plan, StepCost
 from monitor.recording.rows import Rows
 from tests.harness import assert_same_weights, data, mlp, sgd, train
 
@@ -95,3 +95,13 @@ def test_the_figure_is_the_monitors_time_as_a_share_of_the_rest(record, slow_los
     train(model, optimizer, 12, slow_loss)
     tensors = sum(len(recording.rows(kind, steps=5)) for kind in ("input", "activation", "activation_grad"))
     assert recording.scalar("overview/monitor_overhead")[5] == pytest.approx(tensors / 4, rel=0.1)
+
+
+def test_only_the_first_plans_are_told_and_the_last_is_followed(record, said, monkeypatch):
+    plans = (Plan({"activations": spacing}, 0.01, 0.5, 0.0) for spacing in range(2, 100))
+    monkeypatch.setattr(Budget, "observe", lambda self, cost: next(plans))
+    recording = record(model := mlp(), optimizer := sgd(model, 1e-3), max_overhead=0.02)
+    train(model, optimizer, 30, lambda model, step: time.sleep(0.002) or model(data(step)).square().mean())
+    recording.mon.flush()
+    assert len(said()) == 10 and said()[-1].endswith("only in system/every.")
+    assert recording.mon._attachment.recorder.planned_spacings["activations"] > 11

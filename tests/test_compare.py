@@ -340,3 +340,14 @@ def test_bad_input(record, capsys):
     assert main(["compare", "nowhere", "nowhere"]) == 2
     with pytest.raises(SystemExit, match="2"):
         main(["compare", "a", "b", "--tolerance", "nan"])
+
+
+@pytest.mark.parametrize("config", [{"kernel": "torch"}, {"weights": {"sample": 1000}}])
+def test_another_way_of_measuring_is_no_difference_and_hides_none(compare, config):
+    for folder, rate, options in (("a", 0.1, {}), ("b", 0.1, config), ("c", 0.11, config)):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(6, 80), nn.Linear(80, 80))
+        with TrainerMon(output_dir=folder, strict=True, **options).monitor(model, optimizer := sgd(model, rate)):
+            train(model, optimizer, 3)
+    assert compare("a", "b")["first_difference"] is None
+    assert compare("a", "c")["first_difference"]["step"] == 0

@@ -5,6 +5,7 @@ import pytest
 import yaml
 
 from monitor import Config, ConfigError, TrainerMon
+from monitor.cli.main import main
 from monitor.config import load_config
 from monitor.resources import resource_folder
 from tests.harness import REPOSITORY
@@ -195,3 +196,21 @@ def test_default_folders_are_named_by_time_and_never_shared(tmp_path):
     assert first.parent == second.parent == tmp_path / "monitor_output"
     assert first.name.startswith(time.strftime("%Y-"))
     assert not first.parent.exists()
+
+
+@pytest.mark.parametrize("text", ["every: 5\t# not ten\n", "every:\t5\t\n\t\n", "\t# note\r\n{\tevery: 5\t}\t"])
+def test_a_tab_that_does_not_indent_is_white_space(tmp_path, text):
+    assert from_file(tmp_path, text)["every"] == 5
+
+
+@pytest.mark.parametrize("value", ["!!bool x", "!!timestamp x", "!!float ''"])
+def test_a_value_that_does_not_fit_its_tag_is_refused_with_its_place(tmp_path, value):
+    with pytest.raises(ConfigError, match="line 1, column 8"):
+        from_file(tmp_path, f"every: {value}")
+
+
+def test_the_home_of_an_unknown_user_is_a_name_like_any_other():
+    with pytest.raises(ConfigError, match="cannot be read"):
+        TrainerMon("~no-such-user/monitor.yaml")
+    assert TrainerMon(output_dir="~no-such-user/run").output_dir.parent.name == "~no-such-user"
+    assert main(["diagnose", "~no-such-user/run"]) == 2

@@ -18,6 +18,7 @@ from monitor.heartbeat import Heartbeat
 from monitor.kernels import Kernels
 from monitor.store import streams
 from monitor.store import writer as store_writer
+from monitor.store.gaps import UNFILED
 from tests.generated import Rank
 from tests.harness import REPOSITORY, background, events_in, mlp, run_python, script, sgd, train, wait_for
 
@@ -213,6 +214,31 @@ def test_steps_between_two_attempts_are_a_gap():
 
 
 @slow
+def test_steps_that_a_start_without_its_step_hides_are_said_to_be_there():
+    for job, steps in enumerate([range(10), range(3), range(10, 12)], 1):
+        rank = Rank(0, 1, steps[0], job)
+        for step in steps:
+            rank.write(step, loss=1.0)
+        rank.end()
+    assert gaps_of("run") == [(3, 9, "a start from step 0 hides what attempt0 has of them", 0)]
+
+
+@pytest.mark.parametrize(("lacking", "steps"), [("*.000000000-*", (4998, 4999)), ("*.000005000-*", (5000, 5001))])
+def test_files_that_a_copy_lacks_are_a_gap(record, capsys, lacking, steps):
+    with record(model := mlp(), optimizer := sgd(model), output_dir="run", step=4998).mon:
+        train(model, optimizer, 4)
+    for path in shutil.copytree("run", Path("copy")).glob(f"rank0/attempt0/{lacking}"):
+        path.unlink()
+    assert (gaps_of("run"), gaps_of("copy")) == ([], [(*steps, UNFILED, 0)])
+    assert main(["compare", "run", "copy"]) == 0 and f"B: Steps {steps[0]:,} to" in capsys.readouterr().out
+
+
+def test_a_rank_that_has_only_an_earlier_jobs_files_is_missing():
+    for number, job in ((0, 1), (1, 1), (0, 2)):
+        Rank(number, 2, job, job).write(job, loss=1.0)
+    assert (open_run("run").missing_ranks(), open_run("run/rank0/attempt0").missing_ranks()) == ([1], [])
+
+
 def test_a_forked_child_that_trains_and_exits_leaves_the_parents_run_alone():
     body = """
         torch.set_num_threads(1)
@@ -275,6 +301,14 @@ def test_diff_reads_the_setup_of_the_job_that_stands(record, capsys):
             train(model, optimizer)
     assert main(["diff", "run/rank0/attempt0", "run", "--json"]) == 1
     assert json.loads(capsys.readouterr().out)["changed"] == {"optimizer.lr": [0.1, 0.5]}
+
+
+def test_diff_reads_the_setup_of_a_resume_whose_attempt_is_named(record, capsys):
+    for step, rate in ((0, 0.1), (2, 0.5)):
+        with record(model := mlp(), optimizer := sgd(model, rate), output_dir="run", step=step).mon:
+            train(model, optimizer)
+    assert main(["diff", "run/rank0/attempt0", "run/rank0/attempt1", "--json"]) == 1
+    assert json.loads(capsys.readouterr().out)["changed"]["optimizer.lr"] == [0.1, 0.5]
 
 
 def test_a_killed_ranks_unwritten_steps_are_a_gap():

@@ -137,7 +137,7 @@ def test_a_rank_without_a_folder_is_named(capsys):
     write(Rank(0, 3), range(3))
     write(Rank(2, 3), range(3))
     for command in (["diagnose", "run"], ["compare", "run", "run"]):
-        assert main(command) == 0 and "There is nothing from rank 1." in capsys.readouterr().out
+        assert main(command) == 0 and "There is nothing from rank 1 of the last job." in capsys.readouterr().out
 
 
 def test_a_restart_loses_and_repeats_nothing_and_only_one_process_writes(merged):

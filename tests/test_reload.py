@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from monitor import TrainerMon, open_run, reloading
+from monitor import TrainerMon, TrainingStopped, open_run, reloading
 from tests.harness import Recording, assert_same_weights, data, events_in, mlp, sgd, train, wait_for
 from tests.ranks import SAID, on_ranks
 
@@ -73,7 +73,13 @@ def test_rules_change_and_the_stored_config_with_them(training):
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [("", "is empty"), ("targets: ['0", "not valid YAML"), ("evry: 2", "every"), (None, "be read")]
+    ("text", "cause"),
+    [
+        *((blank, "is empty") for blank in ("", "\ufeff\n# my monitor\n")),
+        *((broken, "not valid YAML") for broken in ("targets: ['0", "every: !!bool x")),
+        ("evry: 2", "every"),
+        (None, "be read"),
+    ],
 )
 def test_a_bad_file_leaves_the_old_config_with_one_message_and_a_good_one_still_works(training, said, text, cause):
     recording, steps, _ = training
@@ -142,3 +148,14 @@ def test_ranks_start_and_stop_recording():
     assert calls[0] == calls[1] != []
     assert not run.alerts()
     assert [each for each in said[0] + said[1] if "the config has changed" not in each] == []
+
+
+def test_stop_on_that_is_added_later_stops_once_for_a_fault_that_goes_on(training):
+    recording, steps, model = training
+    model[0].weight.data.fill_(torch.nan)
+    steps(3)
+    recording.mon.flush()
+    edit(recording.mon, START + "alerts: {stop_on: nonfinite}")
+    with pytest.raises(TrainingStopped, match="nonfinite at step 0"):
+        steps(4)
+    steps(4)

@@ -3,6 +3,7 @@
 import shutil
 import warnings
 from contextlib import closing
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -160,3 +161,14 @@ def test_a_kill_while_thinning_doubles_no_row_and_what_it_leaves_is_cleared(monk
     assert stored_steps() == list(range(1, 99, 2))
     Retention(Path("run/rank0"), Notes()).enforce(size_of("run") - 1, 1, 60, is_last=True)
     assert not path.exists()
+
+
+@pytest.mark.parametrize(("first", "every"), [(10, 20), (7, 40), (0, 30)])
+def test_what_is_left_is_evenly_spread_whichever_steps_were_measured(first, every):
+    rank = Rank(0, 1, retention=1_000_000)
+    sink = RetentionSink(rank.attempt)
+    for step in range(first, stop := 400 * every, every):
+        rank.write(step, rows_of(step))
+        sink.flush()
+    kept = [first, *stored_steps()]
+    assert len(kept) < 150 and max(later - earlier for earlier, later in pairwise(kept)) < stop / 20

@@ -441,3 +441,44 @@ def test_a_short_batch_hides_no_gradient_spike_without_a_batch_norm(record, fact
     model[2].weight.register_hook(lambda gradient: gradient * factor)
     train(model, optimizer, 1, lambda model, step: model(data(99, 8, 6)).square().mean())
     assert [(alert.rule, alert.name) for alert in recording.run.alerts()] == alerts
+
+
+@pytest.mark.parametrize(("factor", "rules"), [(1, []), (1000, ["spike"])])
+def test_an_expert_that_was_called_without_tokens_comes_back_with_no_spike(record, factor, rules):
+    def forward(self, x, tokens, factor=1):
+        return self.shared(x).square().mean() + self.expert(x[:tokens] * factor).square().sum() / 1e3
+
+    model = Function(forward, shared=mlp(), expert=nn.Linear(6, 3))
+    recording = record(model, optimizer := sgd(model, 1e-3))
+    uses = [(8,)] * 12 + [(0,)] * 60 + [(8, factor)]
+    train(model, optimizer, len(uses), lambda model, step: model(data(step, 64, 6), *uses[step]))
+    assert [alert.rule for alert in recording.run.alerts()] == rules
+
+
+@pytest.mark.parametrize(("clears", "rules"), [(True, []), (False, ["stale_gradient"])])
+def test_a_missing_zero_grad_is_found_in_sparse_gradients(record, clears, rules):
+    recording = record(model := nn.Embedding(50, 4, sparse=True), optimizer := sgd(model))
+    for step in range(4):
+        model(torch.arange(3) + step).square().mean().backward()
+        optimizer.step()
+        clears and optimizer.zero_grad(set_to_none=step % 2)
+    assert [alert.rule for alert in recording.run.alerts()] == rules
+
+
+@pytest.mark.parametrize(("each_layer", "rules"), [(0.4, []), (0.2, ["vanishing_gradient"])])
+def test_gates_do_not_count_towards_a_vanishing_gradient(record, each_layer, rules):
+    factors = [*[each_layer] * 4, 0.02, *[each_layer] * 4, 0.02]
+    model = nn.Sequential(nn.Linear(6, 6), *(Function(lambda self, x, by=by: x * by) for by in factors))
+    recording = record(model, optimizer := sgd(model))
+    train(model, optimizer, 6, lambda model, step: (model(data(step)) - 1).square().mean())
+    assert [alert.rule for alert in recording.run.alerts()] == rules
+
+
+def test_a_model_that_returns_the_loss_of_ignored_labels_is_told_to_check_them(record):
+    def forward(self, x, labels):
+        return {"logits": (logits := self.net(x)), "loss": nn.functional.cross_entropy(logits, labels)}
+
+    recording = record(model := Function(forward, net=mlp()), optimizer := sgd(model))
+    train(model, optimizer, 3, lambda model, step: model(data(step), torch.full([5], -100 * (step == 2)))["loss"])
+    verdict = recording.run.diagnose()
+    assert (verdict.step, verdict.name) == (2, "(root)") and "labels are all ignored" in verdict.advice

@@ -18,6 +18,7 @@ from monitor.config import load_config
 from monitor.config.alerts import AlertOptions
 from monitor.heartbeat import BEAT_SECONDS, STUCK_SECONDS, Heartbeat
 from monitor.notes import Notes, quoted
+from monitor.paths import expanded
 from monitor.ranges import format_ranges
 from monitor.records import Gap
 from monitor.rules import RULES, diagnose
@@ -47,7 +48,7 @@ def open_run(path: str | os.PathLike[str]) -> Run:
 
     An attempt's folder, such as `rank0/attempt0`, opens the run as it stood before any later job.
     """
-    return Run(Path(path).expanduser().absolute())
+    return Run(expanded(path).absolute())
 
 
 class Run:
@@ -196,9 +197,11 @@ class Run:
         return any(attempt.config.has_rules for attempt in attempts) if (attempts := self._attempts(None)) else True
 
     def missing_ranks(self) -> list[int]:
-        """Those that the last job was to record, and that have no folder here."""
-        newest = max(reversed(self._attempts(None)), key=lambda attempt: attempt.job, default=None)
-        return [] if newest is None else sorted(newest.expected_ranks - set(self.ranks()))
+        """Those that the last job was to record, and that have nothing of it here."""
+        attempts = self._attempts(None)
+        if (newest := max(reversed(attempts), key=lambda attempt: attempt.job, default=None)) is None:
+            return []
+        return sorted(newest.expected_ranks - {each.rank for each in attempts if each.job == newest.job})
 
     def traced_steps(self) -> list[int]:
         return sorted({step for step, _ in self.find_traces()})

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensorboard.plugins import base_plugin
+
+from monitor.paths import expanded
 
 if TYPE_CHECKING:
     from monitor.board.routes import Routes
@@ -18,7 +19,7 @@ class TrainerMonPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
 
     def __init__(self, context: base_plugin.TBContext) -> None:
         # It is empty under --logdir_spec, and must not then stand for the working directory.
-        self._logdir = Path(context.logdir).expanduser().absolute() if context.logdir else None
+        self._logdir = expanded(context.logdir).absolute() if context.logdir else None
 
     @cached_property
     def _routes(self) -> Routes:

@@ -41,7 +41,7 @@ def execute(arguments: argparse.Namespace) -> int:
         print(in_words(diagnosis, min(shutil.get_terminal_size().columns, 120), arguments.all))
         if verdict is None:
             print(_what_was_checked(run), *_last_error(run))
-    is_unchecked = not (arguments.config or run.has_rules())
+    is_unchecked = not (alerts or arguments.config or run.has_rules())
     stops = [f"The earlier job {quoted(folder)} stopped at {alert}" for folder, alert in run.earlier_stops().items()]
     for line in [
         *[_RULES_OFF] * is_unchecked,

@@ -28,6 +28,7 @@ from monitor.cli.live_table import COLOURS, TAGS, chosen_rows, live_table
 from monitor.config import load_config
 from monitor.config.alerts import check_webhook
 from monitor.notes import Notes, printable, quoted
+from monitor.paths import expanded
 from monitor.store import RunError, layout, queries
 from monitor.store.filters import NumberFilter
 from monitor.store.labels import Labels
@@ -56,7 +57,7 @@ def execute(arguments: argparse.Namespace) -> int:
     previous = signal.signal(signal.SIGTERM, lambda *_: stopping.set())
     try:
         patience = None if arguments.wait else 0 if arguments.once else GRACE_SECONDS
-        if (run := _when_it_begins(Path(arguments.run).expanduser(), patience, stopping)) is None:
+        if (run := _when_it_begins(expanded(arguments.run), patience, stopping)) is None:
             return 0
         with ExitStack() as stack:
             watcher = _Watcher(run, arguments, webhook, stack)

@@ -47,11 +47,12 @@ Ranked = tuple[tuple[int, ...], FirstDifference]
 
 
 class RowComparison:
-    def __init__(self, runs: Sequence[Run], is_cut_alike: bool, result: Comparison) -> None:
+    def __init__(self, runs: Sequence[Run], is_cut_alike: bool, is_sampled_alike: bool, result: Comparison) -> None:
         self._runs, self._result, self._is_merged = runs, result, not is_cut_alike
         self._limit = result.tolerance.relative
         self._keys = ["step", "name"] + ["rank"] * is_cut_alike
         self._kinds = [kind for kind in _KINDS if (is_cut_alike and not self._limit) or kind not in _ONLY_IF_EXACT]
+        self._kinds = [kind for kind in self._kinds if is_sampled_alike or kind != "update"]
         # Each rank takes the mean over its own share of the batch, so its gradients are larger by the number of ranks.
         self._factors = {1.0, runs[0].world_size() / runs[1].world_size()}
         # What one framework keeps as a buffer, such as a mask, the other may keep as a frozen parameter.

@@ -14,7 +14,8 @@ from monitor.comparing.traces import TraceComparison
 from monitor.notes import quoted
 from monitor.setups.ports import MINDSPORE, side_of_port
 from monitor.store import RunError
-from monitor.store.gaps import missing_in_words
+from monitor.store.gaps import gaps_in_words, missing_in_words
+from monitor.store.survey import Surveyor
 from monitor.traces.calls import Trace
 
 #: The steps of all ranks that are read at a time.
@@ -31,9 +32,14 @@ def compare(a: Run, b: Run, asked: float | str | None = None) -> Comparison:
     prefix = "parallel." if port is None else "parallel.layouts"
     cuts = (key for key in ours.keys() & theirs.keys() if key.startswith(prefix))
     is_cut_alike = sizes[0] == sizes[1] and (sizes[0] == 1 or all(ours[key] == theirs[key] for key in cuts))
-    result = Comparison(tolerance.choose(ours, theirs, is_cut_alike, asked), setups.diff(ours, theirs))
+    configs = [attempt.config for run in runs for attempt in Surveyor(run.path, run.last_job).survey()]
+    chosen = tolerance.choose(ours, theirs, is_cut_alike, asked)
+    if asked is None and not chosen.relative and len({each.kernel for each in configs}) > 1:
+        chosen = tolerance.OF_TWO_KERNELS
+    result = Comparison(chosen, setups.diff(ours, theirs))
     result.port, result.can_trace = port, MINDSPORE not in ours | theirs
-    found = _first_in_rows(runs, is_cut_alike, result) if all(sizes) else None
+    is_sampled_alike = all(each.update_sample == configs[0].update_sample for each in configs)
+    found = _first_in_rows(runs, RowComparison(runs, is_cut_alike, is_sampled_alike, result)) if all(sizes) else None
     traces_a, traces_b = map(_traces_by_step, runs)
     for step in sorted(traces_a.keys() & traces_b.keys()):
         if found is not None and found.step < step:
@@ -47,14 +53,15 @@ def compare(a: Run, b: Run, asked: float | str | None = None) -> Comparison:
     result.steps = sorted(step for step in {*result.steps, *result.traced_steps} if not found or step <= found.step)
     result.first_difference = found
     for side, run, other in (("A", a, b), ("B", b, a)):
-        result.notes += [f"{side}: {line}" for line in missing_in_words(run.missing_ranks())]
+        gaps = [(gap, rank) for gap, rank in run.find_gaps() if not found or gap.first_step <= found.step]
+        result.notes += [f"{side}: {line}" for line in missing_in_words(run.missing_ranks()) + gaps_in_words(gaps)]
         if not found and run.last_step() > other.last_step() >= 0:
             result.notes.append(f"Only {side} goes on after step {other.last_step():,}, to step {run.last_step():,}.")
     return result
 
 
-def _first_in_rows(runs: Sequence[Run], is_cut_alike: bool, result: Comparison) -> FirstDifference | None:
-    rows, size = RowComparison(runs, is_cut_alike, result), max(WINDOW // max(len(run.ranks()) for run in runs), 1)
+def _first_in_rows(runs: Sequence[Run], rows: RowComparison) -> FirstDifference | None:
+    size = max(WINDOW // max(len(run.ranks()) for run in runs), 1)
     for first in range(max(run.first_step() for run in runs), min(run.last_step() for run in runs) + 1, size):
         if found := rows.first_in(range(first, first + size)):
             return found

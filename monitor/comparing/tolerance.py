@@ -35,6 +35,10 @@ class Tolerance:
         return f"Compared {how}, as {self.reason}."
 
 
+#: Each kernel is within 1e-5 of the truth.
+OF_TWO_KERNELS = Tolerance(2e-5, "the monitors' `kernel` differs, and each rounds in its own way")
+
+
 def choose(a: Mapping[str, Any], b: Mapping[str, Any], is_cut_alike: bool, asked: float | str | None) -> Tolerance:
     """`asked` is a number, `dtype`, or None to go by the two setups."""
     if isinstance(asked, float | int):

@@ -127,7 +127,8 @@ class AlertOptions(_Delivery):
     def rule_options(self) -> dict[str, Options]:
         given = {name: self.rules.get(name, {}) for name in RULES if self.enabled}
         if "threshold" in given:
-            given["threshold"] = {"enabled": bool(self.thresholds), **given["threshold"], "limits": self.thresholds}
+            limits = given["threshold"].get("limits", {}) | self.thresholds
+            given["threshold"] = {"enabled": bool(limits), **given["threshold"], "limits": limits}
         return {name: RULES[name].Options(**options) for name, options in given.items()}
 
     def stops_on(self, alert: Alert) -> bool:

@@ -14,6 +14,7 @@ from monitor.config.msprobe import Names, Words
 from monitor.config.section import Section, tidy_keys
 from monitor.config.trace import Steps, TraceOptions
 from monitor.config.values import Ranks, as_word
+from monitor.paths import expanded
 
 Task = Literal["statistics", "tensor", "structure", "acc_check", "nan_check", "diff_check"]
 _LEVELS = {"l0": "modules", "l1": "ops", "mix": "ops", "l2": "aten", "debug": "modules"}
@@ -74,7 +75,7 @@ class DebuggerOptions(Section):
 def load_debugger_options(path: str | os.PathLike[str] | None, **overrides: Any) -> DebuggerOptions:
     label = "PrecisionDebugger" if path is None else str(path)
     try:
-        given = {} if path is None else tidy_keys(read_config_file(Path(path).expanduser()))
+        given = {} if path is None else tidy_keys(read_config_file(expanded(path)))
         given |= {key: value for key, value in overrides.items() if value is not None}
         sections = {name: given.pop(name, None) for name in (*_INSTEAD, "statistics", "tensor", "structure")}
         return DebuggerOptions.model_validate(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,22 @@ class TextLoader(yaml.SafeLoader):
         if isinstance(node, yaml.MappingNode) and not is_alias:
             _unique([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
         return node
+
+    def scan_to_next_token(self) -> None:
+        """YAML allows a tab wherever it does not indent, and PyYAML nowhere."""
+        super().scan_to_next_token()
+        while self.peek() == "\t":
+            length = next(each for each in count() if self.peek(each) not in " \t")
+            if self.allow_simple_key and not self.flow_level and self.peek(length) not in "#\r\n\0":
+                return
+            self.forward(length)
+            super().scan_to_next_token()
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (AttributeError, LookupError):  # from the constructors of tags such as !!bool
+            raise yaml.MarkedYAMLError(None, None, "this value does not fit its tag", node.start_mark) from None
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

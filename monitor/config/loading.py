@@ -14,13 +14,14 @@ from monitor.config.errors import ConfigError, explain
 from monitor.config.files import read_config_file
 from monitor.config.schema import Config, Preset
 from monitor.config.section import tidy_keys
+from monitor.paths import expanded
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 
 
 def file_of(source: ConfigSource) -> Path | None:
     is_preset = isinstance(source, str) and source in get_args(Preset) and not Path(source).is_file()
-    return Path(source).expanduser() if isinstance(source, str | os.PathLike) and not is_preset else None
+    return expanded(source) if isinstance(source, str | os.PathLike) and not is_preset else None
 
 
 def _checked(keys: dict[str, Any], label: str) -> msprobe.MsprobeOptions:

@@ -24,6 +24,7 @@ from monitor.loop.target import by_label, by_prefix
 from monitor.loop.tensors import tensors_by_path
 from monitor.msprobe.dumps import Dump
 from monitor.notes import Notes
+from monitor.paths import expanded
 from monitor.records import ROOT, Attempt, Frame, KeyTable
 from monitor.stats import Moments
 from monitor.store.writer import StoreWriter
@@ -115,7 +116,7 @@ class _Session:
     def __init__(self, options: DebuggerOptions) -> None:
         self.options, self.notes, self.step = options, Notes(), 0
         self._config = Config(trace=options.as_trace())
-        self._folder = options.dump_path.expanduser().absolute()
+        self._folder = expanded(options.dump_path).absolute()
         self._catalogue, self._budget = Catalogue(self._config.trace, self.notes), Budget()
         self._kernels = Kernels(self._config.eps, say=self.notes.say)
         self._modules = TracedModules(Selection(self._config, TargetedOptions(targets=options.trace.targets)).includes)

@@ -22,6 +22,7 @@ from monitor.config.msprobe import OPS, MsprobeOptions
 from monitor.launch import DEFAULT_PARENT
 from monitor.loop.ranks import find_rank, has_process_group
 from monitor.msprobe.anomalies import Anomalies
+from monitor.paths import expanded
 from monitor.records import Frame
 from monitor.stats import Moments, compute
 from monitor.store.files import replacing
@@ -81,7 +82,7 @@ class Files:
     def __init__(self, config: Config, options: MsprobeOptions, job: Job) -> None:
         self._options, self._job, self._start_step = options, job, config.start_step
         default = DEFAULT_PARENT if options.monitors is None else ""
-        self.folder = Path(config.output_dir or default).expanduser().absolute()
+        self.folder = expanded(config.output_dir or default).absolute()
 
     def write_structure(self, rank: int, structure: Mapping[str, Any]) -> Path:
         return _write_json(self.folder / "module_struct" / f"rank{rank}" / "module_struct.json", structure)

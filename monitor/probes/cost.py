@@ -21,6 +21,8 @@ from monitor.recording.measurements import Measurements
 STEP_ROWS = 500
 #: torch's own way to the three hooks of a module call and back, which no hook can time. docs/performance.md has it.
 CALL_SECONDS = 12e-6
+#: Costs drift, and a month of plans would crowd out every other note.
+MAX_PLANS_TOLD = 10
 
 
 class CostProbe:
@@ -31,6 +33,7 @@ class CostProbe:
         self._budget: Budget | None = None
         self._is_device_behind = self._may_be_behind = False
         self._writer_seconds = 0.0
+        self._told: set[str] = set()
         #: The writer's seconds and rows in the last steps.
         self._writing: deque[tuple[float, int]] = deque(maxlen=REMEMBERED)
 
@@ -107,11 +110,16 @@ class CostProbe:
         recorder, every = self._recorder, self._recorder.every_by_section()
         recorder.planned_spacings = plan.spacings
         spaced = ", ".join(f"{name} every {every[name] * spacing} steps" for name, spacing in plan.spacings.items())
+        if spaced in self._told or len(self._told) == MAX_PLANS_TOLD:
+            return
+        self._told.add(spaced)
         outcome = (
             f"it now measures {spaced}, which adds about {plan.overhead:.1%}" if spaced else "nothing is spaced out"
         )
         if plan.overhead > limit:
             outcome += f". The limit cannot be met, as following each step adds {plan.fixed:.1%} by itself"
+        if len(self._told) == MAX_PLANS_TOLD:
+            outcome += ". Later plans show only in system/every"
         recorder.notes.say(
             f"max_overhead is {limit:.1%}, and measuring as configured adds {plan.unspaced:.1%}, so {outcome}.",
             topic=("max_overhead", spaced),

@@ -180,7 +180,11 @@ def _has_values(holdings: list[Holding]) -> Tensor | None:
     """Whether any of their gradients is not zero. None if this rank holds none."""
     gradients = [torch_private.local_values(each) for holding in holdings if (each := holding.gradient()) is not None]
     with torch_private.unobserved():
-        found = [each.any() for each in gradients if each.numel() and each.layout == torch.strided]
+        found = [
+            each.any()
+            for each in map(torch_private.stored_values, gradients)
+            if each.numel() and each.layout == torch.strided
+        ]
         return torch.stack([each.to(found[0].device) for each in found]).any() if found else None
 
 

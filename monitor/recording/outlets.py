@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -32,6 +32,7 @@ class Outlets:
         self.error: Exception | None = None
         #: The first alert that `alerts.stop_on` names.
         self.stopping_alert: Alert | None = None
+        self._stopped_for: set[object] = set()
         #: The steps that have raised an error or a warning.
         self.alerted_steps = 0
         self._judge: Judge | None = None
@@ -76,9 +77,8 @@ class Outlets:
         if self._judge is not None:
             with self.guarded("the rules"):
                 alerts = tuple(self._judge.check(frame, self._attempt.rank))
+            self._look_for_a_stop(self._judge, alerts, frame.step)
         if alerts:
-            stopping = filter(self._attempt.config.alerts.stops_on, alerts)
-            self.stopping_alert = self.stopping_alert or next(stopping, None)
             self.alerted_steps += any(alert.severity != "note" for alert in alerts)
             self._thinning.keep_around(frame.step)
         for held in self._thinning.release_alerted(frame.step):
@@ -118,6 +118,14 @@ class Outlets:
     def settle(self) -> None:
         """Waits for sinks that deliver from a thread of their own."""
         self._tell_sinks("settle")
+
+    def _look_for_a_stop(self, judge: Judge, new: Sequence[Alert], step: int) -> None:
+        """A reload may have named an alert that is still going on. Each stops training once."""
+        if (options := self._attempt.config.alerts).stop_on:
+            seen = [*new, *(each for each in judge.alerts if each.last_step >= step)]
+            due = [each for each in seen if options.stops_on(each) and each.identity not in self._stopped_for]
+            self._stopped_for.update(each.identity for each in due)
+            self.stopping_alert = self.stopping_alert or next(iter(due), None)
 
     def _heed_alerts_elsewhere(self) -> None:
         """Asks the sinks that hear from other ranks and from `watch`."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from monitor.alerts import Phase
 from monitor.rules import base
-from monitor.rules.base import NUMERICAL_FAULTS, Factor, Finding, Positive, Rule, Steps, figure, listed, rule
+from monitor.rules.base import NUMERICAL_FAULTS, Factor, Finding, Positive, Rule, Steps, figure, heeded, listed, rule
 from monitor.rules.step import Memory, Step, Streaks
 
 #: Growth is judged against the start of the last few stretches of this many measured steps.
@@ -53,7 +53,8 @@ class AttentionLogits(Rule):
         highs = np.array([memory[rows.ids] for _, memory in self._stretches])
         lowest = np.fmax(np.fmin.reduce(highs), 1e-3)
         is_growing = (largest >= self.options.size) & (largest >= self.options.factor * lowest)
-        if len(found := np.flatnonzero(is_growing | ((largest >= HOPELESS_LOGIT) & (largest >= 2 * lowest)))):
+        is_growing |= (largest >= HOPELESS_LOGIT) & (largest >= 2 * lowest)
+        if len(found := heeded(self, np.flatnonzero(is_growing), rows.name)):
             row = int(found[largest[found].argmax()])
             then = self._stretches[int(np.nanargmin(highs[:, row]))][0]
             message = (
@@ -90,7 +91,8 @@ class RouterCollapse(Rule):
         evenness = np.where(weights.moments.std > 0, weights.rms, np.nan)
         in_use = 1 / (experts * np.fmin(loads.rms, weights.by_subject(evenness, loads.subjects)) ** 2)
         has_collapsed = in_use <= np.minimum(np.maximum(2.1, experts / 6), experts / 1.8)
-        for row in self._streaks.update(loads.ids, has_collapsed, step.number, self.options.steps)[:1].tolist():
+        collapsed = self._streaks.update(loads.ids, has_collapsed, step.number, self.options.steps)
+        for row in heeded(self, collapsed, loads.name)[:1].tolist():
             message = (
                 f"the router {loads.name(row)} has collapsed: it uses about {in_use[row]:.1f} of its "
                 f"{experts[row]:.0f} experts, and one is first choice for {loads.moments.max[row]:.0%} of the tokens."

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import fnmatch
+import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
 
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from monitor.heartbeat import Heartbeat
     from monitor.rules.job import JobSteps
     from monitor.rules.step import Step
+    from monitor.stats.moments import Indices
 
 Steps = Annotated[int, Field(ge=1)]
 Factor = Annotated[float, Field(gt=1, allow_inf_nan=False)]
@@ -98,9 +101,23 @@ class Rule:
         """The last sign of life of each rank."""
         return ()
 
+    def heeds(self, name: str) -> bool:
+        """False if `exclude` names it. A rule that speaks of several at once leaves those out first."""
+        return not (self.options.exclude and _pattern_of(self.options.exclude).match(name))
+
     @classmethod
     def has(cls, method: str) -> bool:
         return getattr(cls, method) is not getattr(Rule, method)
+
+
+@functools.cache
+def _pattern_of(globs: tuple[str, ...]) -> re.Pattern[str]:
+    """A module brings its children, parameters and outputs."""
+    return re.compile("|".join(fnmatch.translate(glob + end) for glob in globs for end in ("", "[.:]*")))
+
+
+def heeded(rule: Rule, found: Indices, name_of: Callable[[int], str]) -> Indices:
+    return found[[rule.heeds(name_of(each)) for each in found.tolist()]] if rule.options.exclude else found
 
 
 RuleClass = TypeVar("RuleClass", bound=type[Rule])

@@ -9,9 +9,23 @@ import numpy as np
 from monitor.alerts import Phase
 from monitor.records import owner_of
 from monitor.rules import base
-from monitor.rules.base import NUMERICAL_FAULTS, Finding, Fraction, Rule, Steps, and_others, figure, listed, rule
+from monitor.rules.base import (
+    NUMERICAL_FAULTS,
+    Finding,
+    Fraction,
+    Rule,
+    Steps,
+    and_others,
+    figure,
+    heeded,
+    listed,
+    rule,
+)
 from monitor.rules.step import Mask, Memory, Step, Streaks
 from monitor.stats.moments import Column, Indices
+
+#: A layer that shrinks a gradient so many times is a gate, such as ControlNet's zero convolutions early on.
+GATE = 30
 
 
 @rule
@@ -42,15 +56,16 @@ class VanishingGradient(Rule):
         # From the first layer to the last. Each row's envelope is the largest gradient that gets at least that far.
         order = np.flatnonzero(rows.rms > 0)[:: 1 if is_of_parameters else -1]
         envelope = np.maximum.accumulate(rows.norm[order])
-        if not (len(order) > 3 and envelope[0] <= self.options.ratio * envelope[-1] and _is_gradual(envelope)):
+        if not (len(order) > 3 and _fades(envelope, self.options.ratio)):
             self._length, self._finding = 0, None
             return
         self._since = self._since if self._length else step.number
         self._length += 1
-        if self._length >= self.options.steps:
-            starved = rows.names(order[envelope <= self.options.ratio * envelope[-1]])
+        faint = heeded(self, order[envelope <= self.options.ratio * envelope[-1]], rows.name)
+        if self._length >= self.options.steps and len(faint):
+            starved, least = rows.names(faint), envelope[order == faint[0]][0]
             self._finding = self._finding or Finding(
-                f"the gradient fades on its way back: at {starved[0]} its norm is {figure(envelope[0])}, against "
+                f"the gradient fades on its way back: at {starved[0]} its norm is {figure(least)}, against "
                 f"{figure(envelope[-1])} at {rows.name(order[envelope.argmax()])}. It is too small to train "
                 f"{and_others(starved)}.",
                 rows.kind(order[0]),
@@ -63,10 +78,14 @@ class VanishingGradient(Rule):
             yield self._finding
 
 
-def _is_gradual(envelope: Column) -> bool:
+def _fades(envelope: Column, ratio: float) -> bool:
     """A zero-initialised layer, or a small gate, cuts a gradient down in one or two steps and on purpose."""
+    if not envelope[0] <= ratio * envelope[-1]:
+        return False
     drops = np.sort(np.diff(np.log(envelope)))
-    return bool(drops[:-2].sum() >= max(0.4 * drops.sum(), np.log(100)))
+    at_gates = drops[-2:].sum(where=drops[-2:] >= np.log(GATE))
+    is_gradual = drops[:-2].sum() >= max(0.4 * drops.sum(), np.log(100))
+    return bool(is_gradual and drops.sum() - at_gates >= -np.log(ratio))
 
 
 @rule
@@ -101,7 +120,8 @@ class DeadLayer(Rule):
             gradients = step.rows("activation_grad")
             is_cut_off = gradients.by_subject(gradients.peak, rows.subjects) <= 1e-20
             is_dead |= is_negative & is_cut_off & ~np.roll(is_dead, -1)
-        if not len(dead := self._streaks.update(rows.ids, is_dead, step.number, self.options.steps)):
+        dead = heeded(self, self._streaks.update(rows.ids, is_dead, step.number, self.options.steps), rows.name)
+        if not len(dead):
             return
         row = int(dead[0])
         if is_zero[row]:
@@ -152,7 +172,8 @@ class NoGradient(Rule):
             is_checked = ~lacks | self._should_have_one(step, trained, np.isnan(peak))
             self._has_had_gaps[trained[~is_checked]] = 1
             checked, lacks = trained[is_checked], lacks[is_checked]
-        if len(found := checked[self._streaks.update(checked, lacks, step.number, self.options.steps)]):
+        found = checked[self._streaks.update(checked, lacks, step.number, self.options.steps)]
+        if len(found := heeded(self, found, step.subjects.names.__getitem__)):
             names = [step.subjects.names[each] for each in found.tolist()]
             since = self._streaks.since(found)
             message = f"{and_others(names)} got no gradient since step {since}, though in use and trainable."

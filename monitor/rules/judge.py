@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -18,7 +17,7 @@ from monitor.rules.step import Past
 
 #: A fault that returns within this many steps is the same alert.
 FOLD_STEPS = 1000
-#: Beyond this, a rule's findings all fold into its latest alert.
+#: Beyond this, a rule's findings all fold into its latest alert of the same severity.
 MAX_ALERTS_OF_A_RULE = 50
 
 OnFailure = Callable[[str, Exception], None]
@@ -35,7 +34,7 @@ class Judge:
         self._last_step = -1
         self._alerts: list[Alert] = []
         self._latest: dict[tuple[object, ...], int] = {}
-        self._counts: Counter[str] = Counter()
+        self._counts: Counter[tuple[str, str]] = Counter()
         self._changed: set[int] = set()
 
     def reconfigure(self, options: Mapping[str, Options]) -> None:
@@ -82,7 +81,7 @@ class Judge:
             rule = self._rules[name]
             try:
                 for finding in getattr(rule, method)(subject) or ():
-                    if not any(fnmatch.fnmatchcase(finding.name, f"{glob}{end}") for glob, end in _globs(rule)):
+                    if rule.heeds(str(finding.name)):
                         self._fold(_as_alert(name, rule, finding, step, ranks), finding)
             except Exception as error:
                 self._on_failure(f"the rule {name}", error)
@@ -92,21 +91,16 @@ class Judge:
         key = alert.rule, alert.severity, alert.kind, alert.name, alert.ranks
         index = self._latest.get(key)
         if index is None or alert.step > self._alerts[index].last_step + FOLD_STEPS:
-            if self._counts[alert.rule] < MAX_ALERTS_OF_A_RULE:
-                self._counts[alert.rule] += 1
-                self._latest[key] = self._latest[alert.rule,] = len(self._alerts)
+            if self._counts[family := key[:2]] < MAX_ALERTS_OF_A_RULE:
+                self._counts[family] += 1
+                self._latest[key] = self._latest[family] = len(self._alerts)
                 self._alerts.append(alert)
                 return
-            index = self._latest[alert.rule,]
+            index = self._latest[family]
         known = self._alerts[index]
         last_step = max(known.last_step, alert.last_step)
         self._alerts[index] = replace(known, last_step=last_step, findings=known.findings + alert.findings)
         self._changed.add(index)
-
-
-def _globs(rule: Rule) -> list[tuple[str, str]]:
-    """A module brings its children, parameters and outputs."""
-    return [(glob, end) for glob in rule.options.exclude for end in ("", "[.:]*")]
 
 
 def _as_alert(name: str, rule: Rule, finding: Finding, step: int, ranks: Sequence[int]) -> Alert:

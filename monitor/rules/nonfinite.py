@@ -63,6 +63,13 @@ def _share(rows: Rows, row: int) -> str:
     )
 
 
+def _is_only_in_losses(step: Step, rows: Rows) -> bool:
+    """Some models return their loss beside their other outputs, as Hugging Face's do."""
+    passes, bad = 1 + step.signals.get("further_passes", 0), np.flatnonzero(rows.moments.nans)
+    is_scalar = len(bad) > 0 and bool((rows.moments.count[bad] <= passes).all())
+    return is_scalar and all(":" in name for name in rows.names(bad)) and math.isnan(step.scalars.get(LOSS, 0.0))
+
+
 class Origins:
     """Finds the first NaN or Inf of a step. Those that healthy steps have too, as masks do, are passed over."""
 
@@ -111,6 +118,9 @@ class Origins:
                 evidence.append(f"its {attribute} has {count:,.0f} NaN or Inf")
                 message = f"{name} produced the first {word} from its {attribute}, which already held NaN or Inf."
                 return Finding(message, "activation", name, phase=Phase.FORWARD, advice=_IN_WEIGHTS, **place)
+        if _is_only_in_losses(step, rows):
+            message = f"{name} produced the first {word} in its loss, {rows.name(row)}. No other output had one."
+            return Finding(message, "activation", name, phase=Phase.FORWARD, advice=_IN_LOSS, **place)
         growth = step.past.growth(int(rows.ids[row]))
         is_overflow = word == "Inf" and step.subjects.fact_of("float16", name)
         details = ["its input was finite"] * (name in inputs) + [f"its output had grown {growth}"] * bool(growth)
@@ -287,6 +297,8 @@ class NearOverflow(Rule):
                 message += f" It has grown {growth}." if growth else ""
                 if (source := _source_of_growth(step, rows, row) if growth else row) != row:
                     message += f" The growth comes from {rows.name(source)}."
+                if not self.heeds(rows.subject(source)):
+                    continue
                 yield Finding(
                     message, "activation", rows.subject(source), None, Phase.FORWARD, int(rows.onsets[source])
                 )

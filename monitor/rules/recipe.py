@@ -25,15 +25,15 @@ class NotOptimized(Rule):
     precedence = 1
 
     def check(self, step: Step) -> Iterator[Finding]:
-        if names := list(step.named_signals("not_optimized")):
+        if names := list(filter(self.heeds, step.named_signals("not_optimized"))):
             verb = "gets a gradient but is" if len(names) == 1 else "get gradients but are"
             message = f"{and_others(names)} {verb} in no optimizer, and will never change."
             evidence = listed("left out", names)
             if orphans := step.signals.get("orphans"):
                 evidence.append(f"the optimizer holds {orphans:.0f} parameters that the model no longer has")
             yield Finding(message, "weight", names[0], None, Phase.SETUP, 0, len(names), evidence)
-        if waiting := step.named_signals("never_stepped"):
-            names, since = list(waiting), int(min(waiting.values()))
+        if names := list(filter(self.heeds, waiting := step.named_signals("never_stepped"))):
+            since = int(min(waiting[name] for name in names))
             yield Finding(
                 f"the optimizer of {and_others(names)} has had gradients since step {since}, and has never stepped.",
                 "weight",
@@ -127,7 +127,7 @@ class EvalMode(Rule):
 
     def check(self, step: Step) -> Iterator[Finding]:
         for signal in ("left_in_eval", "always_in_eval"):
-            if names := list(step.named_signals(signal)):
+            if names := list(filter(self.heeds, step.named_signals(signal))):
                 are = f"{and_others(names)} {'is' if len(names) == 1 else 'are'}"
                 # A script that never calls train() may want it so. One that did, and stopped, does not.
                 was_left = signal == "left_in_eval"

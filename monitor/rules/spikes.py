@@ -62,8 +62,10 @@ class _Highs:
         recent, long = self._recent[rows.ids], self._long[rows.ids]
         # One spike must not blind the rule to the next.
         taken = np.where(is_young, size, np.minimum(size, MAX_RISE * long))
-        self._recent[rows.ids] = np.maximum(RECENT_DECAY * recent, taken)
-        self._long[rows.ids] = np.maximum(LONG_DECAY * long, taken)
+        # An expert that got no token has an empty output and a gradient of zeros. It comes back as large as it was.
+        is_used = size > 0
+        self._recent[rows.ids] = np.maximum(np.where(is_used, RECENT_DECAY * recent, recent), taken)
+        self._long[rows.ids] = np.maximum(np.where(is_used, LONG_DECAY * long, long), taken)
         return size / recent, size / long
 
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from monitor.alerts import Severity
 from monitor.rules import base
-from monitor.rules.base import Finding, Rule, Steps, and_others, figure, listed, rule
+from monitor.rules.base import Finding, Rule, Steps, and_others, figure, heeded, listed, rule
 from monitor.rules.origins import PHASES
 from monitor.rules.step import Memory, Step, Streaks
 from monitor.stats import STATISTICS, Column, compute
@@ -82,7 +82,7 @@ class _Watch:
         self._matches = re.compile(f"{re.escape(glob)}\\Z|{fnmatch.translate(glob)}").match
         self._is_wanted, self._streaks = Memory(-1), Streaks()
 
-    def check(self, step: Step) -> Iterator[Finding]:
+    def check(self, step: Step, rule: Rule) -> Iterator[Finding]:
         if self._parts is None:
             tags = list(filter(self._matches, step.scalars))
             values = np.array([step.scalars[tag] for tag in tags], float)
@@ -97,7 +97,8 @@ class _Watch:
             self._is_wanted[rows.ids[new]] = [bool(self._matches(name)) for name in rows.names(new)]
         wanted = np.flatnonzero(self._is_wanted[rows.ids])
         values = compute(statistic, rows.moments[wanted])
-        if len(passed := self._passed(step, rows.ids[wanted], values)):
+        passed = heeded(rule, self._passed(step, rows.ids[wanted], values), lambda at: rows.name(wanted[at]))
+        if len(passed):
             names = rows.names(wanted[passed])
             message = f"{kind}.{statistic} of {and_others(names)} is {self.limit.in_words(values[passed[0]])}."
             yield Finding(
@@ -121,7 +122,7 @@ class _Watch:
 class Threshold(Rule):
     class Options(base.Options):
         limits: dict[str, Limit] = Field(default_factory=dict)
-        """What the config has under `alerts.thresholds`."""
+        """Joined by what the config has under `alerts.thresholds`."""
 
     advice = "This limit is your own, under alerts.thresholds."
     precedence = 9
@@ -134,7 +135,7 @@ class Threshold(Rule):
     def check(self, step: Step) -> Iterator[Finding]:
         self._steps += 1
         for watch in self._watches:
-            yield from watch.check(step)
+            yield from watch.check(step, self)
             if self._steps >= watch.patience and not (watch.has_matched or watch.was_reported):
                 watch.was_reported = True
                 message = f"the threshold on {watch.tag} has matched no tag so far, so it guards nothing."

@@ -20,6 +20,7 @@ from monitor.rules.base import (
     Steps,
     and_others,
     figure,
+    heeded,
     listed,
     rule,
 )
@@ -60,9 +61,10 @@ class LostUpdate(Rule):
         wanted = gradients.by_subject(1 - gradients.moments.zeros / gradients.moments.count, updates.subjects)
         lost = 1 - (1 - updates.moments.zeros / updates.moments.count) / wanted
         is_checked = (wanted > 0) & (step.subjects.fact("trained", updates.subjects) > 0)
-        rows = np.flatnonzero(is_checked & (step.subjects.fact("narrow", updates.subjects) > 0))
+        rows: Indices = np.flatnonzero(is_checked & (step.subjects.fact("narrow", updates.subjects) > 0))
         holds = lost[rows] >= self.options.share
-        if len(rows := rows[self._streaks.update(updates.ids[rows], holds, step.number, self.options.steps)]):
+        rows = rows[self._streaks.update(updates.ids[rows], holds, step.number, self.options.steps)]
+        if len(rows := heeded(self, rows, updates.name)):
             names, stuck = updates.names(rows), float((lost * updates.moments.count)[rows].sum())
             message = (
                 f"the updates of {and_others(names)} round to nothing: their 16-bit weights are too coarse for steps "
@@ -128,6 +130,7 @@ class StaleMoment(Rule):
         yield from self._follow_suspect(step, gradients)
         if not is_stale.any():
             return
+        is_stale &= np.isin(np.arange(len(ids)), heeded(self, np.flatnonzero(is_stale), moments.subject))
         # The mean leaves out what has overflowed.
         is_stale &= moments.moments.infs + moments.moments.nans == 0
         # An optimizer that clips or centres the gradient itself does not follow the recurrence.

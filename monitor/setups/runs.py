@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 from monitor.notes import quoted
+from monitor.paths import expanded
 from monitor.setups.values import Setup
 from monitor.store import RunError, layout
 from monitor.store.survey import Surveyor, locate
@@ -16,12 +17,12 @@ IS_PARTIAL = "(no stored setup)"
 
 
 def of_run(path: str | os.PathLike[str]) -> Setup:
-    """That of the lowest rank's first attempt that still stands. Raises `RunError`."""
+    """That of the lowest rank's first attempt that still stands, or of the named attempt's job. Raises `RunError`."""
     try:
-        run, last_job = locate(Path(path).expanduser())
+        run, last_job = locate(expanded(path))
         layout.check_run(run)
         for attempt in Surveyor(run, last_job).survey():
-            if attempt.first_step >= attempt.superseded_from:
+            if attempt.first_step >= attempt.superseded_from or last_job not in (None, attempt.job):
                 continue
             if (file := Path(attempt.folder, layout.SETUP_FILE)).exists():
                 return _mapping_in(file)

@@ -24,6 +24,12 @@ class StoredConfig(BaseModel):
     retention: Interval | None = None
     stats: list[str] = []
     alerts: Any = None
+    kernel: str = "auto"
+    weights: Any = None
+
+    @property
+    def update_sample(self) -> object:
+        return self.weights.get("sample") if isinstance(self.weights, dict) else None
 
     @property
     def has_rules(self) -> bool:

@@ -16,6 +16,7 @@ from monitor.store import layout
 from monitor.store.survey import StoredAttempt
 
 KILLED, UNMONITORED = "the process was killed before they were written", "no monitor was attached"
+UNFILED = "they are in none of its files, which may have been copied only in part"
 #: A process on another host that has been silent for this long is taken to be gone.
 GONE_SECONDS = 120.0
 MAX_LISTED = 10
@@ -27,10 +28,11 @@ def find_gaps(attempts: Sequence[StoredAttempt], beats: Iterable[Heartbeat]) -> 
     # A heartbeat is up to a second old. The job's other ranks may show that it got further.
     job = max((beat.job for beat in last_beats.values()), default=0)
     furthest = max((each.last_step() for each in attempts if each.job == job), default=-1)
-    for rank, own in groupby(attempts, attrgetter("rank")):
+    for rank, group in groupby(attempts, attrgetter("rank")):
+        own = list(group)
         standing = [each for each in own if each.first_step < each.superseded_from]
         gaps = _of_rank(standing, last_beats.get(rank), furthest)
-        found += [(gap, rank) for gap in gaps if gap.first_step <= gap.last_step]
+        found += [(_if_hidden(gap, own), rank) for gap in gaps if gap.first_step <= gap.last_step]
     return sorted(found)
 
 
@@ -44,7 +46,7 @@ def gaps_in_words(gaps: Sequence[tuple[Gap, int]]) -> list[str]:
 
 def missing_in_words(ranks: Sequence[int]) -> list[str]:
     remedy = "If each node has its own disk, copy their rank folders here."
-    return [f"There is nothing from {ranks_in_words(ranks)}. {remedy}"] if ranks else []
+    return [f"There is nothing from {ranks_in_words(ranks)} of the last job. {remedy}"] if ranks else []
 
 
 def _of_rank(attempts: list[StoredAttempt], beat: Heartbeat | None, furthest: int) -> Iterator[Gap]:
@@ -52,6 +54,7 @@ def _of_rank(attempts: list[StoredAttempt], beat: Heartbeat | None, furthest: in
     for attempt in attempts:
         stored = list(_stored(attempt))
         yield from (gap._replace(last_step=min(gap.last_step, attempt.superseded_from - 1)) for gap in stored)
+        yield from _lacking_files(attempt, stored)
         reached[attempt] = max(attempt.last_step(), attempt.first_step - 1, *(gap.last_step for gap in stored))
 
     def up_to(stop: int, attempt: StoredAttempt) -> Gap:
@@ -61,10 +64,33 @@ def _of_rank(attempts: list[StoredAttempt], beat: Heartbeat | None, furthest: in
 
     for earlier, later in pairwise(attempts):
         yield up_to(later.first_step, earlier)
-    if attempts and beat is not None and beat.job == attempts[-1].job and attempts[-1].ended_at is None:
-        is_silent = beat.is_process_alive is None and beat.age_seconds > GONE_SECONDS
-        if is_silent or beat.is_process_alive is False:
-            yield up_to(max(beat.step, furthest), attempts[-1])
+    if not attempts or beat is None or beat.job != attempts[-1].job:
+        return
+    is_silent = beat.is_process_alive is None and beat.age_seconds > GONE_SECONDS
+    if attempts[-1].ended_at is not None:
+        yield from [up_to(beat.step, attempts[-1])._replace(cause=UNFILED)] * beat.has_closed
+    elif is_silent or beat.is_process_alive is False:
+        yield up_to(max(beat.step, furthest), attempts[-1])
+
+
+def _lacking_files(attempt: StoredAttempt, known: Sequence[Gap]) -> Iterator[Gap]:
+    """Of the segments before the last one."""
+    first = max(attempt.first_step, attempt.config.start_step)
+    for segment, _ in attempt.files.get("scalars", ()):
+        last = min(segment.first_step, attempt.superseded_from) - 1
+        if not any(gap.first_step <= last and first <= gap.last_step for gap in known):
+            yield Gap(first, last, UNFILED)
+        first = max(first, segment.last_step + 1)
+
+
+def _if_hidden(gap: Gap, attempts: Sequence[StoredAttempt]) -> Gap:
+    """A job that was started without its `step` supersedes what came before, also after the next one has resumed."""
+    for attempt in reversed(attempts) if gap.cause in (KILLED, UNMONITORED) else ():
+        first = max(attempt.first_step, attempt.superseded_from, gap.first_step)
+        if first <= gap.last_step and first <= attempt.last_written_step():
+            where = Path(attempt.folder).name
+            return gap._replace(cause=f"a start from step {attempt.superseded_from:,} hides what {where} has of them")
+    return gap
 
 
 def _stored(attempt: StoredAttempt) -> Iterator[Gap]:

@@ -65,10 +65,13 @@ class StoredAttempt:
         return [_status_of(entry) for table in tables for _, entry in self.files.get(table, [])[-1:]]
 
     def last_step(self) -> int:
+        return min(self.last_written_step(), self.superseded_from - 1)
+
+    def last_written_step(self) -> int:
         """The last that has scalars, which are written after a step's other tables. -1 if none has."""
         for _, entry in reversed(self.files.get("scalars", ())):
             if (stream := self.stream("scalars", entry)).last_steps:
-                return min(stream.last_step, self.superseded_from - 1)
+                return stream.last_step
         return -1
 
 

@@ -264,6 +264,11 @@ def is_symbolic(tensor: Tensor) -> bool:
     return tensor.is_meta or type(tensor) is _FAKE_TENSOR
 
 
+def stored_values(tensor: Tensor) -> Tensor:
+    """Of a sparse tensor too, which `values()` refuses until it is coalesced."""
+    return tensor._values() if tensor.is_sparse else tensor
+
+
 def sparse_bytes(tensor: Tensor) -> int:
     return tensor._values().nbytes + tensor._indices().nbytes
 
