@@ -229,7 +229,7 @@ class Attachment:
         """This rank no longer records. Training does not wait for its last steps to be written."""
         pulse, writer, self._pulse, self._writer = self._pulse, self._writer, None, None
         if pulse is not None:
-            pulse.last_step = self.recorder.step
+            pulse.has_retired = True
 
         def close() -> None:
             if pulse is not None:

@@ -22,6 +22,7 @@ class Call(NamedTuple):
     peer: int
     site: str
     observed: bool
+    is_in_background: bool = False
 
     @property
     def is_p2p(self) -> bool:
@@ -46,7 +47,7 @@ class Heartbeat(BaseModel):
     idle_seconds: float = 0.0
     #: Oldest first.
     calls: list[Call] = []
-    #: The sends and receives since the first step ended, by operation and peer, such as `recv 3`.
+    #: The sends and receives since the monitor was attached, by operation and peer, such as `recv 3`.
     messages: dict[str, int] = {}
     #: Outermost first, as `path[line] function`. Only in a long step, or when ended by an exception.
     stack: list[str] = []
@@ -55,6 +56,8 @@ class Heartbeat(BaseModel):
     #: The stack ends in a collective, or in a backward pass, which may be waiting for one.
     is_communicating: bool = False
     has_closed: bool = False
+    #: It closed because a reload took it out of `ranks`, and trains on.
+    has_retired: bool = False
     #: It closed because its process was ending.
     is_exiting: bool = False
     error: str = ""

@@ -42,8 +42,7 @@ class Pulse:
     def __init__(self, attempt: Attempt, recorder: Recorder) -> None:
         #: The one that trains.
         self.thread_id = threading.get_ident()
-        #: Set when this rank stops recording, while steps go on.
-        self.last_step: int | None = None
+        self.has_retired = False
         self._attempt, self._recorder = attempt, recorder
         self._sites: SiteFinder | None = None
         self._earlier_error = getattr(sys, "last_value", None)
@@ -126,13 +125,14 @@ class Pulse:
                 c.place.peer,
                 encodable(c.place.site),
                 c.observed,
+                c.is_in_background,
             )
             for c in sorted(kept, key=attrgetter("order"))
         ]
-        step = recorder.step if self.last_step is None else self.last_step
-        known = {"rank": attempt.rank, "world_size": attempt.world_size, "job": attempt.job, "step": step}
-        state = {"idle_seconds": now - self._progress_at, "calls": calls, "was_terminated": self._was_terminated}
-        return Heartbeat.model_validate(known | self._process | details | state | {"messages": dict(recorder.messages)})
+        known = {"rank": attempt.rank, "world_size": attempt.world_size, "job": attempt.job, "step": recorder.step}
+        state = {"idle_seconds": now - self._progress_at, "was_terminated": self._was_terminated}
+        details |= {"calls": calls, "messages": dict(recorder.messages)} if recorder.has_counted_alike else {}
+        return Heartbeat.model_validate(known | self._process | details | state | {"has_retired": self.has_retired})
 
     def _place(self, frames: Sequence[tuple[FrameType, int]]) -> dict[str, object]:
         """`frames` are outermost first."""

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 ROOT = "(root)"
 #: A signal named `fact/<fact>/<module or parameter>` holds until it is given again.
 FACT = "fact/"
+#: A limit on gradients from this size on has been multiplied by the loss scale.
+SCALED_LIMIT = 100
 #: The kinds of the `features` probe, and the statistics of each that mean something.
 FEATURE_KINDS = {
     "attention_logit": ("max",),
@@ -132,6 +134,8 @@ class Collective:
     observed: bool = False
     #: None until its step has ended.
     step: int | None = None
+    #: Made by a thread beside training's, such as one that saves a checkpoint. It is not stored.
+    is_in_background: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -206,6 +206,7 @@ def test_the_manuals_rule_works_and_takes_options(own_rules, run_of):
     run = run_of(spiking_at(), 3, alerts={"large_weight": {"limit": 0.3}})
     RULES.remove("large_weight")
     assert (run.diagnose().rule, run.diagnose().name) == ("large_weight", "0.weight")
+    assert run.replay() == run.alerts()
 
 
 def test_a_rule_that_fails_is_reported_once_and_stops_no_other(own_rules, run_of, said):

@@ -276,3 +276,27 @@ def test_a_damaged_run_is_read_or_refused_with_a_reason(damage):
             response = board.get(route, run="run")
             assert response.status_code == 200 or (response.status_code in (404, 422) and response.json["error"])
         assert board.ask("summary", run="whole")["last"] == 59
+
+
+def train_on_ranks(rank, config):
+    model = torch.nn.parallel.DistributedDataParallel(mlp())
+    with TrainerMon(config, output_dir="run", strict=True).monitor(model, optimizer := sgd(model)):
+        train(model, optimizer, 8, lambda model, step: model(data(2 * step + rank)).square().mean())
+
+
+@pytest.mark.slow
+def test_of_some_ranks_the_first_is_shown_under_its_own_name():
+    on_ranks(3, train_on_ranks, {"ranks": [1, 2]})
+    grid = Board().ask("layers", kind="activation", stat="rms")
+    assert grid["rank"] == 1 and len(cells(grid)) == 4 * 8
+    shown = [high for (name, *_), (_, high, _) in cells(Board().ask("scalars")).items() if name.endswith("norm/rank1")]
+    assert shown == pytest.approx(open_run("run").scalars("overview/grad_norm", 1)["value"].to_pylist())
+
+
+@pytest.mark.slow
+def test_a_steps_wait_is_the_mean_over_the_measured_steps():
+    on_ranks(2, train_on_ranks, {"every": 4})
+    first, second = (open_run("run").collectives(ranks=rank)["seconds"].to_numpy() for rank in (0, 1))
+    lost = abs(first - second).sum()
+    assert sum(row["seconds"] for row in Board().ask("waits")["rows"]) == pytest.approx(lost / 2)
+    assert Board().ask("communication")["steps"] == 2

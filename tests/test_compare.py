@@ -351,3 +351,6 @@ def test_another_way_of_measuring_is_no_difference_and_hides_none(compare, confi
             train(model, optimizer, 3)
     assert compare("a", "b")["first_difference"] is None
     assert compare("a", "c")["first_difference"]["step"] == 0
+    with TrainerMon(output_dir="b").monitor(model, optimizer):
+        train(model, optimizer)
+    assert compare("a", "b")["tolerance"] == 0, "a hidden attempt's config does not count"

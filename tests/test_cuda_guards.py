@@ -133,5 +133,5 @@ def exchange(rank):
     return json.loads((layout.rank_folder(Path("run"), rank) / layout.HEARTBEAT_FILE).read_text())["messages"]
 
 
-def test_heartbeats_count_what_each_peer_was_sent_after_the_first_step():
-    assert on_ranks(2, exchange) == [{"send 1": 3}, {"recv 0": 3}]
+def test_heartbeats_count_what_each_peer_was_sent():
+    assert on_ranks(2, exchange) == [{"send 1": 4}, {"recv 0": 4}]

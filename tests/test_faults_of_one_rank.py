@@ -49,3 +49,19 @@ def test_the_verdict_is_the_mistake_and_its_rank():
         verdict = open_run(fault).diagnose()
         assert (verdict.rule, verdict.name, verdict.step) == expected
         assert verdict.ranks == (1,) or fault == "shrunk"  # of two, either may be the one
+
+
+def stop_averaging(rank):
+    optimizer = torch.optim.SGD((model := mlp()).parameters(), 0.01)
+    with TrainerMon(output_dir="run", strict=True, targets=["2.weight"]).monitor(model, optimizer):
+        for step in range(6):
+            model.zero_grad()
+            model(data(step + 10 * rank)).square().mean().backward()
+            for parameter in model.parameters() if step < 3 else ():
+                torch.distributed.all_reduce(parameter.grad)
+            optimizer.step()
+
+
+def test_narrow_targets_do_not_make_an_outlier_of_gradients_that_were_not_averaged():
+    on_ranks(2, stop_averaging)
+    assert (open_run("run").diagnose().rule, open_run("run").diagnose().step) == ("unsynced_gradients", 3)

@@ -129,21 +129,40 @@ def test_grad_norm_is_what_clipping_returns_after_gradients_are_divided_by_hand(
     assert recording.scalar("overview/grad_norm") == pytest.approx(norms)
 
 
-@pytest.mark.parametrize("how", ["by hand", "through data", "too late", "in the scaler's step"])
-def test_clipping_is_early_only_if_a_scaler_unscales_afterwards(record, how):
-    recording, norms = record(model := mlp(), optimizer := sgd(model)), {}
-    scaler, is_by_hand = torch.amp.GradScaler("cpu", init_scale=1024.0), how in ("by hand", "through data")
+@pytest.mark.parametrize(
+    ("actions", "limit", "is_early"),
+    [
+        ("divide clip step", 0.01, False),
+        ("divide clip step", 50, False),
+        ("divide_data clip step", 0.01, False),
+        ("halve clip divide step", 1024, False),
+        ("clip divide step", 1, True),
+        ("clip step", 50, True),
+        ("halve clip unscale step", 1, True),
+        ("halve clip scalers_step", 1, True),
+    ],
+)
+def test_gradients_that_the_script_unscales_itself_are_followed(record, actions, limit, is_early):
+    recording, norms = record(model := mlp(), optimizer := sgd(model, 1e-4)), {}
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
+    does = {
+        "divide": lambda: [each.grad.div_(1024) for each in model.parameters()],
+        "divide_data": lambda: [each.grad.data.div_(1024) for each in model.parameters()],
+        "halve": lambda: [each.grad.div_(2) for each in model.parameters()],
+        "clip": lambda: clip_grad_norm_(model.parameters(), limit),
+        "unscale": lambda: scaler.unscale_(optimizer),
+        "step": optimizer.step,
+        "scalers_step": lambda: scaler.step(optimizer),
+    }
     for step in range(3):
         optimizer.zero_grad()
         scaler.scale(loss_of(model, step)).backward()
-        for parameter in model.parameters():
-            (parameter.grad.data if how == "through data" else parameter.grad).div_(1024 if is_by_hand else 2)
-        norms[step] = clip_grad_norm_(model.parameters(), 0.01).item() / (1 if is_by_hand else 1024)
-        how == "too late" and scaler.unscale_(optimizer)
-        scaler.step(optimizer) if how == "in the scaler's step" else optimizer.step()
-        is_by_hand or scaler.update()
+        norms[step] = gradient_norm(model) / 1024 / (1 + ("halve" in actions))
+        for action in actions.split():
+            does[action]()
+        "scale" in actions and scaler.update()
     assert recording.scalar("overview/grad_norm") == pytest.approx(norms)
-    assert [alert.rule for alert in recording.run.alerts()] == ["clip_before_unscale"] * (not is_by_hand)
+    assert [alert.rule for alert in recording.run.alerts()] == ["clip_before_unscale"] * is_early
 
 
 @pytest.mark.parametrize("goes_on", [False, True])

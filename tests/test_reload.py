@@ -8,8 +8,10 @@ import pytest
 import torch
 
 from monitor import TrainerMon, TrainingStopped, open_run, reloading
+from monitor.store.heartbeats import read_heartbeats
 from tests.harness import Recording, assert_same_weights, data, events_in, mlp, sgd, train, wait_for
 from tests.ranks import SAID, on_ranks
+from tests.test_standstills import outline
 
 FILE = Path("monitor.yaml")
 START = "output_dir: run\nreload: true\nstrict: true\n"
@@ -138,6 +140,36 @@ def change_ranks(rank):
     return SAID
 
 
+def change_a_setting(rank, before, after, drifts=False):
+    reloading.POLL_SECONDS = 0.02
+    (file := Path(f"rank{rank}.yaml")).write_text(START + before)
+    optimizer = sgd(model := torch.nn.parallel.DistributedDataParallel(mlp()))
+    with TrainerMon(file).monitor(model, optimizer) as mon:
+        for step in range(8):
+            if step == 1 + rank:
+                edit(mon, START + after, file)
+            model.module[0].bias.data[0] += drifts and step == 6 and rank == 1
+            train(model, optimizer, 1, lambda model, _: model(data(2 * mon.step + rank)).square().mean())
+
+
+@pytest.mark.slow
+def test_a_rank_that_a_reload_adds_is_compared_with_the_others():
+    on_ranks(2, change_a_setting, "ranks: [0]", "ranks: [0, 1]", True)
+    assert (open_run("run").diagnose().rule, open_run("run").diagnose().step) == ("replica_drift", 6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", [("preset: light", ""), ("", "preset: light"), ("", "ranks: [0]")])
+def test_ranks_that_switch_at_different_steps_are_not_behind_each_other_in_a_later_pause(change):
+    on_ranks(2, change_a_setting, *change)
+    paused = {"has_closed": False, "idle_seconds": 60, "age_seconds": 0.5, "is_process_alive": True}
+    beats = [
+        beat if beat.has_retired else beat.model_copy(update=paused | {"is_communicating": beat.rank == 1})
+        for beat in read_heartbeats(Path("run"), None)
+    ]
+    assert outline(beats) == [("long_pause", "note", (0,))]
+
+
 @pytest.mark.slow
 def test_ranks_start_and_stop_recording():
     said = on_ranks(2, change_ranks)
@@ -159,3 +191,13 @@ def test_stop_on_that_is_added_later_stops_once_for_a_fault_that_goes_on(trainin
     with pytest.raises(TrainingStopped, match="nonfinite at step 0"):
         steps(4)
     steps(4)
+
+
+def test_steps_that_an_earlier_config_left_out_are_not_taken_for_lost_files():
+    FILE.write_text(START + "stop_step: 4999")
+    with TrainerMon(FILE).monitor(model := mlp(), optimizer := sgd(model), step=4998) as mon:
+        train(model, optimizer, 3)
+        edit(mon, START)
+        train(model, optimizer, 3)
+    ((gap, _),) = open_run("run").find_gaps()
+    assert gap[:2] == (4999, 5001) and "left them out" in gap.cause

@@ -153,6 +153,13 @@ def test_a_nan_in_the_loss_function_names_the_loss(record):
     assert place(recording.run) == ("nonfinite", "overview/loss", 0)
 
 
+def test_a_nan_outside_the_targets_is_not_put_down_to_the_loss_function(record):
+    model = mlp().append(Function(lambda self, x: x * torch.nan))
+    recording = record(model, optimizer := sgd(model), targets=["0"])
+    train(model, optimizer, 1)
+    assert "outside `targets`" in recording.run.diagnose().advice
+
+
 def test_a_nan_from_the_optimizer_names_the_parameter(record):
     model = nn.Embedding(4, 2).half()
     recording = record(model, optimizer := torch.optim.Adam(model.parameters(), eps=1e-8))

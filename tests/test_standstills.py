@@ -112,15 +112,20 @@ def test_a_rank_that_gloo_aborts_is_not_blamed_if_the_others_calls_differ(op, fo
     assert outline([aborted, *others]) == [(found[0], "error", found[1])]
 
 
-@pytest.mark.parametrize("op", ["send", "recv"])
-@pytest.mark.parametrize(("answers", "busy"), [(4, (1,)), (5, (0, 1))])
-def test_a_send_or_receive_that_has_returned_still_waits_for_its_answer(op, answers, busy):
+@pytest.mark.parametrize(("sent", "busy"), [(4, (1,)), (5, (0, 1)), (6, (0, 1))])
+def test_a_receive_that_has_returned_still_waits_for_its_send(sent, busy):
     def exchanging(rank, op, count, site):
         calls = [Call(op, "default", "0-1", seq, 4, 1 - rank, "train.py[8]", True) for seq in range(count)]
         update = {"calls": calls, "messages": {f"{op} {1 - rank}": count}}
         return beat(rank, 0, 60, 0.5, site=site, world_size=2).model_copy(update=update)
 
-    answer = "send" if op == "recv" else "recv"
-    (alert,) = alerts_of([exchanging(0, op, 5, "train.py[12] log"), exchanging(1, answer, answers, "data.py[3] load")])
+    (alert,) = alerts_of([exchanging(0, "recv", 5, "train.py[12] log"), exchanging(1, "send", sent, "data.py[3] load")])
     assert (alert.rule, alert.ranks) == ("long_pause", busy)
-    assert alert.message.endswith(f"data.py[3] load, and rank 0 waits in {op} at train.py[8].") == (busy == (1,))
+    assert alert.message.endswith("data.py[3] load, and rank 0 waits in recv at train.py[8].") == (busy == (1,))
+
+
+def test_a_background_threads_collective_is_no_wait_of_trainings():
+    """Rank 0 evaluates while its asynchronous checkpoint waits for rank 1's, and rank 1 waits in a barrier."""
+    evaluating, waiting = beat(0, 2, 20, 0.5, world_size=2), beat(1, 3, 20, 0.5, "barrier", world_size=2)
+    evaluating.calls.append(Call("all_gather", "side", "0-1", 0, 8, -1, "thread.py[58]", False, True))
+    assert outline([evaluating, waiting]) == [("long_pause", "note", (0,))]

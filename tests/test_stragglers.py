@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 DELAY = 0.1
 
 
-def train(rank, strategy, slow_in, averages_loss=False):
+def train(rank, strategy, slow_in, averages_loss=False, every=1):
     job_signals = frames.job_signals
     frames.job_signals = lambda frame: job_signals(frame) | {"blocked_seconds": 0.0, "blocked_between_passes": 0.0}
 
@@ -35,7 +35,8 @@ def train(rank, strategy, slow_in, averages_loss=False):
     optimizer = sgd(model, 0.01)
     optimizer.register_step_pre_hook(lambda *_: dawdle("optimizer"))
     pair = dist.new_group([0, 1]) if strategy == "shared batch" else None
-    with TrainerMon(output_dir="run", strict=True, alerts={"straggler": {"steps": 12}}).monitor(model, optimizer):
+    alerts = {"straggler": {"steps": 12 // every}}
+    with TrainerMon(output_dir="run", strict=True, every=every, alerts=alerts).monitor(model, optimizer):
         for step in range(16):
             dawdle("data")
             batch = data(100 * rank + step)
@@ -90,3 +91,8 @@ def test_the_slow_rank_and_its_phase_are_named(strategy, slow_in, averages_loss,
 def test_a_rank_that_only_waits_is_never_blamed(ranks, strategy, slow_in, averages_loss):
     on_ranks(ranks, train, strategy, slow_in, averages_loss)
     assert {alert.ranks for alert in stragglers()} <= {(1,)}
+
+
+def test_steps_that_are_not_measured_neither_hide_a_slow_rank_nor_blame_the_others_loader():
+    on_ranks(2, train, "ddp", "optimizer", True, 2)
+    assert [(alert.rule, alert.ranks) for alert in open_run("run").alerts()] == [("straggler", (1,))]

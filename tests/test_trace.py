@@ -541,6 +541,15 @@ def test_on_alert_traces_the_step_after_it(monkeypatch):
     assert f"In step 4, which was traced, it was made by torch.log, at {site_of('the log')}" in run.diagnose().message
 
 
+def test_a_later_trace_names_no_operation_once_the_update_has_spread_a_gradients_nan():
+    model = mlp()
+    with TrainerMon(output_dir="run", trace={"steps": [2]}, strict=True).monitor(model, optimizer := sgd(model)) as mon:
+        model[0].weight.register_hook(lambda gradient: gradient * (torch.nan if mon.step == 1 else 1))
+        train(model, optimizer, 3)
+    verdict = open_run("run").diagnose()
+    assert (verdict.step, verdict.name) == (1, "0.weight") and "was made by" not in verdict.message
+
+
 def test_an_operation_is_rerun_only_if_it_computes_and_is_not_in_place():
     catalogue = Catalogue(TrainerMon(trace={"stability": True}).config.trace, None)
     functions = [torch.sub, torch.Tensor.sub_, torch.floor, torch.Tensor.view, torch.ops.c10d.allreduce_.default]

@@ -22,7 +22,8 @@ export class CommunicationView {
     const total = sumOf(rows);
     this.rank.show(this.app.source.isLive ? summary.ranks.map((each) => [each, each]) : [], answer.rank);
     const spent = `${whole(total.calls)} calls, ${bytes(total.bytes)} and ${duration(total.seconds)} blocked`;
-    this.totals.textContent = rows.length ? `Rank ${answer.rank}, ${steps(answer.first, answer.last)}: ${spent}.` : "";
+    const sampled = answer.steps <= answer.last - answer.first ? `, in the ${whole(answer.steps)} with recorded calls` : "";
+    this.totals.textContent = rows.length ? `Rank ${answer.rank}, ${steps(answer.first, answer.last)}: ${spent}${sampled}.` : "";
     fill(this.tables, [rows, [...this.#folds]], () => {
       if (!rows.length) {
         return explanation("No collectives in these steps", "They are recorded once torch.distributed has a process group, unless the config’s collectives key is false or its filters leave them out.");

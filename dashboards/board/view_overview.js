@@ -4,7 +4,7 @@ import { fill, h } from "./dom.js";
 
 const CHARTS = {
   Loss: /^overview\/(.*_)?loss$/,
-  "Gradient norm": /^overview\/grad_norm$/,
+  "Gradient norm": /^overview\/grad_norm(\/rank\d+)?$/,
   "Learning rate": /^overview\/lr(\/.*)?$/,
   "Step time, in seconds": /^overview\/step_seconds$/,
 };

@@ -14,7 +14,7 @@ from monitor.alerts import Alert
 from monitor.config.alerts import AlertOptions
 from monitor.heartbeat import Heartbeat
 from monitor.notes import Notes, quoted
-from monitor.rules import Judge, diagnose, in_order
+from monitor.rules import RULES, Judge, diagnose, in_order
 from monitor.rules.job import JobFacts, JobSteps
 from monitor.store import RunError, layout, queries
 from monitor.store.alerted import AlertedSteps
@@ -48,6 +48,7 @@ class Findings:
         self.beats: list[Heartbeat] = []
         self._run, self._notes, self._options, self._last_job = run, notes, options, last_job
         self._jobs: dict[tuple[int, int, int], _Job] = {}
+        self._attempts: dict[tuple[int, int, int], list[StoredAttempt]] = {}
         self._alerted: dict[int, AlertedSteps] = {}
         self._hangs: list[Alert] = []
 
@@ -58,7 +59,8 @@ class Findings:
 
     def tell_ranks(self, running: Sequence[StoredAttempt]) -> None:
         """Has them store the steps around what `alerts` last found across ranks. They tell each other of their own."""
-        for key in {_job_of(attempt) for attempt in running} & self._jobs.keys():
+        folders = {attempt.folder for attempt in running}
+        for key in [key for key, own in self._attempts.items() if any(each.folder in folders for each in own)]:
             alerted = self._alerted.setdefault(key[0], AlertedSteps(self._run, key[0]))
             try:
                 alerted.post(alert.step for alert in [*self._jobs[key].judge.alerts, *self._hangs])
@@ -75,7 +77,8 @@ class Findings:
             judge = self._judge_for(attempt)
             for frame in stored_frames(attempt):
                 judge.check(frame, attempt.rank)
-            found += judge.alerts
+            # A rule that only the training script defines cannot run here.
+            found += judge.alerts + [alert for alert in attempt.alerts() if alert.rule not in RULES]
         return in_order([*found, *self.across_ranks(attempts, None), *self._of_heartbeats(attempts)])
 
     def _judge_for(self, attempt: StoredAttempt | None) -> Judge:
@@ -90,10 +93,7 @@ class Findings:
 
     def across_ranks(self, attempts: Sequence[StoredAttempt], ready: int | None) -> list[Alert]:
         """Only those that comparing the ranks' signals gives."""
-        by_job: dict[tuple[int, int, int], list[StoredAttempt]] = defaultdict(list)
-        for attempt in attempts:
-            if attempt.world_size > 1:
-                by_job[_job_of(attempt)].append(attempt)
+        self._attempts = by_job = _by_job(attempts)
         self._jobs = {key: self._jobs.get(key) or _Job(self._judge_for(each[0])) for key, each in by_job.items()}
         for key, job in self._jobs.items():
             job.catch_up(by_job[key], ready)
@@ -118,8 +118,16 @@ class Findings:
         return self._hangs
 
 
-def _job_of(attempt: StoredAttempt) -> tuple[int, int, int]:
-    return attempt.job, attempt.first_step, attempt.superseded_from
+def _by_job(attempts: Sequence[StoredAttempt]) -> dict[tuple[int, int, int], list[StoredAttempt]]:
+    """By the job's number, its first step and where it is superseded. A reload may add a rank at any step."""
+    jobs: dict[object, list[StoredAttempt]] = defaultdict(list)
+    for each in attempts:
+        if each.world_size > 1 and each.first_step < each.superseded_from:
+            jobs[each.job or (each.first_step, each.superseded_from)].append(each)
+    return {
+        (own[0].job, min(each.first_step for each in own), max(each.superseded_from for each in own)): own
+        for own in jobs.values()
+    }
 
 
 class _Job:

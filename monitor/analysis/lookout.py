@@ -89,7 +89,7 @@ class Lookout:
         return ready >= last_steps[current[own.rank]]
 
     def _is_of_this_job(self, stored: StoredAttempt) -> bool:
-        return (stored.job, stored.first_step) == (self._attempt.job, self._attempt.first_step)
+        return stored.job == self._attempt.job and (stored.job > 0 or stored.first_step == self._attempt.first_step)
 
 
 def _wait_for(is_done: Callable[[], bool]) -> None:

@@ -38,7 +38,8 @@ def calls(run: FollowedRun, query: Query) -> dict[str, Any]:
         {name: texts[name][columns[name][row]] for name in _PLACE} | {name: totals[name][place] for name in totals}
         for place, row in sorted(enumerate(firsts.tolist()), key=lambda pair: pair[1])
     ]
-    return {"rank": attempts[0].rank if attempts else None, "first": steps.start, "last": steps.stop - 1, "rows": rows}
+    span = {"first": steps.start, "last": steps.stop - 1, "steps": len(np.unique(columns["step"]))}
+    return {"rank": attempts[0].rank if attempts else None, **span, "rows": rows}
 
 
 def waits(run: FollowedRun, query: Query) -> dict[str, Any]:
@@ -67,7 +68,7 @@ def waits(run: FollowedRun, query: Query) -> dict[str, Any]:
                     "rank": int(known[index]),
                     "waiting": ranks_in_words(waiting),
                     "share": by_awaited[index] / by_awaited.sum(),
-                    "seconds": by_awaited[index] / len(waiting) / len(steps),
+                    "seconds": by_awaited[index] / len(waiting) / len(np.unique(columns["step"])),
                 }
                 | {name: texts[name][columns[name][worst]] for name in ("op", "site")}
             )

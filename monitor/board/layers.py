@@ -10,7 +10,7 @@ import numpy as np
 
 from monitor.board.grids import Grid
 from monitor.board.query import Query
-from monitor.board.runs import FollowedRun, as_filter
+from monitor.board.runs import FollowedRun, as_filter, has_all_ranks
 from monitor.records import ROOT
 from monitor.stats import Moments, compute
 from monitor.stats.moments import Indices
@@ -53,7 +53,7 @@ def layer_grids(
     ranks = sorted({each.rank for each in attempts})
     of_first = [each for each in attempts if each.rank == ranks[0]]
     written, cost = _written_steps(of_first, steps, keys)
-    is_joined = len(ranks) > 1 and (cost + RANK_COST) * len(ranks) <= MAX_JOINED_ROWS
+    is_joined = len(ranks) > 1 and has_all_ranks(attempts) and (cost + RANK_COST) * len(ranks) <= MAX_JOINED_ROWS
     attempts = attempts if is_joined else of_first
     blocks = _whole_blocks(attempts, steps) if cost > MAX_READ_ROWS else {}
     multiple_of = max((last - first + 1 for first, last in blocks.items()), default=1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from monitor.analysis.findings import Findings
@@ -107,3 +108,8 @@ def _search(logdir: Path) -> dict[str, Path]:
 def name_of(run: Path, logdir: Path) -> str:
     name = run.resolve().name if run == logdir else run.relative_to(logdir).as_posix()
     return encodable(name)
+
+
+def has_all_ranks(attempts: Sequence[StoredAttempt]) -> bool:
+    """False if `ranks` chose only some, so that there is no whole job to show."""
+    return len({each.rank for each in attempts}) >= min((each.world_size for each in attempts), default=0)

@@ -9,7 +9,7 @@ import numpy as np
 
 from monitor.board.grids import Grid
 from monitor.board.query import Query
-from monitor.board.runs import FollowedRun, as_filter
+from monitor.board.runs import FollowedRun, as_filter, has_all_ranks
 from monitor.shares import PARTIAL
 from monitor.store import queries
 from monitor.store.joining import REPLICA_TOLERANCE, is_worst_case
@@ -21,12 +21,13 @@ GRADIENT_NORM = "overview/grad_norm"
 #: No scalar, but a signal: each step's time inside collectives.
 BLOCKED = "blocked_seconds"
 _OVERVIEW_TAGS = ("overview/loss", GRADIENT_NORM, "overview/lr", "overview/step_seconds")
+_FAMILIES = "overview/lr/", f"{GRADIENT_NORM}/rank"
 
 
 def job_scalars(run: FollowedRun, query: Query) -> dict[str, Any]:
     """The overview's curves, joined as `run.scalars(merged=True)` joins them, but over whole columns."""
     attempts, steps = run.attempts(query.rank), run.steps(query)
-    tags = Labels(lambda tag: tag in _OVERVIEW_TAGS or tag.startswith("overview/lr/") or tag.endswith("_loss"))
+    tags = Labels(lambda tag: tag in _OVERVIEW_TAGS or tag.startswith(_FAMILIES) or tag.endswith("_loss"))
     grid = Grid(steps, query.columns, len(_OVERVIEW_TAGS))
     is_shared = [query.rank is None and each.world_size > 1 for each in attempts]
     for window in queries.scalar_windows(attempts, as_filter(steps), tags):
@@ -43,9 +44,17 @@ def job_scalars(run: FollowedRun, query: Query) -> dict[str, Any]:
             is_kept = is_alone | (ids != tags.add(GRADIENT_NORM))
             at, ids, values = at[is_kept], ids[is_kept], values[is_kept]
         grid.add(ids, at, values)
-    if any(is_shared):
+    if not has_all_ranks(attempts) and query.rank is None:
+        _add_first_ranks_norms(grid, tags.add(f"{GRADIENT_NORM}/rank{attempts[0].rank}"), attempts, steps)
+    elif any(is_shared):
         _add_gradient_norms(grid, tags.add(GRADIENT_NORM), attempts, steps)
     return grid.as_json(tags.texts)
+
+
+def _add_first_ranks_norms(grid: Grid, row: int, attempts: Sequence[StoredAttempt], steps: range) -> None:
+    own = [each for each in attempts if each.rank == attempts[0].rank]
+    for window in queries.scalar_windows(own, as_filter(steps), Labels(lambda tag: tag == GRADIENT_NORM)):
+        grid.add(np.full(len(window), row), window.columns["step"], window.columns["value"])
 
 
 def _add_gradient_norms(grid: Grid, row: int, attempts: Sequence[StoredAttempt], steps: range) -> None:

@@ -88,6 +88,8 @@ class InFlight:
     def loosen(self, thread: int | None = None) -> None:
         """From here on the thread's last handle, or every thread's, lives only as long as the script keeps it."""
         for each in list(self._newest) if thread is None else [thread]:
+            if each != get_ident() and any(map(_is_about_to_wait, self.by_handle.get(id(self._newest.get(each)), ()))):
+                continue
             if flights := self.by_handle.get(id(handle := self._newest.pop(each, None))):
                 flights[0].weak_handle = weakref.ref(handle, partial(self._after_handle_died, id(handle)))
 
@@ -157,6 +159,11 @@ class InFlight:
             flight.inputs = flight.outputs = ()
             for listener, record, _ in flight.followers if is_dropped else ():
                 listener.abandon(record)
+
+
+def _is_about_to_wait(flight: Flight) -> bool:
+    """Its thread may not have got the handle yet."""
+    return flight.is_blocking and flight.is_scripts
 
 
 def _is_reduced(flight: Flight) -> bool:

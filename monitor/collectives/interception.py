@@ -74,7 +74,7 @@ def _collective_kernel(description: Description, schema: Any, run: Kernel, below
         started = perf_counter()
         result = run(below(keys), *args)
         try:
-            if flight is not None and flight.followers:
+            if flight is not None and (flight.followers or flight.after_wait):
                 seconds = perf_counter() - started
                 for _, record, _ in flight.followers:
                     record.seconds = seconds

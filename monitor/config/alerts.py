@@ -24,7 +24,8 @@ from monitor.config.section import Section, tidy_keys
 from monitor.config.values import as_word, as_words
 from monitor.notes import did_you_mean, quoted
 from monitor.rules import RULES, Options
-from monitor.rules.thresholds import REMINDER, Limit, check_tag
+from monitor.rules.thresholds import REMINDER, Limit, check_tag, row_tag
+from monitor.stats import STATISTICS
 
 
 def check_webhook(url: str) -> str:
@@ -116,13 +117,12 @@ class AlertOptions(_Delivery):
 
     @classmethod
     def from_stored(cls, stored: Any) -> AlertOptions:
-        """As a run's `attempt.json` has them. Rules that this process lacks are passed over."""
+        """As a run's `attempt.json` has them. Rules and statistics that this process lacks are passed over."""
         given = stored if isinstance(stored, Mapping) else {}
         rules = {name: options for name, options in given.get("rules", {}).items() if name in RULES}
-        try:
-            return cls.model_validate({"enabled": given.get("enabled"), "thresholds": given.get("thresholds"), **rules})
-        except ValidationError:
-            return cls.model_validate({"enabled": given.get("enabled"), **rules})  # a threshold on a user's statistic
+        limits = (given.get("thresholds") or {}).items()
+        known = {tag: limit for tag, limit in limits if (parts := row_tag(tag)) is None or parts[1] in STATISTICS}
+        return cls.model_validate({"enabled": given.get("enabled"), "thresholds": known, **rules})
 
     def rule_options(self) -> dict[str, Options]:
         given = {name: self.rules.get(name, {}) for name in RULES if self.enabled}

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from monitor import torch_private
 from monitor.collectives import Flight, Ledger
 from monitor.collectives.in_flight import IN_FLIGHT
 from monitor.collectives.sites import label_of
@@ -38,6 +39,7 @@ class CollectiveProbe:
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
         if not (self._options.enabled and dist.is_available()):
+            target.events.step_ending.subscribe(lambda _: recorder.state("unseen_waits", "", target.has_other_ranks()))
             return
         if lack := needs.COLLECTIVES.lack:
             target.events.step_ending.subscribe(lambda _: recorder.notes.say(lack) if has_process_group() else None)
@@ -72,16 +74,17 @@ class StepLedger(Ledger):
         if self._reductions.is_alert:
             self._reductions.notice(flight)
         recorder = self._recorder
-        after_wait = self._target.before_blocking_call() if flight.is_blocking and self._schedule.due else None
+        if flight.is_blocking and (after_wait := self._target.before_blocking_call()):
+            flight.after_wait = partial(guarded, self, after_wait)
         self._count(flight)
         record = self.record_of(flight, caller) if self._schedule.due else None
-        recorder.recent_collectives[flight.group.label].append(record or self.stand_in_for(flight))
+        recorder.recent_collectives[flight.group.label].append(recent := record or self.stand_in_for(flight))
+        recent.is_in_background = self._target.is_on_another_thread and torch_private.graph_task_id() < 0
         if record:
             if len(calls := self._recorder.rows.collectives) < MAX_CALLS_IN_A_STEP:
                 calls.append(record)
                 key_ids = () if id(record.place) in self._listed else self._before_call(flight, record)
                 flight.followers += ((self, record, key_ids),)
-                flight.after_wait = partial(guarded, self, after_wait) if after_wait else flight.after_wait
             else:
                 self.notes.say(
                     f"a step has more than {MAX_CALLS_IN_A_STEP:,} collectives, and the rest of them are not "
@@ -105,8 +108,7 @@ class StepLedger(Ledger):
         recorder.collectives += 1
         recorder.partial_collectives += flight.operation.is_p2p or not flight.group.is_whole_job
         recorder.backward_collectives += IN_FLIGHT.backward_thread is not None
-        # A pipeline's later stage may have received something before `trainermon run` attached to it.
-        if flight.operation.is_p2p and recorder.step > recorder.first_step:
+        if flight.operation.is_p2p:
             recorder.messages[f"{flight.operation.name} {flight.peer}"] += 1
 
     def _before_call(self, flight: Flight, record: Collective) -> Sequence[int]:

@@ -14,6 +14,7 @@ from monitor.loop import Backward, Clipping, Target
 from monitor.loop.holdings import Holding
 from monitor.loop.ownership import Holders
 from monitor.recording import Recorder, Rows
+from monitor.records import SCALED_LIMIT
 
 
 @dataclass
@@ -125,15 +126,15 @@ class GradientProbe:
             if (pending := self._unclipped.get(id(owner))) and pending.marks is not None:
                 marks = list(map(self._target.gradient_marks().__getitem__, pending.reached))
                 if pending.is_outdated or (marks != pending.marks and None not in marks):
-                    self._measure_changed(owner, pending.reached)
+                    self._measure_changed(owner, pending.reached, clipping)
                 self._unclipped[id(owner)].marks = None
             elif owner is not None and (pending is None or pending.clipped_from is not None):
                 self._measure_assigned(owner, clipping)
 
-    def _measure_changed(self, owner: Optimizer | None, reached: dict[int, Holding]) -> None:
+    def _measure_changed(self, owner: Optimizer | None, reached: dict[int, Holding], clipping: Clipping) -> None:
         scaling = self._target.scaling
         self._measure_unclipped(owner, reached, scaling.on_gradients_of(owner))
-        if owner is not None and scaling.is_scaled(owner):
+        if owner is not None and scaling.is_scaled(owner) and clipping.limit < SCALED_LIMIT:
             self._measure_parts(as_found := _Unclipped(), list(reached), 1.0)
             self._unclipped[id(owner)].parts_as_found = as_found.parts
 

@@ -85,7 +85,7 @@ class RecipeProbe:
         target.events.backward_started.subscribe(self._before_backward)
         target.events.backward_ended.subscribe(self._after_backward)
         target.events.clipping.subscribe(self._before_clipping)
-        target.events.left_to_script.subscribe(self._excuse_clipping)
+        target.events.left_to_script.subscribe(self._tell_of_no_scaler)
         target.events.gradients_final.subscribe(self._tell_of_clipping)
         target.events.gradients_final.subscribe(self._before_update)
         target.events.optimizer_ended.subscribe(self._after_update)
@@ -135,8 +135,9 @@ class RecipeProbe:
         if not math.isnan(clipping.limit):
             self._early_limits |= {id(each): clipping.limit for each in scaled if self._is_clipped(each, clipping)}
 
-    def _excuse_clipping(self, optimizer: Optimizer) -> None:
-        self._early_limits.pop(id(optimizer), None)
+    def _tell_of_no_scaler(self, optimizer: Optimizer) -> None:
+        if id(optimizer) in self._early_limits:
+            self._recorder.rows.signal("left_to_script")
 
     def _tell_of_clipping(self, optimizer: Optimizer) -> None:
         if (limit := self._early_limits.pop(id(optimizer), None)) is not None:

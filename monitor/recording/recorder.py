@@ -58,6 +58,8 @@ class Recorder:
         self.collectives = self.backward_collectives = self.partial_collectives = 0
         #: As in `Heartbeat`.
         self.messages: Counter[str] = Counter()
+        #: False once a reload has turned `collectives` on or off, which each rank does at a step of its own.
+        self.has_counted_alike = True
         self.collective_order = itertools.count()
         #: Called once a step has ended, from where an exception reaches the script.
         self.between_steps: Callable[[], None] = lambda: None
@@ -117,6 +119,7 @@ class Recorder:
 
     def reconfigure(self, config: Config) -> None:
         """Between steps. Forgets what the probes have asked for, as new ones are about to be attached."""
+        self.has_counted_alike &= config.collectives.enabled == self.config.collectives.enabled
         self.config, self._stop_step = config, config.stop_step
         self._schedules, self._samplers, self.inspectors, self.planned_spacings = [], [], [], {}
         self._new_facts = dict(self._facts)  # the rules may be new

@@ -78,6 +78,12 @@ def job_signals(frame: Frame) -> dict[str, float]:
         signals[f"largest_{word}/{table.keys[key_ids[norms.argmax()]].name}"] = float(norms.max())
         if kind == "grad_local":
             signals["local_norm"] = float(np.hypot.reduce(norms))
+            is_gradient = codes == table.code_of("grad")
+            if not (is_listed := table.is_listed(frame.key_ids))[is_gradient].all():
+                # The two are compared, and only the targets have local rows.
+                signals["reduced_norm"] = float(
+                    np.hypot.reduce(compute("norm", frame.moments[is_gradient & is_listed]))
+                )
             continue
         portions = table.shares.portions(key_ids)[0]
         for portion, first in zip(*np.unique(portions, return_index=True), strict=True):

@@ -71,6 +71,8 @@ class Judge:
         return self._run(self._by_method["check_job"], "check_job", steps, int(steps.steps[0]), ())
 
     def check_heartbeats(self, beats: Sequence[Heartbeat]) -> list[Alert]:
+        if not (beats := [beat for beat in beats if not beat.has_retired]):
+            return []
         step = max(beat.step for beat in beats)
         return self._run(self._by_method["check_heartbeats"], "check_heartbeats", beats, step, ())
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from monitor.alerts import Phase
+from monitor.records import ROOT
 from monitor.rules import base
 from monitor.rules.base import LOSS, NUMERICAL_FAULTS, Finding, Fraction, Rule, Steps, figure, rule
 from monitor.rules.origins import FORWARD_KINDS, PHASES, WHAT, is_models_input, maker_in_backward
@@ -40,6 +41,10 @@ _UNSEEN = (
     "No module's output was measured in this step, so the batch, a module or the loss may have made it. To find which, "
     "resume from a checkpoint with activations on and `every: 1`."
 )
+_OFF_TARGET = (
+    "A module outside `targets`, or the loss function, has made it. To find which, resume from a checkpoint with all "
+    "modules measured."
+)
 _IN_UPDATE = "Check the optimizer's eps and learning rate. In float16, eps=1e-8 is 0; keep the weights in float32."
 _IN_STATISTICS = (
     "Restore the buffers from a checkpoint, or call reset_running_stats() and run some batches in training mode. "
@@ -49,6 +54,10 @@ _IN_STATISTICS = (
 
 def _is_bad(rows: Rows) -> Mask:
     return rows.moments.nans + rows.moments.infs > 0
+
+
+def _has_root(rows: Rows) -> bool:
+    return any(rows.subject(row).endswith(ROOT) for row in range(len(rows)))
 
 
 def _word(rows: Rows, row: int) -> str:
@@ -267,6 +276,8 @@ class Nonfinite(Rule):
             is_measured = len(step.rows("activation")) > 0
             message = f"the loss is {loss}" + (", though the model's outputs were finite." if is_measured else ".")
             advice = _IN_LOSS if is_measured else _UNSEEN
+            if is_measured and _has_root(step.rows("input")) and not _has_root(step.rows("activation")):
+                message, advice = f"the loss is {loss}, though the outputs of the targets were finite.", _OFF_TARGET
             return Finding(message, "scalar", LOSS, phase=Phase.LOSS, advice=advice)
         return self._origins.in_backward(step) or self._origins.in_parameters(step)
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 
 from monitor.alerts import Phase, Severity
+from monitor.records import SCALED_LIMIT
 from monitor.rules.base import LOSS, NUMERICAL_FAULTS, Finding, Options, Rule, and_others, figure, listed, rule
 from monitor.rules.step import Step
 
@@ -111,12 +112,23 @@ class ClipBeforeUnscale(Rule):
     def check(self, step: Step) -> Iterator[Finding]:
         limit, scale = step.signals.get("clipped_while_scaled"), step.scalars.get("overview/loss_scale", 1)
         # Some recipes multiply the limit by the scale instead.
-        if limit is not None and limit < min(scale, 100) and scale > 1:
-            message = (
-                f"gradients were clipped to {figure(limit)} while still multiplied by the loss scale of "
-                f"{figure(scale)}, so the real limit is {figure(limit / scale)}."
+        if not (limit is not None and limit < min(scale, SCALED_LIMIT) and scale > 1):
+            return
+        outcome = f"so the real limit is {figure(limit / scale)}"
+        if "left_to_script" in step.signals:
+            # Only the result tells whether the script has divided by the scale, and when.
+            norm, applied = (
+                step.scalars.get(f"overview/{tag}", math.nan) for tag in ("grad_norm", "grad_norm_applied")
             )
-            yield Finding(message, phase=Phase.SETUP)
+            if applied > 1.5 * norm:
+                outcome = "and were never unscaled"
+            elif not applied <= 1.01 * limit / scale < norm:
+                return
+        message = (
+            f"gradients were clipped to {figure(limit)} while still multiplied by the loss scale of {figure(scale)}, "
+            f"{outcome}."
+        )
+        yield Finding(message, phase=Phase.SETUP)
 
 
 @rule

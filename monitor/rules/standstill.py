@@ -131,10 +131,10 @@ class Standstill:
         behind: dict[tuple[str, int], list[int]] = {}
         for beat in self.stuck:
             unanswered = self._unanswered(beat)
-            for call in beat.calls:
+            for call in (own := _own_calls(beat)):
                 if call.is_p2p:
                     # NCCL's wait returns at once, and holds up the device.
-                    is_waiting = call in unanswered if call.observed else call == beat.calls[-1]
+                    is_waiting = call in unanswered if call.observed else call == own[-1]
                     if is_waiting and call.peer in self.by_rank:
                         found.setdefault(beat.rank, (call, [call.peer]))
                     continue
@@ -148,14 +148,16 @@ class Standstill:
         return found
 
     def _unanswered(self, beat: Heartbeat) -> set[Call]:
-        """The sends and receives whose peer has not made its part."""
+        """The receives for which nothing has been sent.
+
+        Not the reverse, as a pipeline's later stage receives before `trainermon run` attaches to it.
+        """
         found: set[Call] = set()
-        for op, peer in {(call.op, call.peer) for call in beat.calls if call.is_p2p and call.peer in self.by_rank}:
-            theirs, answer = self.by_rank[peer].messages, "recv" if op == "send" else "send"
-            # A receive from any rank may have answered it.
-            answers = theirs.get(f"{answer} {beat.rank}", 0) + theirs.get(f"{answer} -1", 0)
-            if (excess := beat.messages.get(f"{op} {peer}", 0) - answers) > 0:
-                found.update([call for call in beat.calls if (call.op, call.peer) == (op, peer)][-excess:])
+        receives = [call for call in beat.calls if call.op == "recv" and call.peer in self.by_rank]
+        for peer in {call.peer for call in receives}:
+            sent = self.by_rank[peer].messages.get(f"send {beat.rank}", 0)
+            if (excess := beat.messages.get(f"recv {peer}", 0) - sent) > 0:
+                found.update([call for call in receives if call.peer == peer][-excess:])
         return found
 
     def waiting_in_words(self, ranks: Sequence[int]) -> str:
@@ -167,6 +169,11 @@ class Standstill:
         return f"{ranks_in_words(same)} {verb} {places[same[0]]}"
 
     def _place_of(self, beat: Heartbeat) -> str:
-        last = beat.calls[-1] if beat.calls and not beat.calls[-1].observed else None
+        last = next((call for call in _own_calls(beat)[-1:] if not call.observed), None)
         call = last or self.awaited.get(beat.rank, (None,))[0]
         return f"in {call.in_words}" if call else f"at {beat.site or 'an unknown place'}"
+
+
+def _own_calls(beat: Heartbeat) -> list[Call]:
+    """Training does not wait in another thread's."""
+    return [call for call in beat.calls if not call.is_in_background]

@@ -65,7 +65,7 @@ class InputStall(Rule):
         self._recent.append((step.number, wait, seconds, is_stalled))
         if is_stalled and len(stalled := [each for each in self._recent if each[3]]) >= self.options.steps:
             wait, seconds = (median(each[column] for each in stalled) for column in (1, 2))
-            yield _stall("each step waits", wait, seconds, stalled[0][0])
+            yield _stall(step, "each step waits", wait, seconds, stalled[0][0])
         elif not step.subjects.fact_of("asynchronous"):
             yield from self._follow_bursts(step, wait, seconds)
 
@@ -79,14 +79,16 @@ class InputStall(Rule):
         self._stalled_rounds = (self._stalled_rounds + 1) * is_stalled
         # One pause stays in the mean for a round, and the next may follow by chance.
         if self._stalled_rounds >= max(self.options.steps, 2 * len(self._round) + 1):
-            yield _stall("on average, a step waits", wait, seconds, step.number + 1 - self._stalled_rounds)
+            yield _stall(step, "on average, a step waits", wait, seconds, step.number + 1 - self._stalled_rounds)
 
 
-def _stall(who_waits: str, wait: float, seconds: float, since: int) -> Finding:
+def _stall(step: Step, who_waits: str, wait: float, seconds: float, since: int) -> Finding:
     message = (
         f"the input pipeline is the bottleneck: {who_waits} {figure(1000 * wait)} ms before its forward pass, "
         f"{wait / seconds:.0%} of its time."
     )
+    if step.subjects.fact_of("unseen_waits"):
+        message += " Or it waits there for a slow rank: turn on `collectives` to tell which."
     return Finding(message, "scalar", "overview/data_wait_seconds", since)
 
 
@@ -120,7 +122,9 @@ class Straggler(Rule):
         all_alone[:, :, [bool(steps.facts.of("asynchronous", rank)) for rank in steps.ranks.tolist()]] = np.nan
         for columns in steps.peers():
             seconds, blocked, alone = all_seconds[:, columns], all_blocked[:, columns], all_alone[:, :, columns]
-            yield from self._compare(steps.steps, steps.ranks[columns], _Pace(seconds, blocked), alone)
+            if (rows := ~np.isnan(seconds).any(axis=1)).any():  # those in which collectives were measured
+                pace = _Pace(seconds[rows], blocked[rows])
+                yield from self._compare(steps.steps[rows], steps.ranks[columns], pace, alone[:, rows])
 
     def _compare(self, steps: Indices, ranks: Indices, by_host: _Pace, alone: Column) -> Iterator[Finding]:
         """`alone` has a matrix of steps by ranks for each phase."""

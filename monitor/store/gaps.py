@@ -64,7 +64,7 @@ def _of_rank(attempts: list[StoredAttempt], beat: Heartbeat | None, furthest: in
 
     for earlier, later in pairwise(attempts):
         yield up_to(later.first_step, earlier)
-    if not attempts or beat is None or beat.job != attempts[-1].job:
+    if not attempts or beat is None or beat.has_retired or beat.job != attempts[-1].job:
         return
     is_silent = beat.is_process_alive is None and beat.age_seconds > GONE_SECONDS
     if attempts[-1].ended_at is not None:

@@ -38,10 +38,14 @@ class StoreWriter:
         self._files: list[Callable[[Path], None]] = []
         self._setup: Mapping[str, object] | None = None
         self._is_setup_written = False
+        self._attempt, self._last_step = attempt, attempt.first_step - 1
+        self._has_new_range = False
         self.reconfigure(attempt)
 
     def reconfigure(self, attempt: Attempt) -> None:
         """`diagnose` and `watch` take the rules' options and the ranks from the stored config."""
+        old, new = self._attempt.config, attempt.config
+        self._has_new_range |= (old.start_step, old.stop_step) != (new.start_step, new.stop_step)
         self._attempt = self._home.attempt = attempt
         for table in layout.KEYED_TABLES:
             self._streams[table].max_file_bytes = Quota.of(attempt).file_bytes
@@ -49,6 +53,14 @@ class StoreWriter:
             self._home.describe(self._home.path)
 
     def write(self, frame: Frame) -> None:
+        if frame.step > self._last_step:
+            # The stored config is the last one, and no longer explains these.
+            if (
+                self._has_new_range
+                and (first := max(self._last_step + 1, self._attempt.config.start_step)) < frame.step
+            ):
+                self.note_gap(Gap(first, frame.step - 1, "start_step or stop_step left them out, until a reload"))
+            self._last_step, self._has_new_range = frame.step, False
         self._next_step = max(self._next_step, frame.step + 1)
         self._tables.add(frame)
         self._files += frame.files

@@ -25,7 +25,10 @@ def with_origins(alerts: Sequence[Alert], find_traces: Callable[[], Mapping[tupl
     traces, is_in_forward = find_traces(), alert.phase <= Phase.LOSS
     near = [key for key in traces if alert.since <= key[0] <= alert.step + MAX_STEPS_LATER and key[1] in alert.ranks]
     for step, rank in near[:3]:
-        if seen := first_nonfinite(Trace(traces[step, rank], step, rank), alert.name, is_in_forward):
+        trace = Trace(traces[step, rank], step, rank)
+        if not is_in_forward and _has_nan_loss(trace):
+            break  # the update has spread it, and every backward operation now makes one
+        if seen := first_nonfinite(trace, alert.name, is_in_forward):
             call, when = seen.call, "" if step == alert.step else f"In step {step}, which was traced, "
             sentence = f"{when}{'it' if when else 'It'} was made by {call}{f', at {call.site}' * bool(call.site)}."
             found[position] = replace(
@@ -52,6 +55,11 @@ def first_nonfinite(trace: Trace, place: str, is_in_forward: bool = False) -> Se
             break
         seen = maker
     return seen
+
+
+def _has_nan_loss(trace: Trace) -> bool:
+    outputs = [each for each in trace.tensors() if each.is_output and each.call.phase == "forward"]
+    return bool(outputs and outputs[-1].nans)
 
 
 def _is_leaf(call: Call) -> bool:
