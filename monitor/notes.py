@@ -6,9 +6,10 @@ import difflib
 import json
 import logging
 import math
+import re
 import time
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from itertools import pairwise
 from traceback import walk_tb
 
@@ -16,6 +17,11 @@ from traceback import walk_tb
 logger = logging.getLogger("trainermon")
 
 MAX_NOTES = 200
+#: CUDA's words for the errors after which every call in the process fails.
+_DEVICE_FAULT = re.compile(
+    "device-side assert triggered|illegal memory access|illegal instruction|misaligned address|"
+    "unspecified launch failure|uncorrectable (ECC|NVLink) error|launch timed out"
+)
 
 
 def quoted(text: object) -> str:
@@ -57,12 +63,18 @@ def _is_from_signal_handler(error: Exception) -> bool:
     return False
 
 
+def device_fault_in(error: Exception) -> str:
+    found = _DEVICE_FAULT.search(str(error))
+    return found[0] if found else ""
+
+
 class Notes:
     """Logs each topic once, and keeps the messages until the writer thread stores them."""
 
     def __init__(self, strict: bool = False) -> None:
         self.strict = strict
         self.is_muted = self.has_failed = False
+        self.on_device_fault: Callable[[], None] = lambda: None
         self._topics: set[Hashable] = set()
         self._unstored: deque[tuple[float, str]] = deque()
 
@@ -87,8 +99,17 @@ class Notes:
         if _is_from_signal_handler(error):
             raise error
         self.has_failed = True
+        if fault := device_fault_in(error):
+            self.on_device_fault()
         if self.strict:
             raise error
+        if fault:
+            self.say(
+                f"the GPU has failed ({fault}), so the last steps cannot be recorded. CUDA reports this after the "
+                "kernel that caused it: to find that, run again with CUDA_LAUNCH_BLOCKING=1.",
+                topic="device fault",
+            )
+            return
         self.say(
             f"{part} failed ({type(error).__name__}: {error}). Training goes on, without what it could not "
             "record. Set strict: true to see the traceback.",

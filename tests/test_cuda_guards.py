@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,9 +17,11 @@ from monitor import TrainerMon
 from monitor.collectives.in_flight import _is_reduced
 from monitor.config import Config
 from monitor.kernels import clock, streams
+from monitor.kernels.forks import kept_in_children
 from monitor.loop import Target
 from monitor.notes import Notes
-from monitor.recording import Recorder
+from monitor.recording import Recorder, Rows
+from monitor.recording.measurements import InTransit
 from monitor.store import layout
 from monitor.torch_private import distributed
 from tests.harness import data, mlp, sgd, train
@@ -135,3 +138,22 @@ def exchange(rank):
 
 def test_heartbeats_count_what_each_peer_was_sent():
     assert on_ranks(2, exchange) == [{"send 1": 4}, {"recv 0": 4}]
+
+
+def test_a_fault_of_the_device_is_told_once_as_such_frees_nothing_and_leaves_a_gap(record, said, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("CUDA error: device-side assert triggered\nCompile with `TORCH_USE_CUDA_DSA`")
+
+    recording = record(model := mlp(), optimizer := sgd(model), strict=False)
+    train(model, optimizer, 3)
+    recording.mon.flush()
+    on_device = weakref.ref(held := kept_in_children(torch.zeros(1)))
+    monkeypatch.setattr(InTransit, "wait", fail)
+    monkeypatch.setattr(Rows, "measure_many", fail)
+    train(model, optimizer, 2)
+    del held
+    assert on_device() is not None
+    assert [gap[0] for gap in recording.run.find_gaps()] == [(3, 4, "the GPU had failed")]
+    assert [each.partition(",")[0] for each in said()] == [
+        "trainermon: the GPU has failed (device-side assert triggered)"
+    ]

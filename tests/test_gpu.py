@@ -13,7 +13,7 @@ from torch.profiler import profile
 from monitor import TrainerMon, open_run
 from monitor.demo import gpt
 from monitor.kernels import Kernels
-from tests.harness import Function, assert_same_weights, data, mlp, sgd, train, wait_for
+from tests.harness import Function, assert_same_weights, data, mlp, run_python, sgd, train, wait_for
 from tests.oracle import Oracle, assert_row
 from tests.test_checksum import by_definition
 from tests.test_triton_kernel import arrived
@@ -31,6 +31,13 @@ def loss_of(model, step):
 def keep_busy(seconds):
     """Of the device's time, at 1 to 2 GHz."""
     torch.cuda._sleep(int(2e9 * seconds))
+
+
+@pytest.fixture(autouse=True)
+def no_fallback(caplog):
+    """Any error in a launch, a forbidden wait included, only moves the device to torch operations."""
+    yield
+    assert not [each for each in caplog.get_records("call") if "Triton kernel does not work" in each.getMessage()]
 
 
 @pytest.fixture
@@ -192,6 +199,16 @@ def test_a_model_on_two_devices(record):
     oracle.assert_matches(recording.rows())
 
 
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_one_scaler_serves_losses_and_features_on_two_devices(record):
+    model = Function(lambda self, x: (self.a(x), self.b(x.to("cuda:1"))), a=mlp().cuda(), b=mlp(1).to("cuda:1"))
+    recording, scaler = record(model, optimizer := sgd(model), preset="full"), torch.amp.GradScaler()
+    for loss in (losses := [output.square().mean() for output in model(data(0).cuda())]):
+        scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    assert recording.scalar("overview/loss") == pytest.approx({0: sum(loss.item() for loss in losses)})
+
+
 def test_a_model_on_the_gpu_and_the_cpu(record):
     def build():
         return Function(lambda self, x: self.b(self.a(x).cpu()), a=mlp().cuda(), b=torch.nn.Linear(3, 3))
@@ -216,7 +233,7 @@ def test_nothing_of_the_monitor_is_captured_in_a_cuda_graph(record, said, is_who
         with torch.cuda.graph(graph):
             model(batch).square().mean().backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-            time.sleep(0.1)  # the writer thread is still at work on the last step
+            time.sleep(1.5)  # the writer thread wakes within a second, and asks about the last steps
             is_whole_step and optimizer.step()
         torch.cuda.synchronize()
         with profile() as profiler:
@@ -335,3 +352,26 @@ def test_on_nccl_collectives_are_measured_and_placed_also_from_the_devices_backw
     by_hand, bucket = recording.rows("comm", name="all_reduce/*").values()
     assert_row(by_hand, tensor)
     assert_row(bucket, torch.cat([each.grad.flatten() for each in model.parameters()]))
+
+
+@pytest.mark.parametrize("ending", ["", "mon.close()"])
+def test_a_device_side_assert_ends_the_script_as_it_does_without_the_monitor(ending):
+    code = f"""
+        import torch
+        from monitor import TrainerMon
+        model = torch.nn.Embedding(8, 4).cuda()
+        mon = TrainerMon(output_dir="run").monitor(model, optimizer := torch.optim.AdamW(model.parameters()))
+        try:
+            for index in range(9):
+                optimizer.zero_grad()
+                model(torch.tensor([index], device="cuda")).sum().backward()
+                optimizer.step()
+                index == 3 and mon.flush()
+            torch.cuda.synchronize()
+        finally:
+            {ending}
+            print("cleaned up")
+    """
+    result = run_python(code, check=False)
+    assert (result.returncode, result.stdout.splitlines()[-1]) == (1, "cleaned up")
+    assert "device-side assert" in result.stderr and open_run("run").last_step() >= 3

@@ -119,6 +119,8 @@ def _largest_eigenvalue(gram: Tensor) -> Tensor:
 def out_of_range(tensor: Tensor, scale: float | Tensor, formats: tuple[str, ...]) -> Tensor:
     """For each format: how many finite values other than zero would underflow, and how many would overflow."""
     counts = []
+    if isinstance(scale, Tensor):
+        scale = scale.to(tensor.device)
     for chunk in chunks(tensor):
         sizes = _wide(chunk).abs() / scale
         zeros, infs = (sizes == 0).sum(), sizes.isinf().sum()

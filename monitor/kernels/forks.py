@@ -1,10 +1,12 @@
-"""Keeps a forked child, such as a loader worker, from freeing what the monitor has on a CUDA device.
+"""Keeps what the monitor has on a CUDA device from being freed in a forked child, or after a fault of the device.
 
-The destructor of an event, or of memory that another stream has used, calls CUDA. After a fork that aborts the process.
+The destructor of an event, or of memory that another stream has used, calls CUDA. There, that aborts the process.
 """
 
 from __future__ import annotations
 
+import atexit
+import ctypes
 import os
 import weakref
 from typing import TypeVar
@@ -20,6 +22,13 @@ def kept_in_children(thing: Thing) -> Thing:
     return thing
 
 
+def keep_for_good() -> None:
+    """A list would not do, as the interpreter empties its modules when it ends."""
+    for thing in list(_ALIVE):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
+atexit.register(keep_for_good)
 # Registered before the monitor's other handler, which lets go of everything.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _INHERITED.extend(_ALIVE))

@@ -13,6 +13,7 @@ from torch import Tensor
 from monitor.kernels import streams
 from monitor.kernels.device_rows import DeviceRows
 from monitor.kernels.spans import Span, has_no_gaps, span_of
+from monitor.notes import device_fault_in
 
 if TYPE_CHECKING:
     from monitor.kernels.cuda import DeviceSample, Launcher
@@ -100,6 +101,8 @@ class GpuKernel:
         except torch.OutOfMemoryError:
             raise  # torch operations would need more
         except Exception as error:
+            if device_fault_in(error):
+                raise
             self._launchers[device] = None
             reason = next(iter(str(error).strip().splitlines()), "")
             self._say(

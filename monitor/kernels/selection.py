@@ -116,6 +116,8 @@ class Kernels:
             return number / scale
         with torch_private.unobserved():
             piece = _only_piece(tensor)
+            if isinstance(scale, Tensor) and not piece.is_cpu:
+                scale = scale.to(piece.device, non_blocking=True)
             return piece.reshape(()).to(reference.wide_dtype(piece.device)) / scale
 
     def sample(self, tensors: Sequence[Tensor], limit: int) -> Sample:

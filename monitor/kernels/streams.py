@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from monitor import torch_private
+from monitor.kernels.forks import keep_for_good
 
 #: By device and handle: the streams that results were made on since the last transfer.
 WRITTEN_ON: dict[tuple[int, int], torch.cuda.Stream] = {}
@@ -55,12 +56,16 @@ def beside_training(device: int) -> Iterator[None]:
     """For asking about events from another thread, which by default would ruin a graph that training is capturing."""
     mode = ctypes.c_int(_RELAXED_CAPTURE_MODE)
     exchange = _driver().cuThreadExchangeStreamCaptureMode if torch.version.hip is None else lambda mode: None
-    with torch.cuda.device(device):
-        exchange(ctypes.byref(mode))
-        try:
-            yield
-        finally:
+    try:
+        with torch.cuda.device(device):
             exchange(ctypes.byref(mode))
+            try:
+                yield
+            finally:
+                exchange(ctypes.byref(mode))
+    except RuntimeError:
+        keep_for_good()
+        raise
 
 
 @functools.cache

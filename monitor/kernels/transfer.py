@@ -46,10 +46,14 @@ class Transfer:
     def wait(self) -> list[Column]:
         """The tensors' values, flattened, in their first order."""
         arrays: dict[int, Column] = {}
-        for device, group, copy, done in self._copies:
+        for at, (device, group, copy, done) in enumerate(self._copies):
             if done is not None:
                 with _beside_training(device):
                     done.synchronize()
+                # Freeing pinned memory calls CUDA, so it is done now, while the device is known to work.
+                with torch_private.unobserved():
+                    copy = copy.clone()
+                self._copies[at] = device, group, copy, None
             parts = np.split(copy.numpy().astype(np.float64), np.cumsum(self._sizes[group])[:-1])
             arrays.update(zip(group, parts, strict=True))
         return [arrays[position] for position in range(len(arrays))]

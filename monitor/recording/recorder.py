@@ -13,6 +13,7 @@ from torch import Tensor
 
 from monitor.config import Config, ProbeOptions
 from monitor.kernels import Kernels, Value
+from monitor.kernels.forks import keep_for_good
 from monitor.notes import Notes
 from monitor.recording.accounts import FIXED, Account, section_of
 from monitor.recording.frames import PendingStep, Reader
@@ -42,6 +43,7 @@ class Recorder:
     def __init__(self, config: Config, notes: Notes, step: int, submit: Callable[[PendingStep], None]) -> None:
         self.config = config
         self.notes = notes
+        notes.on_device_fault = keep_for_good
         self.step = step
         self.kernels = Kernels(config.eps, config.kernel == "auto", notes.say)
         self.key_table = KeyTable()

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from monitor.alerts import Alert
 from monitor.config import Config
+from monitor.notes import device_fault_in
 from monitor.recording.frames import PendingStep, build_frame
 from monitor.recording.outlets import Outlets
 from monitor.records import Attempt, Frame, Gap, Sink
@@ -64,7 +65,7 @@ class Writer:
         self._newest: Frame | None = None
         self._flush_at = self._quiet_at = 0.0
         self._judged = threading.Condition()
-        self._judged_before = self._submitted_step = -1
+        self._judged_before = self._submitted_step = self._taken_step = -1
         self._rule_patience = RULE_PATIENCE_SECONDS
         self._is_on_host = True
         self._last_judged: _Judged | None = None
@@ -169,7 +170,7 @@ class Writer:
                 continue
             if isinstance(item := self._queue.popleft(), tuple):
                 with self._outlets.guarded("the writer thread"):
-                    self._take(item[0])
+                    self._take_or_note_gap(item[0])
                 self._rows_taken += item[1]
                 if time.monotonic() > self._flush_at + FLUSH_SECONDS * bool(self._queue):
                     self._flush_sinks()
@@ -222,6 +223,18 @@ class Writer:
         self._report_gaps()
         self._outlets.flush(has_backlog=self._newest is not None)
         self._flush_at = time.monotonic() + FLUSH_SECONDS
+
+    def _take_or_note_gap(self, pending: PendingStep) -> None:
+        is_new, self._taken_step = pending.step > self._taken_step, pending.step
+        try:
+            self._take(pending)
+        except Exception as error:
+            if is_new:
+                cause = (
+                    "the GPU had failed" if device_fault_in(error) else f"the monitor failed ({type(error).__name__})"
+                )
+                self._outlets.note_gap(Gap(pending.step, pending.step, cause))
+            raise
 
     def _take(self, pending: PendingStep) -> None:
         """Holds the newest step back for a moment, so that what is logged just after it joins its event."""

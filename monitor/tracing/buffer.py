@@ -17,6 +17,7 @@ from torch import Tensor
 from monitor import torch_private
 from monitor.config.trace import TraceOptions
 from monitor.kernels import Block, Kernels, Transfer, Unmeasurable, Value, checksum
+from monitor.kernels.forks import kept_in_children
 from monitor.kernels.unpacking import plain_pieces
 from monitor.notes import Notes
 from monitor.recording.measurements import InTransit
@@ -167,6 +168,7 @@ class FinishedTrace:
         copies: Copies | None,
     ) -> None:
         self.records = records
+        kept_in_children(self)
         self._step, self._level, self._seen, self._copies = step, level, seen, copies
         # Those of one row from the C kernel go as one block, as a pair of lists for each would wake the collector.
         plain = {

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from monitor import torch_private
+from monitor.kernels.forks import kept_in_children
 from monitor.notes import Notes
 from monitor.store.files import replacing
 from monitor.traces import files
@@ -33,6 +34,7 @@ class Copies:
         self._files: list[dict[str, Tensor]] = []
         self._room = 0
         self._known: dict[Hashable, str] = {}
+        kept_in_children(self)
 
     def keep(self, tensor: Tensor, checksum: int | None) -> str | None:
         """Where the values will be. Equal ones are kept once, where the checksum is known without waiting."""
@@ -64,3 +66,4 @@ class Copies:
             with replacing(files.values_path(attempt, step, number)) as temporary:
                 # `save_file` has an error of its own for a full disk.
                 temporary.write_bytes(save(tensors))
+        self._files.clear()
