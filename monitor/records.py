@@ -29,8 +29,6 @@ if TYPE_CHECKING:
 ROOT = "(root)"
 #: A signal named `fact/<fact>/<module or parameter>` holds until it is given again.
 FACT = "fact/"
-#: A limit on gradients from this size on has been multiplied by the loss scale.
-SCALED_LIMIT = 100
 #: The kinds of the `features` probe, and the statistics of each that mean something.
 FEATURE_KINDS = {
     "attention_logit": ("max",),

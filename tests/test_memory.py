@@ -181,6 +181,16 @@ def test_a_script_for_a_gpu_is_estimated_without_one():
     assert "fused kernel" in estimates[0].notes[1] and "CUDA context" in estimates[0].notes[-1]
 
 
+def test_a_step_that_is_meant_for_a_cuda_graph_is_estimated():
+    def build(capturable):
+        model = layers().to(torch.cuda.current_device())
+        return model, torch.optim.AdamW(model.parameters(), capturable=capturable)
+
+    usual, captured = (estimate_memory(partial(build, each), step) for each in (False, True))
+    assert captured.device == "cuda"
+    assert captured.peak_bytes == pytest.approx(usual.peak_bytes, rel=0.01)
+
+
 def test_on_cuda_adam_works_on_all_parameters_at_once_and_dropout_keeps_a_mask_of_bytes():
     build = builder(lambda: nn.Sequential(*layers(), nn.Dropout()))
     cpu, cuda = (estimate_memory(build, partial(step, rows=8), device=each) for each in ("cpu", "cuda"))

@@ -201,3 +201,20 @@ def test_steps_that_an_earlier_config_left_out_are_not_taken_for_lost_files():
         train(model, optimizer, 3)
     ((gap, _),) = open_run("run").find_gaps()
     assert gap[:2] == (4999, 5001) and "left them out" in gap.cause
+
+
+def corrupt_before_a_rank_joins(rank):
+    reloading.POLL_SECONDS = 0.02
+    (file := Path(f"rank{rank}.yaml")).write_text(START + "ranks: [0, 1]")
+    optimizer = sgd(model := torch.nn.parallel.DistributedDataParallel(mlp()), 1e-6)
+    with TrainerMon(file).monitor(model, optimizer) as mon:
+        model.module[0].bias.register_hook(lambda gradient: gradient * (1e5 if (rank, mon.step) == (1, 1) else 1))
+        for step in range(6):
+            step == 3 and edit(mon, START, file)
+            train(model, optimizer, 1, lambda model, _: model(data(3 * mon.step + rank)).square().mean())
+
+
+@pytest.mark.slow
+def test_a_rank_that_joins_leaves_the_earlier_alerts_across_ranks_alone():
+    on_ranks(3, corrupt_before_a_rank_joins)
+    assert [(alert.rule, alert.step, alert.ranks) for alert in open_run("run").alerts()] == [("rank_outlier", 1, (1,))]

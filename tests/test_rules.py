@@ -433,3 +433,25 @@ def test_a_backward_that_raises_its_own_gradient_is_named_though_a_skip_dilutes_
     train(model, optimizer, 16, lambda model, step: model(data(step, 200, 6)).square().mean())
     rule, name, step = place(recording.run)
     assert (rule, name.rpartition(".")[0], step) == ("spike", "1.inner", 15)
+
+
+def test_without_the_graph_the_other_term_of_a_sum_is_not_blamed(record, monkeypatch):
+    monkeypatch.setattr("monitor.probes.origins.NonfiniteOrigins._trace", lambda *_: None)
+    faulty = nn.Sequential(nn.Linear(6, 3), Function(lambda self, x: x + (x * 0).sqrt()))
+    model = Function(lambda self, x: self.body(x) + self.shortcut(x), body=faulty, shortcut=nn.Linear(6, 3))
+    recording = record(model, optimizer := sgd(model))
+    train(model, optimizer, 1)
+    assert recording.run.diagnose().name == "body.1"
+
+
+@pytest.mark.parametrize("name", ["self_attn.o_proj", "input_layernorm", "self_attn.v_proj", "mlp.up_proj"])
+def test_a_nan_from_the_backward_of_a_llamas_module_is_traced_past_its_residual(record, name):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model, ids = LlamaForCausalLM(LlamaConfig(vocab_size=64, **sizes)), torch.arange(16).view(2, 8)
+    module = model.get_submodule(name := f"model.layers.1.{name}")
+    module.forward = lambda x, forward=module.forward: forward(x + (x * 0).sqrt())
+    recording = record(model, optimizer := sgd(model))
+    train(model, optimizer, 1, lambda model, step: model(input_ids=ids, labels=ids).loss)
+    assert recording.run.diagnose().name == name and "SqrtBackward0" in recording.run.diagnose().message

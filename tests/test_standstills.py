@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from monitor.collectives.ledger import UNRECORDED
 from monitor.config.alerts import AlertOptions
 from monitor.heartbeat import Call, Heartbeat
 from monitor.rules import Judge
@@ -129,3 +130,19 @@ def test_a_background_threads_collective_is_no_wait_of_trainings():
     evaluating, waiting = beat(0, 2, 20, 0.5, world_size=2), beat(1, 3, 20, 0.5, "barrier", world_size=2)
     evaluating.calls.append(Call("all_gather", "side", "0-1", 0, 8, -1, "thread.py[58]", False, True))
     assert outline([evaluating, waiting]) == [("long_pause", "note", (0,))]
+    evaluating.stack += ["concurrent/futures/_base.py[451] result", "threading.py[327] wait"]
+    assert [alert.rule for alert in alerts_of([evaluating, waiting])] == ["collective_mismatch"]
+
+
+def test_counts_that_began_apart_make_no_hang_of_a_pause():
+    waiting, busy = beat(0, 3, 20, 0.5, "barrier", world_size=2), beat(1, 2, 20, 0.5, world_size=2)
+    busy.calls.insert(0, Call("recv", "default", "0-1", 0, 4, 0, "train.py[5]", True))
+    busy.messages["recv 0"] = 1
+    assert outline([waiting, busy]) == [("long_pause", "note", (1,))]
+
+
+def test_stages_that_both_send_hang_also_where_the_calls_are_not_recorded():
+    beats = [beat(rank, 0, 20, 0.5, world_size=2, stack=["distributed_c10d.py[9] send"]) for rank in (0, 1)]
+    for each in beats:
+        each.calls.append(Call("send", "default", "0-1", 0, 4, 1 - each.rank, UNRECORDED, True))
+    assert [alert.rule for alert in alerts_of(beats)] == ["collective_mismatch"]

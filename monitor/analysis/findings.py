@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -141,9 +141,12 @@ class _Job:
         if stop <= self._next_step:
             return
         names = Labels(lambda name: not name.startswith(_OF_ONE_RANK))
-        steps = NumberFilter(range(self._next_step, int(stop)), "steps")
-        for window in read_windows(attempts, "signals", steps, {"name": names}):
-            if len(window):
+        # The rules get the same ranks in all steps of a call, though a reload adds or removes some.
+        edges = {each.first_step for each in attempts} | {each.last_step() + 1 for each in attempts if each.ended_at}
+        edges = {self._next_step, int(stop)} | {edge for edge in edges if self._next_step < edge < stop}
+        for first, end in pairwise(sorted(edges)):
+            steps = NumberFilter(range(first, end), "steps")
+            for window in filter(len, read_windows(attempts, "signals", steps, {"name": names})):
                 differing = partial(_differing_weights, attempts)
                 self.judge.check_job(JobSteps(window.columns, names.texts, self._facts, differing))
         self._next_step = int(stop)

@@ -41,6 +41,9 @@ class CudaOnCpu(TorchFunctionMode):
             self._on_cuda()
         for name in ("synchronize", "set_device", "empty_cache", "reset_peak_memory_stats"):
             stack.enter_context(wrapped(torch.cuda, name, lambda function: lambda *args, **kwargs: None))
+        if not torch.cuda.is_available():
+            stack.enter_context(wrapped(torch.cuda, "current_device", lambda function: lambda: 0))
+        stack.enter_context(fakes.wrap_capturable_devices(lambda get: lambda **options: [*get(**options), "cpu"]))
         stack.enter_context(wrapped(torch.autocast, "__init__", self._wrap_autocast))
         stack.enter_context(fakes.wrap_default_device(lambda init: lambda mode, to: init(mode, self._on_cpu(to))))
         stack.enter_context(fakes.wrap_foreach_devices(lambda get: lambda: get() + ["cpu"] * self.is_cuda))
@@ -59,6 +62,8 @@ class CudaOnCpu(TorchFunctionMode):
             kwargs = {**kwargs, "pin_memory": False}
         if function is Tensor.to and len(args) > 1:
             args = args[0], self._on_cpu(args[1]), *args[2:]
+        elif fakes.parses_a_modules_move(function) and args:
+            args = self._on_cpu(args[0]), *args[1:]
         elif function is Tensor.cuda:
             return args[0].to(self._on_cpu("cuda"))
         elif function is Tensor.pin_memory:

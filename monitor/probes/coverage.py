@@ -59,9 +59,12 @@ class CoverageProbe:
             )
         elif eager and len(unseen) == len(chosen):
             compiled = "" if self._is_tapped else f" It also happens in a function compiled earlier. {_REMEDY}"
+            copies = " Hugging Face's Trainer hides them in nn.DataParallel on several GPUs: start it with torchrun."
+            copies *= self._target.cuda_device is not None and torch.cuda.device_count() > 1
             say(
                 f"no activations were recorded in step {self._recorder.step}, as none of {some_of(eager)} was seen "
-                f"to run. {_OTHERS_ARE} That happens under no_grad, and when only `forward` is called.{compiled}",
+                f"to run. {_OTHERS_ARE} That happens under no_grad, and when only `forward` is called."
+                f"{copies}{compiled}",
                 topic="compiled",
             )
 

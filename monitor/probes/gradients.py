@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -14,7 +15,9 @@ from monitor.loop import Backward, Clipping, Target
 from monitor.loop.holdings import Holding
 from monitor.loop.ownership import Holders
 from monitor.recording import Recorder, Rows
-from monitor.records import SCALED_LIMIT
+
+#: A limit from this size on is taken to have been multiplied by the loss scale, as the gradients then still are.
+SCALED_LIMIT = 1000
 
 
 @dataclass
@@ -134,7 +137,11 @@ class GradientProbe:
     def _measure_changed(self, owner: Optimizer | None, reached: dict[int, Holding], clipping: Clipping) -> None:
         scaling = self._target.scaling
         self._measure_unclipped(owner, reached, scaling.on_gradients_of(owner))
-        if owner is not None and scaling.is_scaled(owner) and clipping.limit < SCALED_LIMIT:
+        if (
+            owner is not None
+            and scaling.is_scaled(owner)
+            and (clipping.limit < SCALED_LIMIT or clipping.limit == math.inf)
+        ):
             self._measure_parts(as_found := _Unclipped(), list(reached), 1.0)
             self._unclipped[id(owner)].parts_as_found = as_found.parts
 

@@ -110,12 +110,13 @@ class NonfiniteOrigins:
         for node in passed:
             for consumer in (each for each in consumers.get(node, ()) if each not in known):
                 known.add(consumer)
-                is_own = number_of(consumer) in own
+                is_own = number_of(consumer) in own and self._span_of(number_of(consumer))[1] == own  # not a child's
                 candidates += [consumer] * (not is_own)
                 passed += [consumer] * (is_own or number_of(consumer) not in outputs)
         if not candidates:
             return None
-        node = max(candidates, key=_riskiness)
+        # Of equally risky ones, the last to run: had the fault been there earlier, other rows would show it.
+        node = max(candidates, key=lambda each: (_riskiness(each), -number_of(each)))
         name = node.name().rpartition("::")[2].replace("/", "") if _riskiness(node) == _RISKY else ""
         return (module := self._span_of(number_of(node))[0]) and f"{name}/{module}"
 

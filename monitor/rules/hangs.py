@@ -237,7 +237,8 @@ class LongPause(Rule):
         if not needed.isdisjoint(job.lost):
             return
         unclosed = [beat for beat in job.stuck if not beat.has_closed]
-        busy = [job.by_rank[rank] for rank in sorted(needed - job.awaited.keys())]
+        needed = {rank for _, ranks in job.likely_awaited.values() for rank in ranks} - job.lost.keys()
+        busy = [job.by_rank[rank] for rank in sorted(needed - job.likely_awaited.keys())]
         busy = busy or [beat for beat in unclosed if not beat.is_communicating]
         if job.timed_out:
             yield _timeout(job, busy)

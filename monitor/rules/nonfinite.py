@@ -15,6 +15,7 @@ from monitor.rules import base
 from monitor.rules.base import LOSS, NUMERICAL_FAULTS, Finding, Fraction, Rule, Steps, figure, rule
 from monitor.rules.origins import FORWARD_KINDS, PHASES, WHAT, is_models_input, maker_in_backward
 from monitor.rules.step import Mask, Memory, Rows, Step
+from monitor.stats.moments import Indices
 
 FLOAT16_MAX = 65504.0
 _NORMS = ("overview/grad_norm", "overview/grad_norm_applied")
@@ -77,6 +78,15 @@ def _is_only_in_losses(step: Step, rows: Rows) -> bool:
     passes, bad = 1 + step.signals.get("further_passes", 0), np.flatnonzero(rows.moments.nans)
     is_scalar = len(bad) > 0 and bool((rows.moments.count[bad] <= passes).all())
     return is_scalar and all(":" in name for name in rows.names(bad)) and math.isnan(step.scalars.get(LOSS, 0.0))
+
+
+def _last_reached(rows: Rows, among: Indices) -> str:
+    """A parent and its last child get the same gradient, and the child is the more exact. So do a sum's two terms."""
+    last = int(among[rows.onsets[among].argmax()])
+    same = among[(rows.moments.matrix[among] == rows.moments.matrix[last]).all(axis=1)]
+    prefix = f"{rows.subject(last)}.".removesuffix(f"{ROOT}.")
+    inside = (name for name in map(rows.subject, same.tolist()) if f"{name}.".startswith(prefix))
+    return max(inside, key=lambda name: (not name.endswith(ROOT), len(name)))
 
 
 class Origins:
@@ -154,10 +164,8 @@ class Origins:
         elif traced[2]:
             name, node = traced[2], traced[0]
         elif len(earlier := np.flatnonzero(rows.onsets < rows.onsets[row])):
-            # A parent and its last child have the same output, and the child is the more exact.
-            last = earlier[rows.onsets[earlier].argmax()]
-            same = earlier[(rows.moments.matrix[earlier] == rows.moments.matrix[last]).all(axis=1)]
-            name, node = max(map(rows.subject, same.tolist()), key=lambda each: (each != "(root)", len(each))), ""
+            name, node = _last_reached(rows, earlier), ""
+            evidence.append("backward had got this far; another module with the same input may be the one")
         else:
             message = f"the backward of the loss gave {rows.subject(row)} the first {word} (the loss was finite)."
             return Finding(message, "scalar", LOSS, phase=Phase.BACKWARD, evidence=evidence, advice=_IN_LOSS)

@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator
 
 from monitor.alerts import Phase, Severity
-from monitor.records import SCALED_LIMIT
 from monitor.rules.base import LOSS, NUMERICAL_FAULTS, Finding, Options, Rule, and_others, figure, listed, rule
 from monitor.rules.step import Step
 
@@ -112,7 +111,7 @@ class ClipBeforeUnscale(Rule):
     def check(self, step: Step) -> Iterator[Finding]:
         limit, scale = step.signals.get("clipped_while_scaled"), step.scalars.get("overview/loss_scale", 1)
         # Some recipes multiply the limit by the scale instead.
-        if not (limit is not None and limit < min(scale, SCALED_LIMIT) and scale > 1):
+        if not (limit is not None and limit < min(scale, 100) and scale > 1):
             return
         outcome = f"so the real limit is {figure(limit / scale)}"
         if "left_to_script" in step.signals:
@@ -120,7 +119,7 @@ class ClipBeforeUnscale(Rule):
             norm, applied = (
                 step.scalars.get(f"overview/{tag}", math.nan) for tag in ("grad_norm", "grad_norm_applied")
             )
-            if applied > 1.5 * norm:
+            if applied > 1.5 * norm and math.isclose(applied, min(limit, scale * norm), rel_tol=0.01):
                 outcome = "and were never unscaled"
             elif not applied <= 1.01 * limit / scale < norm:
                 return

@@ -18,6 +18,9 @@ TOGETHER_SECONDS = 3.0
 #: run ahead of that collective for a while.
 WATCHDOG_SECONDS = 540.0
 _TIMEOUT = re.compile(r"timed? ?out", re.IGNORECASE)
+#: Frames of a stack.
+_IN_MESSAGE = re.compile(r"(interception|distributed_c10d)\.py\[\d+\] (wait|send|recv)$")
+_IN_FUTURE = re.compile(r"futures._base\.py\[\d+\] result$")
 
 
 @dataclass
@@ -130,12 +133,11 @@ class Standstill:
         found: dict[int, tuple[Call, list[int]]] = {}
         behind: dict[tuple[str, int], list[int]] = {}
         for beat in self.stuck:
-            unanswered = self._unanswered(beat)
             for call in (own := _own_calls(beat)):
                 if call.is_p2p:
-                    # NCCL's wait returns at once, and holds up the device.
-                    is_waiting = call in unanswered if call.observed else call == own[-1]
-                    if is_waiting and call.peer in self.by_rank:
+                    # A call that is not recorded passes for observed.
+                    is_open = not call.observed or _IN_MESSAGE.search("".join(beat.stack[-1:]))
+                    if is_open and call == own[-1] and call.peer in self.by_rank:
                         found.setdefault(beat.rank, (call, [call.peer]))
                     continue
                 key = f"{call.group} {call.members}", call.seq
@@ -147,18 +149,20 @@ class Standstill:
                     found.setdefault(beat.rank, (call, behind[key]))
         return found
 
-    def _unanswered(self, beat: Heartbeat) -> set[Call]:
-        """The receives for which nothing has been sent.
+    @cached_property
+    def likely_awaited(self) -> dict[int, tuple[Call, list[int]]]:
+        """With the receives for which nothing has been sent. NCCL's return at once, and hold up only the device.
 
-        Not the reverse, as a pipeline's later stage receives before `trainermon run` attaches to it.
+        That is no proof of a hang, as ranks may have exchanged something before both had a monitor.
         """
-        found: set[Call] = set()
-        receives = [call for call in beat.calls if call.op == "recv" and call.peer in self.by_rank]
-        for peer in {call.peer for call in receives}:
-            sent = self.by_rank[peer].messages.get(f"send {beat.rank}", 0)
-            if (excess := beat.messages.get(f"recv {peer}", 0) - sent) > 0:
-                found.update([call for call in receives if call.peer == peer][-excess:])
-        return found
+        found = {}
+        for beat in self.stuck:
+            for call in (each for each in _own_calls(beat) if each.op == "recv" and each.peer in self.by_rank):
+                sent = self.by_rank[call.peer].messages.get(f"send {beat.rank}", 0)
+                if beat.messages.get(f"recv {call.peer}", 0) > sent:
+                    found[beat.rank] = call, [call.peer]
+        # Of two that seem to wait for each other, the one with a proof does.
+        return {rank: wait for rank, wait in found.items() if wait[1][0] not in self.awaited} | self.awaited
 
     def waiting_in_words(self, ranks: Sequence[int]) -> str:
         """Of these stuck ranks, those that are in the same place as the first."""
@@ -170,10 +174,11 @@ class Standstill:
 
     def _place_of(self, beat: Heartbeat) -> str:
         last = next((call for call in _own_calls(beat)[-1:] if not call.observed), None)
-        call = last or self.awaited.get(beat.rank, (None,))[0]
+        call = last or self.likely_awaited.get(beat.rank, (None,))[0]
         return f"in {call.in_words}" if call else f"at {beat.site or 'an unknown place'}"
 
 
 def _own_calls(beat: Heartbeat) -> list[Call]:
-    """Training does not wait in another thread's."""
-    return [call for call in beat.calls if not call.is_in_background]
+    """Another thread's calls count only while training waits for some thread's result."""
+    is_waiting = any(map(_IN_FUTURE.search, beat.stack))
+    return [call for call in beat.calls if is_waiting or not call.is_in_background]

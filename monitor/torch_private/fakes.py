@@ -77,6 +77,22 @@ def as_plain_tensors() -> Iterator[None]:
         yield
 
 
+def parses_a_modules_move(function: Any) -> bool:
+    """What `Module.to` passes its arguments through. It refuses a device's number without an accelerator."""
+    return getattr(function, "__name__", "") == "_parse_to"
+
+
+@contextmanager
+def wrap_capturable_devices(wrap: Wrap) -> Iterator[None]:
+    """Each optimizer's module imports this list of devices for itself."""
+    name = "_get_capturable_supported_devices"
+    with ExitStack() as stack:
+        for module in [each for key, each in list(sys.modules.items()) if key.startswith("torch.optim.")]:
+            if hasattr(module, name):
+                stack.enter_context(wrapped(module, name, wrap))
+        yield
+
+
 def wrap_foreach_devices(wrap: Wrap) -> AbstractContextManager[None]:
     """The device types on which an optimizer works on all parameters at once by default."""
     return wrapped(sys.modules["torch.optim.optimizer"], "_get_foreach_kernels_supported_devices", wrap)
