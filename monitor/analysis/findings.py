@@ -48,7 +48,6 @@ class Findings:
         self.beats: list[Heartbeat] = []
         self._run, self._notes, self._options, self._last_job = run, notes, options, last_job
         self._jobs: dict[tuple[int, int, int], _Job] = {}
-        self._attempts: dict[tuple[int, int, int], list[StoredAttempt]] = {}
         self._alerted: dict[int, AlertedSteps] = {}
         self._hangs: list[Alert] = []
 
@@ -60,7 +59,7 @@ class Findings:
     def tell_ranks(self, running: Sequence[StoredAttempt]) -> None:
         """Has them store the steps around what `alerts` last found across ranks. They tell each other of their own."""
         folders = {attempt.folder for attempt in running}
-        for key in [key for key, own in self._attempts.items() if any(each.folder in folders for each in own)]:
+        for key in [key for key, job in self._jobs.items() if job.folders & folders]:
             alerted = self._alerted.setdefault(key[0], AlertedSteps(self._run, key[0]))
             try:
                 alerted.post(alert.step for alert in [*self._jobs[key].judge.alerts, *self._hangs])
@@ -93,7 +92,7 @@ class Findings:
 
     def across_ranks(self, attempts: Sequence[StoredAttempt], ready: int | None) -> list[Alert]:
         """Only those that comparing the ranks' signals gives."""
-        self._attempts = by_job = _by_job(attempts)
+        by_job = _by_job(attempts)
         self._jobs = {key: self._jobs.get(key) or _Job(self._judge_for(each[0])) for key, each in by_job.items()}
         for key, job in self._jobs.items():
             job.catch_up(by_job[key], ready)
@@ -122,7 +121,7 @@ def _by_job(attempts: Sequence[StoredAttempt]) -> dict[tuple[int, int, int], lis
     """By the job's number, its first step and where it is superseded. A reload may add a rank at any step."""
     jobs: dict[object, list[StoredAttempt]] = defaultdict(list)
     for each in attempts:
-        if each.world_size > 1 and each.first_step < each.superseded_from:
+        if each.world_size > 1 and each.stands:
             jobs[each.job or (each.first_step, each.superseded_from)].append(each)
     return {
         (own[0].job, min(each.first_step for each in own), max(each.superseded_from for each in own)): own
@@ -133,10 +132,13 @@ def _by_job(attempts: Sequence[StoredAttempt]) -> dict[tuple[int, int, int], lis
 class _Job:
     def __init__(self, judge: Judge) -> None:
         self.judge = judge
+        #: Of its attempts, when it last caught up.
+        self.folders: set[str] = set()
         self._facts = JobFacts()
         self._next_step = 0
 
     def catch_up(self, attempts: list[StoredAttempt], ready: int | None) -> None:
+        self.folders = {attempt.folder for attempt in attempts}
         stop = min(max(attempt.last_step() for attempt in attempts), np.inf if ready is None else ready) + 1
         if stop <= self._next_step:
             return

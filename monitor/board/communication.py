@@ -57,7 +57,7 @@ def waits(run: FollowedRun, query: Query) -> dict[str, Any]:
     lost = np.where(is_receive, seconds, seconds - seconds[last_to_come]) * (~is_send & (awaited >= 0))
     known, position = np.unique(awaited, return_inverse=True)
     by_awaited = np.bincount(position, lost)
-    rows = []
+    rows, measured_steps = [], len(np.unique(columns["step"]))
     for index in np.argsort(-by_awaited)[:MAX_LATE_RANKS].tolist():
         if by_awaited[index] > 0:
             is_theirs = (position == index) & (lost > 0)
@@ -68,7 +68,7 @@ def waits(run: FollowedRun, query: Query) -> dict[str, Any]:
                     "rank": int(known[index]),
                     "waiting": ranks_in_words(waiting),
                     "share": by_awaited[index] / by_awaited.sum(),
-                    "seconds": by_awaited[index] / len(waiting) / len(np.unique(columns["step"])),
+                    "seconds": by_awaited[index] / len(waiting) / measured_steps,
                 }
                 | {name: texts[name][columns[name][worst]] for name in ("op", "site")}
             )

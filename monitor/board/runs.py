@@ -37,7 +37,7 @@ class FollowedRun:
 
     def survey(self) -> list[StoredAttempt]:
         open_run(self.path)  # which refuses a damaged manifest and a newer format
-        attempts = [each for each in self._surveyor.survey() if each.first_step < each.superseded_from]
+        attempts = [each for each in self._surveyor.survey() if each.stands]
         first = min((each.first_step for each in attempts), default=0)
         # Rows can be a step ahead of the scalars: those of the step in which a job crashed.
         last = max((each.last_step() for each in attempts), default=-1)

@@ -33,7 +33,7 @@ def compare(a: Run, b: Run, asked: float | str | None = None) -> Comparison:
     cuts = (key for key in ours.keys() & theirs.keys() if key.startswith(prefix))
     is_cut_alike = sizes[0] == sizes[1] and (sizes[0] == 1 or all(ours[key] == theirs[key] for key in cuts))
     attempts = (attempt for run in runs for attempt in Surveyor(run.path, run.last_job).survey())
-    configs = [attempt.config for attempt in attempts if attempt.first_step < attempt.superseded_from]
+    configs = [attempt.config for attempt in attempts if attempt.stands]
     chosen = tolerance.choose(ours, theirs, is_cut_alike, asked)
     if asked is None and not chosen.relative and len({each.kernel for each in configs}) > 1:
         chosen = tolerance.OF_TWO_KERNELS

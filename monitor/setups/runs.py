@@ -22,7 +22,7 @@ def of_run(path: str | os.PathLike[str]) -> Setup:
         run, last_job = locate(expanded(path))
         layout.check_run(run)
         for attempt in Surveyor(run, last_job).survey():
-            if attempt.first_step >= attempt.superseded_from or last_job not in (None, attempt.job):
+            if not attempt.stands or last_job not in (None, attempt.job):
                 continue
             if (file := Path(attempt.folder, layout.SETUP_FILE)).exists():
                 return _mapping_in(file)

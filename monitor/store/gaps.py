@@ -30,7 +30,7 @@ def find_gaps(attempts: Sequence[StoredAttempt], beats: Iterable[Heartbeat]) -> 
     furthest = max((each.last_step() for each in attempts if each.job == job), default=-1)
     for rank, group in groupby(attempts, attrgetter("rank")):
         own = list(group)
-        standing = [each for each in own if each.first_step < each.superseded_from]
+        standing = [each for each in own if each.stands]
         gaps = _of_rank(standing, last_beats.get(rank), furthest)
         found += [(_if_hidden(gap, own), rank) for gap in gaps if gap.first_step <= gap.last_step]
     return sorted(found)

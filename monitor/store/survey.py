@@ -37,6 +37,11 @@ class StoredAttempt:
     has_gaps: bool = False
 
     @property
+    def stands(self) -> bool:
+        """False if a later attempt has run all of its steps again."""
+        return self.first_step < self.superseded_from
+
+    @property
     def expected_ranks(self) -> set[int]:
         """Those of its job that record."""
         return {rank for rank in self.config.ranks or range(self.world_size) if rank < self.world_size}

@@ -54,12 +54,7 @@ class StoreWriter:
 
     def write(self, frame: Frame) -> None:
         if frame.step > self._last_step:
-            # The stored config is the last one, and no longer explains these.
-            if (
-                self._has_new_range
-                and (first := max(self._last_step + 1, self._attempt.config.start_step)) < frame.step
-            ):
-                self.note_gap(Gap(first, frame.step - 1, "start_step or stop_step left them out, until a reload"))
+            self._note_steps_left_out(frame.step)
             self._last_step, self._has_new_range = frame.step, False
         self._next_step = max(self._next_step, frame.step + 1)
         self._tables.add(frame)
@@ -94,6 +89,12 @@ class StoreWriter:
         self._streams["stats"].finish()
         if self._home.path is not None:
             (self._home.path / layout.ENDED_FILE).touch()
+
+    def _note_steps_left_out(self, step: int) -> None:
+        """The stored config is the last one, and no longer explains them."""
+        first = max(self._last_step + 1, self._attempt.config.start_step)
+        if self._has_new_range and first < step:
+            self.note_gap(Gap(first, step - 1, "start_step or stop_step left them out, until a reload"))
 
     def _write_waiting(self) -> None:
         was_sound, self._is_sound = self._is_sound, False

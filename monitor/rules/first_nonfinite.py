@@ -1,0 +1,194 @@
+"""Which module, batch or tensor had a step's first NaN or Inf, and what to do about it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from monitor.alerts import Phase
+from monitor.records import ROOT
+from monitor.rules.base import LOSS, Finding
+from monitor.rules.origins import FORWARD_KINDS, PHASES, WHAT, is_models_input, maker_in_backward
+from monitor.rules.step import Mask, Memory, Rows, Step
+from monitor.stats.moments import Indices
+
+_IN_FORWARD = (
+    "Look in that module for a division by zero, a log or root of a negative number, or an exp that overflows, "
+    "and at its weights if anything but the optimizer writes to them. "
+    "If its output had been growing, lower the learning rate, or normalise or clamp its input."
+)
+_IN_WEIGHTS = (
+    "Look at what has filled or written to that tensor: a damaged checkpoint, a cast to float16, a model built on "
+    "the meta device and not initialised after to_empty(), or code that changes weights outside the optimizer."
+)
+IN_FLOAT16 = "Run that module in bfloat16 or float32, or scale its output down."
+_IN_BACKWARD = (
+    "Look in that module for an operation with an infinite slope, such as a root, norm or log at 0, and add an "
+    "epsilon inside it. torch.where does not shield the branch that it leaves out."
+)
+_IN_BATCH = "Find this step's batch, and check the data and its preprocessing, such as a division by a zero spread."
+IN_LOSS = (
+    "Check the targets and the loss function: a batch whose labels are all ignored, a log of 0, or a masked logit "
+    "that is the target."
+)
+_IN_UPDATE = "Check the optimizer's eps and learning rate. In float16, eps=1e-8 is 0; keep the weights in float32."
+
+
+def holds_nonfinite(rows: Rows) -> Mask:
+    return rows.moments.nans + rows.moments.infs > 0
+
+
+def _word(rows: Rows, row: int) -> str:
+    return "NaN" if rows.moments.nans[row] else "Inf"
+
+
+def _share(rows: Rows, row: int) -> str:
+    moments = rows.moments
+    return (
+        f"the {WHAT.get(rows.kind(row), rows.kind(row))} of {rows.name(row)} has {moments.nans[row]:,.0f} NaN and "
+        f"{moments.infs[row]:,.0f} Inf in {moments.count[row]:,.0f} values"
+    )
+
+
+def _is_only_in_losses(step: Step, rows: Rows) -> bool:
+    """Some models return their loss beside their other outputs, as Hugging Face's do."""
+    passes, bad = 1 + step.signals.get("further_passes", 0), np.flatnonzero(rows.moments.nans)
+    is_scalar = len(bad) > 0 and bool((rows.moments.count[bad] <= passes).all())
+    return is_scalar and all(":" in name for name in rows.names(bad)) and math.isnan(step.scalars.get(LOSS, 0.0))
+
+
+def _last_reached(rows: Rows, among: Indices) -> str:
+    """A parent and its last child get the same gradient, and the child is the more exact. So do a sum's two terms."""
+    last = int(among[rows.onsets[among].argmax()])
+    same = among[(rows.moments.matrix[among] == rows.moments.matrix[last]).all(axis=1)]
+    prefix = f"{rows.subject(last)}.".removesuffix(f"{ROOT}.")
+    inside = (name for name in map(rows.subject, same.tolist()) if f"{name}.".startswith(prefix))
+    return max(inside, key=lambda name: (not name.endswith(ROOT), len(name)))
+
+
+class Origins:
+    """Finds the first NaN or Inf of a step. Those that healthy steps have too, as masks do, are passed over."""
+
+    def __init__(self) -> None:
+        self._usual_nans, self._usual_infs = Memory(), Memory()
+        self._has_seen_health = False
+
+    def learn(self, step: Step, has_any: bool) -> None:
+        self._has_seen_health = True
+        if has_any:
+            rows = step.rows(*FORWARD_KINDS)
+            self._usual_nans[rows.ids[rows.moments.nans > 0]] = 1
+            self._usual_infs[rows.ids[rows.moments.infs > 0]] = 1
+
+    def in_forward(self, step: Step) -> Finding | None:
+        rows = step.rows(*FORWARD_KINDS)
+        has_infs = (rows.moments.infs > 0) & (self._usual_infs[rows.ids] == 0)
+        is_new = (rows.moments.nans > 0) & (self._usual_nans[rows.ids] == 0)
+        if not self._has_seen_health and (is_new | (has_infs & (rows.peak > 0))).any():
+            has_infs &= rows.peak > 0  # a mask holds nothing else but zeros
+        if (row := rows.first(is_new | has_infs)) is None:
+            return None
+        if not self._has_seen_health and (first_nan := rows.first(is_new)) is not None:
+            # A NaN that was made from a finite input owes nothing to an earlier Inf, which may be a masked score.
+            row = first_nan if step.signals.get(f"nonfinite_input/{rows.subject(first_nan)}") == 0 else row
+        finding = self._describe_forward(step, rows, row)
+        return replace(finding, phase=Phase.RECEIVED) if _was_received(step, rows.onsets[row]) else finding
+
+    def _describe_forward(self, step: Step, rows: Rows, row: int) -> Finding:
+        word, name, evidence = _word(rows, row), rows.subject(row), [_share(rows, row)]
+        place: dict[str, Any] = {"position": int(rows.onsets[row]), "evidence": evidence}
+        if is_models_input(rows, row):
+            message = f"the batch holds {word}: the model's input {rows.name(row)} had it before any module ran."
+            return Finding(message, "input", rows.name(row), phase=Phase.INPUT, advice=_IN_BATCH, **place)
+        inputs = step.named_signals("nonfinite_input")
+        if rows.kind(row) == "input" or inputs.get(name):
+            # It came from the code of an enclosing module, whose own input was still finite.
+            maker = step.enclosing(name)
+            while inputs.get(maker) and maker != step.enclosing(maker):
+                maker = step.enclosing(maker)
+            message = f"{maker} produced the first {word} in its own code, before it called {name}."
+            return Finding(message, "activation", maker, phase=Phase.FORWARD, advice=_IN_FORWARD, **place)
+        for owned, count in step.named_signals("nonfinite_weight").items():
+            owner, _, attribute = owned.rpartition("/")
+            if owner == name:
+                evidence.append(f"its {attribute} has {count:,.0f} NaN or Inf")
+                message = f"{name} produced the first {word} from its {attribute}, which already held NaN or Inf."
+                return Finding(message, "activation", name, phase=Phase.FORWARD, advice=_IN_WEIGHTS, **place)
+        if _is_only_in_losses(step, rows):
+            message = f"{name} produced the first {word} in its loss, {rows.name(row)}. No other output had one."
+            return Finding(message, "activation", name, phase=Phase.FORWARD, advice=IN_LOSS, **place)
+        growth = step.past.growth(int(rows.ids[row]))
+        is_overflow = word == "Inf" and step.subjects.fact_of("float16", name)
+        details = ["its input was finite"] * (name in inputs) + [f"its output had grown {growth}"] * bool(growth)
+        if name not in inputs and not len(step.rows("input").ids) > 1:
+            evidence.append("its input was not measured; `inputs: true` tells a module from the code just before it")
+        message = f"{name} {'overflowed float16 and ' * bool(is_overflow)}produced the first {word}"
+        message += f" ({'; '.join(details)})." if details else "."
+        advice = IN_FLOAT16 if is_overflow else _IN_FORWARD
+        return Finding(message, "activation", name, phase=Phase.FORWARD, advice=advice, **place)
+
+    def in_backward(self, step: Step) -> Finding | None:
+        rows = step.rows("activation_grad")
+        is_bad = holds_nonfinite(rows)
+        if (row := rows.first(is_bad)) is None:
+            return None
+        word, evidence = _word(rows, row), [_share(rows, row)]
+        gradients = step.rows("grad_local") if len(step.rows("grad_local")) else step.rows("grad")
+        maker = maker_in_backward(step, is_bad, row, gradients.names(np.flatnonzero(holds_nonfinite(gradients))))
+        traced = next(iter(step.named_signals("backward_origin")), "").partition("/")
+        if maker is not None:
+            name, node = rows.subject(maker), traced[0] * (traced[2] == rows.subject(maker))
+        elif traced[2]:
+            name, node = traced[2], traced[0]
+        elif len(earlier := np.flatnonzero(rows.onsets < rows.onsets[row])):
+            name, node = _last_reached(rows, earlier), ""
+            evidence.append("backward had got this far; another module with the same input may be the one")
+        else:
+            message = f"the backward of the loss gave {rows.subject(row)} the first {word} (the loss was finite)."
+            return Finding(message, "scalar", LOSS, phase=Phase.BACKWARD, evidence=evidence, advice=IN_LOSS)
+        message = (
+            f"the backward of {name} produced the first {word}{f', in {node}' * bool(node)} (the forward pass and "
+            "the gradient of its output were finite)."
+        )
+        is_received = _was_received(step, rows.onsets[row])
+        return Finding(
+            message,
+            "activation_grad",
+            name,
+            phase=Phase.GRADIENT if is_received else Phase.BACKWARD,
+            position=int(rows.onsets[row]),
+            evidence=evidence,
+            advice=_IN_BACKWARD,
+        )
+
+    def in_parameters(self, step: Step) -> Finding | None:
+        for kind in ("grad_local", "grad", "grad_applied", "state", "weight"):
+            rows = step.rows(kind)
+            is_bad = holds_nonfinite(rows)
+            if kind == "weight" and (is_trained := step.subjects.fact("trained", rows.subjects) > 0)[is_bad].any():
+                is_bad &= is_trained
+            if not is_bad.any():
+                continue
+            # Backward reaches the last parameter first.
+            row = int(np.flatnonzero(is_bad)[-1 if kind == "grad" else 0])
+            word, name, advice = _word(rows, row), rows.name(row), _IN_BACKWARD
+            if kind in ("state", "weight"):
+                message, advice = f"the optimizer wrote the first {word}, into {name}.", _IN_UPDATE
+            elif kind == "grad" and len(step.rows("grad_local")):
+                message = f"the gradient of {name} got {word} in the reduction (this rank's own was finite)."
+                advice = "It came from another rank, or the sum overflowed. `trainermon diagnose` compares the ranks."
+            elif kind == "grad_applied":
+                message = f"the gradient of {name} became {word} after backward, before the optimizer ran."
+                advice = "Check what changes gradients before optimizer.step(), such as clipping by a norm of Inf."
+            else:
+                message = f"backward produced the first {word} in the gradient of {name}."
+            return Finding(message, kind, name, phase=PHASES[kind], evidence=[_share(rows, row)], advice=advice)
+        return None
+
+
+def _was_received(step: Step, onset: int) -> bool:
+    rows = step.rows("comm")
+    return bool((holds_nonfinite(rows) & (rows.onsets < onset)).any())
