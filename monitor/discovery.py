@@ -131,7 +131,7 @@ class Discovery:
             self._note_models(models.values())
             self._mon = mon = self._mon or self._make_monitor()
             if step := mon._make_way():  # this optimizer is meant to be new, and so may its model be
-                muted = {name: {"enabled": False} for name in ("optimizer_reset", "weights_reset")}
+                muted = {name: {"enabled": False} for name in ("optimizer_reset", "weights_reset", "schedule_reset")}
                 rules = mon.config.alerts.rules | muted
                 mon.config = load_config(mon.config, alerts=mon.config.alerts.model_copy(update={"rules": rules}))
             mon.monitor(models if len(models) > 1 else [*models.values()], optimizers, step=step)

@@ -29,13 +29,19 @@ def before_the_resume(attempt: Attempt) -> dict[str, float]:
     config, end = attempt.config, attempt.first_step
     steps = range(max(end - max(LAST_STEPS, 2 * (config.weights.every or config.every)), 0), end)
     found: _Series = {}
+    schedule: dict[int, float] = {}
     with suppress(RunError, OSError):  # the run may have begun in another folder, or be damaged
         # A rank's norm is that of its own shards.
         own = (0, attempt.world_size)
-        alike = [each for each in Surveyor(attempt.folder).survey() if (each.rank, each.world_size) == own]
+        # Without this job, whose other ranks may already have superseded the steps that it runs again.
+        earlier = Surveyor(attempt.folder, attempt.job - 1 if attempt.job else None).survey()
+        alike = [each for each in earlier if (each.rank, each.world_size) == own]
         found = _read(alike, "scalars", steps, lambda tag: tag in (_LOSS, _NORM) or tag.startswith(_RATE))
         found |= _read(alike, "signals", steps, WEIGHT_COUNT.__eq__)
+        for some in (range(2), range(end - 1, end + 2)):
+            schedule |= _read([each for each in earlier if not each.rank], "scalars", some, _RATE.__eq__).get(_RATE, {})
     rates = {tag: max(series.values()) for tag, series in found.items() if tag.startswith(_RATE)}
+    rates |= {f"schedule/{step}": rate for step, rate in schedule.items()}
     return {f"{SIGNAL}earlier/{name}": float(value) for name, value in (rates | _of_weights(found)).items()}
 
 

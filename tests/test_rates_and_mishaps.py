@@ -1,5 +1,7 @@
 """Learning rates that teach nothing, and what a divergence is put down to."""
 
+import copy
+
 import pytest
 import torch
 
@@ -101,3 +103,49 @@ def test_a_step_without_the_scaler_applies_the_gradients_as_they_are(record, is_
     assert recording.scalar("overview/grad_norm_applied") == pytest.approx(applied)
     verdict = recording.run.diagnose()
     assert verdict is None if is_unscaled_by_hand else "scaler.step" in verdict.advice
+
+
+def warm_then_decay(step):
+    return min((step + 1) / 10, 1 - step / 100)
+
+
+RESUMES = {
+    "restored": (warm_then_decay, ["scheduler", "optimizer state", "scheduler state"], None),
+    "made after the optimizer is loaded": (warm_then_decay, ["optimizer state", "scheduler"], 0),
+    "made before the optimizer is loaded": (warm_then_decay, ["scheduler", "optimizer state"], 1),
+    "constant": (lambda step: 1, ["optimizer state", "scheduler"], None),
+    "barely begun to decay": (lambda step: 1 - step / 1000, ["optimizer state", "scheduler"], None),
+    "warm restart": (lambda step: 1 - step % 30 / 30, ["scheduler", "optimizer state", "scheduler state"], None),
+}
+
+
+@pytest.mark.parametrize(("steps_lost", "config"), [(0, {}), (5, {}), (5, {"preset": "light", "every": 4})], ids=str)
+@pytest.mark.parametrize("case", RESUMES)
+def test_a_resume_that_forgets_the_scheduler(record, case, steps_lost, config):
+    schedule, order, delay = RESUMES[case]
+    if case == "warm restart" and not steps_lost:
+        delay = 0  # nothing stored tells it from a schedule that was forgotten
+
+    def train_on_schedule(steps):
+        for step in range(steps):
+            optimizer.zero_grad()
+            loss_of(model, step).backward()
+            optimizer.step()
+            scheduler.step()
+
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer := sgd(model := mlp(), 1e-3), schedule)
+    with record(model, optimizer, output_dir="run", **config).mon:
+        train_on_schedule(30)
+        saved = copy.deepcopy({"optimizer state": optimizer.state_dict(), "scheduler state": scheduler.state_dict()})
+        train_on_schedule(steps_lost)
+    optimizer = sgd(model, 1e-3)
+    for part in order:
+        if part == "scheduler":
+            scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
+        else:
+            (optimizer if part == "optimizer state" else scheduler).load_state_dict(saved[part])
+    resumed = record(model, optimizer, output_dir="run", step=30, **config)
+    train_on_schedule(5)
+    expected = [] if delay is None else [("schedule_reset", 30 + delay)]
+    for alerts in (resumed.run.alerts(), resumed.run.replay()):
+        assert [(each.rule, each.step) for each in alerts] == expected

@@ -265,6 +265,17 @@ def lost_weights(recipe: Recipe) -> str:
     return ""
 
 
+def _warm_up(recipe: Recipe) -> None:
+    recipe.after_update = torch.optim.lr_scheduler.LinearLR(recipe.optimizer, 0.05, total_iters=20).step
+
+
+@fault("schedule_reset", prepare=_warm_up, resumes=True)
+def lost_schedule(recipe: Recipe) -> str:
+    """A resume loads the weights and the optimizer, and not the scheduler."""
+    _warm_up(recipe)
+    return "overview/lr"
+
+
 @fault("eval_mode")
 def left_in_eval_mode(recipe: Recipe) -> str:
     """A validation is not followed by model.train()."""

@@ -1,16 +1,19 @@
-"""A learning rate at which nothing can be learnt."""
+"""A learning rate at which nothing can be learnt, or that a resume has set back."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from monitor.alerts import Phase
 from monitor.rules import base
 from monitor.rules.base import NUMERICAL_FAULTS, Finding, Rule, Steps, figure, rule
-from monitor.rules.step import Step
+from monitor.rules.step import RATE, Step
 
 #: A schedule may end below zero by this share of its highest rate, from rounding alone.
 ROUNDING = 1e-9
+#: A schedule that starts over does no harm if the rate was still within this share of its first.
+ALIKE = 0.1
 
 
 @rule
@@ -54,3 +57,36 @@ class LearningRate(Rule):
             if self._length >= self.options.steps:
                 message = f"the learning rate has been 0 since step {self._since}, so the weights do not change."
                 yield Finding(message, "scalar", next(iter(rates)), self._since, Phase.SETUP)
+
+
+@rule
+class ScheduleReset(Rule):
+    advice = (
+        "Save scheduler.state_dict() with each checkpoint, and load it before the first step. If the schedule is "
+        "meant to start again here, nothing is wrong."
+    )
+    explains = NUMERICAL_FAULTS
+    precedence = 2
+
+    def __init__(self, options: base.Options) -> None:
+        super().__init__(options)
+        self._resumed_at: int | None = None
+        #: The earlier attempt's rates, by step.
+        self._earlier: dict[int, float] = {}
+
+    def check(self, step: Step) -> Iterator[Finding]:
+        if self._resumed_at is None:
+            self._resumed_at = step.number
+            self._earlier = {int(at): rate for at, rate in step.named_signals("earlier/schedule").items()}
+        # The optimizer's own state_dict restores the rate, until the scheduler's first step.
+        if (age := step.number - self._resumed_at) > 1:
+            return
+        rate, first = step.scalars.get(RATE), self._earlier.get(age)
+        # A schedule with warm restarts is known by what the earlier attempt did next, if it got that far.
+        at = step.number if step.number in self._earlier else self._resumed_at - 1
+        if rate is not None and rate == first and not math.isclose(rate, self._earlier.get(at, rate), rel_tol=ALIKE):
+            message = (
+                f"the resume has started the learning rate's schedule over: the rate is {figure(rate)}, as in step "
+                f"{age}, and was {figure(self._earlier[at])} in step {at} before the resume."
+            )
+            yield Finding(message, "scalar", RATE, phase=Phase.SETUP)

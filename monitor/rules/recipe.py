@@ -157,7 +157,7 @@ class OptimizerReset(Rule):
         "Save optimizer.state_dict() with each checkpoint, and load it before the first step. If the state is gone, "
         "warm the learning rate up again."
     )
-    explains = NUMERICAL_FAULTS
+    explains = NUMERICAL_FAULTS | {"schedule_reset"}
     precedence = 1
 
     def check(self, step: Step) -> Iterator[Finding]:
@@ -174,7 +174,7 @@ class WeightsReset(Rule):
         "Load the model's state_dict before the first step, with strict=True, so that a prefix such as `module.` "
         "cannot skip it in silence. Check that the checkpoint is that of the step given to monitor()."
     )
-    explains = NUMERICAL_FAULTS | {"optimizer_reset"}
+    explains = NUMERICAL_FAULTS | {"optimizer_reset", "schedule_reset"}
     precedence = 0
 
     def __init__(self, options: Options) -> None:
