@@ -300,7 +300,8 @@ class Attachment:
     def _find_place(self) -> Attempt:
         owner, place, step = self._owner, find_rank() or (0, 1), self._first_step
         job = job_number(folder := owner.folder.settle(), step)
-        return Attempt(self._config, folder, *place, step, self._notes, owner.summary_writer, job, owner.callbacks)
+        attempt = Attempt(self._config, folder, *place, step, self._notes, owner.summary_writer, job, owner.callbacks)
+        return replace(attempt, kernel=self.recorder.kernels.name)
 
     def _report_writer_cost(self, seconds: float) -> None:
         self.recorder.writer_seconds = seconds

@@ -216,6 +216,8 @@ class Attempt:
     job: int = 0
     #: Those given to `on_alert`. The list may still grow.
     callbacks: Sequence[Callable[[Alert], object]] = ()
+    #: The name of the one that measures.
+    kernel: str = ""
 
     @property
     def recorded_ranks(self) -> list[int]:

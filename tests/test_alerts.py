@@ -19,6 +19,7 @@ from monitor import Alert, ConfigError, Finding, Rule, TrainerMon, TrainingStopp
 from monitor.cli.main import main
 from monitor.notes import Notes
 from monitor.rules import RULES
+from tests.generated import Rank
 from tests.harness import REPOSITORY, Function, background, data, events_in, mlp, sgd, train, wait_for
 
 SECRET = "T000-B000-sEcReT"
@@ -207,6 +208,21 @@ def test_the_manuals_rule_works_and_takes_options(own_rules, run_of):
     RULES.remove("large_weight")
     assert (run.diagnose().rule, run.diagnose().name) == ("large_weight", "0.weight")
     assert run.replay() == run.alerts()
+
+
+@pytest.mark.parametrize(("ranks", "is_enabled", "is_said"), [(2, True, True), (2, False, False), (1, True, False)])
+def test_a_reader_says_that_it_lacks_a_rule_across_ranks(own_rules, said, ranks, is_enabled, is_said):
+    @rule
+    class UnevenHosts(Rule):
+        def check_job(self, steps):
+            return ()
+
+    for number in range(ranks):
+        Rank(number, ranks, alerts={"uneven_hosts": is_enabled}).write(0, loss=1.0)
+    assert open_run("run").alerts() == said() == []
+    RULES.remove("uneven_hosts")
+    assert main(["diagnose", "run"]) == 0
+    assert ["not compared by uneven_hosts" in each for each in said()] == [True] * is_said
 
 
 def test_a_rule_that_fails_is_reported_once_and_stops_no_other(own_rules, run_of, said):

@@ -15,6 +15,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from monitor import TrainerMon
 from monitor.cli.main import main
 from monitor.demo import gpt
+from monitor.kernels import native
 from tests.harness import TINY, Function, data, mlp, sgd, train
 from tests.ranks import on_ranks
 
@@ -342,15 +343,19 @@ def test_bad_input(record, capsys):
         main(["compare", "a", "b", "--tolerance", "nan"])
 
 
-@pytest.mark.parametrize("config", [{"kernel": "torch"}, {"weights": {"sample": 1000}}])
-def test_another_way_of_measuring_is_no_difference_and_hides_none(compare, config):
+@pytest.mark.parametrize("config", [{"kernel": "torch"}, {"weights": {"sample": 1000}}, "no compiler"], ids=str)
+def test_another_way_of_measuring_is_no_difference_and_hides_none(compare, monkeypatch, config):
     for folder, rate, options in (("a", 0.1, {}), ("b", 0.1, config), ("c", 0.11, config)):
+        if options == "no compiler":
+            options = {}
+            monkeypatch.setattr(native, "IS_BUILT", False)
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(6, 80), nn.Linear(80, 80))
         with TrainerMon(output_dir=folder, strict=True, **options).monitor(model, optimizer := sgd(model, rate)):
             train(model, optimizer, 3)
     assert compare("a", "b")["first_difference"] is None
     assert compare("a", "c")["first_difference"]["step"] == 0
+    monkeypatch.setattr(native, "IS_BUILT", True)
     with TrainerMon(output_dir="b").monitor(model, optimizer):
         train(model, optimizer)
     assert compare("a", "b")["tolerance"] == 0, "a hidden attempt's config does not count"

@@ -93,6 +93,11 @@ class Findings:
     def across_ranks(self, attempts: Sequence[StoredAttempt], ready: int | None) -> list[Alert]:
         """Only those that comparing the ranks' signals gives."""
         by_job = _by_job(attempts)
+        if lacking := sorted({name for own in by_job.values() for name in own[0].job_rules if name not in RULES}):
+            self._notes.say(
+                f"the ranks are not compared by {', '.join(lacking)}, which this process has not defined. In Python, "
+                "import the module that does, and call open_run(...).alerts()."
+            )
         self._jobs = {key: self._jobs.get(key) or _Job(self._judge_for(each[0])) for key, each in by_job.items()}
         for key, job in self._jobs.items():
             job.catch_up(by_job[key], ready)

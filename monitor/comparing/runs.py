@@ -32,10 +32,14 @@ def compare(a: Run, b: Run, asked: float | str | None = None) -> Comparison:
     prefix = "parallel." if port is None else "parallel.layouts"
     cuts = (key for key in ours.keys() & theirs.keys() if key.startswith(prefix))
     is_cut_alike = sizes[0] == sizes[1] and (sizes[0] == 1 or all(ours[key] == theirs[key] for key in cuts))
-    attempts = (attempt for run in runs for attempt in Surveyor(run.path, run.last_job).survey())
-    configs = [attempt.config for attempt in attempts if attempt.stands]
+    attempts = [each for run in runs for each in Surveyor(run.path, run.last_job).survey() if each.stands]
+    configs = [attempt.config for attempt in attempts]
     chosen = tolerance.choose(ours, theirs, is_cut_alike, asked)
-    if asked is None and not chosen.relative and len({each.kernel for each in configs}) > 1:
+    if (
+        asked is None
+        and not chosen.relative
+        and len({"torch" in (each.kernel, each.config.kernel) for each in attempts}) > 1
+    ):
         chosen = tolerance.OF_TWO_KERNELS
     result = Comparison(chosen, setups.diff(ours, theirs))
     result.port, result.can_trace = port, MINDSPORE not in ours | theirs

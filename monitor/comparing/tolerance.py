@@ -36,7 +36,7 @@ class Tolerance:
 
 
 #: Each kernel is within 1e-5 of the truth.
-OF_TWO_KERNELS = Tolerance(2e-5, "the monitors' `kernel` differs, and each rounds in its own way")
+OF_TWO_KERNELS = Tolerance(2e-5, "the runs were measured by different kernels, and each rounds in its own way")
 
 
 def choose(a: Mapping[str, Any], b: Mapping[str, Any], is_cut_alike: bool, asked: float | str | None) -> Tolerance:

@@ -131,6 +131,9 @@ class AlertOptions(_Delivery):
             given["threshold"] = {"enabled": bool(limits), **given["threshold"], "limits": limits}
         return {name: RULES[name].Options(**options) for name, options in given.items()}
 
+    def job_rules(self) -> list[str]:
+        return [name for name, each in self.rule_options().items() if each.enabled and RULES[name].has("check_job")]
+
     def stops_on(self, alert: Alert) -> bool:
         words = alert.rule, *SEVERITIES[SEVERITIES.index(alert.severity) :]
         return alert.kind != REMINDER and any(each in self.stop_on for each in words)

@@ -81,10 +81,12 @@ class ScheduleReset(Rule):
         # The optimizer's own state_dict restores the rate, until the scheduler's first step.
         if (age := step.number - self._resumed_at) > 1:
             return
-        rate, first = step.scalars.get(RATE), self._earlier.get(age)
+        rate, first = step.scalars.get(RATE, math.nan), self._earlier.get(age, math.nan)
         # A schedule with warm restarts is known by what the earlier attempt did next, if it got that far.
         at = step.number if step.number in self._earlier else self._resumed_at - 1
-        if rate is not None and rate == first and not math.isclose(rate, self._earlier.get(at, rate), rel_tol=ALIKE):
+        if math.isclose(rate, first, rel_tol=1e-6) and not math.isclose(
+            rate, self._earlier.get(at, rate), rel_tol=ALIKE
+        ):
             message = (
                 f"the resume has started the learning rate's schedule over: the rate is {figure(rate)}, as in step "
                 f"{age}, and was {figure(self._earlier[at])} in step {at} before the resume."

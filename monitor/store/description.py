@@ -41,3 +41,7 @@ class Description(BaseModel):
     world_size: WorldSize
     job: Annotated[int, Field(ge=0, lt=2**63)]
     config: StoredConfig
+    #: The enabled rules that compare ranks, which the reading process may lack.
+    job_rules: list[str] = []
+    #: The one that measured. `config.kernel` only asks for it.
+    kernel: str = ""

@@ -67,6 +67,8 @@ class Home:
             "started": self._started,
             "host": socket.gethostname(),
             "trainermon": __version__,
+            "kernel": attempt.kernel,
+            "job_rules": attempt.config.alerts.job_rules(),
             "config": attempt.config.model_dump(mode="json"),
         }
         write_json(path / layout.ATTEMPT_FILE, description)

@@ -6,6 +6,7 @@ import json
 import os
 import sys
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -27,6 +28,8 @@ class StoredAttempt:
     world_size: int
     job: int
     config: StoredConfig
+    job_rules: Sequence[str] = ()
+    kernel: str = ""
     #: When it closed. None if it is still running, or was killed.
     ended_at: float | None = None
     #: Its steps from here on were run again by a later attempt.
@@ -163,4 +166,4 @@ def _described(folder: str, rank: int, path: str) -> StoredAttempt:
         found = Description.model_validate(json.loads(Path(path).read_bytes()))
     except (ValueError, RecursionError):
         raise RunError(f"{quoted(path)} is damaged. Move its folder away to read the other attempts.") from None
-    return StoredAttempt(folder, rank, found.first_step, found.world_size, found.job, found.config)
+    return StoredAttempt(folder, rank, **dict(found))
