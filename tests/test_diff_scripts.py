@@ -441,6 +441,57 @@ def test_preparation_is_not_the_main_command_and_a_written_config_is_read():
     assert not any(key.startswith("command3") for key in setup)
 
 
+WRITTEN = {
+    "cat > a.yaml <<EOF\nlr: $LR\nEOF\nllamafactory-cli train a.yaml": {"positional.lr": 3},
+    "cat <<EOF | tee c.json\nlr: $LR\nEOF": {"config.lr": 3},
+    '(echo "lr: $LR" > c.json)': {"config.lr": 3},
+    'echo "lr: $LR" > b.json; cp b.json c.json; echo "wd: 0" >> c.json': {"config.lr": 3, "config.wd": 0},
+    'sed "s/LR/$LR/" t.json | sed s/A/1/ > c.json': {"config.edited_by": "sed s/LR/3/ t.json; sed s/A/1/"},
+    "sed s/LR/$LR/ < t.json > c.json": {"config.edited_by": "cat t.json; sed s/LR/3/"},
+    "cp t.json c.json; sed -i s/LR/$LR/ c.json": {"config.edited_by": "cp t.json c.json; sed -i s/LR/3/ c.json"},
+    "while true; do sed -i s/a/b/ c.json; python t.py --config c.json; done": {
+        "config.edited_by": "sed -i s/a/b/ c.json"
+    },
+    "cp t.json out; date >> log; python t.py --output out --log log": {},
+    "python make.py --lr $LR --a --b > c.json": {},
+}
+
+
+@pytest.mark.parametrize(("lines", "expected"), WRITTEN.items())
+def test_a_file_that_the_script_makes_is_compared_where_it_is_passed(lines, expected):
+    setup = setup_of(
+        f"LR=3\n{lines}" + "\npython t.py --config c.json --a --b" * ("t.py" not in lines and "-cli" not in lines)
+    )
+    of_files = r"(command2\.)?(config|positional|output|log)\."
+    assert {key: value for key, value in setup.items() if re.match(of_files, key)} == expected
+
+
+def test_a_script_that_is_piped_to_sbatch_is_followed():
+    setup = setup_of("N=2\ncat <<EOF | sbatch\n#!/bin/bash\n#SBATCH -N $N\nsrun python t.py --lr 1\nEOF")
+    assert (setup["launcher.nodes"], setup["lr"]) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        (
+            "module purge; module load cuda/12.4; conda activate new",
+            {"software": "module load cuda/12.4; conda activate new"},
+        ),
+        ("conda env list; module list; cd apex; cd ..; pushd /tmp; popd; cd /tmp; cd -; (cd x)", {}),
+        ("cd /code; cd v2", {"directory": "/code/v2"}),
+        ("for i in 1 2; do cd $WORK; done", {"directory": "<unresolved: $WORK>"}),
+        ("if [ -d v2 ]; then cd v2; fi", {"directory": "<unresolved: v2 if [ -d v2 ], else nothing>"}),
+        ('python() { /envs/new/bin/python3 "$@"; }', {"binaries": "/envs/new/bin"}),
+    ],
+)
+def test_the_software_and_the_folder_are_settings(lines, expected):
+    setup = setup_of(f"{lines}\npython t.py")
+    assert {
+        key: setup[f"launcher.{key}"] for key in ("software", "directory", "binaries") if f"launcher.{key}" in setup
+    } == expected
+
+
 def test_nothing_is_run():
     setup_of("touch a; X=$(touch b); `touch c`; eval 'touch d'; bash -c 'touch e'; echo > f; python t.py $X <(touch g)")
     assert [path.name for path in Path().iterdir()] == ["launch.sh"]

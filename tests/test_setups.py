@@ -4,6 +4,7 @@ import json
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -159,6 +160,21 @@ def test_a_hugging_face_models_config_and_keyword_batch_are_stored(record):
     assert (setup["model.(root).config.n_layer"], setup["optimizer.betas"]) == (2, [0.9, 0.999])
     assert setup["model.transformer.wte.weight.tied_to"] == ["lm_head.weight"]
     assert len(setup["fingerprints.batch_shapes"]) == 3
+
+
+def test_settings_in_dicts_and_in_a_wrapped_models_config_are_stored(setup_of):
+    def model(theta, alpha):
+        inner = mlp()
+        inner.config = inner[0].config = SimpleNamespace(rope_parameters={"rope_theta": theta})
+        inner[2].lora_alpha, inner[2].vocabulary = {"default": alpha}, {str(each): alpha for each in range(100)}
+        torch.manual_seed(0)
+        return nn.Sequential(inner)
+
+    changed = diff(setup_of(model(1e4, 8)), setup_of(model(5e5, 64))).changed
+    assert {key: list(pair) for key, pair in changed.items() if key.startswith("model.")} == {
+        "model.0.config.rope_parameters.rope_theta": [1e4, 5e5],
+        "model.0.2.lora_alpha.default": [8, 64],
+    }
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

@@ -84,6 +84,11 @@ asking: [
   awk, aws, cmake, curl, dd, find, git, grep, gsutil, hash, hf, kill, killall, make, nvidia-smi, pgrep, pkill, ps, pytest,
   rsync, ruff, scontrol, sed, sysctl, tar, type, wget, which,
 ]
+# How the commands begin that choose the software which a program runs on.
+choosing_software: [
+  conda activate, mamba activate, micromamba activate, module load, module add, module swap, ml, spack load,
+  spack env activate,
+]
 
 # A regex for the sourced files that only prepare an environment. Any other may change the script's variables.
 environment_files: 'activate|conda|mamba|bashrc|profile|modules?\b|lmod|spack|set_?env|setvars'

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -24,7 +25,9 @@ from monitor.setups.values import Setup, under
 
 MAX_ITEMS, MAX_TEXT = 16, 200
 #: What the script or a library notes on a module about this one start, and not about the model.
-_OF_THIS_START = frozenset({"device", "name_or_path", "output_dir", "param_names", "params", "save_dir"})
+_OF_THIS_START = frozenset(
+    {"device", "hf_device_map", "name_or_path", "output_dir", "param_names", "params", "save_dir"}
+)
 _CHECKPOINTING, _COMPILING = "CheckpointWrapper", "OptimizedModule"
 #: Attributes of `torch.backends`. A function is called.
 _FLAGS = {
@@ -161,12 +164,15 @@ def _of_optimizer(optimizer: Optimizer, kernels: Kernels) -> Setup:
 
 def _of_models(target: Target) -> Setup:
     setup: Setup = {}
+    configs: set[int] = set()
     for each in target.named_modules():
         own = {"class": _class_name(each.item), **settings_among(vars(each.item))}
         if any(type(wrapper).__name__ == _CHECKPOINTING for wrapper in each.wrappers):
             own["checkpointed"] = True
         # Hugging Face and Megatron keep most settings in one object, which every layer shares.
-        if each.item is each.root and hasattr(config := vars(each.item).get("config"), "__dict__"):
+        config = vars(each.item).get("config")
+        if hasattr(config, "__dict__") and (each.item is each.root or id(config) not in configs):
+            configs.add(id(config))
             attention = {"attention": getattr(config, "_attn_implementation", None)}
             own |= under("config", settings_among({**vars(config), **attention}))
         setup |= under(each.name, own)
@@ -188,14 +194,15 @@ def _class_name(module: nn.Module) -> str:
     return next(kinds).__name__
 
 
-def settings_among(attributes: Mapping[Any, Any]) -> Setup:
-    settings = {}
+def settings_among(attributes: Mapping[Any, Any], depth: int = 0) -> Setup:
+    """Small dicts are opened, as rotary embeddings and adapters keep their settings in them."""
+    settings: Setup = {}
     for name, value in attributes.items():
         if isinstance(name, str) and not name.startswith("_") and name not in _OF_THIS_START:
-            try:
+            if isinstance(value, dict) and len(value) <= MAX_ITEMS and depth < 2:
+                settings |= under(name, settings_among(value, depth + 1))
+            with suppress(_NotASetting):
                 settings[name] = _plain(value, 0)
-            except _NotASetting:
-                continue
     return settings
 
 

@@ -7,11 +7,12 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from monitor.setups.shell import assignments
+from monitor.setups.shell import assignments, surroundings
 from monitor.setups.shell.assignments import ASSIGNMENT, BUILTINS, DECLARING, Assignment, status_of
 from monitor.setups.shell.conditions import evaluate_double_brackets, evaluate_test
+from monitor.setups.shell.files import TEXT, Files, written_file
 from monitor.setups.shell.launchers import Launcher, Start, directives_in, known_commands, take_apart
-from monitor.setups.shell.launches import EDITS, setup_of, written_file
+from monitor.setups.shell.launches import setup_of
 from monitor.setups.shell.limits import MAX_DEPTH, TOO_DEEP, NotShell, Refused
 from monitor.setups.shell.state import ARGUMENTS, DEFAULT_SEPARATORS, NAME, Status, Variable
 from monitor.setups.shell.syntax import Command, Statement, parse
@@ -26,6 +27,7 @@ _JUMPS = "break", "continue", "return", "exit"
 class Commands:
     def __init__(self, shell: Shell) -> None:
         self._shell, self._state, self._expander = shell, shell.state, shell.expander
+        self.files = Files(shell.expander)
         #: A mark for each file that the script sources.
         self.sourced: dict[str, None] = {}
         #: The names of commands that have options, and were not taken for programs.
@@ -73,7 +75,7 @@ class Commands:
         if name in ("[", "test"):
             return evaluate_test(expander, arguments[: -1 if name == "[" else None])
         if name == "read":
-            return assignments.read(expander, arguments, self._input_of(command))
+            return assignments.read(expander, arguments, self.files.text_given_to(command))
         if name in _JUMPS:
             return self._jump(name, "".join(arguments[:1]))
         if name in ("source", "."):
@@ -83,10 +85,6 @@ class Commands:
             return self._source(text) if is_loose(text) and " " not in text else self._run_text(text)
         if name == "printf" and arguments[:1] == ["-v"] and NAME.fullmatch(variable := "".join(arguments[1:2])):
             self._state.forget(variable, " ".join(fields))
-        elif name in ("cat", "echo", "tee"):
-            self._write(name, arguments, command)
-        elif name == "sed" and any(each.startswith(("-i", "--in-place")) for each in arguments):
-            self._edit(fields)
         elif name.startswith("--") and not self._depth:
             self.cut_off.append(command.start)
             return False
@@ -139,39 +137,14 @@ class Commands:
         finally:
             self._depth -= 1
 
-    def _input_of(self, command: Command) -> str | None:
-        for each in reversed(command.redirections):
-            if each.text == "<<<":
-                return self._expander.text(each.target) + "\n"
-            if each.text in ("<<", "<<-"):
-                is_literal = any(char in each.target for char in "\\'\"")
-                return each.body if is_literal else self._expander.text(each.body, "document")
-        return None
-
-    def _write(self, name: str, arguments: list[str], command: Command) -> None:
-        """Scripts for DeepSpeed often write its config, and then pass the file."""
-        targets = [(self._expander.text(each.target), each.text) for each in command.redirections if ">" in each.text]
-        if name == "tee":
-            targets = [(each, ">>" if "-a" in arguments else ">") for each in arguments]
-        text = " ".join(arguments) + "\n" if name == "echo" else self._input_of(command)
-        for path, operator in targets:
-            if text is not None and operator in (">", ">>") and not path.startswith(("/dev/", "-")):
-                earlier = self._state.get(written_file(path)) if operator == ">>" else Variable()
-                if earlier is not None:
-                    self._state.put(written_file(path), Variable({0: earlier.elements.get(0, "") + text}))
-
-    def _edit(self, fields: list[str]) -> None:
-        for path in fields[1:]:
-            if file := self._state.get(written_file(path)):
-                edits = "; ".join(filter(None, [file.elements.get(EDITS), " ".join(fields)]))
-                self._state.put(written_file(path), Variable({**file.elements, EDITS: edits}))
-
     def _start(self, fields: list[str], command: Command) -> Status:
         state, start = self._state, take_apart(fields, self._state.budget.spend)
         state.is_under_slurm |= any(launcher.name in ("srun", "sbatch") for launcher in start.launchers)
         if start.reads_a_script and start.script is None:
             file = state.get(written_file(start.words[0])) if start.words else None
-            start.script = file.elements.get(0) if file else None if start.words else self._input_of(command)
+            start.script = (
+                file.elements.get(TEXT) if file else None if start.words else self.files.text_given_to(command)
+            )
         if start.script is not None and not (is_loose(start.script) and " " not in start.script):
             return self._shell.apart(partial(self._run_in_new_shell, start, start.script))
         start.words = start.words if start.script is None else [start.script]
@@ -179,6 +152,8 @@ class Commands:
         if start.is_launch:
             self._shell.paths.launch(setup_of(start, state))
             return True
+        self.files.follow(fields, command)
+        surroundings.follow(fields, state)
         if start.is_unknown_with_options:
             self.passed_over[start.name] = None
         return start.name in known_commands().preparing or state.unknowns.description(" ".join(fields))

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 
 from monitor.setups.shell import syntax
 from monitor.setups.shell.assignments import status_of
 from monitor.setups.shell.commands import Commands
+from monitor.setups.shell.files import FILE
 from monitor.setups.shell.limits import MAX_DEPTH, TOO_DEEP, Refused
 from monitor.setups.shell.paths import Action, Jump, Paths, Place
 from monitor.setups.shell.state import State, Status
@@ -41,9 +43,11 @@ class Shell:
         return self.up_to("exit", to_its_end) is not False
 
     def apart(self, action: Action) -> Status:
-        """In a shell of its own."""
-        with self.state.layer():
-            return self.up_to("exit", action)
+        """In a shell of its own, of which only the files stay."""
+        with self.state.layer() as changes:
+            status = self.up_to("exit", action)
+        self.state.variables.update({name: each for name, each in changes.items() if name.startswith(FILE)})
+        return status
 
     def up_to(self, kind: str, action: Action) -> Status:
         """Runs the action as what `exit`, `return`, `break` or `continue` ends."""
@@ -81,8 +85,7 @@ class Shell:
                 for each in statements:
                     status = self.run(each)
             case syntax.Apart(statements):
-                for each in statements:
-                    status = self.apart(partial(self.run, each))
+                return self._pipeline(statements)
             case syntax.Chain(first, rest):
                 status = self.run(first)
                 for operator, each in rest:
@@ -100,6 +103,16 @@ class Shell:
                 return self.up_to("break", partial(self._for, statement))
             case syntax.Function(name, body):
                 self.functions[name] = body
+        return status
+
+    def _pipeline(self, statements: Sequence[Statement]) -> Status:
+        status: Status = True
+        for writer, reader in pairwise(statements):
+            if isinstance(writer, syntax.Command) and isinstance(reader, syntax.Command):
+                self.commands.files.pipe(writer, reader)
+        for each in statements:
+            status = self.apart(partial(self.run, each))
+        self.commands.files.end_pipeline()
         return status
 
     def _if(self, statement: syntax.If, first: int) -> Status:

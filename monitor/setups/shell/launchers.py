@@ -47,6 +47,7 @@ class KnownCommands:
     shells: list[str]
     preparing: list[str]
     asking: list[str]
+    choosing_software: list[str]
     environment_files: str
     always_set: str
 
@@ -75,6 +76,8 @@ class Start:
     reads_a_script: bool = False
     script: str | None = None
     is_module: bool = False
+    #: The folder that the innermost launcher is taken from, if one is given.
+    binaries: str = ""
 
     @property
     def name(self) -> str:
@@ -202,6 +205,7 @@ def _enter_shell(words: deque[str], start: Start) -> None:
 
 def _enter_launcher(words: deque[str], start: Start, leads_on: Callable[[deque[str]], bool]) -> None:
     launchers = known_commands().launchers
+    start.binaries = words[0].rpartition("/")[0] or start.binaries
     name = _name_of(words.popleft())
     syntax = launchers.get(name, launchers["python"])
     if syntax.subcommand:

@@ -10,18 +10,12 @@ from monitor.config.files import parse_config
 from monitor.setups import foreign_yaml
 from monitor.setups.arguments import read_arguments, split_option
 from monitor.setups.configs import flattened
+from monitor.setups.shell import surroundings
+from monitor.setups.shell.files import EDITS, TEXT, written_file
 from monitor.setups.shell.launchers import STRAY, Start, in_short
 from monitor.setups.shell.state import State
 from monitor.setups.shell.unknowns import GUARD, is_loose
 from monitor.setups.values import Setup, typed, under
-
-#: A written file's variable holds its text at 0, and here the commands that have changed it since.
-EDITS = 1
-
-
-def written_file(path: str) -> str:
-    """The name of the variable that holds what the script has written to a file."""
-    return f">{path.removeprefix('./')}"
 
 
 def setup_of(start: Start, state: State) -> Setup:
@@ -35,10 +29,15 @@ def setup_of(start: Start, state: State) -> Setup:
     arguments, stray = _without_stray(start.words[1:], state)
     setup |= _settled(read_arguments(arguments), state) | ({STRAY: stray} if stray else {})
     for key, value in list(setup.items()):
-        if isinstance(value, str) and (file := state.get(written_file(value))):
-            setup |= _of_file(key, file.elements.get(0, ""), state)
+        words = value if isinstance(value, list) else [value]
+        files = [file for each in words if isinstance(each, str) and (file := state.get(written_file(each)))]
+        for number, file in enumerate(files, 1):
+            prefix = key if number == 1 else f"{key}.file{number}"
+            if TEXT in file.elements:
+                setup |= _of_file(prefix, file.elements[TEXT], state)
             if edits := file.elements.get(EDITS):
-                setup[f"{key}.edited_by"] = edits
+                setup[f"{prefix}.edited_by"] = edits
+    setup |= surroundings.setup_in(state, start.binaries)
     return setup | of_environment(state.exported() | start.environment)
 
 

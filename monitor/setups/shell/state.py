@@ -17,6 +17,8 @@ from monitor.setups.shell.unknowns import Unknowns
 Status = bool | str
 #: The variable that holds `$1`, `$2` and so on, from index 0.
 ARGUMENTS = "@"
+#: Those that hold the folder that the script has gone to, and the commands with which it has chosen its software.
+DIRECTORY, SOFTWARE = "(directory)", "(software)"
 DEFAULT_SEPARATORS = " \t\n"
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
@@ -55,6 +57,7 @@ class State:
         self.redactor = Redactor()
         self.unknowns = Unknowns(self.budget, self.redactor)
         self.variables: ChainMap[str, Variable | None] = ChainMap({"IFS": Variable({0: DEFAULT_SEPARATORS})})
+        self.variables.update(dict.fromkeys((DIRECTORY, SOFTWARE), Variable({0: ""})))
         self.status: Status = True
         self.exports_all = self.is_under_slurm = False
         #: Whether a file that was not read may have set any variable.

@@ -1,0 +1,103 @@
+"""What a script writes to files. Scripts often make a config, from a text or a template, and then pass it on."""
+
+from __future__ import annotations
+
+from pathlib import PurePosixPath
+
+from monitor.setups.shell.state import Variable
+from monitor.setups.shell.syntax import Command
+from monitor.setups.shell.words import Expander
+
+#: A file is a variable with this prefix. It has its text, if that is known, and the commands that made or changed it.
+FILE, TEXT, EDITS = ">", 0, 1
+
+
+def written_file(path: str) -> str:
+    """The name of the variable that holds what the script has written to a file."""
+    return FILE + path.removeprefix("./")
+
+
+class Files:
+    def __init__(self, expander: Expander) -> None:
+        self._expander, self._state = expander, expander.state
+        #: By the id of a pipeline's command: what is piped to it, and the id of the next.
+        self._piped: dict[int, Variable] = {}
+        self._readers: dict[int, int] = {}
+
+    def pipe(self, writer: Command, reader: Command) -> None:
+        self._readers[id(writer)] = id(reader)
+
+    def text_given_to(self, command: Command) -> str | None:
+        given = self._input_of(command)
+        return None if given is None or EDITS in given.elements else given.elements.get(TEXT)
+
+    def follow(self, fields: list[str], command: Command) -> None:
+        """For a command that starts no program."""
+        name, *arguments = fields
+        paths = [each for each in arguments if not each.startswith("-")]
+        if name == "sed" and any(each.startswith(("-i", "--in-place")) for each in arguments):
+            for path in dict.fromkeys([*filter(self._file, paths), *paths[-1:]]):
+                self._state.put(written_file(path), self._changed(self._file(path), fields))
+        # With another suffix, the second may be a folder.
+        elif name in ("cp", "mv") and len(paths) == 2 and _suffix(paths[0]) == _suffix(paths[1]) != "":
+            self._state.put(written_file(paths[1]), self._file(paths[0]) or self._changed(None, fields))
+        targets = [(each.target, each.text) for each in command.redirections if each.text in (">", ">>")]
+        targets = [(self._expander.text(path), operator) for path, operator in targets]
+        targets += [(path, ">>" if "-a" in arguments else ">") for path in paths if name == "tee"]
+        reader = self._readers.pop(id(command), None)
+        if (targets or reader) and (printed := self._printed(fields, paths, command)):
+            if reader:
+                self._piped[reader] = printed
+            for path, operator in targets:
+                self._write(path, operator, printed)
+
+    def end_pipeline(self) -> None:
+        self._piped.clear()
+        self._readers.clear()
+
+    def _file(self, path: str) -> Variable | None:
+        return self._state.get(written_file(path))
+
+    def _input_of(self, command: Command) -> Variable | None:
+        for each in reversed(command.redirections):
+            if each.text == "<<<":
+                return Variable({TEXT: self._expander.text(each.target) + "\n"})
+            if each.text in ("<<", "<<-"):
+                is_literal = any(char in each.target for char in "\\'\"")
+                return Variable({TEXT: each.body if is_literal else self._expander.text(each.body, "document")})
+            if each.text == "<":
+                return self._file(path := self._expander.text(each.target)) or self._changed(None, ["cat", path])
+        return self._piped.get(id(command))
+
+    def _printed(self, fields: list[str], paths: list[str], command: Command) -> Variable | None:
+        name = fields[0]
+        if name == "echo":
+            return Variable({TEXT: " ".join(fields[1:]) + "\n"})
+        if name == "tee" or (name == "cat" and not paths):
+            return self._input_of(command)
+        source = next(filter(None, map(self._file, paths)), None) or self._input_of(command)
+        return source if name == "cat" and len(paths) == 1 and source else self._changed(source, fields)
+
+    def _changed(self, file: Variable | None, fields: list[str]) -> Variable:
+        elements = file.elements if file else {}
+        edits, edit = elements.get(EDITS, ""), " ".join(fields)
+        self._state.budget.copy(len(edits) + len(edit))
+        # Or a loop that restarts training would never come to the same state twice.
+        is_repeated = f"; {edit}; " in f"; {edits}; "
+        return Variable({**elements, EDITS: edits if is_repeated else "; ".join(filter(None, [edits, edit]))})
+
+    def _write(self, path: str, operator: str, printed: Variable) -> None:
+        if path.startswith(("/dev/", "-")):
+            return
+        if operator == ">":
+            self._state.put(written_file(path), printed)
+        # What is added to a file from elsewhere is most often a line of a log.
+        elif earlier := self._file(path):
+            text = earlier.elements.get(TEXT, "") + printed.elements.get(TEXT, "")
+            file = Variable(earlier.elements | ({TEXT: text} if text else {}))
+            edits = printed.elements.get(EDITS)
+            self._state.put(written_file(path), self._changed(file, [edits]) if edits else file)
+
+
+def _suffix(path: str) -> str:
+    return PurePosixPath(path).suffix
