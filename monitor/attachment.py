@@ -82,13 +82,13 @@ class Attachment:
         self._edits: deque[Config] = deque(maxlen=1)
         self._probes = ExitStack()
         self._retiring: threading.Thread | None = None
+        self.recorder = Recorder(config, self._notes, first_step, self._submit)
         # Now if possible: by the time the monitor closes, the process group and its store may be gone.
         self._attempt = self._find_place() if can_agree() else None
         self._sinks = {name: SINKS[name] for name in SINKS}
         self._writer: Writer | None = None
         self._pulse: Pulse | None = None
         self._is_rank_settled = False
-        self.recorder = Recorder(config, self._notes, first_step, self._submit)
         self._target = self.target_class(models, optimizers, self.recorder)
         self._steps = self.steps_class(self._target, self.recorder)
         self.tracing = self.trace_class(self._target, self.recorder, self._steps, self._count_alerts)
