@@ -108,6 +108,86 @@ def test_the_model_is_the_one_that_the_config_names(memory, fields, name):
     assert found["most_by_category"]["weights"] == pytest.approx(4 * model.num_parameters(), rel=0.02)
 
 
+SMALL = GEMMA_HALF | {"eos_token_id": 1}
+TOWER = {"hidden_size": 32, "intermediate_size": 512, "num_hidden_layers": 6, "num_attention_heads": 2}
+EXPERTS = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "num_key_value_heads": 4}
+LOADING = """
+import peft, torch, transformers
+def build():
+    model = transformers.AutoModelForCausalLM.from_pretrained("saved", device_map="cuda").train()
+    return model, torch.optim.AdamW(model.parameters())
+def checkpointed():
+    model, optimizer = build()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    return model, optimizer
+def adapted():
+    model = peft.get_peft_model(build()[0], peft.LoraConfig(r=8, target_modules=["q_proj", "o_proj"]))
+    return model, torch.optim.AdamW(model.parameters())
+def train_step(model, optimizer):
+    ids = torch.full((8, 256), 5)
+    model(input_ids=ids, labels=ids).loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@pytest.fixture
+def of_saved(memory):
+    """Estimates a config as Hugging Face saves it."""
+    import transformers
+
+    def estimate(kind, fields, *arguments):
+        transformers.AutoConfig.for_model(kind, **fields).save_pretrained("saved")
+        status, found = memory("saved", "--json", "--sequence-length", 16, *arguments)
+        assert status == 0
+        return found
+
+    return estimate
+
+
+def test_a_loaded_model_is_checkpointed_as_its_library_does_it_and_split_under_lora(memory, capsys):
+    import transformers
+
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL)).save_pretrained("saved")
+    Path("job.py").write_text(LOADING)
+    capsys.readouterr()
+    ours, theirs = memory("job.py", "--json", "--checkpointing")[1], memory("job.py:checkpointed", "--json")[1]
+    assert (ours["device"], ours["peak_bytes"]) == ("cuda", pytest.approx(theirs["peak_bytes"], rel=1e-3))
+    split = memory("job.py:adapted", "--json", "--tensor-parallel", 2)[1]
+    assert split["most_by_category"]["gradients"] == 4 * 2 * 2 * (8 * 64 + 8 * 32)
+
+
+def test_tied_weights_stay_tied_under_tensor_parallelism(of_saved):
+    found = of_saved("llama", SMALL | {"tie_word_embeddings": True}, "--tensor-parallel", 2)
+    split, norms = 1000 * 64 + 2 * (4 * 64 * 64 + 3 * 64 * 128), 5 * 64
+    assert found["most_by_category"]["gradients"] == 4 * (split / 2 + norms)
+
+
+def test_experts_that_tensor_parallelism_leaves_whole_are_said(of_saved):
+    notes = of_saved("qwen3_moe", SMALL | EXPERTS, "--tensor-parallel", 2)["notes"]
+    assert any("whole on each rank" in each and "mlp.experts" in each for each in notes)
+
+
+def test_stages_share_out_the_layers_that_run(of_saved):
+    fields = {"text_config": LLAMA, "vision_config": TOWER, "architectures": ["LlavaForConditionalGeneration"]}
+    cut = "--split-before", "model.language_model.layers.1"
+    found, expected = (of_saved("llava", fields, "--pipeline-parallel", 2, *each) for each in ((), cut))
+    assert found == expected
+
+
+def test_a_config_with_an_infinite_value_and_one_with_two_towers_are_read(of_saved):
+    mamba = {"hidden_size": 32, "num_heads": 4, "head_dim": 16, "n_groups": 1, "num_hidden_layers": 1, "chunk_size": 8}
+    assert of_saved("mamba2", mamba)["peak_bytes"] and "__float__" in Path("saved/config.json").read_text()
+    assert "ImageClassification" in of_saved("clip", {"text_config": TOWER, "vision_config": TOWER})["notes"][0]
+
+
+def test_a_change_that_cannot_be_traced_is_not_offered(memory):
+    status, text = memory(
+        "config.json", "--optimizer", "adafactor", "--sequence-length", 16, "--device-memory", "400KiB"
+    )
+    assert status == 1 and "No usual change makes it fit" in text
+
+
 def test_a_named_class_that_is_not_built_is_said(memory):
     Path("config.json").write_text(json.dumps(LLAMA | {"architectures": ["LlamaWithValueHead"]}))
     assert "names LlamaWithValueHead" in " ".join(memory("config.json", "--sequence-length", 16)[1].split())
@@ -129,6 +209,8 @@ def test_eager_attention_is_said_to_keep_its_scores(memory):
         ("", ["job.py", "--hook", "mixture"], 'Did you mean "mixture-of-experts"'),
         ("", ["job.py", "--shard-over", 2], "needs zero 2 or 3"),
         ("", ["config.json", "--tensor-parallel", 3], "should divide"),
+        ("", ["config.json", "--optimizer", "adafactor", "--tensor-parallel", 2], "Choose another optimizer"),
+        (json.dumps(LLAMA | {"model_type": "bert"}), ["bad.json", "--sequence-length", 600], "at most 512 tokens"),
         ("", ["none.json"], "cannot be read"),
         ("", ["bad.json"], "not valid JSON"),
         ("[" * 100_000, ["bad.json"], "not valid JSON"),

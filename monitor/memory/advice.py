@@ -148,7 +148,10 @@ def _more_devices(setting: Setting, found: MemoryEstimate, estimate: Estimator, 
     while (devices := plan.devices // plan.data_parallel * ranks) <= MAX_DEVICES:
         what = f"shard over {ranks:,} ranks with FSDP2, on {devices:,} devices in all"
         change = _of_plan(what, "more devices", data_parallel=ranks, zero=3, shard_over=None)
-        earlier, peak = peak, estimate(change(setting).setting).peak_bytes
+        try:
+            earlier, peak = peak, estimate(change(setting).setting).peak_bytes
+        except EstimateError:
+            return
         if peak <= limit:
             yield change
         # Each doubling saves half as much as the last.

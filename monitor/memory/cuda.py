@@ -6,9 +6,11 @@ differently, in ways that cost memory, is put in here.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -43,6 +45,9 @@ class CudaOnCpu(TorchFunctionMode):
             stack.enter_context(wrapped(torch.cuda, name, lambda function: lambda *args, **kwargs: None))
         if not torch.cuda.is_available():
             stack.enter_context(wrapped(torch.cuda, "current_device", lambda function: lambda: 0))
+        loading = import_module("transformers.modeling_utils") if "transformers" in sys.modules else None
+        if hasattr(loading, "check_and_set_device_map"):
+            stack.enter_context(wrapped(loading, "check_and_set_device_map", lambda _: partial(self._drop_device_map)))
         stack.enter_context(fakes.wrap_capturable_devices(lambda get: lambda **options: [*get(**options), "cpu"]))
         stack.enter_context(wrapped(torch.autocast, "__init__", self._wrap_autocast))
         stack.enter_context(fakes.wrap_default_device(lambda init: lambda mode, to: init(mode, self._on_cpu(to))))
@@ -77,6 +82,11 @@ class CudaOnCpu(TorchFunctionMode):
             self.device = "cuda"
             self._on_cuda()
         return torch.device("cpu")
+
+    def _drop_device_map(self, device_map: Any) -> None:
+        """Hugging Face moves weights on threads of its own, which this mode does not reach."""
+        for device in device_map.values() if isinstance(device_map, dict) else [device_map]:
+            self._on_cpu("cuda" if device in ("auto", "balanced", "sequential") else device)
 
     def _wrap_autocast(self, init: Callable[..., None]) -> Callable[..., None]:
         def init_on_cpu(region: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:

@@ -82,13 +82,19 @@ def estimate_memory(
             job.follow(plan, stack)
             timeline, has_settled = _settled_step(job, train_step, tracer, stack)
         except Exception as error:
+            is_spread = plan.is_sharded or plan.tensor_parallel > 1
+            if is_spread and tracer.optimizer_depth and not isinstance(error, EstimateError | Untraceable):
+                raise EstimateError(
+                    f"The optimizer cannot step on weights that are split over ranks: {_first_line(str(error))}. "
+                    "Choose another optimizer, or zero=1."
+                ) from error
             if (explained := _explained(error, job)) is None:
                 raise
             raise explained from error
         timelines = stage_timelines(timeline, plan, job.cuts(plan)) if plan.pipeline_parallel > 1 else [timeline]
     stages = tuple(Peak.of(evaluator.corrected(each)) for each in timelines)
     facts = assumptions.Facts(cuda.is_cuda, bool(buckets), tracer.has_guessed, has_settled, job.is_compiled)
-    notes = *evaluator.notes, *assumptions.notes(plan, timeline, facts)
+    notes = *evaluator.notes, *job.notes, *assumptions.notes(plan, timeline, facts)
     highest = max(stages, key=lambda each: each.peak_bytes)
     return MemoryEstimate(**vars(highest), stages=stages, device=cuda.device or "cpu", notes=notes)
 
@@ -192,7 +198,7 @@ def _explained(error: Exception, job: Job | None) -> EstimateError | None:
         module, reason = running[-1] if running else None, f"it raised {type(error).__name__}: {error}"
     else:
         return None
-    reason = reason.strip().partition("\n")[0].rstrip(".")[:400]
+    reason = _first_line(reason)
     if module is None:
         return EstimateError(
             f"{'build' if job is None else 'train_step'} cannot be traced outside the model: {reason}. Leave that "
@@ -203,3 +209,7 @@ def _explained(error: Exception, job: Job | None) -> EstimateError | None:
         f"evaluator.set_module({quoted(module)}, activations=...) in run_hooks. If it routes tokens to experts, use "
         'the hook "mixture-of-experts".'
     )
+
+
+def _first_line(text: str) -> str:
+    return text.strip().partition("\n")[0].rstrip(".")[:400]

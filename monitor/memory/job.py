@@ -39,8 +39,10 @@ class Job:
             # Loaded from a file, or made before build() ran. Backward must not leave fake gradients on these.
             self._unpack(*copy.deepcopy(tuple(built), {id(each): _fake_like(each) for each in real}))
         self.count()
-        self._cuts: list[str] = []
+        #: The bytes that are sent to each module at which a stage may begin, in the order in which they run.
         self._cut_sizes: dict[str, int] = {}
+        self._given_cuts: list[str] = []
+        self.notes: list[str] = []
 
     @property
     def is_compiled(self) -> bool:
@@ -63,6 +65,7 @@ class Job:
         if plan.checkpointing:
             for layer in needed_layers(layers, "to checkpoint").values():
                 _checkpoint(layer)
+            self._turn_off_caches(stack)
         if plan.fused_optimizer:
             self._fuse_optimizers()
         if plan.autocast and not plan.is_sharded:
@@ -113,7 +116,7 @@ class Job:
                 gradient = whole.numel() * (4 if plan.autocast else whole.itemsize)
                 sizes = whole.nbytes, gradient * trains, torch_private.local_values(parameter).nbytes * trains
             weights[each.name] = Weight(list(map(owner_of, each.names)), sizes)
-        return Cuts(self._cuts, self._cut_sizes, weights)
+        return Cuts(self._cuts(plan), self._cut_sizes, weights)
 
     def _unpack(self, model: Any, optimizer: Any) -> None:
         #: As `train_step` takes them.
@@ -134,6 +137,13 @@ class Job:
                 self._owners.setdefault(id(each.item.accumulator()), (owner_of(each.name), each.name))
         return self._owners.get(id(leaf))
 
+    def _turn_off_caches(self, stack: ExitStack) -> None:
+        """As Hugging Face does when it checkpoints. A cache would keep each layer's keys and values."""
+        for module in self.modules.values():
+            if getattr(config := vars(module).get("config"), "use_cache", None) is True:
+                stack.callback(setattr, config, "use_cache", True)
+                config.use_cache = False  # type: ignore[union-attr]
+
     def _fuse_optimizers(self) -> None:
         if not (groups := [group for each in self.optimizers for group in each.param_groups if "fused" in group]):
             raise EstimateError("fused_optimizer: this optimizer has no fused form.")
@@ -141,11 +151,15 @@ class Job:
             group.update(fused=True, foreach=False)
 
     def _cut(self, plan: Plan, layers: dict[str, nn.Module]) -> None:
-        names = plan.split_before or even_cuts(list(needed_layers(layers, "for the stages")), plan.pipeline_parallel)
-        for glob in names:
-            name, module = next(iter(modules_matching(self.modules, glob).items()))
-            self._cuts.append(name)
-            module.register_forward_pre_hook(partial(self._note_message, name), with_kwargs=True)
+        self._given_cuts = [next(iter(modules_matching(self.modules, glob))) for glob in plan.split_before or ()]
+        for name in self._given_cuts or needed_layers(layers, "for the stages"):
+            self.modules[name].register_forward_pre_hook(partial(self._note_message, name), with_kwargs=True)
+
+    def _cuts(self, plan: Plan) -> list[str]:
+        """Only once a forward pass has shown which layers run, as a vision tower's do not on text."""
+        if plan.pipeline_parallel == 1:
+            return []
+        return list(self._given_cuts) or even_cuts(list(self._cut_sizes), plan.pipeline_parallel)
 
     def _note_message(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         """Masks and positions need no gradient, and each stage makes its own."""
@@ -160,7 +174,8 @@ class Job:
         trained = [[names.get(id(each), each) for each in group["params"]] for group in self._groups()]
         mesh = sharding.make_mesh(plan)
         if plan.tensor_parallel > 1:
-            sharding.split_tensors(self.model, self.modules, plan, mesh)
+            sharding.split_tensors(self.modules, plan, mesh)
+            self.notes += sharding.what_stays_whole(self.modules)
             sharding.allow_mixed_weights(stack)
         for model in self.models.values() if plan.is_sharded else ():
             own = set(model.modules())
@@ -183,7 +198,7 @@ class Job:
         """Each stage of a pipeline deals out its own."""
         trained = {id(each) for group in optimizer.param_groups for each in group["params"]}
         stages: list[list[tuple[int, int]]] = [[]]
-        waiting = list(self._cuts)
+        waiting = self._cuts(plan)
         for each in self.census.parameters.values():
             if waiting and each.name.startswith(f"{waiting[0]}."):
                 waiting.pop(0)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate
@@ -19,6 +20,7 @@ from monitor.memory.errors import EstimateError
 from monitor.memory.evaluator import modules_matching
 from monitor.memory.plans import Plan
 from monitor.notes import quoted
+from monitor.records import ROOT
 from monitor.torch_private import fakes
 
 #: By the names that Hugging Face's plans use.
@@ -30,8 +32,10 @@ _STYLES: dict[str, Callable[[], ParallelStyle]] = {
 }
 _STYLES |= {"colwise_rep": _STYLES["colwise_gather_output"], "rowwise_rep": _STYLES["rowwise_split_input"]}
 _STYLES["embedding_rowwise"] = _STYLES["rowwise_split_input"]
-#: Hugging Face's word for a module that stays whole.
-_WHOLE = "replicated_with_grad_allreduce"
+#: Hugging Face's words for a module that stays whole.
+_WHOLE = "replicated_with_grad_allreduce", "mla_kv_a_proj"
+#: Of the weights. Norms and biases are far less.
+NOTABLE_SHARE = 0.25
 
 
 def make_mesh(plan: Plan) -> DeviceMesh:
@@ -41,19 +45,52 @@ def make_mesh(plan: Plan) -> DeviceMesh:
         return init_device_mesh("cpu", sizes, mesh_dim_names=("replicate", "shard", "tensor"))
 
 
-def split_tensors(model: Any, modules: Mapping[str, nn.Module], plan: Plan, mesh: DeviceMesh) -> None:
-    styles = plan.tensor_plan or _own_plan(model, plan.tensor_parallel)
+def split_tensors(modules: Mapping[str, nn.Module], plan: Plan, mesh: DeviceMesh) -> None:
+    styles = plan.tensor_plan or _own_plan(modules, plan.tensor_parallel)
+    holders: dict[int, list[tuple[nn.Module, str]]] = defaultdict(list)
+    for module in modules.values():
+        for name, parameter in module.named_parameters(recurse=False):
+            holders[id(parameter)].append((module, name))
     with torch_private.hidden_from_modes():
         ranks = mesh["tensor"]
     for glob, style in styles.items():
-        if not isinstance(style, ParallelStyle) and style not in (*_STYLES, _WHOLE):
+        if not isinstance(style, ParallelStyle) and style not in (*_STYLES, *_WHOLE):
             raise EstimateError(
                 f"tensor_plan: {quoted(style)}, for {quoted(glob)}, is not a style that can be traced. Give a "
                 f"tensor_plan of ParallelStyle objects, or of {', '.join(list(_STYLES)[:4])}."
             )
-        if style != _WHOLE:
+        if style not in _WHOLE:
             for module in modules_matching(modules, glob).values():
-                parallelize_module(module, ranks, style if isinstance(style, ParallelStyle) else _STYLES[style]())
+                for part in _parts_of(module, str(style)):
+                    parallelize_module(part, ranks, style if isinstance(style, ParallelStyle) else _STYLES[style]())
+    # Splitting makes a new parameter for each module, which unties weights.
+    for (first, name), *others in holders.values():
+        for module, its_name in others:
+            if _placements(getattr(module, its_name)) == _placements(getattr(first, name)):
+                setattr(module, its_name, getattr(first, name))
+
+
+def what_stays_whole(modules: Mapping[str, nn.Module]) -> list[str]:
+    held = {each: name for name, module in modules.items() for each in module.parameters(recurse=False)}
+    whole = [each for each in held if _placements(each) is None]
+    if (share := sum(map(Tensor.numel, whole)) / max(sum(map(Tensor.numel, held)), 1)) < NOTABLE_SHARE:
+        return []
+    largest = held[max(whole, key=Tensor.numel)]
+    return [f"Tensor parallelism leaves {share:.0%} of the weights whole on each rank, such as those of {largest}."]
+
+
+def _parts_of(module: nn.Module, style: str) -> list[nn.Module]:
+    """Of a LoRA layer: the frozen one, and the factor that is on the side which is split."""
+    if not hasattr(module, "lora_A"):
+        return [module]
+    return [
+        module.get_submodule("base_layer"),
+        *module.get_submodule("lora_B" if "colwise" in style else "lora_A").children(),
+    ]
+
+
+def _placements(parameter: Tensor) -> object:
+    return getattr(parameter, "placements", None)
 
 
 def allow_mixed_weights(stack: ExitStack) -> None:
@@ -80,13 +117,23 @@ def shard(model: nn.Module, layers: Mapping[str, nn.Module], plan: Plan, mesh: D
         fully_shard(model, mesh=ranks, mp_policy=precision, reshard_after_forward=False)
 
 
-def _own_plan(model: Any, ranks: int) -> dict[str, str]:
-    if not (styles := dict(getattr(model, "tp_plan", None) or {})):
+def _own_plan(modules: Mapping[str, nn.Module], ranks: int) -> dict[str, str]:
+    """It also lists what only other models of the family have. PEFT's wrappers pass on attributes, and own none."""
+    owners = (
+        (name, each) for name, each in modules.items() if hasattr(type(each), "tp_plan") or "tp_plan" in vars(each)
+    )
+    name, model = next(owners, (ROOT, None))
+    prefix, styles = f"{name}." * (name != ROOT), {}
+    for glob, style in (getattr(model, "tp_plan", None) or {}).items():
+        with suppress(EstimateError):
+            modules_matching(modules, prefix + glob)
+            styles[prefix + glob] = style
+    if not styles:
         raise EstimateError(
             "Tensor parallelism needs to know what to split. Give a tensor_plan, such as "
             '{"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}.'
         )
     for name in ("num_attention_heads", "num_key_value_heads"):
-        if (heads := getattr(model.config, name, None) or ranks) % ranks:
+        if (heads := getattr(getattr(model, "config", None), name, None) or ranks) % ranks:
             raise EstimateError(f"tensor_parallel ({ranks}) should divide the model's {name} ({heads}).")
     return styles

@@ -94,7 +94,13 @@ def from_hugging_face(
         return model, OPTIMIZERS[optimizer](model.parameters())
 
     def train_step(model: Any, optimizer: torch.optim.Optimizer, micro_batch: int) -> None:
-        model(**task.make_batch(config, micro_batch, length)).loss.backward()
+        try:
+            model(**task.make_batch(config, micro_batch, length)).loss.backward()
+        except Exception as error:
+            # Not beforehand, as rotary positions have no limit.
+            if longest and length > longest:
+                raise EstimateError(f"The model takes at most {longest:,} tokens. Lower --sequence-length.") from error
+            raise
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -109,7 +115,7 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
-        fields = None if len(content) > MAX_BYTES else json.loads(content)
+        fields = None if len(content) > MAX_BYTES else json.loads(content, object_hook=_untagged)
     except OSError as error:
         raise EstimateError(f"{quoted(path)} cannot be read: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
@@ -118,6 +124,11 @@ def _read(path: Path) -> dict[str, Any]:
         problem = TOO_LARGE if len(content) > MAX_BYTES else "has no model_type, so it is not a model's config.json."
         raise EstimateError(f"{path} {problem}")
     return fields
+
+
+def _untagged(fields: dict[str, Any]) -> Any:
+    """Hugging Face saves an infinite value as `{"__float__": "Infinity"}`."""
+    return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields
 
 
 def _most_layers(fields: dict[str, Any]) -> int:

@@ -41,6 +41,7 @@ def _speech(config: Any, size: int, length: int) -> Batch:
 
 
 def _images(config: Any, size: int, length: int) -> Batch:
+    config = getattr(config, "vision_config", config)
     side = getattr(config, "image_size", 224)
     shape = size, config.num_channels, *((side, side) if isinstance(side, int) else side)
     return {"pixel_values": torch.empty(shape), "labels": torch.zeros(size, dtype=torch.long)}
