@@ -68,3 +68,7 @@ class Heartbeat(BaseModel):
     age_seconds: float = 0.0
     #: None if the process is on another host.
     is_process_alive: bool | None = None
+
+    @property
+    def has_crashed(self) -> bool:
+        return bool(self.error) and not self.error.startswith(KeyboardInterrupt.__name__)

@@ -388,7 +388,7 @@ def test_watch_draws_a_table_on_a_terminal(run_of):
 
     run, (ours, theirs) = run_of(spiking_at(15)), pty.openpty()
     command = [sys.executable, "-m", "monitor", "watch", str(run.path)]
-    assert subprocess.run(command, stdout=theirs, env={**os.environ, "TERM": "xterm", "COLUMNS": "150"}).returncode == 1
+    assert subprocess.run(command, stdout=theirs, env={**os.environ, "TERM": "xterm", "COLUMNS": "70"}).returncode == 1
     os.close(theirs)
     screen = re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]", "", os.read(ours, 1 << 16).decode())
     os.close(ours)

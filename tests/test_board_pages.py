@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import torch
 from playwright.sync_api import expect
 from torch import nn
 
@@ -157,6 +158,36 @@ def test_a_report_scrolls_to_the_layer_each_time_and_tells_an_unchecked_run_and_
     with watched(browser, (tmp_path / "off.html").as_uri()) as (_, tab, _):
         expect(tab.locator(".verdict h2")).to_have_text("Not checked")
         expect(tab.locator(".series").first).to_contain_text("(step 2)")
+
+
+def test_a_crash_is_told_and_legends_say_which_steps_and_curves_they_stand_for(browser, tmp_path):
+    model = nn.Sequential(*[nn.Linear(6, 6) for _ in range(20)])
+    optimizer = torch.optim.SGD([{"params": each.parameters(), "lr": (i + 1) / 1e3} for i, each in enumerate(model)])
+    config = {"output_dir": "run", "targets": ["3"], "write_every": 1, "alerts": False}
+    with pytest.raises(ValueError, match="shard"), TrainerMon(config).monitor(model, optimizer) as mon:
+        train(model, optimizer, 11)
+        mon.log(val_loss=0.25)
+        train(model, optimizer, 289)
+        raise ValueError("no such shard")
+    with tensorboard(tmp_path / "run") as url, watched(browser, address_of(url, view="overview")) as (_, tab, _):
+        expect(tab.locator(".verdict")).to_contain_text("Then rank 0 raised ValueError: no such shard")
+        expect(tab.locator(".series").nth(0)).to_contain_text("val_loss0.25 (step 10)")
+        expect(tab.locator(".series").nth(2)).to_contain_text("lr/190.02and 9 more")
+        open_view(tab, "Layers")
+        tab.locator(".heatmap canvas").click(position={"x": 5, "y": 5})
+        for kind in ("grad", "activation"):
+            tab.get_by_label("Kind").select_option(kind)
+            expect(tab.locator("aside h3").first).to_contain_text(f"{kind} rms")
+            expect(tab.locator("aside h2")).to_have_text("3")
+        expect(tab.locator("aside .series").first).to_contain_text("(steps 0 to 1)")
+
+
+def test_the_number_of_nans_is_shown_as_a_number(browser, url, logs, planted):
+    name, step = planted
+    [nans] = open_run(logs / "nan").stats("activation", name, steps=step)["nans"].to_pylist()
+    address = address_of(url, run="nan", view="layers", kind="activation", stat="nans", name=name, step=step)
+    with watched(browser, address) as (_, tab, _):
+        expect(tab.locator("aside .series b").first).to_have_text(f"{nans:,.0f}")
 
 
 def test_new_steps_appear_and_the_zoom_stays(browser, tmp_path):

@@ -7,12 +7,16 @@ import re
 import sys
 import textwrap
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
 from benchmarks import healthy
 from monitor import TrainerMon, open_run
+from monitor.board.query import Query
+from monitor.board.runs import FollowedRun
+from monitor.board.summary import summary
 from monitor.cli.main import main
 from monitor.demo.faults import change_output, with_one_nan
 from monitor.demo.recipe import Recipe
@@ -276,6 +280,8 @@ def test_a_rank_that_is_killed_in_a_long_checkpoint_is_lost_and_is_still_told_of
         with job(free_port, killed, "dist.barrier()") as ranks:
             ended = statuses(ranks)
     assert ended == [0, 0] and open_run("run").alerts() == []
+    (told,) = [note for note in summary(FollowedRun(Path("run")), Query(run="run"))["notes"] if "earlier job" in note]
+    assert told.startswith('The earlier job "rank0/attempt0" stopped at step 9, rank 1')
     ((folder, found),) = open_run("run").earlier_stops().items()
     assert (found.rule, found.ranks, found.step) == ("rank_lost", (1,), 9)
     assert open_run(folder).diagnose() == found and open_run(folder).earlier_stops() == {}

@@ -1,6 +1,7 @@
 """Joining ranks from their files: `merged=True`, the `merged` TensorBoard run, and `watch`."""
 
 import json
+import shutil
 import signal
 import sys
 import tempfile
@@ -26,10 +27,11 @@ from monitor.notes import Notes
 from monitor.shares import OWN, Share
 from tests import strategies
 from tests.generated import Rank
-from tests.harness import background, get_json, wait_for
+from tests.harness import background, get_json, mlp, sgd, train, wait_for
 from tests.oracle import assert_row
 from tests.ranks import on_ranks
 from tests.test_sharding import one_process
+from tests.test_standstills import CUT_OFF, beat
 
 
 @settings(max_examples=60)
@@ -219,6 +221,61 @@ def test_watch_says_what_it_finds_and_refuses_what_is_no_run(capsys, monkeypatch
     assert main(["watch", "alone"]) == 0
     assert "nothing to join" in capsys.readouterr().out
     assert not (tmp_path / "alone/merged").exists()
+
+
+def publish(rank, job, **ending):
+    heartbeat = beat(rank, 0, 0, 0, world_size=2, **ending).model_copy(update={"job": job, "step": 2})
+    Path(f"run/rank{rank}/heartbeat.json").write_text(heartbeat.model_dump_json())
+
+
+def test_watch_stays_through_restarts_and_tells_each_crash_of_a_job_that_finishes_no_step(capsys, monkeypatch):
+    def run(job, steps):
+        for number in range(2):
+            write(rank := Rank(number, 2, steps.start, job), steps)
+            rank.end()
+
+    def crash(job):
+        publish(0, job, error=CUT_OFF)
+        beat = json.loads(Path("run/rank0/heartbeat.json").read_text())
+        failed = beat | {"rank": 1, "error": "ValueError: bad shard", "is_communicating": False}
+        Path("run/rank1/heartbeat.json").write_text(json.dumps(failed))
+
+    def finish():
+        run(3, range(2, 4))
+        for rank in range(2):
+            publish(rank, 3, has_closed=True)
+
+    run(1, range(2))
+    crash(1)
+    # One happens between each two polls.
+    events = iter([lambda: [publish(rank, 2) for rank in range(2)], lambda: crash(2), finish])
+    stopping = SimpleNamespace(wait=lambda _: next(events)() and False, is_set=bool)
+    monkeypatch.setattr(watch, "threading", SimpleNamespace(Event=lambda: stopping))
+    assert main(["watch", "run", "--json"]) == 0
+    lines = list(map(json.loads, capsys.readouterr().out.splitlines()))
+    assert [each["alert"]["rule"] for each in lines if "alert" in each] == ["rank_lost"] * 2
+    assert (lines[-1]["step"], lines[-1]["has_ended"]) == (3, True)
+
+
+def test_watch_names_the_exception_that_ended_a_lone_process(said):
+    with (
+        pytest.raises(OSError, match="shard"),
+        TrainerMon(output_dir="run").monitor(model := mlp(), optimizer := sgd(model)),
+    ):
+        train(model, optimizer)
+        raise OSError("no such shard")
+    assert main(["watch", "run"]) == 0
+    assert "raised OSError: no such shard" in said()[0] and "--wait" in said()[1]
+
+
+def test_only_one_process_joins_a_run_that_was_deleted_and_made_again(merged):
+    with closing(MergedRun(Path("run"), Notes())) as other:
+        for job, first, second in ((1, merged, other), (2, other, merged)):
+            shutil.rmtree("run", ignore_errors=True)
+            for number in range(2):
+                write(Rank(number, 2, job=job), range(2), job)
+            assert (first.update().is_taken, second.update().is_taken) == (False, True)
+            assert curve("overview/loss") == [(0, job), (1, job + 1)]
 
 
 def train_until_told(rank):

@@ -30,7 +30,11 @@ export function goButton(app, alert, summary, look = "plain") {
 }
 
 export function verdictCard(app, summary, hasEvidence) {
-  const { verdict, laterFindings } = summary;
+  const { verdict, laterFindings, lastError } = summary;
+  if (!verdict && lastError) {
+    const before = summary.last < 0 ? "No step was finished." : `No alert in ${steps(summary.first, summary.last)}.`;
+    return h("section", { class: "card verdict error" }, h("h2", {}, "Stopped by an exception"), h("p", {}, `${before} ${lastError}`));
+  }
   if (!verdict) {
     const [title, text] =
       summary.last < 0

@@ -1,7 +1,7 @@
 // Curves over steps. Each is one row of a grid, drawn through both extremes of every column.
 
 import { colour, fill, h } from "./dom.js";
-import { figure, whole } from "./format.js";
+import { figure, steps, whole } from "./format.js";
 import uPlot from "./vendor/uplot.js";
 
 const SERIES_COLOURS = 6;
@@ -23,8 +23,7 @@ export class Chart {
   }
 
   /** Each curve has a `label`, a `grid` and a `row` of it, and is dashed if it `isOther` run's. */
-  show(allCurves, { first, last, alerts, step }) {
-    const curves = allCurves.slice(0, MAX_CURVES);
+  show(curves, { first, last, alerts, step }) {
     const points = curves.map(pointsOf);
     const scale = scaleFor(points.flatMap(([, values]) => values));
     const broken = curves.flatMap(({ grid, row }) => grid.first.filter((_, column) => grid.bad[row * grid.columns + column]));
@@ -99,17 +98,19 @@ export class Chart {
     const { curves, joined, step, first, last, broken } = this.#data;
     const at = joined[0][this.#plot?.cursor.idx] ?? (step >= first && step <= last ? step : last);
     const values = curves.map(({ grid, row }) => {
-      const column = grid.columnOf(at);
-      const cell = row * grid.columns + column;
-      const value = grid.bad[cell] ? "NaN or Inf" : [...new Set([grid.low[cell], grid.high[cell]].map((each) => figure(each)))].join(" to ");
-      const own = Math.min(Math.max(at, grid.first[column]), grid.last[column]);
-      return grid.hasCell(cell) && own !== at ? `${value} (step ${whole(own)})` : value;
+      let column = grid.columnOf(at);
+      while (column > 0 && !grid.hasCell(row * grid.columns + column)) column--;
+      const [cell, when] = [row * grid.columns + column, [grid.first[column], grid.last[column]]];
+      const value = grid.textOf(cell) ?? "NaN or Inf";
+      return grid.hasCell(cell) && when.some((each) => each !== at) ? `${value} (${steps(...when)})` : value;
     });
-    fill(this.legend, [this.#look, values, at, broken.length > 0], () => [
+    const omitted = curves.reduce((sum, curve) => sum + (curve.omitted ?? 0), 0);
+    fill(this.legend, [this.#look, values, at, broken.length > 0, omitted], () => [
       curves.map((curve, i) => {
         const swatch = h("i", { style: `border-top: 2px ${curve.isOther ? "dashed" : "solid"} ${strokeOf(i)}` });
         return h("span", {}, swatch, curve.label, h("b", {}, values[i]));
       }),
+      omitted > 0 && h("span", {}, `and ${whole(omitted)} more`),
       broken.length > 0 && h("span", {}, h("i", { class: "broken" }), "not finite"),
       curves.length > 0 && h("span", { class: "at" }, `step ${whole(at)}`),
     ]);
@@ -121,14 +122,18 @@ export function curvesOf(grids, runs, isWanted, labelOf) {
   return grids.flatMap((whole, index) => {
     const grid = whole.part(isWanted);
     const prefix = grids.length > 1 ? `${runs[index]}: ` : "";
-    return grid.names.slice(0, MAX_CURVES / grids.length).map((name, row) => ({ grid, row, label: prefix + labelOf(name), isOther: index > 0 }));
+    const [all, shown] = [grid.names.length, Math.min(grid.names.length, MAX_CURVES / grids.length)];
+    return Array.from({ length: shown }, (_, i) => {
+      const row = i && Math.round((i * (all - 1)) / (shown - 1));
+      return { grid, row, label: prefix + labelOf(grid.names[row]), isOther: index > 0, omitted: i ? 0 : all - shown };
+    });
   });
 }
 
 const strokeOf = (index) => colour(`series${index % SERIES_COLOURS}`);
 
 function pointsOf({ grid, row }) {
-  const [steps, values] = [[], []];
+  const [positions, values] = [[], []];
   for (let column = 0; column < grid.columns; column++) {
     const cell = row * grid.columns + column;
     if (!grid.hasCell(cell)) continue;
@@ -137,11 +142,11 @@ function pointsOf({ grid, row }) {
     const before = values.at(-1) ?? grid.high[cell + 1];
     if ((Math.abs(pair[1] - before) < Math.abs(pair[0] - before)) === values.length > 0) pair.reverse();
     [...new Set([grid.first[column], grid.last[column]])].forEach((step, i) => {
-      steps.push(step);
+      positions.push(step);
       values.push(Number.isNaN(pair[i]) ? null : pair[i]);
     });
   }
-  return [steps, values];
+  return [positions, values];
 }
 
 /** uPlot finds no ticks for very large or small numbers, so it is given numbers near 1. */

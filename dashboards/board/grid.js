@@ -1,5 +1,9 @@
 // Names by columns of steps. A cell has the lowest and highest value of its steps, and says if one was not finite.
 
+import { figure } from "./format.js";
+
+const COUNTS = ["count", "nans", "infs"];
+
 export function bytesOf(base64) {
   const text = atob(base64);
   const bytes = new Uint8Array(text.length);
@@ -23,6 +27,12 @@ export class Grid {
 
   hasCell(cell) {
     return this.bad[cell] === 1 || !Number.isNaN(this.high[cell]);
+  }
+
+  /** Null if its values were not finite, unless the statistic counts those. */
+  textOf(cell) {
+    if (this.bad[cell] && !COUNTS.includes(this.stat)) return null;
+    return [...new Set([this.low[cell], this.high[cell]].map((each) => figure(each)))].join(" to ");
   }
 
   /** The column that holds `step`, or else the last one before it, or else the first. */

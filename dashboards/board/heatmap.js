@@ -193,8 +193,8 @@ export class Heatmap {
     const [cell, when] = [this.#cellOf(rows[row], column), steps(grid.first[column], grid.last[column])];
     if (cell < 0) return `${rows[row].id}, ${when}: no value`;
     const where = `${names[Math.floor(cell / grid.columns)]}, ${when}`;
-    if (grid.bad[cell]) return `${where}: has NaN or Inf`;
-    const values = [...new Set([grid.low[cell], grid.high[cell]].map((value) => figure(value)))].join(" to ");
+    const values = grid.textOf(cell);
+    if (grid.bad[cell]) return `${where}: ${values ?? "has NaN or Inf"}`;
     return `${where}: ${values}${Math.abs(shading.ratios[cell]) < 99 ? ` (×${figure(Math.exp(shading.ratios[cell]), 3)} of usual)` : ""}`;
   }
 

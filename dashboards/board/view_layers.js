@@ -15,10 +15,11 @@ export class LayersView {
   #charts = new Map();
   #loaded = { signature: "" };
   #revealed = null;
+  #shown = {};
 
   constructor(app) {
     this.app = app;
-    this.kind = choice("Kind", (kind) => app.select({ kind }));
+    this.kind = choice("Kind", (kind) => app.select({ kind, name: this.#nameUnder(kind) }));
     this.stat = choice("Statistic", (stat) => app.select({ stat }));
     this.scale = choice("Scale", (scale) => app.select({ scale }));
     this.rank = choice("Rank", (rank) => app.select({ rank: rank && Number(rank) }));
@@ -48,6 +49,7 @@ export class LayersView {
     const kind = [state.kind, "activation", "grad", ...kinds].find((each) => kinds.includes(each));
     const stats = summary.kinds[kind] ?? ["rms"];
     const stat = [state.stat, "rms", ...stats].find((each) => stats.includes(each));
+    this.#shown = { kind, name: state.name, summary };
     this.kind.show(kinds.map((each) => [each, each]), kind);
     this.stat.show(stats.map((each) => [each, each]), stat);
     this.scale.show(SCALES, state.scale === "relative" ? state.scale : "");
@@ -58,13 +60,21 @@ export class LayersView {
     await Promise.all([this.#showMap(context, kind, stat), this.side.hidden || this.#showCurves(context, kind, stat)]);
   }
 
+  /** The open module stays open, though some kinds have rows for modules and others for parameters. */
+  #nameUnder(newKind) {
+    const { kind, name, summary } = this.#shown;
+    const [was, is] = [kind, newKind].map((each) => summary.parameterKinds.includes(each));
+    if (!name || was === is) return name;
+    return moduleOf(kind, name, summary) + (is ? ".weight" : "");
+  }
+
   /** Folding, searching and picking need no new data. */
   async #load({ state, summary, runs, rank, first, last, ask }, kind, stat) {
     const signature = JSON.stringify([runs[0], summary.last, summary.bytes, rank, first, last, kind, stat]);
     if (signature !== this.#loaded.signature) {
       // So many that each has two pixels, also with the curves open.
       const columns = Math.min(1000, Math.max(100, Math.floor((this.element.clientWidth - 680) / 2)));
-      const grid = await ask("layers", { kind: kind ?? "", stat, rank, columns });
+      const grid = Object.assign(await ask("layers", { kind: kind ?? "", stat, rank, columns }), { stat });
       this.#loaded = { signature, grid, kind, names: grid.names.map(nameOf), shadings: {} };
     }
     const { grid, shadings } = this.#loaded;
@@ -100,7 +110,7 @@ export class LayersView {
 
   async #showCurves({ state, summary, runs, rank, askBoth, curves }, kind, stat) {
     const module = moduleOf(kind, state.name, summary);
-    const grids = await askBoth("layers", { module, stat, rank, columns: 200 });
+    const grids = (await askBoth("layers", { module, stat, rank, columns: 200 })).map((grid) => Object.assign(grid, { stat }));
     const isShown = (each) => Object.hasOwn(summary.kinds, each) && summary.kinds[each].includes(stat);
     const kinds = [...new Set([kind, ...grids[0].names.map(kindOf).filter(isShown)])];
     this.title.textContent = module;

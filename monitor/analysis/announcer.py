@@ -6,13 +6,12 @@ import json
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-import filelock
-
 from monitor.alerts import Alert
+from monitor.analysis.charge import Charge
 from monitor.delivery import Courier, post
 from monitor.notes import Notes
 from monitor.store import layout
@@ -30,7 +29,7 @@ class Announcer:
     def __init__(self, run: Path, notes: Notes, show: Callable[[Alert], None], webhook: str | None) -> None:
         self._run, self._notes, self._show, self._webhook = run, notes, show, webhook
         self._ledger = run / layout.MERGED_FOLDER / LEDGER_FILE
-        self._stack = ExitStack()
+        self._charge = Charge(self._ledger.with_name(LOCK_FILE))
         self._courier = Courier("webhook", notes)
         self._is_in_charge = False
         self._writing = threading.Lock()
@@ -41,7 +40,7 @@ class Announcer:
 
     def announce(self, alerts: Sequence[Alert], job_of: Callable[[Alert], int]) -> None:
         """While another process is in charge of the run, this one only shows them."""
-        if alerts and not self._is_in_charge:
+        if alerts and not self._charge.is_held:
             self._take_charge()
         for alert in alerts:
             shown, posted = (mark_of(place, alert, job_of(alert)) for place in ("console", "webhook"))
@@ -56,7 +55,7 @@ class Announcer:
 
     def close(self) -> None:
         self._courier.close(CLOSING_SECONDS)
-        self._stack.close()
+        self._charge.close()
 
     def _post(self, url: str, alert: Alert, mark: str) -> None:
         if post(url, alert, str(self._run), self._notes):
@@ -64,12 +63,9 @@ class Announcer:
         self._posts[mark] = time.monotonic() + REPOST_SECONDS, self._posts[mark][1]
 
     def _take_charge(self) -> None:
-        with suppress(filelock.Timeout):
-            self._ledger.parent.mkdir(exist_ok=True)
-            lock = filelock.FileLock(self._ledger.with_name(LOCK_FILE), thread_local=False)
-            self._stack.enter_context(lock.acquire(0))
+        self._is_in_charge = self._charge.take()
+        if self._is_in_charge:
             self._ledger.touch()
-            self._is_in_charge = True
             self._read_ledger()
 
     def _read_ledger(self) -> None:

@@ -11,11 +11,11 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-import filelock
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event
 
 from monitor.alerts import Alert
+from monitor.analysis.charge import Charge
 from monitor.notes import Notes
 from monitor.records import Frame, KeyTable
 from monitor.retention import Retention
@@ -76,6 +76,7 @@ class MergedRun:
         self._surveyor = Surveyor(run)
         self._retention = Retention(self._folder, notes)
         self._stack = ExitStack()
+        self._charge = Charge(self._folder / LOCK_FILE)
         self._progress: Progress | None = None
         self._file: EventFile | None = None
         self._key_table = KeyTable()
@@ -129,6 +130,8 @@ class MergedRun:
             self._file.flush()
 
     def close(self) -> None:
+        self._progress = self._file = self._joined_state = None
+        self._charge.close()
         self._stack.close()
 
     def _were_killed(self, attempts: Iterable[StoredAttempt]) -> bool:
@@ -137,11 +140,9 @@ class MergedRun:
         return all(each.rank in dead for each in attempts if each.ended_at is None)
 
     def _open(self, attempts: list[StoredAttempt], newest: StoredAttempt) -> bool:
-        if self._progress is None:
-            self._folder.mkdir(exist_ok=True)
-            try:
-                self._stack.enter_context(filelock.FileLock(self._folder / LOCK_FILE, thread_local=False).acquire(0))
-            except filelock.Timeout:
+        if self._progress is None or not self._charge.is_held:
+            self.close()
+            if not self._charge.take():
                 return False
             self._stack.enter_context(FAST_CHECKSUM.joined(self))
             self._progress = Progress()
@@ -187,8 +188,7 @@ class MergedRun:
                 self._flush()
         except OSError:
             # What was not written is joined again, from the saved progress.
-            self._progress = self._file = None
-            self._stack.close()
+            self.close()
             raise
         for topic, message in gaps.messages().items():
             self._notes.say(message, topic)

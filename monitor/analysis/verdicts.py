@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Sequence
+from pathlib import Path
 
 from monitor.alerts import Alert
-from monitor.notes import printable
+from monitor.heartbeat import Heartbeat
+from monitor.notes import printable, quoted
 from monitor.rules import Diagnosis
 
 MAX_LISTED = 10
@@ -14,6 +16,16 @@ MAX_LISTED = 10
 
 def headline(alert: Alert) -> str:
     return printable(f"{alert.severity}: {alert.rule} at {alert}")
+
+
+def last_error(beats: Sequence[Heartbeat]) -> str:
+    """An exception that has left no other rank waiting is no alert, and still the reason why the run ends here."""
+    failed = next((beat for beat in beats if beat.error), None)
+    return f"Then rank {failed.rank} raised {failed.error} at {failed.site}." if failed else ""
+
+
+def earlier_stop(folder: Path, alert: Alert) -> str:
+    return f"The earlier job {quoted(folder)} stopped at {alert}"
 
 
 def in_words(diagnosis: Diagnosis, width: int, lists_all: bool = False) -> str:

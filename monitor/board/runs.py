@@ -10,6 +10,7 @@ from pathlib import Path
 
 from monitor.analysis.findings import Findings
 from monitor.analysis.run import open_run
+from monitor.analysis.verdicts import earlier_stop
 from monitor.board.query import Query
 from monitor.notes import Notes, encodable
 from monitor.store import RunError, layout
@@ -34,10 +35,13 @@ class FollowedRun:
         self._attempts: list[StoredAttempt] = []
         self._steps = range(0)
         self._surveyed_at = -SURVEY_SECONDS
+        self._all_attempts: list[StoredAttempt] = []
+        self._stops: tuple[set[int], list[str]] = set(), []
 
     def survey(self) -> list[StoredAttempt]:
         open_run(self.path)  # which refuses a damaged manifest and a newer format
-        attempts = [each for each in self._surveyor.survey() if each.stands]
+        self._all_attempts = self._surveyor.survey()
+        attempts = [each for each in self._all_attempts if each.stands]
         first = min((each.first_step for each in attempts), default=0)
         # Rows can be a step ahead of the scalars: those of the step in which a job crashed.
         last = max((each.last_step() for each in attempts), default=-1)
@@ -51,6 +55,14 @@ class FollowedRun:
         if rank is not None and not chosen:
             raise RunError(f"Rank {rank} has recorded nothing in this run.")
         return chosen
+
+    def earlier_stops(self) -> list[str]:
+        """Read again only once another job has begun, as it takes a file of every rank."""
+        jobs = {each.job for each in self._all_attempts} | {beat.job for beat in self.findings.beats}
+        if jobs != self._stops[0]:
+            stops = self.findings.earlier_stops(self._all_attempts)
+            self._stops = jobs, [earlier_stop(Path(each.folder).relative_to(self.path), alert) for each, alert in stops]
+        return self._stops[1]
 
     def steps(self, query: Query | None = None) -> range:
         """The run's, within those asked for. Call `attempts` first."""

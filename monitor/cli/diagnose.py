@@ -8,10 +8,10 @@ import shutil
 import sys
 
 from monitor.analysis.run import Run, open_run
-from monitor.analysis.verdicts import in_words
+from monitor.analysis.verdicts import earlier_stop, in_words, last_error
 from monitor.cli.arguments import add_json, add_run
 from monitor.config import load_config
-from monitor.notes import printable, quoted
+from monitor.notes import printable
 from monitor.rules import diagnose
 from monitor.store.gaps import gaps_in_words, missing_in_words
 from monitor.store.heartbeats import read_heartbeats
@@ -40,9 +40,9 @@ def execute(arguments: argparse.Namespace) -> int:
     else:
         print(in_words(diagnosis, min(shutil.get_terminal_size().columns, 120), arguments.all))
         if verdict is None:
-            print(_what_was_checked(run), *_last_error(run))
+            print(printable(f"{_what_was_checked(run)} {last_error(read_heartbeats(run.path, run.last_job))}".strip()))
     is_unchecked = not (alerts or arguments.config or run.has_rules())
-    stops = [f"The earlier job {quoted(folder)} stopped at {alert}" for folder, alert in run.earlier_stops().items()]
+    stops = [earlier_stop(*each) for each in run.earlier_stops().items()]
     for line in [
         *[_RULES_OFF] * is_unchecked,
         *stops,
@@ -58,9 +58,3 @@ def _what_was_checked(run: Run) -> str:
     if last < 0 or (last == 0 and not len(run.scalars("overview/skipped"))):
         return "The run has no finished step yet."
     return f"The run has {ranks:,} rank{'s' * (ranks != 1)}, and has got to step {last:,}."
-
-
-def _last_error(run: Run) -> list[str]:
-    """An exception that has left no other rank waiting is no alert, and still the reason why the run ends here."""
-    failed = [beat for beat in read_heartbeats(run.path, run.last_job) if beat.error]
-    return [printable(f"Then rank {beat.rank} raised {beat.error} at {beat.site}.") for beat in failed[:1]]

@@ -20,15 +20,16 @@ from monitor.alerts import Alert
 from monitor.analysis.announcer import Announcer
 from monitor.analysis.findings import Findings
 from monitor.analysis.following import POLL_SECONDS, update_or_say
-from monitor.analysis.merged_run import MergedRun, Status
+from monitor.analysis.merged_run import PATIENCE_SECONDS, MergedRun, Status
 from monitor.analysis.run import Run, open_run
-from monitor.analysis.verdicts import headline
+from monitor.analysis.verdicts import headline, last_error
 from monitor.cli.arguments import BadInput, add_json, add_run
 from monitor.cli.live_table import COLOURS, TAGS, chosen_rows, live_table
 from monitor.config import load_config
 from monitor.config.alerts import check_webhook
 from monitor.notes import Notes, printable, quoted
 from monitor.paths import expanded
+from monitor.rules import RULES
 from monitor.store import RunError, layout, queries
 from monitor.store.filters import NumberFilter
 from monitor.store.labels import Labels
@@ -88,7 +89,7 @@ class _Watcher:
     def __init__(self, run: Run, arguments: argparse.Namespace, webhook: str | None, stack: ExitStack) -> None:
         self.alerts: list[Alert] = []
         self._run, self._is_json, self._notes = run, arguments.json, Notes()
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = Console(markup=False, highlight=False, emoji=False)
         self._merged = stack.enter_context(closing(MergedRun(run.path, self._notes)))
         options = load_config(arguments.config).alerts if arguments.config else None
         self._findings = Findings(run.path, self._notes, options)
@@ -105,6 +106,8 @@ class _Watcher:
         except OSError as error:
             folder = self._run.path / layout.MERGED_FOLDER
             raise BadInput(f"cannot write to {quoted(folder)}: {error.strerror}.") from None
+        if has_ended and not (arguments.once or arguments.wait):
+            self._notes.say("the job had already ended. To stay for one that resumes it, pass --wait.")
         while not (arguments.once or (has_ended and not arguments.wait) or stopping.wait(POLL_SECONDS)):
             has_ended = bool(update_or_say(self._update, self._run.path, self._notes))
 
@@ -113,21 +116,30 @@ class _Watcher:
         attempts = self._merged.attempts
         self.alerts = self._findings.alerts(attempts, None if status.has_ended else self._merged.ready)
         self._findings.tell_ranks(self._merged.running)
-        starts = sorted(
-            {(each.job, each.first_step) for each in attempts}
-            | {(b.job, 0) for b in self._findings.beats if not attempts}
-        )
-        self._announcer.announce(
-            self.alerts, lambda alert: max((job for job, first in starts if first <= alert.step), default=0)
-        )
+        self._announcer.announce(self.alerts, self._job_of)
+        beats = self._findings.beats
+        crashed = [beat for beat in beats if beat.has_crashed]
+        if status.has_ended and crashed and all(alert.severity == "note" for alert in self.alerts):
+            self._notes.say(f"no rule has found a fault. {last_error(crashed)}", topic=crashed[0].job)
         if self._live is not None:
-            beats = self._findings.beats
             table = live_table(_described(status, self._run), beats, self._last_scalars(), self.alerts)
             self._live.update(table, refresh=True)
         elif status != self._shown:
             self._shown = status
             print(json.dumps(asdict(status)) if self._is_json else _described(status, self._run), flush=True)
-        return status.has_ended
+        return status.has_ended and not self._may_restart()
+
+    def _job_of(self, alert: Alert) -> int:
+        """A job that finishes no step leaves only heartbeats."""
+        if alert.rule in RULES and RULES[alert.rule].has("check_heartbeats"):
+            return max((beat.job for beat in self._findings.beats), default=0)
+        return max((each.job for each in self._merged.attempts if each.first_step <= alert.step), default=0)
+
+    def _may_restart(self) -> bool:
+        """A launcher may start the ranks again after one has failed, and their first step takes a while."""
+        last_job = max(each.job for each in self._merged.attempts)
+        recent = [beat for beat in self._findings.beats if beat.age_seconds < PATIENCE_SECONDS]
+        return any((beat.has_crashed and beat.world_size > 1) or beat.job > last_job > 0 for beat in recent)
 
     def _last_scalars(self) -> dict[tuple[int, str], float]:
         ranks = {beat.rank for beat in chosen_rows(self._findings.beats, self.alerts)}
@@ -144,7 +156,8 @@ class _Watcher:
         if self._is_json:
             print(json.dumps({"alert": alert.as_json()}), flush=True)
         else:
-            self._console.print(f"{headline(alert)}\n  Try: {printable(alert.advice)}", style=COLOURS[alert.severity])
+            text = f"{headline(alert)}\n  Try: {printable(alert.advice)}"
+            self._console.print(text, style=COLOURS[alert.severity], soft_wrap=True)
 
 
 def _described(status: Status, run: Run) -> str:
