@@ -359,3 +359,61 @@ def test_another_way_of_measuring_is_no_difference_and_hides_none(compare, monke
     with TrainerMon(output_dir="b").monitor(model, optimizer):
         train(model, optimizer)
     assert compare("a", "b")["tolerance"] == 0, "a hidden attempt's config does not count"
+
+
+def run_function(forward, micro_batches=1, trace=None):
+    torch.manual_seed(0)
+    masked = Function(lambda _, x, mask: x * (mask if mask.dtype == torch.bool else mask == 0))
+    model = Function(forward, a=nn.Linear(6, 6), b=nn.Linear(6, 6), masked=masked, fixed=nn.Identity())
+    with TrainerMon(
+        output_dir=(folder := f"run{next(NUMBERS)}"), trace={"steps": 0} | (trace or {}), strict=True
+    ).monitor(model, optimizer := sgd(model)):
+        for step in range(2):
+            optimizer.zero_grad()
+            for part in data(step, 4, 6).chunk(micro_batches):
+                (model(part).square().mean() / micro_batches).backward()
+            optimizer.step()
+    return folder
+
+
+def a_then_b(self, x):
+    first = self.a(x).tanh()
+    second = self.b(x).tanh()
+    return first * second + x
+
+
+def b_then_a(self, x):
+    second = self.b(x).tanh()
+    first = self.a(x).tanh()
+    return x + second * first
+
+
+@pytest.mark.parametrize("options", [(), ("--tolerance",)])
+def test_swapped_lines_and_operands_and_another_form_of_mask_are_no_difference(compare, options):
+    assert compare(run_function(a_then_b), run_function(b_then_a), *options)["first_difference"] is None
+    kept = torch.arange(6) > 1
+    masks = [
+        run_function(lambda self, x, mask=mask: self.masked(self.a(x), mask), trace={"level": "modules"})
+        for mask in (kept, kept.log())
+    ]
+    assert compare(*masks, *options)["first_difference"] is None
+
+
+def test_swapped_operands_that_do_not_commute_are_a_difference(compare):
+    runs = run_function(lambda self, x: self.a(x) - x), run_function(lambda self, x: x - self.a(x))
+    assert place(compare(*runs), "op") == (0, "forward", "(root)", "Tensor.sub")
+
+
+def test_other_micro_batches_are_no_difference_and_hide_none(compare):
+    def forward(self, x, gain=1):
+        return gain * self.a(x) + self.fixed(torch.ones(6))
+
+    whole, halves = run_function(forward), run_function(forward, 2)
+    result = compare(whole, halves)
+    assert result["first_difference"] is None and "1 and 2 micro-batches" in result["tolerance_reason"]
+    assert place(compare(whole, run_function(lambda self, x: forward(self, x, 1.01), 2))) == (0, "forward", "(root)")
+
+
+def test_a_trace_of_later_modules_does_not_hide_where_the_rows_differ(compare):
+    runs = [run_gpt(change, "ops", targets=["head"]) for change in (None, other_gelu)]
+    assert place(compare(*runs)) == (0, "forward", "blocks.1.act")

@@ -516,6 +516,22 @@ def test_diagnose_goes_from_the_module_to_the_operation_and_its_line(record, cap
     assert main(["diagnose", str(run.path)]) == 1 and f"# {marker}" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("level", ["ops", "aten"])
+@pytest.mark.parametrize("marker", ["the overflow", "the later log", "the loss"])
+def test_a_nan_that_the_model_removes_again_is_not_blamed(record, marker, level):
+    def forward(self, x):
+        padded = self.fc(x).masked_fill(torch.arange(5)[:, None] == 0, -math.inf)
+        weights = torch.nan_to_num(padded.softmax(-1))
+        grown = torch.exp(weights * (1000 if marker == "the overflow" else 1))  # the overflow
+        return torch.log(grown - 2 * (marker == "the later log"))  # the later log
+
+    def loss_of(model, step):
+        return torch.arccos(model(data(step)) / 2 + 9 * (marker == "the loss")).mean()  # the loss
+
+    run = traced_run(record, nn.Sequential(Function(forward, fc=mlp())), 1, loss_of, level=level)
+    assert f", at {site_of(marker)}" in run.diagnose().message
+
+
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 @pytest.mark.parametrize("source", ["batch", "weight"])
 def test_no_later_operation_is_blamed_for_what_came_from_outside(record, source, value):

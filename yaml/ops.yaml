@@ -17,6 +17,7 @@ computations:
   transcendental: [
     acos, acosh, asin, asinh, atan, atan2, atanh, cos, cosh, digamma, erf, erfc, erfinv, exp, exp2, expit, expm1, gammaln,
     lgamma, log, log10, log1p, log2, logaddexp, logit, ndtr, sin, sinc, sinh, tan, xlogy, xlog1py,
+    arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh,
     angle, complex, polar, fft, ifft, rfft, irfft, fft2, ifft2, rfft2, irfft2, fftn, ifftn, rfftn, irfftn, stft, istft,
   ]
   logic: [
@@ -24,7 +25,7 @@ computations:
     bitwise_and, bitwise_not, bitwise_or, bitwise_xor, __and__, __or__, __xor__, __invert__, __eq__,
   ]
   reductions: [
-    amax, amin, aminmax, argmax, argmin, argsort, bincount, count_nonzero, cummax, cummin, cumprod, cumsum, diff, histc,
+    amax, amin, aminmax, argmax, argmin, argsort, bincount, count_nonzero, cummax, cummin, cumprod, cumsum, diff,
     kthvalue, logcumsumexp, logsumexp, max, mean, median, min, nanmean, nansum, norm, matrix_norm, vector_norm, prod, quantile,
     sort, std, std_mean, sum, topk, trace, var, var_mean, cov, corrcoef, _foreach_norm,
   ]
@@ -80,8 +81,8 @@ overwriters: [
 ]
 # They jump by design, so `trace.stability` passes over them.
 stepwise: [
-  ceil, floor, floor_divide, fmod, frac, heaviside, remainder, round, sgn, sign, trunc, __floordiv__, __rfloordiv__, __mod__,
-  __rmod__,
+  ceil, floor, floor_divide, fmod, frac, heaviside, histc, remainder, round, sgn, sign, trunc, __floordiv__, __rfloordiv__,
+  __mod__, __rmod__,
 ]
 
 # Under a dispatch mode torch computes these, or their backward, by other formulas. At `level: aten` each is one record.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from difflib import SequenceMatcher
 
@@ -30,6 +30,10 @@ _TOKENS: tuple[Token, ...] = (
 )
 
 
+def commutes(call: Call) -> bool:
+    return call.op.rpartition(".")[2].strip("_") in ("add", "mul", "maximum", "minimum")
+
+
 def by_place(trace: Trace, has_operations: bool) -> dict[tuple[str, str], list[Call]]:
     """By phase and module, so that one module's extra calls cannot shift another's. Recomputation is left out."""
     groups = defaultdict(list)
@@ -43,9 +47,12 @@ def by_place(trace: Trace, has_operations: bool) -> dict[tuple[str, str], list[C
 def aligned(a: Sequence[Call], b: Sequence[Call], tokens: Sequence[Token] = _TOKENS) -> Iterator[tuple[int, int]]:
     """The positions of each pair."""
     if list(map(_name, a)) == list(map(_name, b)):
-        yield from zip(range(len(a)), range(len(b)), strict=True)
+        # Two lines that make the same operations may have changed places.
+        line = _TOKENS[-1]
+        ours, theirs = Counter(map(line, a)), Counter(map(line, b))
+        yield from _by_count(a, b, lambda call: line(call) if ours[line(call)] == theirs[line(call)] else _name(call))
     elif len(a) * len(b) > MAX_PAIRS:
-        yield from _by_count(a, b)
+        yield from _by_count(a, b, _TOKENS[-1])
     elif a and b and tokens:
         matcher = SequenceMatcher(None, list(map(tokens[0], a)), list(map(tokens[0], b)), autojunk=False)
         for tag, start_a, end_a, start_b, end_b in matcher.get_opcodes():
@@ -53,8 +60,8 @@ def aligned(a: Sequence[Call], b: Sequence[Call], tokens: Sequence[Token] = _TOK
             yield from ((start_a + i, start_b + j) for i, j in rest)
 
 
-def _by_count(a: Sequence[Call], b: Sequence[Call]) -> Iterator[tuple[int, int]]:
+def _by_count(a: Sequence[Call], b: Sequence[Call], token: Token) -> Iterator[tuple[int, int]]:
     waiting: dict[Hashable, deque[int]] = defaultdict(deque)
     for position, call in enumerate(b):
-        waiting[_name(call), call.source].append(position)
-    return ((i, left.popleft()) for i, call in enumerate(a) if (left := waiting[_name(call), call.source]))
+        waiting[token(call)].append(position)
+    return ((i, left.popleft()) for i, call in enumerate(a) if (left := waiting[token(call)]))

@@ -16,6 +16,8 @@ from monitor.traces.calls import Call, Seen, Trace
 #: One call, or one tensor, on each rank that has it.
 Calls = Sequence[Call]
 Pieces = Sequence[Seen]
+#: Of a tensor within its call: whether it is an output, its name, and which of that name.
+Key = tuple[bool, str, int]
 
 
 @dataclass
@@ -51,6 +53,8 @@ class Alignment:
 
     def _pairs_of(self, a: Calls, b: Calls) -> Iterator[Pair]:
         ours, theirs = ([_by_name(call) for call in side] for side in (a, b))
+        if not self._is_joined and (keys := _swapped_operands(a[0], ours[0], theirs[0])):
+            theirs[0].update(zip(keys, [theirs[0][key] for key in keys[::-1]], strict=True))
         for key in (key for key in ours[0] if key in theirs[0]):
             pieces = [[each[key] for each in side if key in each] for side in (ours, theirs)]
             is_read = all(each.count is not None for side in pieces for each in side)
@@ -72,7 +76,17 @@ def _joined(traces: Sequence[Trace], has_operations: bool) -> dict[tuple[str, st
     return {place: list(calls) for place, calls in groups.items()}
 
 
-def _by_name(call: Call) -> dict[tuple[bool, str, int], Seen]:
+def _swapped_operands(call: Call, ours: dict[Key, Seen], theirs: dict[Key, Seen]) -> list[Key]:
+    """Those of `x + y`, or their gradients, if the other run has `y + x`."""
+    is_backward = call.forward is not None
+    keys = [key for key in ours if key[0] == is_backward and key in theirs and ours[key].count and theirs[key].count]
+    if len(keys) != 2 or not aligning.commutes(call):
+        return []
+    a, b = (np.array([_figures([side[key]]) for key in keys]) for side in (ours, theirs))
+    return keys if tolerance.gaps(a, b[::-1]).max() < tolerance.gaps(a, b).max() / 10 else []
+
+
+def _by_name(call: Call) -> dict[Key, Seen]:
     counts: Counter[tuple[bool, str]] = Counter()
     named = {}
     for each in call.inputs + call.outputs:

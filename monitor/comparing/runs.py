@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from monitor import setups
@@ -20,6 +21,7 @@ from monitor.traces.calls import Trace
 
 #: The steps of all ranks that are read at a time.
 WINDOW = 500
+_SHAPES = "fingerprints.batch_shapes"
 _PHASES = "forward", "backward", "optimizer"
 
 
@@ -35,6 +37,12 @@ def compare(a: Run, b: Run, asked: float | str | None = None) -> Comparison:
     attempts = [each for run in runs for each in Surveyor(run.path, run.last_job).survey() if each.stands]
     configs = [attempt.config for attempt in attempts]
     chosen = tolerance.choose(ours, theirs, is_cut_alike, asked)
+    passes = [_passes_in_first_step(run) for run in runs]
+    is_split_alike = passes[0] == passes[1] or ours.get(_SHAPES) == theirs.get(_SHAPES) or asked == 0
+    if asked is None and not (is_split_alike or chosen.relative):
+        reason = f"a step has {passes[0]} and {passes[1]} micro-batches"
+        chosen = replace(tolerance.choose(ours, theirs, is_cut_alike, "dtype"), reason=reason)
+    is_cut_alike &= is_split_alike
     if (
         asked is None
         and not chosen.relative
@@ -42,17 +50,21 @@ def compare(a: Run, b: Run, asked: float | str | None = None) -> Comparison:
     ):
         chosen = tolerance.OF_TWO_KERNELS
     result = Comparison(chosen, setups.diff(ours, theirs))
-    result.port, result.can_trace = port, MINDSPORE not in ours | theirs
+    result.port, result.can_trace = port, is_split_alike and MINDSPORE not in ours | theirs
     is_sampled_alike = all(each.update_sample == configs[0].update_sample for each in configs)
     found = _first_in_rows(runs, RowComparison(runs, is_cut_alike, is_sampled_alike, result)) if all(sizes) else None
     traces_a, traces_b = map(_traces_by_step, runs)
     for step in sorted(traces_a.keys() & traces_b.keys()):
+        if not is_split_alike:
+            result.notes.append("The traces are not compared, as the runs cut a step into other micro-batches.")
+            break
         if found is not None and found.step < step:
             break
         result.traced_steps.append(step)
         if differences := list(_in_traces(traces_a[step], traces_b[step], step, is_cut_alike, result)):
             # A rank that was handed a difference is not where it began.
-            found = min(differences, key=lambda each: (_PHASES.index(each.phase), bool(each.inputs_differ)))
+            first = min(differences, key=lambda each: (_PHASES.index(each.phase), bool(each.inputs_differ)))
+            found = found if found and _lies_outside(found, first, traces_a[step]) else first
     if not result.compared:
         raise RunError(f"{quoted(a.path)} and {quoted(b.path)} have no recorded step in common.")
     result.steps = sorted(step for step in {*result.steps, *result.traced_steps} if not found or step <= found.step)
@@ -63,6 +75,20 @@ def compare(a: Run, b: Run, asked: float | str | None = None) -> Comparison:
         if not found and run.last_step() > other.last_step() >= 0:
             result.notes.append(f"Only {side} goes on after step {other.last_step():,}, to step {run.last_step():,}.")
     return result
+
+
+def _passes_in_first_step(run: Run) -> int:
+    further = run.signals("further_passes", run.ranks()[:1], run.first_step())["value"]
+    return 1 + int(max(further.to_pylist(), default=0))
+
+
+def _lies_outside(in_rows: FirstDifference, in_traces: FirstDifference, attempts: dict[int, Path]) -> bool:
+    """A trace of some modules can only see the difference arrive."""
+    is_no_later = (in_rows.step, _PHASES.index(in_rows.phase)) <= (in_traces.step, _PHASES.index(in_traces.phase))
+    if not (in_traces.inputs_differ and in_rows.module and is_no_later):
+        return False
+    traces = (Trace(attempt, in_traces.step, rank) for rank, attempt in attempts.items())
+    return all(call.module != in_rows.module for trace in traces for call in trace.calls)
 
 
 def _first_in_rows(runs: Sequence[Run], rows: RowComparison) -> FirstDifference | None:

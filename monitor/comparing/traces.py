@@ -31,7 +31,7 @@ class TraceComparison:
         has_values = any(pair.figures for pair in pairs)
         for pair, gap in zip(pairs, self._gaps(), strict=True):
             # Views of other shapes may lead to the same values. With no values, the structure is all that can differ.
-            if (pair.figures or not has_values) and self._differs(pair, gap):
+            if (pair.figures or not has_values) and self._differs(pair, gap) and not self._is_a_way_of_computing(pair):
                 return self._blame(pair, gap)
         if not has_values:
             extra = [(calls[0], side) for side, calls in zip("AB", self._alignment.unmatched, strict=True) if calls]
@@ -65,6 +65,12 @@ class TraceComparison:
             return gap > self._limit or (self._distance(pair) or 0) > self._limit
         return a.dtype != b.dtype or (gap > 0 if None in (a.checksum, b.checksum) else a.checksum != b.checksum)
 
+    def _is_a_way_of_computing(self, pair: Pair) -> bool:
+        """A mask may be of truths or of numbers, and casts change where autograd adds up its terms."""
+        call, is_mask = pair.a.call, ("bool" in pair.a.dtype) != ("bool" in pair.b.dtype)
+        is_partial_sum = call.phase == "backward" and call.op in ("aten.add", "aten.add_")
+        return (is_mask and call.kind == "module" and not pair.a.is_output) or (is_partial_sum and bool(self._limit))
+
     def _distance(self, pair: Pair) -> float | None:
         """Element by element, where both runs have kept the values."""
         if self._rank is not None and pair.a.shape == pair.b.shape and pair.a.checksum != pair.b.checksum:
@@ -83,11 +89,10 @@ class TraceComparison:
             evidence = [
                 f"{line}, {tolerance.in_words(each)}" for line, each in zip(evidence, pair.figures, strict=True)
             ]
-        how = (
-            tolerance.by_how_much(size)
-            if size
-            else ", in the order of its values" * a.has_values_of(b) * (a.shape == b.shape)
-        )
+        # Sums in another order round differently, in float64.
+        is_reordered = size < 1e-12 and a.has_values_of(b) and a.shape == b.shape and a.dtype != "float64"
+        is_update = a.call.kind == "update"
+        how = ", in the order of its values" if is_reordered and not is_update else tolerance.by_how_much(size)
         if not a.is_output or a.call.children or b.call.children:
             for side, seen in (("B", b), ("A", a)):
                 if maker := _extra_maker(seen, self._alignment.unmatched[side == "B"]):
@@ -105,7 +110,8 @@ class TraceComparison:
             return self._found(a.call, b.call, f"{a.label} of {a.call} already differs{how}.", True, size, evidence)
         # An input that was not read may have differed.
         is_known = all(each.count is not None for each in a.call.inputs + b.call.inputs)
-        inputs = f" Its inputs {'agree' if self._limit else 'are the same'}." * is_known
+        alike = "agree" if self._limit else "are the same"
+        inputs = f" Its inputs {alike}{', but its state is not traced' * is_update}." * is_known
         message = f"{a.label} of {a.call} differs{how}.{inputs}"
         return self._found(a.call, b.call, message, False if is_known else None, size, evidence)
 

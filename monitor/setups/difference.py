@@ -16,6 +16,7 @@ from monitor.setups.runs import IS_PARTIAL
 from monitor.setups.values import Setup, are_same, is_unresolved
 
 _SCOPE = re.compile(r"(arguments\.|command[0-9]+\.|)(.*)", re.DOTALL)
+_STEP, _OF_THAT_STEP = "fingerprints.step", ("fingerprints.weights", "fingerprints.batch")
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,9 @@ def diff(a: Mapping[str, Any], b: Mapping[str, Any]) -> Difference:
     elif ports.side_of_port(a, b) is not None:
         a, b = ports.comparable(a, b)
         notes.append(ports.NOTE)
+    if a.get(_STEP, b.get(_STEP)) != b.get(_STEP, a.get(_STEP)):
+        a, b = ({key: value for key, value in each.items() if key not in _OF_THAT_STEP} for each in (a, b))
+        notes.append("The runs begin at other steps, so their first weights and batches are not compared.")
 
     only_in_b = {_meaning(key): key for key in b if key not in a}
     partners = {key: key if key in b else only_in_b.pop(_meaning(key), None) for key in a}

@@ -44,17 +44,39 @@ def first_nonfinite(trace: Trace, place: str, is_in_forward: bool = False) -> Se
     made = [each for each in made if each.call.phase == "forward" or not is_in_forward]
     nans = [each for each in made if each.nans and not any(given.nans for given in each.call.inputs)]
     infs = [each for each in made if not any(given.nans or given.infs for given in each.call.inputs)]
-    candidates = nans or [each for each in infs if "inf" not in each.call.arguments]
-    # Training may well survive a NaN elsewhere, in a branch that `where` does not take.
-    seen = next(
-        (each for each in candidates if _is_within(each.call.module, place)), candidates[0] if candidates else None
-    )
+    infs = [each for each in infs if "inf" not in each.call.arguments]
+    # Training may well survive a NaN: that of a row of padding, or of a branch that `where` does not take.
+    removed = _later_removed(trace, is_in_forward)
+    candidates = [each for each in nans if each not in removed] or [each for each in infs if each not in removed]
+    # A script that only logs its loss through `nan_to_num` has removed nothing.
+    candidates = candidates or [each for each in nans or infs if place != ROOT and _is_within(each.call.module, place)]
+    seen = next((each for each in candidates if _is_within(each.call.module, place)), next(iter(candidates), None))
     while seen is not None and (given := next((each for each in seen.call.inputs if each.infs), None)):
         maker = next((each for each in reversed(made) if each.order < given.order and each.has_values_of(given)), None)
         if maker is None or "inf" in maker.call.arguments:
             break
         seen = maker
     return seen
+
+
+def _later_removed(trace: Trace, is_in_forward: bool) -> set[Seen]:
+    """The outputs whose NaN and Inf reach only calls that give none. Where the trail is lost, they count as kept."""
+    removed: set[Seen] = set()
+    is_passed_on: dict[str, bool] = {}
+
+    def values_of(seen: Seen) -> str:
+        return repr((seen.count, seen.nans, seen.infs, seen.zeros, seen.min, seen.max))
+
+    for call in reversed(trace.calls):
+        if call.kind == "module" or call.recompute or (is_in_forward and call.phase != "forward"):
+            continue
+        # A test such as `isnan` removes nothing, and a view is not read.
+        if outputs := [each for each in call.outputs if each.count and "float" in each.dtype]:
+            faulty = [each for each in outputs if each.nans or each.infs]
+            removed.update(each for each in faulty if not is_passed_on.get(values_of(each), True))
+            for key in (values_of(each) for each in call.inputs if each.nans or each.infs):
+                is_passed_on[key] = is_passed_on.get(key, False) or not removed.issuperset(faulty)
+    return removed
 
 
 def _has_nan_loss(trace: Trace) -> bool:
