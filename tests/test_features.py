@@ -83,6 +83,36 @@ def test_attention_figures_equal_those_of_the_whole_matrix(record, monkeypatch, 
     assert rows[0, "attention_entropy", "0"]["mean"] == pytest.approx(entropy_of(logits).mean().item(), rel=1e-5)
 
 
+@pytest.mark.parametrize("maxima", [lambda x: x.amax(-1, keepdim=True), lambda x: x.max(-1, keepdim=True).values])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_stable_softmax_keeps_its_logits_and_a_row_of_padding_has_no_entropy(record, maxima, dtype):
+    logits = 5 * data(0, 2, 2, 4, 4)
+    padded = logits.masked_fill(torch.arange(4)[:, None] == 0, torch.finfo(dtype).min)
+    model = nn.Sequential(
+        Function(lambda _, x: (x - maxima(x)).softmax(-1)),
+        Function(lambda _, x: x + padded.softmax(-1)),
+        nn.Linear(4, 1),
+    )
+    recording = record(model, optimizer := sgd(model), features=True)
+    train(model, optimizer, 1, lambda model, step: model(logits).square().mean())
+    rows, real = recording.rows(), entropy_of(logits[:, :, 1:]).mean().item()
+    assert rows[0, "attention_logit", "0"]["max"] == logits.max().item()
+    assert rows[0, "attention_entropy", "1"]["mean"] == pytest.approx(real, rel=1e-5)
+
+
+def test_a_routers_logits_are_preferred_to_its_chosen_experts_scores(record):
+    class Router(nn.Linear):
+        def forward(self, x):
+            logits = super().forward(x)
+            return logits.sigmoid() * (logits == logits.amax(-1, keepdim=True)), logits
+
+    model = Function(lambda self, x: self.router(x)[0], router=Router(6, 4))
+    expected = entropy_of(model.router(data(0))[1]).mean().item()
+    recording = record(model, optimizer := sgd(model), features={"router_targets": "router"})
+    train(model, optimizer, 1)
+    assert recording.rows()[0, "router_entropy", "router"]["mean"] == pytest.approx(expected, rel=1e-5)
+
+
 def test_a_long_attention_is_never_built_whole():
     class Largest(TorchDispatchMode):
         elements = 0

@@ -9,3 +9,7 @@ fused:
   - aten::_scaled_dot_product_cudnn_attention
 softmax:
   - aten::_softmax
+# Some models subtract each row's largest logit themselves, before the softmax.
+maximum:
+  - aten::amax
+  - aten::max.dim

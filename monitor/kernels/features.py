@@ -14,6 +14,8 @@ from monitor.kernels.reference import CHUNK, chunks, wide_dtype
 RANGES = {"fp16": (2.0**-25, 65519.996), "e4m3": (2.0**-10, 464.0), "e5m2": (2.0**-17, 61439.996)}
 LANCZOS_STEPS = 64
 SQUARINGS = 20
+#: A logit below this is a mask's. Many are not -inf but the lowest number, which is -65,504 in float16.
+MASKED = -3e4
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -58,7 +60,8 @@ def _softmax_figures(logits: Tensor) -> tuple[Tensor, Tensor]:
     shifted = (logits - largest).clamp_(min=-1e4)
     weights = shifted.exp()
     total = weights.sum(-1)
-    return largest, total.log() - weights.mul_(shifted).sum(-1) / total
+    entropy = total.log() - weights.mul_(shifted).sum(-1) / total
+    return largest, entropy.masked_fill_(largest.squeeze(-1) < MASKED, math.nan)
 
 
 def router_figures(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:

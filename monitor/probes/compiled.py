@@ -20,6 +20,10 @@ class CompiledProbe:
         if needs.TAP.lack:
             recorder.notes.say(needs.TAP.lack)
             return
+        if (features := self._config.features).enabled and (features.attention or features.routers):
+            recorder.notes.say(
+                "the tap takes no attention or router figures. Those inside torch.compile may be missing."
+            )
         # Importing it needs those names, and makes the tap known to the compiler.
         from monitor.probes.compiled_sites import CompiledSites
 

@@ -27,12 +27,14 @@ def intercepted(qualified_name: str, make_kernel: MakeKernel) -> Iterator[None]:
     takes `keys, *args`, and passes the call on with `run(below(keys), *args)`.
     """
     namespace, name = qualified_name.split("::")
-    if (packet := getattr(getattr(torch.ops, namespace), name, None)) is None:
+    base, _, overload = name.partition(".")
+    packet = getattr(getattr(torch.ops, namespace), base, None)
+    if (operator := getattr(packet, overload or "default", None)) is None:
         yield
         return
     # Unlike `get_kernel(...).call_boxed`, this lets go of the GIL while the operator blocks.
-    redispatch = packet.default._handle.redispatch_boxed
-    kernel = make_kernel(packet.default._schema, redispatch, _keys_below)
+    redispatch = operator._handle.redispatch_boxed
+    kernel = make_kernel(operator._schema, redispatch, _keys_below)
     library = torch.library.Library(namespace, "IMPL")
     try:
         library.impl(name, kernel, "BackendSelect", with_keyset=True)

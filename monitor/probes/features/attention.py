@@ -30,10 +30,13 @@ class AttentionFeatures:
         self._names: dict[int, str] = {}
         self._last_output_size: object = None
         self._is_measuring = False
+        #: The largest value in each row, where the running module has asked for them since its last layer.
+        self._maxima: Tensor | None = None
 
     def attach(self, stack: ExitStack) -> None:
         self._target.calls.follow_when(self._schedule)
         self._target.events.model_changed.subscribe(self._after_model_changed)
+        self._target.events.step_ending.subscribe(lambda _: setattr(self, "_maxima", None))
         stack.enter_context(_KERNELS.joined(self))
 
     def _after_model_changed(self) -> None:
@@ -44,8 +47,9 @@ class AttentionFeatures:
 
     def _after_layer(self, call: Call, output: Any) -> None:
         self._last_output_size = output.shape if isinstance(output, Tensor) else None
+        self._maxima = None
 
-    def hear(self, is_fused: bool, arguments: Mapping[str, Any]) -> None:
+    def hear(self, family: str, arguments: Mapping[str, Any], result: Any) -> None:
         calls = [call for call in self._target.calls.running[-2:] if not isinstance(call.module, nn.Softmax)]
         if not (self._schedule.due and calls) or self._is_measuring:
             return
@@ -54,10 +58,16 @@ class AttentionFeatures:
             return
         if not _is_plain(first := next(iter(arguments.values()))):
             return
+        if family == "maximum":
+            maxima = result if isinstance(result, Tensor) else result[0]
+            if first.dim() >= 3 and maxima.shape == (*first.shape[:-1], 1):
+                with torch_private.unobserved():
+                    self._maxima = maxima.detach()
+            return
         started, self._is_measuring, key = perf_counter(), True, self._recorder.key
         try:
             with torch_private.unobserved(), torch.autocast(first.device.type, enabled=False):
-                for largest, entropy in (self._of_fused if is_fused else self._of_softmax)(arguments):
+                for largest, entropy in (self._of_fused if family == "fused" else self._of_softmax)(arguments):
                     # A row that is all masked has -inf, or the lowest number, as its largest logit.
                     call.rows.measure(key("attention_logit", name), largest.amax())
                     call.rows.measure(key("attention_entropy", name), entropy)
@@ -80,21 +90,25 @@ class AttentionFeatures:
         if logits.dim() < 3 or arguments["dim"] not in (-1, logits.dim() - 1):
             return
         if (logits.dim() > 3 or logits.shape[1] == logits.shape[2]) and logits.shape != self._last_output_size:
-            yield from features.softmax_figures(logits)
+            maxima, self._maxima = self._maxima, None
+            for largest, entropy in features.softmax_figures(logits):
+                if maxima is not None and maxima.shape[:-1] == logits.shape[:-1]:
+                    largest = torch.where(largest.any(), largest, maxima.amax())
+                yield largest, entropy
 
 
 def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and not (tensor.is_nested or tensor.is_meta) and tensor.numel() > 0
 
 
-def _kernel(is_fused: bool, schema: Any, run: Callable[..., Any], below: Callable[[Any], Any]) -> Callable[..., Any]:
+def _kernel(family: str, schema: Any, run: Callable[..., Any], below: Callable[[Any], Any]) -> Callable[..., Any]:
     names = [argument.name for argument in schema.arguments]
 
     @torch_private.never_compiled
     def intercept(keys: Any, *args: Any, **kwargs: Any) -> Any:
         result = run(below(keys), *args, **kwargs)
         for listener in _KERNELS.members:
-            listener.hear(is_fused, dict(zip(names, args, strict=False)) | kwargs)
+            listener.hear(family, dict(zip(names, args, strict=False)) | kwargs, result)
         return result
 
     return intercept
@@ -103,7 +117,7 @@ def _kernel(is_fused: bool, schema: Any, run: Callable[..., Any], below: Callabl
 def _install(stack: ExitStack) -> None:
     for family, operators in read_resource("yaml", "attention_ops.yaml").items():
         for operator in operators:
-            stack.enter_context(dispatch.intercepted(operator, partial(_kernel, family == "fused")))
+            stack.enter_context(dispatch.intercepted(operator, partial(_kernel, family)))
 
 
 _KERNELS: SharedPatch[AttentionFeatures] = SharedPatch(_install)

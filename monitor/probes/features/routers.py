@@ -123,7 +123,10 @@ class _Router:
         is_whole = type(weight) in (Tensor, nn.Parameter) and weight.dim() == 2
         with torch_private.unobserved(), torch.autocast(weight.device.type, enabled=False):
             if fitting:
-                scores = torch_private.local_values(fitting[0]).detach()
+                scores, *others = (torch_private.local_values(each).detach() for each in fitting)
+                # Llama 4 gives the chosen experts' scores first, with zeros for the rest.
+                for other in (each for each in others if each.shape == scores.shape):
+                    scores = torch.where(scores.all() | ~other.all(), scores, other)
             elif (
                 is_whole and call.args and type(call.args[0]) is Tensor and call.args[0].shape[-1:] == weight.shape[1:]
             ):
