@@ -139,6 +139,32 @@ def test_the_task_tensor_and_the_choice_of_entries():
     ]
 
 
+def test_entries_are_chosen_as_msprobe_names_them_and_a_name_that_matches_none_is_said(said):
+    PrecisionDebugger(saved({"dump_path": "dump", "statistics": {"list": ["__add__", "Tensor.__imul__.0", "relux"]}}))
+    PrecisionDebugger.start()
+    total = 1 + data(0).add_(1) + data(1)
+    total *= 2
+    PrecisionDebugger.step()
+    assert list(read("dump", step=0)["data"]) == [f"Tensor.{op}.forward" for op in ("add.0", "add.1", "mul_.0")]
+    dumped(dump_path="mix", level="mix", statistics={"list": ["Module.1.Tanh.forward.0"]})
+    assert list(read("mix")["data"]) == ["Module.1.Tanh.forward.0", "Torch.tanh.0.forward"]
+    PrecisionDebugger.start()
+    PrecisionDebugger.step()
+    assert len(said()) == 2 and '"relux" matched no entry' in said()[0] and "a dump is empty" in said()[1]
+
+
+def test_what_ran_before_stop_gets_its_gradients_from_a_backward_pass_after_it():
+    debugger, model = PrecisionDebugger(dump_path="dump"), mlp()
+    debugger.start()
+    output = model(data(0))
+    debugger.stop()
+    (3 * output).sum().backward()
+    debugger.step()
+    entries = read("dump", step=0)["data"]
+    assert entries["Functional.linear.1.backward"]["input"][0]["Max"] == 3
+    assert not any("sum" in name or "mul" in name for name in entries)
+
+
 def test_the_methods_work_on_the_class_and_several_starts_make_one_step():
     PrecisionDebugger(dump_path="dump")
     PrecisionDebugger.set_init_step(7)

@@ -281,6 +281,13 @@ def test_v2_without_an_optimizer_counts_calls_of_step(said):
     assert not said()
 
 
+@pytest.mark.parametrize(("stop_step", "expected"), [(5, 3), (2, 2)])
+def test_v2_stops_at_the_earlier_of_its_two_limits_and_takes_no_ops_for_its_default(stop_step, expected):
+    given = {"monitors": {"module": {"ops": []}}, "start_step": 1, "stop_step": stop_step, "collect_times": 2}
+    config = TrainerMon(saved(given)).config
+    assert (config.stop_step, set(config.stats)) == (expected, {"min", "max", "mean", "norm", "nans"})
+
+
 def test_a_name_stays_text_in_a_spreadsheet(record):
     (model := torch.nn.Sequential()).add_module("=cmd,\n", torch.nn.Linear(6, 2))
     recording = record(model, optimizer := sgd(model), param_distribution=True)

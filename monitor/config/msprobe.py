@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from monitor.config.section import Section, tidy_keys
 from monitor.config.values import Count, Ranks, Regexes, Step, as_list, as_word, as_words
@@ -26,6 +26,7 @@ Names = Annotated[
     tuple[str, ...], BeforeValidator(lambda given: list(given) if isinstance(given, Mapping) else as_list(given))
 ]
 
+_V2_OPS = "min", "max", "mean", "norm", "nans"
 _SWITCHES = (
     "xy_distribution", "wg_distribution", "param_distribution", "mv_distribution", "mg_direction", "cc_distribution",
     "recording_l2_features", "print_struct", "monitors",
@@ -69,7 +70,7 @@ class Monitor(Collectives):
     """A section of a v2 config. Each takes some of these keys."""
 
     enabled: bool | None = None
-    ops: Words = ("min", "max", "mean", "norm", "nans")
+    ops: Annotated[Words, AfterValidator(lambda ops: ops or _V2_OPS)] = _V2_OPS
     targets: Names = ()
     eps: float | None = None
     monitor_mbs_grad: bool = False
@@ -201,6 +202,9 @@ def translate(options: MsprobeOptions, ours: Mapping[str, Any]) -> dict[str, Any
     start, every = str(ours.get("start_step") or 0), str(ours.get("every") or options.step_interval)
     if 0 < options.collect_times < FOREVER and start.isdecimal() and every.isdecimal():
         keys["stop_step"] = int(start) + options.collect_times * int(every)
+        # v2 has that key too, and stops at the earlier of the two.
+        if options.monitors is not None and (stop := str(ours.get("stop_step"))).isdecimal():
+            ours = {**ours, "stop_step": min(int(stop), keys["stop_step"])}
     return keys | ({"reload": True} if options.dynamic else {}) | dict(ours) | {"msprobe": options}
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import random
+import sys
 import time
 from contextlib import ExitStack
 from functools import partial
@@ -23,7 +24,7 @@ from monitor.loop.selection import Selection
 from monitor.loop.target import by_label, by_prefix
 from monitor.loop.tensors import tensors_by_path
 from monitor.msprobe.dumps import Dump
-from monitor.notes import Notes
+from monitor.notes import Notes, some_of
 from monitor.paths import expanded
 from monitor.records import ROOT, Attempt, Frame, KeyTable
 from monitor.stats import Moments
@@ -100,10 +101,13 @@ class PrecisionDebugger:
 
 
 def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False, is_enhanced: bool = False) -> None:
-    """Seeds Python, NumPy and torch. `mode` asks torch for deterministic algorithms."""
+    """Seeds Python, NumPy, torch and, if it is in use, MindSpore. `mode` asks torch for deterministic algorithms."""
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
+    if (mindspore := sys.modules.get("mindspore")) is not None:
+        mindspore.set_seed(seed)
+        mindspore.manual_seed(seed)
     torch.use_deterministic_algorithms(mode)
     torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
     if mode:
@@ -123,6 +127,7 @@ class _Session:
         self._tracer: Tracer | None = None
         self._store: StoreWriter | None = None
         self._rank_id: int | None = None
+        self._tensors_written = 0
         self._hooks, self._dump = ExitStack(), Dump(options)
         for warning in options.warnings():
             self.notes.say(warning)
@@ -138,12 +143,13 @@ class _Session:
             raise TypeError(f"PrecisionDebugger.start needs the model at level {self.options.level.upper()}.")
         if self._is_wanted() and self.options.level != "debug" and not (self._tracer and self._tracer.is_listening):
             self._tracer = self._new_tracer()
+            self._hooks.callback(self._tracer.close)
             self._tracer.install()
             self._tracer.begin()
 
     def stop(self) -> None:
         if self._tracer is not None and self._tracer.is_listening:
-            self._tracer.close()
+            self._tracer.stop()
             self._write(self._tracer.buffer)
 
     def save(self, variable: Any, name: str, save_backward: bool) -> None:
@@ -161,8 +167,14 @@ class _Session:
     def move_to(self, step: int) -> None:
         self.stop()
         self._hooks.close()
-        if self._tracer is not None and self.options.level == "debug":
-            self._write(self._tracer.buffer)
+        if self._tracer is not None:
+            # Backward may have run since `stop`.
+            if self.options.level == "debug" or self._tracer.buffer.tensors_seen > self._tensors_written:
+                self._write(self._tracer.buffer)
+            if not self._tracer.buffer.records:
+                self.notes.say("PrecisionDebugger: a dump is empty, as no call of PyTorch ran between start and stop.")
+            elif unmatched := self._dump.unmatched:
+                self.notes.say(f"PrecisionDebugger: in scope or list, {some_of(unmatched)} matched no entry of a dump.")
         self._dump.forget_saved()
         self._tracer, self.step = None, step
 
@@ -189,6 +201,7 @@ class _Session:
     def _write(self, buffer: TraceBuffer) -> None:
         rank, world_size = (place := self._place()) or (0, 1)
         folder = self._folder / f"step{self.step}" / (f"proc{os.getpid()}" if place is None else f"rank{rank}")
+        self._tensors_written = buffer.tensors_seen
         try:
             if self._store is None:
                 self._store = StoreWriter(Attempt(self._config, self._folder, rank, world_size, self.step, self.notes))

@@ -16,11 +16,18 @@ from monitor.traces import files
 from monitor.traces.calls import Call, Seen, Trace
 
 _PREFIXES = {"torch": "Torch", "functional": "Functional", "aten": "Aten", "c10d": "Distributed"}
+_OPERATOR = re.compile(r"__([a-z]+)__(?:\.|$)")
+#: As torch passes Python's operators on. The others keep their names.
+_OPERATORS = {name: name for name in ("add", "sub", "mul", "div", "neg", "matmul", "lt", "le", "gt", "ge", "ne")}
+_OPERATORS |= {"iadd": "add_", "isub": "sub_", "imul": "mul_", "idiv": "div_", "itruediv": "div_"}
+_OPERATORS |= {"radd": "add", "rmul": "mul", "truediv": "div", "rtruediv": "__rdiv__", "mod": "remainder"}
 
 
 class Dump:
     def __init__(self, options: DebuggerOptions) -> None:
         self.parameters: set[str] = set()
+        #: What `scope` and `list` have named in vain, in the last dump.
+        self.unmatched: list[str] = []
         self._options = options
         #: What `save` was given in this step, by label. Tensors' places are filled in when it is written.
         self._saved: dict[str, Any] = {}
@@ -68,9 +75,16 @@ class Dump:
 
     def _chosen(self, names: dict[Call, str]) -> dict[Call, str]:
         chosen, listed = self._options.chosen, list(names.values())
-        if chosen.scope:
-            first = listed.index(chosen.scope[0]) if chosen.scope[0] in listed else len(listed)
-            last = listed.index(chosen.scope[-1]) if chosen.scope[-1] in listed else len(listed)
+        scope, parts = ([_in_our_words(each) for each in given] for given in (chosen.scope, chosen.list))
+        self.unmatched = [each for each in scope if each not in listed]
+        self.unmatched += [each for each in parts if not any(each in name for name in listed)]
+        wanted: set[Call] = set()
+        for call, name in names.items():
+            is_inside = self._options.level == "mix" and call.parent in wanted
+            if not parts or is_inside or any(each in name for each in parts):
+                wanted.add(call)
+        if scope:
+            first, last = (listed.index(each) if each in listed else len(listed) for each in (scope[0], scope[-1]))
             calls = list(names)
             kept = set(calls[first : last + 1])
             kept.update(call for call in calls[last:] if call.parent in kept)
@@ -79,8 +93,7 @@ class Dump:
         return {
             call: name
             for call, name in names.items()
-            if (not chosen.list or any(each in name for each in chosen.list))
-            and ("forward" if call.forward is None else "backward") in ways
+            if call in wanted and ("forward" if call.forward is None else "backward") in ways
         }
 
     def _entries(self, call: Call, name: str, step: int) -> Iterator[tuple[str, Any]]:
@@ -141,6 +154,10 @@ class Dump:
             label: self._saved.get(label, self._saved.get(re.sub(r"_grad(?=\.\d+$)", "", label))) for label in tensors
         }
         return {f"{label}.debug": _filled(outline, "", tensors[label]) for label, outline in outlines.items()}
+
+
+def _in_our_words(name: str) -> str:
+    return _OPERATOR.sub(lambda found: f"{_OPERATORS[found[1]]}." if found[1] in _OPERATORS else found[0], name)
 
 
 def _positional(described: Mapping[str, Any]) -> list[Any]:

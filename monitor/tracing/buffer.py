@@ -127,6 +127,10 @@ class TraceBuffer:
         """Whether some of it may hold leftovers, which differ between any two runs and can look like NaN."""
         return tensor.layout is torch.strided and tensor.untyped_storage() in self._unwritten
 
+    @property
+    def tensors_seen(self) -> int:
+        return len(self._seen)
+
     def send(self, step: int) -> FinishedTrace:
         """Starts the copies from devices."""
         return FinishedTrace(step, self._level, self.records, self._seen, self._scores, self._copies)

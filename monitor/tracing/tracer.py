@@ -68,8 +68,12 @@ class Tracer:
 
     def close(self) -> None:
         """Can be called again, for a mode that torch had taken off at the time and has put back."""
-        self.is_listening = self._operations.is_open = False
         self._backward.close()
+        self.stop()
+
+    def stop(self) -> None:
+        """What has been recorded still gets its backward records, until `close`."""
+        self.is_listening = self._operations.is_open = False
         self._switch.turn(False)
         self._visits.forget()
         self._installed.close()
