@@ -149,3 +149,19 @@ def test_a_resume_that_forgets_the_scheduler(record, case, steps_lost, config):
     expected = [] if delay is None else [("schedule_reset", 30 + delay)]
     for alerts in (resumed.run.alerts(), resumed.run.replay()):
         assert [(each.rule, each.step) for each in alerts] == expected
+
+
+@pytest.mark.parametrize(("period", "every", "alerts"), [(None, 1, [("lost_update", 0)]), (16, 1, []), (4, 2, [])])
+def test_an_optimizer_that_never_moves_the_weights(record, period, every, alerts):
+    class Gathering(torch.optim.SGD):
+        calls = 0
+
+        def step(self):
+            self.calls += 1
+            if period and self.calls % period == 0:
+                super().step()
+
+    optimizer = Gathering((model := mlp()).parameters(), 0.01)
+    recording = record(model, optimizer, every=every, alerts={"lost_update": {"steps": 2}})
+    train(model, optimizer, 44, loss_of)
+    assert [(each.rule, each.since) for each in recording.run.alerts()] == alerts

@@ -35,6 +35,8 @@ SETTLING_STEPS = 5
 SHRUNK_FACTOR = 3
 #: A third of `factor` is enough for a gradient that stays up for this many more steps.
 LASTING_STEPS = 4
+#: Times `steps`, for a model that has never moved at all. A warm-up may begin with rates that small.
+STILL_FACTOR = 10
 
 
 @rule
@@ -52,10 +54,31 @@ class LostUpdate(Rule):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self._streaks = Streaks()
+        self._first_norm: float | None = None
+        #: The steps that should have moved the weights. None once they have moved.
+        self._idle_steps: list[int] | None = []
 
     def check(self, step: Step) -> Iterator[Finding]:
-        if not len(step.subjects.having("narrow")) or step.is_skipped:
+        if not step.is_skipped:
+            yield from self._of_narrow(step) if len(step.subjects.having("narrow")) else self._of_whole_model(step)
+
+    def _of_whole_model(self, step: Step) -> Iterator[Finding]:
+        """An optimizer that gathers several steps before it moves shows in the norm, whichever steps are measured."""
+        ratio, norm = step.scalars.get("overview/update_ratio"), step.scalars.get("overview/weight_norm")
+        if self._idle_steps is None or ratio is None:
             return
+        self._first_norm = self._first_norm or norm
+        if ratio or norm != self._first_norm:
+            self._idle_steps = None
+        elif any(step.rates.values()) and 0 < step.scalars.get("overview/grad_norm_applied", 0) < math.inf:
+            self._idle_steps.append(step.number)
+            if len(self._idle_steps) == STILL_FACTOR * self.options.steps:
+                message = "no weight has changed yet, though there are gradients and the learning rate is above 0."
+                advice = "Check that the optimizer updates these very parameters, in place, and supports this device."
+                since, self._idle_steps = self._idle_steps[0], None
+                yield Finding(message, "scalar", "overview/update_ratio", since, Phase.UPDATE, advice=advice)
+
+    def _of_narrow(self, step: Step) -> Iterator[Finding]:
         updates, gradients = step.rows("update"), step.rows("grad_applied")
         gradients = gradients if len(gradients) else step.rows("grad")
         wanted = gradients.by_subject(1 - gradients.moments.zeros / gradients.moments.count, updates.subjects)

@@ -6,6 +6,7 @@ import pytest
 from mindspore import Tensor, amp, mint, nn, ops
 from mindspore.experimental import optim
 
+from monitor import seed_all
 from monitor.integrations.mindspore import tensors
 from tests.mindspore.harness import CellOracle, Function, bits, data, gradients, loss_of, net, seeded, to_numpy, train
 from tests.oracle import assert_row
@@ -291,3 +292,41 @@ def test_a_nan_is_placed(record, function, kind, words):
     verdict = recording.run.diagnose()
     assert (verdict.rule, verdict.step, verdict.kind, verdict.name) == ("nonfinite", 2, kind, "body.1")
     assert words in verdict.message
+
+
+@pytest.mark.parametrize(("limit", "rules"), [(1024.0, []), (1.0, ["clip_before_unscale"])])
+def test_unscaling_the_loss_leaves_the_gradients_scaled(record, limit, rules):
+    recording, scaler = record(model := net(), optimizer := sgd(model)), amp.StaticLossScaler(1024)
+    scaled = ms.value_and_grad(lambda step: scaler.scale(loss_of(model, step)), None, optimizer.parameters)
+    (_, first), (loss, second) = scaled(0), scaled(1)
+    scaler.unscale(loss)
+    summed = tuple(a + b for a, b in zip(first, second, strict=True))
+    norm = np.sqrt(sum((to_numpy(each) ** 2).sum() for each in summed)) / 1024
+    optimizer(scaler.unscale(ops.clip_by_global_norm(summed, limit)))
+    assert recording.scalar("overview/grad_norm") == {0: pytest.approx(norm, rel=1e-5)}
+    assert [each.rule for each in recording.run.alerts()] == rules
+
+
+def test_a_cell_that_is_differentiated_itself_has_its_inputs_and_no_metric_in_its_loss(record):
+    class WithLoss(nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Dense(6, 3)
+
+        def construct(self, batch):
+            output = self.layer(batch)
+            return output.square().mean(), ops.stop_gradient(output.max())
+
+    recording, batch = record(model := WithLoss(), optimizer := sgd(model)), data(0, 4, 6)
+    differentiated = ms.value_and_grad(model, None, optimizer.parameters)
+    (loss, _), found = differentiated(Tensor(batch))
+    optimizer(found)
+    batch[0, 0] = np.nan
+    optimizer(differentiated(Tensor(batch))[1])
+    assert recording.scalar("overview/loss")[0] == pytest.approx(float(loss))
+    assert "the batch holds NaN" in recording.run.diagnose().message
+
+
+def test_seed_all_seeds_dropout():
+    masks = [seed_all(seed) or to_numpy(ops.dropout(ops.ones(64), 0.5)).tolist() for seed in (1, 1, 2)]
+    assert masks[0] == masks[1] != masks[2]

@@ -56,6 +56,7 @@ class CellCalls(ModuleCalls):
         #: The names of the running cells, outermost first, on every step.
         self.path: list[str] = []
         self._viewer = Viewer(recorder.notes)
+        self._is_differentiated = False
         self._entering: tuple[tuple[Any, ...], dict[str, Any]] = (), {}
 
     def attach(self, stack: ExitStack) -> None:
@@ -65,10 +66,12 @@ class CellCalls(ModuleCalls):
         args, keywords = self._entering
         return self._lazily(args), self._viewer.within(keywords)
 
-    def enter_cell(self, module: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    def enter_cell(
+        self, module: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any], is_differentiated: bool
+    ) -> None:
         self.path.append(self[module].name)
         if self.is_listening:
-            self._entering = args, keywords
+            self._entering, self._is_differentiated = (args, keywords), is_differentiated
             try:
                 self.enter(module, self._lazily(args))
             finally:
@@ -94,7 +97,8 @@ class CellCalls(ModuleCalls):
     def _start_pass(self, module: nn.Module) -> Call:
         if self.is_in_backward:
             return self._call_of(module)
-        if not private.builds_graph() or self.is_paused():
+        # A cell that is differentiated itself starts the graph inside its call.
+        if not (private.builds_graph() or self._is_differentiated) or self.is_paused():
             return Call(module, None, None)
         self.pass_started_at = perf_counter()
         self._start_training_pass()

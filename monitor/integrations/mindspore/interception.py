@@ -22,6 +22,8 @@ from monitor.patching import SharedPatch, wrapped
 Function = Callable[..., Any]
 #: In place of the result of a call that raised.
 FAILED = object()
+#: The functions and cells whose forward pass is running for their gradients.
+DIFFERENTIATED: list[Any] = []
 #: Takes the call's result.
 Ending = Callable[[Any], None]
 
@@ -38,7 +40,7 @@ class StepListener(Reporting, Protocol):
     def before_scaling(self, scale: Any) -> None:
         return
 
-    def before_unscaling(self) -> None:
+    def before_unscaling(self, values: Any) -> None:
         return
 
     def before_finite_check(self, gradients: Any) -> Ending | None:
@@ -89,6 +91,7 @@ class _Differentiation:
 
     def wrap_forward(self, run: Function) -> Function:
         def run_monitored(*args: Any, **kwargs: Any) -> Any:
+            DIFFERENTIATED.append(args[0])
             try:
                 result = run(*args, **kwargs)
             except Exception as error:
@@ -97,6 +100,8 @@ class _Differentiation:
                 if was_handed_on(error):
                     private.drop_graph()
                 raise
+            finally:
+                DIFFERENTIATED.pop()
             self._output = result[1]
             return result
 
@@ -107,7 +112,8 @@ class _Differentiation:
         output, self._output = self._output, None
         roots = output if isinstance(output, list | tuple) else [output]
         weights = weights if isinstance(weights, list | tuple) else [] if weights is None else [weights]
-        return weights, roots[:1] if has_aux else roots, inputs[-1] if operation.sens_param and inputs else None
+        roots = roots[:1] if has_aux else list(filter(private.was_in_graph, roots)) or roots
+        return weights, roots, inputs[-1] if operation.sens_param and inputs else None
 
 
 def _first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -160,7 +166,7 @@ def _install(stack: ExitStack) -> None:
         (private.FORWARD_PASS, differentiation.wrap_forward),
         (private.BACKWARD_PASS, _telling("before_gradients", differentiation.choose)),
         (private.SCALE, _telling("before_scaling", _first)),
-        (private.UNSCALE, _telling("before_unscaling", lambda args, kwargs: ())),
+        (private.UNSCALE, _telling("before_unscaling", lambda args, kwargs: args[1:2])),
         (private.ALL_FINITE, _telling("before_finite_check", _first)),
         ((amp.DynamicLossScaler, "adjust"), adjusting),
         ((amp.StaticLossScaler, "adjust"), adjusting),

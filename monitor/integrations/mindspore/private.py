@@ -49,6 +49,11 @@ def has_gradient(tensor: Any) -> bool:
     return bool(builds_graph() and tensor._requires_grad)
 
 
+def was_in_graph(value: Any) -> bool:
+    """False for a metric that has gone through `stop_gradient`."""
+    return bool(getattr(value, "_requires_grad", False))
+
+
 def maker_of(tensor: Any) -> tuple[Any, int] | None:
     """The autograd node, and which of its outputs the tensor is. None for a leaf, whose node runs no hook."""
     return None if tensor._is_leaf else (tensor._grad_node, tensor._output_index)

@@ -20,7 +20,6 @@ from monitor.notes import some_of
 from monitor.probes import PROBES
 from monitor.probes.gradients import GradientProbe
 from monitor.probes.manual import ManualProbe
-from monitor.probes.recipe import RecipeProbe
 from monitor.probes.setup import SetupProbe
 from monitor.probes.snapshot import SnapshotProbe
 from monitor.probes.trace import TraceProbe
@@ -81,14 +80,6 @@ class CellLocalGradientProbe:
     def _before_step_ends(self, is_finished: bool) -> None:
         for optimizer in () if is_finished else self._target.managed:
             self._hand_over(optimizer)
-
-
-class CellRecipeProbe(RecipeProbe):
-    def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
-        """There is no `zero_grad` to get wrong."""
-        if self._is_enabled:
-            self._target, self._recorder = target, recorder
-            target.events.clipping.subscribe(self._before_clipping)
 
 
 class CellSetupProbe(SetupProbe):
@@ -157,7 +148,6 @@ _IN_PLACE_OF: dict[str, Callable[[Config], Probe]] = {
     "LocalGradientProbe": CellLocalGradientProbe,
     "GradientProbe": CellGradientProbe,
     "CollectiveProbe": CellCollectiveProbe,
-    "RecipeProbe": CellRecipeProbe,
     "SetupProbe": CellSetupProbe,
     "SnapshotProbe": CellSnapshotProbe,
 }

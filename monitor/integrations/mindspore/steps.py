@@ -13,13 +13,14 @@ import torch
 from mindspore import nn
 
 from monitor.integrations.mindspore import private
-from monitor.integrations.mindspore.interception import FAILED, INTERCEPTION, Ending
+from monitor.integrations.mindspore.interception import DIFFERENTIATED, FAILED, INTERCEPTION, Ending
 from monitor.integrations.mindspore.optimizers import CellOptimizer
 from monitor.integrations.mindspore.pipeline import reading_after
 from monitor.integrations.mindspore.target import CellTarget
 from monitor.loop import Clipping, StepTracker
 from monitor.notes import quoted
 from monitor.recording import Recorder
+from monitor.recording.signals import SIGNAL
 
 _SCALE_UPDATERS = nn.DynamicLossScaleUpdateCell, nn.FixedLossScaleUpdateCell
 _HIDDEN = (
@@ -38,6 +39,8 @@ class CellSteps(StepTracker):
         #: The parameters of the last backward pass, in the order of its gradients.
         self._weights: Sequence[Any] = ()
         self._has_overflowed = False
+        #: It counts only if a scaler then unscales them. A script's own division is not seen.
+        self._limit_while_scaled: float | None = None
 
     def attach(self, stack: ExitStack) -> None:
         stack.enter_context(INTERCEPTION.joined(self))
@@ -62,7 +65,7 @@ class CellSteps(StepTracker):
         if (module := self._target.mirror.modules.get(id(cell))) is not None and module in self._calls:
             if self._has_overflowed and not self._calls.path:
                 self._skip_if_overflowed()
-            self._calls.enter_cell(module, args, kwargs)
+            self._calls.enter_cell(module, args, kwargs, any(each is cell for each in DIFFERENTIATED))
             return partial(self._calls.exit_cell, module)
         if (optimizer := self._target.stand_ins.get(id(cell))) is not None:
             return self._before_update(optimizer, next(iter([*args, *kwargs.values()]), None))
@@ -92,8 +95,11 @@ class CellSteps(StepTracker):
         if (number := self._viewer.number(scale)) is not None:
             self._target.scaling.announce(number)
 
-    def before_unscaling(self) -> None:
-        # A script unscales its loss too, which it may do at any time.
+    def before_unscaling(self, values: Any) -> None:
+        if getattr(values, "size", None) == 1:
+            return  # its loss, which a script may unscale at any time
+        if (limit := self._limit_while_scaled) is not None:
+            self._recorder.rows.set(f"{SIGNAL}clipped_while_scaled", limit)
         for optimizer in self._target.managed:
             self._target.scaling.mark_unscaled(optimizer)
 
@@ -157,6 +163,8 @@ class CellSteps(StepTracker):
             if is_shown and self._recorder.is_recording:
                 if not self._backward_passes:
                     self._events.gradients_reduced.emit(True)  # they were made in compiled code
+                is_scaled = any(map(self._target.scaling.is_scaled, self._target.managed))
+                self._limit_while_scaled = limit if is_scaled else None
                 self._events.clipping.emit(Clipping(None, float("nan") if limit is None else limit))
 
     def _note_overflow(self, gradients: Any) -> None:
@@ -176,7 +184,7 @@ class CellSteps(StepTracker):
                 self._after_update(optimizer, FAILED)
 
     def _before_update(self, optimizer: CellOptimizer, gradients: Any) -> Ending:
-        started, self._has_overflowed = perf_counter(), False
+        started, self._has_overflowed, self._limit_while_scaled = perf_counter(), False, None
         if self._recorder.is_recording:
             self._target.refresh()
             optimizer.read_groups(with_rates=True)
