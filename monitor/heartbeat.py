@@ -71,4 +71,4 @@ class Heartbeat(BaseModel):
 
     @property
     def has_crashed(self) -> bool:
-        return bool(self.error) and not self.error.startswith(KeyboardInterrupt.__name__)
+        return bool(self.error) and not self.error.startswith(("KeyboardInterrupt", "StopIteration", "GeneratorExit"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -17,6 +18,8 @@ from monitor.store.windows import read_windows
 
 #: Of the earlier attempt. Under `every`, more are read, so that they have two measurements of the weights.
 LAST_STEPS = 20
+#: A schedule is known to be cyclic if the run so far is a whole number of cycles, below this.
+MAX_CYCLES = 500
 _LOSS, _NORM, _RATE = "overview/loss", "overview/weight_norm", "overview/lr"
 #: By name and step, in order.
 _Series = dict[str, dict[int, float]]
@@ -29,7 +32,7 @@ def before_the_resume(attempt: Attempt) -> dict[str, float]:
     config, end = attempt.config, attempt.first_step
     steps = range(max(end - max(LAST_STEPS, 2 * (config.weights.every or config.every)), 0), end)
     found: _Series = {}
-    schedule: dict[int, float] = {}
+    schedule: dict[str, float] = {}
     with suppress(RunError, OSError):  # the run may have begun in another folder, or be damaged
         # A rank's norm is that of its own shards.
         own = (0, attempt.world_size)
@@ -38,11 +41,30 @@ def before_the_resume(attempt: Attempt) -> dict[str, float]:
         alike = [each for each in earlier if (each.rank, each.world_size) == own]
         found = _read(alike, "scalars", steps, lambda tag: tag in (_LOSS, _NORM) or tag.startswith(_RATE))
         found |= _read(alike, "signals", steps, WEIGHT_COUNT.__eq__)
-        for some in (range(2), range(end - 1, end + 2)):
-            schedule |= _read([each for each in earlier if not each.rank], "scalars", some, _RATE.__eq__).get(_RATE, {})
+        schedule = _of_schedule([each for each in earlier if not each.rank and each.stands], end)
     rates = {tag: max(series.values()) for tag, series in found.items() if tag.startswith(_RATE)}
-    rates |= {f"schedule/{step}": rate for step, rate in schedule.items()}
+    rates |= {f"schedule/{name}": rate for name, rate in schedule.items()}
     return {f"{SIGNAL}earlier/{name}": float(value) for name, value in (rates | _of_weights(found)).items()}
+
+
+def _of_schedule(attempts: Sequence[StoredAttempt], end: int) -> dict[str, float]:
+    """The run's first two rates, the last before the resume, and the two that came next. None of a cyclic schedule."""
+    before = [each for each in attempts if each.first_step < end <= each.superseded_from]
+    if not before or (start := attempts[0].first_step) > 1:
+        return {}
+    length = end - start
+    cycles = [start + length // count for count in range(2, min(length, MAX_CYCLES)) if length % count == 0]
+    steps = [start, start + 1, *cycles, *(each - 1 for each in cycles)]
+    rates = _read(attempts, "scalars", steps, _RATE.__eq__).get(_RATE, {})
+    rates |= _read(before, "scalars", range(end - 1, end + 2), _RATE.__eq__).get(_RATE, {})
+
+    def are_alike(a: int, b: int) -> bool:
+        return math.isclose(rates.get(a, math.nan), rates.get(b, math.nan), rel_tol=1e-6)
+
+    if any(are_alike(each, start) and are_alike(each - 1, end - 1) for each in cycles):
+        return {}
+    named = {"first/0": start, "first/1": start + 1, "last": end - 1, "next/0": end, "next/1": end + 1}
+    return {name: rates[step] for name, step in named.items() if step in rates}
 
 
 def _of_weights(found: _Series) -> dict[str, float]:
@@ -57,7 +79,9 @@ def _of_weights(found: _Series) -> dict[str, float]:
     }
 
 
-def _read(attempts: Sequence[StoredAttempt], table: str, steps: range, is_wanted: Callable[[str], bool]) -> _Series:
+def _read(
+    attempts: Sequence[StoredAttempt], table: str, steps: Sequence[int], is_wanted: Callable[[str], bool]
+) -> _Series:
     found: _Series = defaultdict(dict)
     names = Labels(is_wanted)
     for window in read_windows(attempts, table, NumberFilter(steps, "steps"), {"name": names}):

@@ -404,6 +404,26 @@ def test_swapped_operands_that_do_not_commute_are_a_difference(compare):
     assert place(compare(*runs), "op") == (0, "forward", "(root)", "Tensor.sub")
 
 
+def test_a_mask_of_another_form_that_changes_the_output_is_named(compare):
+    kept = torch.arange(6) > 1
+    runs = [
+        run_function(lambda self, x, mask=mask: self.masked(self.a(x), mask), trace={"level": "modules"})
+        for mask in (kept, kept.float())
+    ]
+    assert "input 1 is bool in A and float32 in B" in compare(*runs)["first_difference"]["message"]
+
+
+def test_micro_batches_are_counted_where_both_runs_have_a_step(compare):
+    for folder, first in (("a", 0), ("b", 1)):
+        with TrainerMon(output_dir=folder).monitor(model := mlp(), optimizer := sgd(model, 0), step=first):
+            for step in range(first, 3):
+                optimizer.zero_grad()
+                for _ in range(1 + step):
+                    model(data(step, 4 + step, 6)).sum().backward()
+                optimizer.step()
+    assert compare("a", "b")["tolerance"] == 0
+
+
 def test_other_micro_batches_are_no_difference_and_hide_none(compare):
     def forward(self, x, gain=1):
         return gain * self.a(x) + self.fixed(torch.ones(6))

@@ -452,6 +452,20 @@ WRITTEN = {
     "while true; do sed -i s/a/b/ c.json; python t.py --config c.json; done": {
         "config.edited_by": "sed -i s/a/b/ c.json"
     },
+    'echo "lr: $LR" > c.json; cp c.json c.json.orig; jq .a=1 c.json.orig > c.json': {
+        "config.lr": 3,
+        "config.edited_by": "jq .a=1 c.json.orig",
+    },
+    'echo "lr: $LR" > c.json; (cd other; echo "lr: 0" > c.json)': {"config.lr": 3},
+    'echo "lr: $LR" > c.json; mkdir src; cd src; python t.py --config ../c.json': {"config.lr": 3},
+    "if [ -f x ]; then sed -i 1d c.json; fi": {
+        "config.edited_by": "<unresolved: sed -i 1d c.json if [ -f x ], else nothing>"
+    },
+    "echo Tr0ub4dor | curl -u me:Tr0ub4dor host > c.json": {"config.edited_by": "curl"},
+    "jq --arg password Tr0ub4dor . t.json | sed /api_key/s/X/Tr0ub4dor/ > c.json": {
+        "config.edited_by": "jq --arg <secret> <secret> . t.json; sed <secret>"
+    },
+    "echo > run; for i in {1..200}; do echo $i | tee -a run; python t.py --log run; done": {},
     "cp t.json out; date >> log; python t.py --output out --log log": {},
     "python make.py --lr $LR --a --b > c.json": {},
 }
@@ -479,6 +493,8 @@ def test_a_script_that_is_piped_to_sbatch_is_followed():
             {"software": "module load cuda/12.4; conda activate new"},
         ),
         ("conda env list; module list; cd apex; cd ..; pushd /tmp; popd; cd /tmp; cd -; (cd x)", {}),
+        ("pushd a; cd b; pushd c; popd; popd", {}),
+        ("conda activate a; conda activate b; conda activate a", {"software": "conda activate b; conda activate a"}),
         ("cd /code; cd v2", {"directory": "/code/v2"}),
         ("for i in 1 2; do cd $WORK; done", {"directory": "<unresolved: $WORK>"}),
         ("if [ -d v2 ]; then cd v2; fi", {"directory": "<unresolved: v2 if [ -d v2 ], else nothing>"}),

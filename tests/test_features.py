@@ -1,5 +1,6 @@
 """The `full` preset's figures, against float64 computations that share no code with them."""
 
+import base64
 import math
 
 import numpy as np
@@ -13,6 +14,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from monitor import checksums
+from monitor.board.layers import layers
+from monitor.board.query import Query
+from monitor.board.runs import FollowedRun
 from monitor.demo.recipe import Recipe
 from monitor.demo.workloads import WORKLOADS
 from monitor.kernels import Kernels, features
@@ -98,6 +102,8 @@ def test_a_stable_softmax_keeps_its_logits_and_a_row_of_padding_has_no_entropy(r
     rows, real = recording.rows(), entropy_of(logits[:, :, 1:]).mean().item()
     assert rows[0, "attention_logit", "0"]["max"] == logits.max().item()
     assert rows[0, "attention_entropy", "1"]["mean"] == pytest.approx(real, rel=1e-5)
+    (followed := FollowedRun(recording.run.path)).survey()
+    assert not any(base64.b64decode(layers(followed, Query(run="run", kind="attention_entropy", stat="mean"))["bad"]))
 
 
 def test_a_routers_logits_are_preferred_to_its_chosen_experts_scores(record):
@@ -111,6 +117,18 @@ def test_a_routers_logits_are_preferred_to_its_chosen_experts_scores(record):
     recording = record(model, optimizer := sgd(model), features={"router_targets": "router"})
     train(model, optimizer, 1)
     assert recording.rows()[0, "router_entropy", "router"]["mean"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_noisy_routers_choice_is_not_taken_from_its_noise(record):
+    def route(self, x):
+        logits = self.scores(x) + 1e-3 * self.noise(x)
+        return logits.masked_fill(logits < logits.amax(-1, keepdim=True), -math.inf).softmax(-1)
+
+    model = nn.Sequential(Function(route, scores=nn.Linear(6, 4), noise=nn.Linear(6, 4)))
+    model[0].scores.bias.data[2] = 50
+    recording = record(model, optimizer := sgd(model), features={"router_targets": "0"})
+    train(model, optimizer, 1, lambda model, step: model(data(0, 64, 6)).sum())
+    assert recording.rows()[0, "router_load", "0"]["max"] == 1
 
 
 def test_a_long_attention_is_never_built_whole():

@@ -115,6 +115,13 @@ RESUMES = {
     "made before the optimizer is loaded": (warm_then_decay, ["scheduler", "optimizer state"], 1),
     "constant": (lambda step: 1, ["optimizer state", "scheduler"], None),
     "barely begun to decay": (lambda step: 1 - step / 1000, ["optimizer state", "scheduler"], None),
+    "cyclic": (lambda step: 1 - step % 10 / 10, ["scheduler", "optimizer state", "scheduler state"], None),
+    "ended at 0 and extended": (
+        lambda step: min(step / 5, abs(30 - step) / 25),
+        ["scheduler", "optimizer state", "scheduler state"],
+        None,
+    ),
+    "level, and then decayed": (lambda step: 1 if step < 20 else 0.1, ["optimizer state", "scheduler"], 0),
     "warm restart": (lambda step: 1 - step % 30 / 30, ["scheduler", "optimizer state", "scheduler state"], None),
 }
 
@@ -149,6 +156,19 @@ def test_a_resume_that_forgets_the_scheduler(record, case, steps_lost, config):
     expected = [] if delay is None else [("schedule_reset", 30 + delay)]
     for alerts in (resumed.run.alerts(), resumed.run.replay()):
         assert [(each.rule, each.step) for each in alerts] == expected
+
+
+def test_a_rollback_is_judged_by_the_attempt_that_it_goes_back_to(record):
+    def train_from(step, *rates):
+        with (recording := record(model, optimizer := sgd(model), output_dir="run", step=step)).mon:
+            for optimizer.param_groups[0]["lr"] in rates:
+                train(model, optimizer, 1, lambda model, _: loss_of(model, recording.mon.step))
+        return [each.rule for each in recording.run.alerts()]
+
+    model = mlp()
+    train_from(1, 1e-3, 1e-3, 1e-3, 1e-4)
+    assert [train_from(5, 1e-3, 1e-3) for _ in range(2)] == [["schedule_reset"]] * 2
+    assert train_from(3, 3e-3, 3e-3) == train_from(3, 1e-3, 1e-3) == []
 
 
 @pytest.mark.parametrize(("period", "every", "alerts"), [(None, 1, [("lost_update", 0)]), (16, 1, []), (4, 2, [])])

@@ -165,8 +165,9 @@ def test_a_hugging_face_models_config_and_keyword_batch_are_stored(record):
 def test_settings_in_dicts_and_in_a_wrapped_models_config_are_stored(setup_of):
     def model(theta, alpha):
         inner = mlp()
-        inner.config = inner[0].config = SimpleNamespace(rope_parameters={"rope_theta": theta})
+        inner.config = inner[0].config = SimpleNamespace(model_type="toy", rope_parameters={"rope_theta": theta})
         inner[2].lora_alpha, inner[2].vocabulary = {"default": alpha}, {str(each): alpha for each in range(100)}
+        inner[2].config, inner[2].tokens = SimpleNamespace(port=alpha), {"wandb": f"word{alpha}"}
         torch.manual_seed(0)
         return nn.Sequential(inner)
 

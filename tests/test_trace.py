@@ -526,7 +526,9 @@ def test_a_nan_that_the_model_removes_again_is_not_blamed(record, marker, level)
         return torch.log(grown - 2 * (marker == "the later log"))  # the later log
 
     def loss_of(model, step):
-        return torch.arccos(model(data(step)) / 2 + 9 * (marker == "the loss")).mean()  # the loss
+        loss = torch.arccos(model(data(step)) / 2 + 9 * (marker == "the loss")).mean()  # the loss
+        torch.nan_to_num(loss.detach())
+        return loss
 
     run = traced_run(record, nn.Sequential(Function(forward, fc=mlp())), 1, loss_of, level=level)
     assert f", at {site_of(marker)}" in run.diagnose().message

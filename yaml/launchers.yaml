@@ -84,10 +84,12 @@ asking: [
   awk, aws, cmake, curl, dd, find, git, grep, gsutil, hash, hf, kill, killall, make, nvidia-smi, pgrep, pkill, ps, pytest,
   rsync, ruff, scontrol, sed, sysctl, tar, type, wget, which,
 ]
+# What these make of a file is compared by their arguments. Of any other command, only the name is.
+text_filters: [awk, cat, cut, envsubst, grep, head, jq, printf, sed, sort, tail, tr, yq]
 # How the commands begin that choose the software which a program runs on.
 choosing_software: [
   conda activate, mamba activate, micromamba activate, module load, module add, module swap, ml, spack load,
-  spack env activate,
+  spack env activate, conda deactivate, module unload,
 ]
 
 # A regex for the sourced files that only prepare an environment. Any other may change the script's variables.

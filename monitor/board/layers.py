@@ -7,12 +7,13 @@ from operator import itemgetter
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from monitor.board.grids import Grid
 from monitor.board.query import Query
 from monitor.board.runs import FollowedRun, as_filter, has_all_ranks
 from monitor.records import ROOT
-from monitor.stats import Moments, compute
+from monitor.stats import Column, Moments, compute
 from monitor.stats.moments import Indices
 from monitor.store.filters import NumberFilter
 from monitor.store.joining import JOINED_COLUMNS, JoinGaps, join_stats
@@ -70,8 +71,9 @@ def layer_grids(
         if is_joined:
             at, key_ids, moments = join_stats(window, keys.texts, gaps)
         order |= dict.fromkeys(_by_appearance(key_ids, len(keys.texts)))
+        is_bad = _is_bad(keys, key_ids, moments.nans + moments.infs, moments.count)
         for stat, grid in grids.items():
-            grid.add(key_ids, at, compute(stat, moments), moments.nans + moments.infs > 0)
+            grid.add(key_ids, at, compute(stat, moments), is_bad)
     if blocks:
         _add_blocks(grids, attempts, steps, keys)
 
@@ -109,15 +111,21 @@ def _whole_blocks(attempts: Sequence[StoredAttempt], steps: range) -> dict[int, 
 
 
 def _add_blocks(grids: dict[str, Grid], attempts: Sequence[StoredAttempt], steps: range, keys: Labels) -> None:
-    nans, infs = map(EXTREME_STATISTICS.index, ("nans", "infs"))
+    count, nans, infs = map(EXTREME_STATISTICS.index, ("count", "nans", "infs"))
     for attempt in attempts:
         firsts = NumberFilter(list(_whole_blocks([attempt], steps)), "steps")
         for window in read_windows([attempt], "extremes", firsts, {"key": keys}):
             key_ids, first, last, low, high = itemgetter("key", "step", "last_step", "low", "high")(window.columns)
-            is_bad = (high[:, nans] > 0) | (high[:, infs] > 0)
+            is_bad = _is_bad(keys, key_ids, high[:, nans] + high[:, infs], high[:, count])
             for stat, grid in grids.items():
                 column = EXTREME_STATISTICS.index(stat)
                 grid.add_spans(key_ids, first, last, low[:, column].copy(), high[:, column].copy(), is_bad)
+
+
+def _is_bad(keys: Labels, key_ids: Indices, faulty: Column, count: Column) -> NDArray[np.bool_]:
+    """A query that is wholly masked has NaN for its entropy, which is no fault."""
+    allows_some = np.array([text.startswith("attention_entropy/") for text in keys.texts], bool)
+    return np.where(allows_some[key_ids], faulty >= count, faulty > 0)
 
 
 def _by_appearance(key_ids: Indices, keys: int) -> list[int]:

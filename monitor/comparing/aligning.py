@@ -31,7 +31,9 @@ _TOKENS: tuple[Token, ...] = (
 
 
 def commutes(call: Call) -> bool:
-    return call.op.rpartition(".")[2].strip("_") in ("add", "mul", "maximum", "minimum")
+    return (
+        call.op.rpartition(".")[2].strip("_") in ("add", "mul", "maximum", "minimum") and "alpha" not in call.arguments
+    )
 
 
 def by_place(trace: Trace, has_operations: bool) -> dict[tuple[str, str], list[Call]]:

@@ -37,7 +37,7 @@ def compare(a: Run, b: Run, asked: float | str | None = None) -> Comparison:
     attempts = [each for run in runs for each in Surveyor(run.path, run.last_job).survey() if each.stands]
     configs = [attempt.config for attempt in attempts]
     chosen = tolerance.choose(ours, theirs, is_cut_alike, asked)
-    passes = [_passes_in_first_step(run) for run in runs]
+    passes = [_passes_in(run, max(each.first_step() for each in runs)) for run in runs]
     is_split_alike = passes[0] == passes[1] or ours.get(_SHAPES) == theirs.get(_SHAPES) or asked == 0
     if asked is None and not (is_split_alike or chosen.relative):
         reason = f"a step has {passes[0]} and {passes[1]} micro-batches"
@@ -77,8 +77,8 @@ def compare(a: Run, b: Run, asked: float | str | None = None) -> Comparison:
     return result
 
 
-def _passes_in_first_step(run: Run) -> int:
-    further = run.signals("further_passes", run.ranks()[:1], run.first_step())["value"]
+def _passes_in(run: Run, step: int) -> int:
+    further = run.signals("further_passes", run.ranks()[:1], step)["value"]
     return 1 + int(max(further.to_pylist(), default=0))
 
 

@@ -67,9 +67,8 @@ class TraceComparison:
 
     def _is_a_way_of_computing(self, pair: Pair) -> bool:
         """A mask may be of truths or of numbers, and casts change where autograd adds up its terms."""
-        call, is_mask = pair.a.call, ("bool" in pair.a.dtype) != ("bool" in pair.b.dtype)
-        is_partial_sum = call.phase == "backward" and call.op in ("aten.add", "aten.add_")
-        return (is_mask and call.kind == "module" and not pair.a.is_output) or (is_partial_sum and bool(self._limit))
+        is_partial_sum = pair.a.call.phase == "backward" and pair.a.call.op in ("aten.add", "aten.add_")
+        return _is_mask(pair) or (is_partial_sum and bool(self._limit))
 
     def _distance(self, pair: Pair) -> float | None:
         """Element by element, where both runs have kept the values."""
@@ -90,7 +89,8 @@ class TraceComparison:
                 f"{line}, {tolerance.in_words(each)}" for line, each in zip(evidence, pair.figures, strict=True)
             ]
         # Sums in another order round differently, in float64.
-        is_reordered = size < 1e-12 and a.has_values_of(b) and a.shape == b.shape and a.dtype != "float64"
+        is_reordered = size < 1e-12 and a.has_values_of(b) and (a.shape, a.dtype) == (b.shape, b.dtype)
+        is_reordered &= not size or a.dtype != "float64"
         is_update = a.call.kind == "update"
         how = ", in the order of its values" if is_reordered and not is_update else tolerance.by_how_much(size)
         if not a.is_output or a.call.children or b.call.children:
@@ -112,6 +112,8 @@ class TraceComparison:
         is_known = all(each.count is not None for each in a.call.inputs + b.call.inputs)
         alike = "agree" if self._limit else "are the same"
         inputs = f" Its inputs {alike}{', but its state is not traced' * is_update}." * is_known
+        if mask := next((each for each in self._alignment.pairs if each.a.call is a.call and _is_mask(each)), None):
+            inputs, is_known = f" Its {mask.a.label} is {mask.a.dtype} in A and {mask.b.dtype} in B.", False
         message = f"{a.label} of {a.call} differs{how}.{inputs}"
         return self._found(a.call, b.call, message, False if is_known else None, size, evidence)
 
@@ -144,6 +146,13 @@ class TraceComparison:
         return FirstDifference(
             step, self._rank, a.phase, a.module, message, op, b.site or None, inputs_differ, size, tuple(lines)
         )
+
+
+def _is_mask(pair: Pair) -> bool:
+    """A module's input that is boolean in only one run."""
+    return (
+        pair.a.call.kind == "module" and not pair.a.is_output and (pair.a.dtype == "bool") != (pair.b.dtype == "bool")
+    )
 
 
 def _extra_maker(seen: Seen, unmatched: Sequence[Call]) -> Call | None:

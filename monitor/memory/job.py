@@ -140,9 +140,10 @@ class Job:
     def _turn_off_caches(self, stack: ExitStack) -> None:
         """As Hugging Face does when it checkpoints. A cache would keep each layer's keys and values."""
         for module in self.modules.values():
-            if getattr(config := vars(module).get("config"), "use_cache", None) is True:
+            config: Any = vars(module).get("config")
+            if hasattr(config, "model_type") and hasattr(config, "to_dict") and getattr(config, "use_cache", False):
                 stack.callback(setattr, config, "use_cache", True)
-                config.use_cache = False  # type: ignore[union-attr]
+                config.use_cache = False
 
     def _fuse_optimizers(self) -> None:
         if not (groups := [group for each in self.optimizers for group in each.param_groups if "fused" in group]):

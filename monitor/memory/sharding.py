@@ -80,8 +80,8 @@ def what_stays_whole(modules: Mapping[str, nn.Module]) -> list[str]:
 
 
 def _parts_of(module: nn.Module, style: str) -> list[nn.Module]:
-    """Of a LoRA layer: the frozen one, and the factor that is on the side which is split."""
-    if not hasattr(module, "lora_A"):
+    """Of PEFT's LoRA layer: the frozen one, and the factor that is on the side which is split."""
+    if not (hasattr(module, "lora_A") and hasattr(module, "base_layer")):
         return [module]
     return [
         module.get_submodule("base_layer"),

@@ -97,8 +97,8 @@ def from_hugging_face(
         try:
             model(**task.make_batch(config, micro_batch, length)).loss.backward()
         except Exception as error:
-            # Not beforehand, as rotary positions have no limit.
-            if longest and length > longest:
+            # Not beforehand, as only learnt positions have a limit.
+            if longest and length > longest and not getattr(text, "rope_parameters", None):
                 raise EstimateError(f"The model takes at most {longest:,} tokens. Lower --sequence-length.") from error
             raise
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType
@@ -28,6 +29,8 @@ MAX_ITEMS, MAX_TEXT = 16, 200
 _OF_THIS_START = frozenset(
     {"device", "hf_device_map", "name_or_path", "output_dir", "param_names", "params", "save_dir"}
 )
+#: A dict of such a name may hold secrets under harmless keys.
+_OF_SECRETS = re.compile(r"auth|cred|header|keys?$|passw|secret|tokens?$", re.IGNORECASE)
 _CHECKPOINTING, _COMPILING = "CheckpointWrapper", "OptimizedModule"
 #: Attributes of `torch.backends`. A function is called.
 _FLAGS = {
@@ -171,7 +174,8 @@ def _of_models(target: Target) -> Setup:
             own["checkpointed"] = True
         # Hugging Face and Megatron keep most settings in one object, which every layer shares.
         config = vars(each.item).get("config")
-        if hasattr(config, "__dict__") and (each.item is each.root or id(config) not in configs):
+        is_new_model = hasattr(config, "model_type") and id(config) not in configs
+        if hasattr(config, "__dict__") and (each.item is each.root or is_new_model):
             configs.add(id(config))
             attention = {"attention": getattr(config, "_attn_implementation", None)}
             own |= under("config", settings_among({**vars(config), **attention}))
@@ -199,7 +203,7 @@ def settings_among(attributes: Mapping[Any, Any], depth: int = 0) -> Setup:
     settings: Setup = {}
     for name, value in attributes.items():
         if isinstance(name, str) and not name.startswith("_") and name not in _OF_THIS_START:
-            if isinstance(value, dict) and len(value) <= MAX_ITEMS and depth < 2:
+            if isinstance(value, dict) and len(value) <= MAX_ITEMS and depth < 2 and not _OF_SECRETS.search(name):
                 settings |= under(name, settings_among(value, depth + 1))
             with suppress(_NotASetting):
                 settings[name] = _plain(value, 0)

@@ -71,24 +71,24 @@ class ScheduleReset(Rule):
     def __init__(self, options: base.Options) -> None:
         super().__init__(options)
         self._resumed_at: int | None = None
-        #: The earlier attempt's rates, by step.
-        self._earlier: dict[int, float] = {}
+        self._earlier: dict[str, float] = {}
 
     def check(self, step: Step) -> Iterator[Finding]:
         if self._resumed_at is None:
-            self._resumed_at = step.number
-            self._earlier = {int(at): rate for at, rate in step.named_signals("earlier/schedule").items()}
-        # The optimizer's own state_dict restores the rate, until the scheduler's first step.
-        if (age := step.number - self._resumed_at) > 1:
+            self._resumed_at, self._earlier = step.number, step.named_signals("earlier/schedule")
+        # The optimizer's own state_dict restores the rate, until the scheduler's first step. A rate of 0 tells
+        # nothing, as many schedules end there too.
+        if (age := step.number - self._resumed_at) > 1 or not (rate := step.scalars.get(RATE)):
             return
-        rate, first = step.scalars.get(RATE, math.nan), self._earlier.get(age, math.nan)
-        # A schedule with warm restarts is known by what the earlier attempt did next, if it got that far.
-        at = step.number if step.number in self._earlier else self._resumed_at - 1
-        if math.isclose(rate, first, rel_tol=1e-6) and not math.isclose(
-            rate, self._earlier.get(at, rate), rel_tol=ALIKE
+        first, last = self._earlier.get(f"first/{age}", math.nan), self._earlier.get("last", rate)
+        # A warm restart is known by what the earlier attempt did next, if it got that far.
+        sound = last, self._earlier.get(f"next/{age}", last)
+        if math.isclose(rate, first, rel_tol=1e-6) and not any(
+            math.isclose(rate, each, rel_tol=ALIKE) for each in sound
         ):
+            self._earlier = {}
             message = (
-                f"the resume has started the learning rate's schedule over: the rate is {figure(rate)}, as in step "
-                f"{age}, and was {figure(self._earlier[at])} in step {at} before the resume."
+                f"the resume has started the learning rate's schedule over: the rate is {figure(rate)}, as when the "
+                f"run began, and was {figure(last)} in step {self._resumed_at - 1}."
             )
             yield Finding(message, "scalar", RATE, phase=Phase.SETUP)

@@ -70,7 +70,9 @@ class LostUpdate(Rule):
         self._first_norm = self._first_norm or norm
         if ratio or norm != self._first_norm:
             self._idle_steps = None
-        elif any(step.rates.values()) and 0 < step.scalars.get("overview/grad_norm_applied", 0) < math.inf:
+        elif (
+            min(step.rates.values(), default=0) > 0 and 0 < step.scalars.get("overview/grad_norm_applied", 0) < math.inf
+        ):
             self._idle_steps.append(step.number)
             if len(self._idle_steps) == STILL_FACTOR * self.options.steps:
                 message = "no weight has changed yet, though there are gradients and the learning rate is above 0."

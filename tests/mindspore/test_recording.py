@@ -307,6 +307,16 @@ def test_unscaling_the_loss_leaves_the_gradients_scaled(record, limit, rules):
     assert [each.rule for each in recording.run.alerts()] == rules
 
 
+def test_gradients_that_are_unscaled_by_hand_before_clipping(record):
+    recording, scaler = record(model := net(), optimizer := sgd(model)), amp.StaticLossScaler(1024)
+    loss, scaled = ms.value_and_grad(lambda: scaler.scale(loss_of(model, 0)), None, optimizer.parameters)()
+    norm = np.sqrt(sum((to_numpy(each) ** 2).sum() for each in scaled)) / 1024
+    clipped = ops.clip_by_global_norm(tuple(each / 1024 for each in scaled), 1.0)
+    scaler.unscale((loss, loss))
+    optimizer(clipped)
+    assert (recording.scalar("overview/grad_norm"), recording.run.alerts()) == ({0: pytest.approx(norm, rel=1e-5)}, [])
+
+
 def test_a_cell_that_is_differentiated_itself_has_its_inputs_and_no_metric_in_its_loss(record):
     class WithLoss(nn.Cell):
         def __init__(self):

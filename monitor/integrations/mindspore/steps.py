@@ -96,7 +96,7 @@ class CellSteps(StepTracker):
             self._target.scaling.announce(number)
 
     def before_unscaling(self, values: Any) -> None:
-        if getattr(values, "size", None) == 1:
+        if all(getattr(each, "size", None) == 1 for each in _leaves(values)):
             return  # its loss, which a script may unscale at any time
         if (limit := self._limit_while_scaled) is not None:
             self._recorder.rows.set(f"{SIGNAL}clipped_while_scaled", limit)
@@ -192,6 +192,8 @@ class CellSteps(StepTracker):
         self._recorder.hook_seconds += perf_counter() - started
         optimizer.forget_state()
         self.start_managed_step(optimizer)
+        if self._target.scaling.is_scaled(optimizer) and optimizer.loss_scale() == 1:
+            self._events.left_to_script.emit(optimizer)  # it has divided by hand, as no scaler has
         with self._showing(optimizer.original.parameters, gradients):
             for each in self._target.managed:
                 self._target.scaling.mark_scaled(each, is_fixed=False)

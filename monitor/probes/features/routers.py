@@ -118,8 +118,8 @@ class _Router:
         if not self._schedule.due or call.rows is None or call.is_recomputed or self._is_after_experts:
             return
         weight = _weight(self._scorer)
-        given = [tensor for _, tensor in tensors_by_path(self._name, [output, inner], self._recorder.notes)]
-        fitting = [each for each in given if each.is_floating_point() and each.shape[-1:] == weight.shape[:1]]
+        # The last layer inside it may give noise, so it serves only if nothing that is returned does.
+        fitting = self._scores_in(output) or self._scores_in(inner)
         is_whole = type(weight) in (Tensor, nn.Parameter) and weight.dim() == 2
         with torch_private.unobserved(), torch.autocast(weight.device.type, enabled=False):
             if fitting:
@@ -137,3 +137,9 @@ class _Router:
             figures += [features.mean_cosine(weight)] if figures and is_whole else []
             for kind, figure in zip(KINDS, figures, strict=False):
                 call.rows.measure(self._recorder.key(kind, self._name), figure)
+
+    def _scores_in(self, output: Any) -> list[Tensor]:
+        given = [tensor for _, tensor in tensors_by_path(self._name, [output], self._recorder.notes)]
+        return [
+            each for each in given if each.is_floating_point() and each.shape[-1:] == _weight(self._scorer).shape[:1]
+        ]

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-from pathlib import PurePosixPath
+import re
 
-from monitor.setups.shell.state import Variable
+from monitor.setups.redaction import HIDDEN, names_a_secret
+from monitor.setups.shell.launchers import known_commands
+from monitor.setups.shell.state import FILE, State, Variable
+from monitor.setups.shell.surroundings import located
 from monitor.setups.shell.syntax import Command
 from monitor.setups.shell.words import Expander
 
-#: A file is a variable with this prefix. It has its text, if that is known, and the commands that made or changed it.
-FILE, TEXT, EDITS = ">", 0, 1
+#: A file's variable has its text, if that is known, and the commands that made or changed it.
+TEXT, EDITS = 0, 1
+#: Beyond this, a checksum stands for most of a file's edits.
+MAX_EDITS = 2000
+
+_SUFFIX = re.compile(r"\.[A-Za-z]\w*$")
 
 
-def written_file(path: str) -> str:
+def written_file(path: str, state: State) -> str:
     """The name of the variable that holds what the script has written to a file."""
-    return FILE + path.removeprefix("./")
+    return FILE + located(path, state)
 
 
 class Files:
@@ -37,10 +44,10 @@ class Files:
         paths = [each for each in arguments if not each.startswith("-")]
         if name == "sed" and any(each.startswith(("-i", "--in-place")) for each in arguments):
             for path in dict.fromkeys([*filter(self._file, paths), *paths[-1:]]):
-                self._state.put(written_file(path), self._changed(self._file(path), fields))
-        # With another suffix, the second may be a folder.
-        elif name in ("cp", "mv") and len(paths) == 2 and _suffix(paths[0]) == _suffix(paths[1]) != "":
-            self._state.put(written_file(paths[1]), self._file(paths[0]) or self._changed(None, fields))
+                self._put(path, self._changed(self._file(path), fields))
+        # Without a suffix, the second is most often a folder.
+        elif name in ("cp", "mv") and len(paths) == 2 and _SUFFIX.search(paths[1]):
+            self._put(paths[1], self._file(paths[0]) or self._changed(self._file(paths[1]), fields))
         targets = [(each.target, each.text) for each in command.redirections if each.text in (">", ">>")]
         targets = [(self._expander.text(path), operator) for path, operator in targets]
         targets += [(path, ">>" if "-a" in arguments else ">") for path in paths if name == "tee"]
@@ -56,7 +63,10 @@ class Files:
         self._readers.clear()
 
     def _file(self, path: str) -> Variable | None:
-        return self._state.get(written_file(path))
+        return self._state.get(written_file(path, self._state))
+
+    def _put(self, path: str, file: Variable) -> None:
+        self._state.put(written_file(path, self._state), file)
 
     def _input_of(self, command: Command) -> Variable | None:
         for each in reversed(command.redirections):
@@ -75,13 +85,16 @@ class Files:
             return Variable({TEXT: " ".join(fields[1:]) + "\n"})
         if name == "tee" or (name == "cat" and not paths):
             return self._input_of(command)
+        if name not in known_commands().text_filters:
+            return self._changed(None, [name])  # the rest may hold a password, in ways that only that command knows
         source = next(filter(None, map(self._file, paths)), None) or self._input_of(command)
         return source if name == "cat" and len(paths) == 1 and source else self._changed(source, fields)
 
     def _changed(self, file: Variable | None, fields: list[str]) -> Variable:
         elements = file.elements if file else {}
-        edits, edit = elements.get(EDITS, ""), " ".join(fields)
+        edits, edit = elements.get(EDITS, ""), " ".join(_without_secrets(fields))
         self._state.budget.copy(len(edits) + len(edit))
+        edits = self._state.unknowns.description(edits) if len(edits) > MAX_EDITS else edits
         # Or a loop that restarts training would never come to the same state twice.
         is_repeated = f"; {edit}; " in f"; {edits}; "
         return Variable({**elements, EDITS: edits if is_repeated else "; ".join(filter(None, [edits, edit]))})
@@ -90,14 +103,17 @@ class Files:
         if path.startswith(("/dev/", "-")):
             return
         if operator == ">":
-            self._state.put(written_file(path), printed)
+            self._put(path, printed)
         # What is added to a file from elsewhere is most often a line of a log.
         elif earlier := self._file(path):
             text = earlier.elements.get(TEXT, "") + printed.elements.get(TEXT, "")
             file = Variable(earlier.elements | ({TEXT: text} if text else {}))
             edits = printed.elements.get(EDITS)
-            self._state.put(written_file(path), self._changed(file, [edits]) if edits else file)
+            self._put(path, self._changed(file, edits.split(" ")) if edits else file)
 
 
-def _suffix(path: str) -> str:
-    return PurePosixPath(path).suffix
+def _without_secrets(fields: list[str]) -> list[str]:
+    """As in `jq --arg password ...` and `sed /api_key/s/.../.../`."""
+    is_named = [any(map(names_a_secret, re.findall(r"[\w-]{1,100}", each))) for each in fields]
+    is_value = [False, *(named and each.isidentifier() for each, named in zip(fields, is_named, strict=True))]
+    return [HIDDEN if any(marks) else each for each, *marks in zip(fields, is_named, is_value, strict=False)]

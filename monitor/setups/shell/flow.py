@@ -10,10 +10,9 @@ from itertools import pairwise
 from monitor.setups.shell import syntax
 from monitor.setups.shell.assignments import status_of
 from monitor.setups.shell.commands import Commands
-from monitor.setups.shell.files import FILE
 from monitor.setups.shell.limits import MAX_DEPTH, TOO_DEEP, Refused
 from monitor.setups.shell.paths import Action, Jump, Paths, Place
-from monitor.setups.shell.state import State, Status
+from monitor.setups.shell.state import FILE, State, Status
 from monitor.setups.shell.syntax import Statement
 from monitor.setups.shell.unknowns import is_known, is_loose, negated
 from monitor.setups.shell.words import Expander

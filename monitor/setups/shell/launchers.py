@@ -47,6 +47,7 @@ class KnownCommands:
     shells: list[str]
     preparing: list[str]
     asking: list[str]
+    text_filters: list[str]
     choosing_software: list[str]
     environment_files: str
     always_set: str

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,6 +18,8 @@ from monitor.setups.shell.state import State
 from monitor.setups.shell.unknowns import GUARD, is_loose
 from monitor.setups.values import Setup, typed, under
 
+_IS_WRITTEN_TO = re.compile(r"(?:\b|_)(?:log|output|error)(?:_?(?:file|path|dir))?$")
+
 
 def setup_of(start: Start, state: State) -> Setup:
     """Its texts still hold marks."""
@@ -29,8 +32,8 @@ def setup_of(start: Start, state: State) -> Setup:
     arguments, stray = _without_stray(start.words[1:], state)
     setup |= _settled(read_arguments(arguments), state) | ({STRAY: stray} if stray else {})
     for key, value in list(setup.items()):
-        words = value if isinstance(value, list) else [value]
-        files = [file for each in words if isinstance(each, str) and (file := state.get(written_file(each)))]
+        words = [] if _IS_WRITTEN_TO.search(key) else value if isinstance(value, list) else [value]
+        files = [file for each in words if isinstance(each, str) and (file := state.get(written_file(each, state)))]
         for number, file in enumerate(files, 1):
             prefix = key if number == 1 else f"{key}.file{number}"
             if TEXT in file.elements:

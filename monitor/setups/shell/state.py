@@ -19,6 +19,8 @@ Status = bool | str
 ARGUMENTS = "@"
 #: Those that hold the folder that the script has gone to, and the commands with which it has chosen its software.
 DIRECTORY, SOFTWARE = "(directory)", "(software)"
+#: A file is a variable with this prefix.
+FILE = ">"
 DEFAULT_SEPARATORS = " \t\n"
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
@@ -144,18 +146,20 @@ class State:
             self.variables[name] = a
             return
         is_array = any(each and each.is_array for each in (a, b))
-        # An environment holds no arrays.
-        untouched = Variable() if is_array and name != ARGUMENTS else self.of_caller(name)
+        # An environment holds no arrays, and no files.
+        is_callers = name == ARGUMENTS or (not is_array and NAME.fullmatch(name))
+        untouched = self.of_caller(name) if is_callers else Variable()
         a, b, unknowns = a or untouched, b or untouched, self.unknowns
         elements: dict[int | str, str]
         if is_array and not (a.is_associative or b.is_associative):
             words = unknowns.either_words(condition, list(a.elements.values()), list(b.elements.values()))
             elements = dict(enumerate(words))
         else:
-            elements = {
-                key: unknowns.either(condition, a.elements.get(key, ""), b.elements.get(key, ""))
-                for key in {**a.elements, **b.elements}
-            }
+            elements = {}
+            for key in {**a.elements, **b.elements}:
+                # A command that has edited a file is no string of options.
+                either = unknowns.one_of if name.startswith(FILE) and key else unknowns.either
+                elements[key] = either(condition, a.elements.get(key, ""), b.elements.get(key, ""))
             if a.is_exported != b.is_exported and a.elements == b.elements and 0 in elements:
                 sides = [elements[0] * each.is_exported for each in (a, b)]
                 elements[0] = unknowns.one_of(condition, *sides)

@@ -9,22 +9,35 @@ from monitor.setups.shell.state import DIRECTORY, SOFTWARE, State
 from monitor.setups.shell.unknowns import is_known
 from monitor.setups.values import Setup
 
-_PREVIOUS = f"{DIRECTORY} before"
+#: The folder before the last change, and those that `pushd` has kept, one to a line.
+_PREVIOUS, _PUSHED = "(previous directory)", "(pushed directories)"
 
 
 def follow(fields: list[str], state: State) -> None:
     name, *words = fields[0].rpartition("/")[2], *(each for each in fields[1:] if not each.startswith("--"))
     if name in ("cd", "pushd", "popd"):
-        now, is_back = _text(DIRECTORY, state), name == "popd" or words == ["-"]
-        path = words[-1] if words else "~"
-        is_absolute = path.startswith("~") or not is_known(path[:1])
-        then = _text(_PREVIOUS, state) if is_back else posixpath.normpath(posixpath.join(now * (not is_absolute), path))
-        state.set_text(_PREVIOUS, now)
-        state.set_text(DIRECTORY, "" if then == "." else then)
+        _change_directory(name, words[-1] if words else "~", state)
     elif any(f"{name} {' '.join(words)} ".startswith(f"{each} ") for each in known_commands().choosing_software):
-        earlier, command = _text(SOFTWARE, state), " ".join([name, *words])
-        if command not in earlier.split("; "):
-            state.set_text(SOFTWARE, f"{earlier}; {command}".removeprefix("; "))
+        command = " ".join([name, *words])
+        earlier = [each for each in _text(SOFTWARE, state).split("; ") if each not in ("", command)]
+        state.set_text(SOFTWARE, "; ".join([*earlier, command]))
+
+
+def located(path: str, state: State) -> str:
+    """From the folder in which the script began. What begins with an unknown value is taken to be absolute."""
+    is_absolute = path.startswith("~") or not is_known(path[:1])
+    return posixpath.normpath(posixpath.join("" if is_absolute else _text(DIRECTORY, state), path))
+
+
+def _change_directory(command: str, path: str, state: State) -> None:
+    now, pushed = _text(DIRECTORY, state), _text(_PUSHED, state)
+    if command == "popd":
+        then, _, pushed = pushed.partition("\n")
+    else:
+        then = _text(_PREVIOUS, state) if path == "-" else located(path, state)
+        pushed = f"{now}\n{pushed}" if command == "pushd" else pushed
+    for name, text in ((_PREVIOUS, now), (_PUSHED, pushed), (DIRECTORY, "" if then == "." else then)):
+        state.set_text(name, text)
 
 
 def setup_in(state: State, binaries: str) -> Setup:
