@@ -21,7 +21,7 @@ from monitor.config.loading import file_of
 from monitor.config.msprobe import settled
 from monitor.kernels import Kernels, native
 from monitor.launch import RunFolder, is_recorded
-from monitor.loop.managed import ManagedOptimizer, lineage
+from monitor.loop.managed import ManagedOptimizer, adapter_of, lineage
 from monitor.loop.ranks import find_rank
 from monitor.loop.target import Models, Optimizers, by_label
 from monitor.msprobe.calls import MsprobeCalls
@@ -216,7 +216,14 @@ def _has_cells(model: Any) -> bool:
 
 
 def _by_labels(model: Models, optimizer: Optimizers) -> tuple[dict[str, nn.Module], dict[str, Optimizer]]:
-    models, optimizers = by_label(model, nn.Module, "model"), by_label(optimizer, Optimizer, "optimizer")
+    models = by_label(model, nn.Module, "model")
+    # The optimizer that was given to DeepSpeed holds only flat pieces by now.
+    engines = (vars(each).get("optimizer") for each in models.values())
+    optimizer = next(
+        (each for each in engines if adapter_of(type(each)) and getattr(each, "optimizer", None) is optimizer),
+        optimizer,
+    )
+    optimizers = by_label(optimizer, Optimizer, "optimizer")
     for each in optimizers.values():
         if not (isinstance(each, ManagedOptimizer) or torch_private.takes_step_hooks(each)):
             raise TypeError(

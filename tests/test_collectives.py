@@ -314,6 +314,7 @@ def test_ddps_buckets_are_read_only_after_a_slow_rank_has_added_to_them(variant)
     for step, gradient in enumerate(gradients):
         (row,) = comm_rows(steps=step, name="all_reduce/*").values()
         assert_row(row, gradient)
+    assert {each["module"] for each in calls(op="all_reduce")} == {"(root)"}
     if variant != "hook":
         assert calls(op="all_reduce", steps=3)[0]["seconds"] > 0.15
 

@@ -6,6 +6,7 @@ import runpy
 import sys
 from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -25,6 +26,9 @@ EXACT["zero3"]["zero_optimization"] |= {"sub_group_size": 2000, "stage3_param_pe
 BF16 = {"bf16": {"enabled": True}}
 CASES = EXACT | {
     "zero2_offload": {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}},
+    "zero2_dealt": {"zero_optimization": {"stage": 2, "round_robin_gradients": True}},
+    "zero0_bf16": EXACT["zero0"] | BF16,
+    "zero0_bf16_flat": EXACT["zero0"] | BF16,
     "zero1_bf16": EXACT["zero1"] | BF16 | {"data_types": {"grad_accum_dtype": "fp32"}},
     "zero3_bf16": EXACT["zero3"] | BF16,
     "zero2_fp16": EXACT["zero2"] | {"fp16": {"enabled": True, "initial_scale_power": 20, "hysteresis": 1}},
@@ -44,19 +48,34 @@ def batch(step, micro_step, rank):
     return next(gpt.batches(SHAPE, seed=4 * step + 2 * micro_step + rank))
 
 
-def train(name, rank, folder=None, poisoned_step=None):
+def nan_in_forward(module, args, output):
+    return output * math.nan
+
+
+def nan_in_backward(module, args, output):
+    return output + (0 * output).sqrt()
+
+
+def train(name, rank, folder=None, poisoned_step=None, poison=nan_in_forward, **options):
     import deepspeed
 
     config = {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 2, "gradient_clipping": MAX_NORM}
     config |= CASES[name] | {"zero_force_ds_cpu_optimizer": False}
     config["zero_optimization"] = config["zero_optimization"] | {"reduce_bucket_size": 5000}
     model, optimizer = build()
-    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
-    losses, norms, options = {}, {}, {"output_dir": folder, "strict": True, "gradients": {"applied": True}}
-    with TrainerMon(options).monitor(engine, engine.optimizer) if folder else nullcontext():
+    # The flat master is for its own Adam, whose kernel needs a GPU.
+    with patch("deepspeed.runtime.engine.FusedAdam", type(optimizer)) if "flat" in name else nullcontext():
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    assert (type(engine.optimizer).__name__ == "FP16_Optimizer") == ("flat" in name)
+    losses, norms, options = {}, {}, {"output_dir": folder, "strict": True, "gradients": {"applied": True}, **options}
+    with (
+        TrainerMon(options).monitor(engine, optimizer if name == "zero1" else engine.optimizer)
+        if folder
+        else nullcontext()
+    ):
         for step in range(STEPS * (2 if "fp16" in name else 1)):
             if step == poisoned_step and rank == 1:
-                model.blocks[1].up.register_forward_hook(lambda module, args, output: output * math.nan)
+                model.blocks[1].up.register_forward_hook(poison)
             for micro_step in range(2):
                 losses[step] = (
                     losses.get(step, 0) + engine.backward(gpt.loss_of(engine, batch(step, micro_step, rank))).item()
@@ -82,6 +101,9 @@ def rank_main(rank, folder):
     said = list(SAID)
     for name in ("zero1", "zero2", "zero3"):
         train(name, rank, f"nan_{name}", poisoned_step=2)
+    train("zero2", rank, "nan_backward", 2, nan_in_backward)
+    # A rank that gathered a parameter for its features would break the other's collectives.
+    assert train("zero3", rank, "features", features={"slow_every": 1}, ranks=[0]) == results["zero3"][0]
     return results, said
 
 
@@ -115,7 +137,7 @@ def values(run, tag, **options):
     return {row["step"]: row["value"] for row in run.scalars(f"overview/{tag}", **options).to_pylist()}
 
 
-@pytest.mark.parametrize("name", [*EXACT, "zero2_offload"])
+@pytest.mark.parametrize("name", [*EXACT, "zero2_offload", "zero2_dealt"])
 def test_partitions_merge_to_the_values_of_one_process(job, one_process, name):
     table = open_run(job[0] / name).stats(["grad", "grad_applied", "weight", "update", "state"], merged=True)
     rows = {(row["step"], row["kind"], row["name"]): row for row in table.to_pylist()}
@@ -143,6 +165,9 @@ def test_training_is_bit_identical_and_matches_deepspeeds_own_figures(job, name)
         skipped = values(run, "skipped", ranks=0)
         assert skipped == {step: float(step not in norms) for step in plain[1]}
         assert any(skipped.values()) == ("fp16" in name)
+    sizes = {name: each.numel() for name, each in build()[0].named_parameters()}
+    rows = run.stats(["grad", "grad_applied", "weight", "update"], merged=True).to_pylist()
+    assert all(row["count"] == sizes[row["name"]] for row in rows) and len({row["kind"] for row in rows}) == 4
     assert not [alert for alert in run.alerts() if alert.severity != "note"]
 
 
@@ -151,7 +176,7 @@ def test_healthy_runs_are_silent_and_the_example_runs(job):
     assert len(values(open_run(job[0] / "runs/zero"), "grad_norm", merged=True)) == 10
 
 
-@pytest.mark.parametrize("name", ["zero1", "zero2", "zero3"])
+@pytest.mark.parametrize("name", ["zero1", "zero2", "zero3", "backward"])
 def test_a_nan_is_placed(job, name):
     verdict = open_run(job[0] / f"nan_{name}").diagnose()
     assert (verdict.rule, verdict.step, verdict.ranks, verdict.name) == ("nonfinite", 2, (1,), "blocks.1.up")

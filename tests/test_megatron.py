@@ -65,7 +65,7 @@ def build(tensor=1, pipeline=1, chunks=None, experts=1, is_distributed=False, dt
     return models, optimizer
 
 
-def train(name, folder=None, poisoned_step=None):
+def train(name, folder=None, poisoned_step=None, **config):
     from megatron.core import parallel_state, pipeline_parallel
 
     models, optimizer = build(**CASES[name])
@@ -79,7 +79,7 @@ def train(name, folder=None, poisoned_step=None):
             {"loss": each.mean().item()},
         )
 
-    with TrainerMon(output_dir=folder, strict=True).monitor(models, optimizer) if folder else nullcontext():
+    with TrainerMon(output_dir=folder, strict=True, **config).monitor(models, optimizer) if folder else nullcontext():
         for step in range(STEPS):
             if step == poisoned_step and torch.distributed.get_rank() == 1:
                 layer = next(
@@ -112,6 +112,7 @@ def rank_main(rank, folder):
     results = {name: (train(name)[0], *train(name, name)) for name in CASES}
     said = list(SAID)
     train("pipeline", "nan", poisoned_step=1)
+    train("tensor", "features", features=True)
     return results, said
 
 
@@ -151,6 +152,11 @@ def test_pieces_join_and_duplicates_count_once(job, name):
         assert rows["weight", path]["norm"] == pytest.approx(tensor.norm().item(), rel=1e-2 if "16" in name else 1e-5)
         for key in (("weight", path), ("grad", path), ("state", f"{path}:exp_avg_sq")):
             assert rows[key]["count"] == len(tensor), key
+
+
+def test_a_matrix_that_is_split_has_no_spectrum(job):
+    names = set(open_run(job[0] / "features").stats("spectral_norm")["name"].to_pylist())
+    assert names == {"embedding.position_embeddings.weight"}
 
 
 def test_layers_have_their_numbers_in_the_whole_model(job):

@@ -21,6 +21,7 @@ from monitor.config.schema import CollectiveOptions
 from monitor.loop.locator import Locator
 from monitor.notes import Notes
 from monitor.records import ROOT, Collective, Place
+from monitor.torch_private import distributed
 
 UNRECORDED = "(a site that is not recorded)"
 
@@ -60,7 +61,8 @@ class Ledger(ABC):
         if phase == "backward" and _is_fsdps(caller):
             path = self.locator.up_to_fsdp_unit(path)
         # A bucket holds many modules' gradients, and starts at whichever was ready last.
-        module = path[-1] if path and not flight.is_reducer else ROOT
+        is_bucket = flight.is_reducer or (phase == "backward" and distributed.is_in_comm_hook())
+        module = path[-1] if path and not is_bucket else ROOT
         group = flight.group
         place = self._places[flight.operation.name, group.label, site, module, phase, group.members, flight.peer]
         return Collective(place, flight.seq, flight.bytes, next(self._order))

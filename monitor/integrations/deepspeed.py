@@ -1,4 +1,4 @@
-"""DeepSpeed's ZeRO optimizers: `monitor(engine, engine.optimizer)`. They have no hooks, so methods are wrapped."""
+"""DeepSpeed's optimizers: `monitor(engine, engine.optimizer)`. They have no hooks, so methods are wrapped."""
 
 from __future__ import annotations
 
@@ -20,16 +20,21 @@ from monitor.loop.holdings import Holding, window_of
 from monitor.loop.interception import guarded
 from monitor.loop.managed import ELSEWHERE, ManagedOptimizer, MasterHolding, share_of_run
 from monitor.patching import wrapped_method
-from monitor.shares import Share
+from monitor.shares import WHOLE, Share
 from monitor.torch_private import zero
 
 
 def stand_in_for(optimizer: Any) -> ManagedOptimizer:
-    return ShardedZero(optimizer) if hasattr(optimizer, "fp32_partitioned_groups_flat") else FlatZero(optimizer)
+    if hasattr(optimizer, "fp32_partitioned_groups_flat"):
+        return ShardedZero(optimizer)
+    return FlatZero(optimizer) if hasattr(optimizer, "real_dp_process_group") else Unpartitioned(optimizer)
 
 
 class Zero(ManagedOptimizer):
     """It clips one group at a time and frees it. So gradients are read beforehand, and divided as they will be."""
+
+    #: Or it unscales and clips all groups in place first, and they are read as the inner optimizer steps.
+    _frees_gradients = True
 
     def inner_optimizers(self) -> list[Optimizer]:
         inner = self.original.optimizer, getattr(self.original, "backup_optimizer", None)
@@ -42,17 +47,23 @@ class Zero(ManagedOptimizer):
         super().follow(steps, stack)
         self._steps = steps
         stack.enter_context(wrapped_method(self.original, "step", self._step))
+        if not self._frees_gradients:
+            stack.enter_context(wrapped_method(self.original.optimizer, "step", self._update))
 
     def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         steps = self._steps
         with self.stepping():
             guarded(steps, steps.start_managed_step, self)
             guarded(steps, steps.after_stage_reduction)
-            if not self.original.clip_grad:
+            if self._frees_gradients and not self.original.clip_grad:
                 guarded(steps, steps.finalise_managed_gradients, self, self.loss_scale())
             result = step(*args, **kwargs)
         guarded(steps, steps.end_managed_step, self, float(getattr(self.original, "overflow", False)))
         return result
+
+    def _update(self, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        guarded(self._steps, self._steps.finalise_managed_gradients, self, 1.0)
+        return update(*args, **kwargs)
 
     def _before_clipping(self, norm: Value, norm_scale: float = 1.0) -> None:
         if limit := self.original.clip_grad:
@@ -68,26 +79,27 @@ class FlatZero(Zero):
 
     def __init__(self, original: Any) -> None:
         super().__init__(original)
-        self._is_bf16 = hasattr(original, "bf16_groups")
-        self._groups = original.bf16_groups if self._is_bf16 else original.bit16_groups
-        masters = original.fp32_groups_flat_partition if self._is_bf16 else original.single_partition_of_fp32_groups
-        for parameters, master, group in zip(self._groups, masters, original.real_dp_process_group, strict=True):
+        is_bf16 = hasattr(original, "bf16_groups")
+        self._groups, self._frees_gradients = original.bf16_groups if is_bf16 else original.bit16_groups, not is_bf16
+        masters = original.fp32_groups_flat_partition if is_bf16 else original.single_partition_of_fp32_groups
+        for number, (parameters, master) in enumerate(zip(self._groups, masters, strict=True)):
+            rank = dist.get_rank(original.real_dp_process_group[number])
+            dealt = zero.dealt_fragments(original, number, rank * len(master), len(master))
+            positions = {key: position for position, key in enumerate(dealt or ())}
             for parameter in parameters:
-                self.holdings[id(parameter)] = _flat_holding(parameter, master, dist.get_rank(group))
+                fragment = zero.fragment_of(parameter) if dealt is None else dealt.get(id(parameter))
+                gradient = partial(zero.gradient_fragment, parameter)
+                if id(parameter) in positions:
+                    gradient = partial(zero.dealt_gradient, original, number, positions[id(parameter)])
+                self.holdings[id(parameter)] = _flat_holding(parameter, master, rank, fragment, gradient)
 
     def groups(self) -> Iterator[tuple[dict[str, Any], list[nn.Parameter]]]:
         return zip(self.original.optimizer.param_groups, self._groups, strict=False)
 
     def follow(self, steps: StepTracker, stack: ExitStack) -> None:
         super().follow(steps, stack)
-        if self._is_bf16:  # it clips all groups in place first
-            stack.enter_context(wrapped_method(self.original.optimizer, "step", self._update))
-        else:
+        if self._frees_gradients:
             stack.enter_context(wrapped_method(self.original, "scaled_global_norm", self._find_norm))
-
-    def _update(self, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        guarded(self._steps, self._steps.finalise_managed_gradients, self, 1.0)
-        return update(*args, **kwargs)
 
     def _find_norm(self, find: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         norm = find(*args, **kwargs)
@@ -95,12 +107,69 @@ class FlatZero(Zero):
         return norm
 
 
-def _flat_holding(parameter: nn.Parameter, master: Tensor, rank: int) -> MasterHolding:
-    if (fragment := zero.fragment_of(parameter)) is None:
+def _flat_holding(
+    parameter: nn.Parameter,
+    master: Tensor,
+    rank: int,
+    fragment: tuple[slice, int] | None,
+    gradient: Callable[[], Tensor | None],
+) -> MasterHolding:
+    if fragment is None:
         return MasterHolding(parameter, ELSEWHERE)
     window, skipped = fragment
     share = share_of_run(rank * len(master) + window.start - skipped, parameter.numel(), rank, len(master))
-    return MasterHolding(parameter, share, master, window, partial(zero.gradient_fragment, parameter))
+
+    def own_piece() -> Tensor | None:
+        """With float32 accumulation, each rank keeps whole gradients."""
+        found, length = gradient(), window.stop - window.start
+        if found is None or found.numel() <= length:
+            return found
+        with torch_private.unobserved():
+            return found.detach().view(-1)[skipped : skipped + length]
+
+    return MasterHolding(parameter, share, master, window, own_piece)
+
+
+class Unpartitioned(Zero):
+    """Stage 0 in 16 bits has a whole master for each parameter, or one flat master for each group."""
+
+    _frees_gradients = False
+
+    def __init__(self, original: Any) -> None:
+        super().__init__(original)
+        # DeepSpeed 0.20 calls neither way of scaling the loss, though it still divides the gradients by the scale.
+        self._scales_loss = hasattr(original, "scale_if_loss")
+        for number, parameters in enumerate(original.fp16_groups):
+            start = 0
+            for position, parameter in enumerate(parameters):
+                if hasattr(original, "fp32_groups_flat"):
+                    master, window = original.fp32_groups_flat[number], slice(start, start + parameter.numel())
+                else:
+                    master, window = original.fp32_groups[number][position], None
+                gradient = partial(self._gradient, parameter, master, window)
+                self.holdings[id(parameter)] = MasterHolding(parameter, WHOLE, master, window, gradient)
+                start += parameter.numel()
+
+    def groups(self) -> Iterator[tuple[dict[str, Any], list[nn.Parameter]]]:
+        return zip(self.original.optimizer.param_groups, self.original.fp16_groups, strict=True)
+
+    def loss_scale(self) -> Value:
+        return float(getattr(self.original, "loss_scale_config", self.original).cur_scale) if self._scales_loss else 1.0
+
+    def follow(self, steps: StepTracker, stack: ExitStack) -> None:
+        super().follow(steps, stack)
+        stack.enter_context(wrapped_method(self.original, "backward", self._backward))
+
+    def _backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._scales_loss = True
+        return backward(*args, **kwargs)
+
+    @staticmethod
+    def _gradient(parameter: nn.Parameter, master: Tensor, window: slice | None) -> Tensor | None:
+        """The master has one only from just before clipping."""
+        if master.grad is None:
+            return parameter.grad
+        return master.grad if window is None else window_of(master.grad, window)
 
 
 class ShardedZero(Zero):

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 #: The module that serves each class, which is known by its package and name so that neither need be imported.
 _ADAPTERS = {
     ("deepspeed", "ZeROOptimizer"): "monitor.integrations.deepspeed",
+    ("deepspeed", "FP16_Optimizer"): "monitor.integrations.deepspeed",
+    ("deepspeed", "FP16_UnfusedOptimizer"): "monitor.integrations.deepspeed",
     ("megatron", "MegatronOptimizer"): "monitor.integrations.megatron",
 }
 #: The share of a parameter that is all on other ranks. No row has it, but it must not pass for a replica.

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from monitor import torch_private
 from monitor.kernels import features
 
 
@@ -15,8 +16,8 @@ def matrix_of(module: nn.Module) -> Tensor | None:
     """Its whole weight, unless that is an embedding."""
     if hasattr(module, "num_embeddings") or hasattr(module, "vocab_start_index"):
         return None
-    weights = (getattr(module, name, None) for name in ("weight", "wg"))
-    return next((each for each in weights if type(each) in (Tensor, nn.Parameter) and each.dim() == 2), None)  # type: ignore[union-attr]
+    weights = (torch_private.peek_at(module, name) for name in ("weight", "wg"))
+    return next((each for each in weights if type(each) in (Tensor, nn.Parameter) and each.dim() == 2), None)
 
 
 def of_weight(hook: str, weight: Tensor) -> dict[str, Tensor]:

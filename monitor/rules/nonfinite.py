@@ -55,8 +55,11 @@ class Nonfinite(Rule):
         self._origins = Origins()
         self._ongoing: Finding | None = None
         self._in_running: Finding | None = None
+        #: ZeRO skips a step with NaN in any precision.
+        self._has_scaler = False
 
     def check(self, step: Step) -> Iterator[Finding]:
+        self._has_scaler |= step.scalars.get("overview/loss_scale", 1) != 1
         moments, loss = step.frame.moments, step.scalars.get(LOSS, 0.0)
         bad_rows = int(np.count_nonzero(moments.nans + moments.infs))
         is_harmed = not math.isfinite(loss + sum(step.scalars.get(tag, 0.0) for tag in _NORMS))
@@ -98,7 +101,7 @@ class Nonfinite(Rule):
 
     def _origin(self, step: Step, loss: float) -> Finding | None:
         is_loss_finite = math.isfinite(loss)
-        if step.is_skipped and is_loss_finite and "overview/loss_scale" in step.scalars:
+        if step.is_skipped and is_loss_finite and self._has_scaler:
             return None  # a loss scaler is finding its scale
         if found := self._origins.in_forward(step):
             return found
@@ -197,7 +200,9 @@ class SkippedSteps(Rule):
             f"the last {self._length} steps were all skipped, and the loss scale went from "
             f"{figure(self._first_scale)} to {figure(scale)}."
         )
+        if is_unscaled := scale == self._first_scale == 1:
+            message = f"the last {self._length} steps were all skipped."
         if origin is None:
             return Finding(message, "scalar", "overview/loss_scale", self._since)
-        message = f"{message} In this one, {origin.message}"
-        return replace(origin, message=message, since=self._since, advice=None, phase=Phase.UPDATE)
+        message, advice = f"{message} In this one, {origin.message}", origin.advice if is_unscaled else None
+        return replace(origin, message=message, since=self._since, advice=advice, phase=Phase.UPDATE)

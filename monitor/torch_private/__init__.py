@@ -136,6 +136,12 @@ def own_parameters(module: nn.Module) -> Mapping[str, nn.Parameter | None]:
     return module._parameters
 
 
+def peek_at(module: nn.Module, name: str) -> Any:
+    """As `getattr`, which under ZeRO-3 would gather a parameter from all ranks."""
+    parameters = module._parameters
+    return parameters.get(name) if isinstance(parameters, dict) and name in parameters else getattr(module, name, None)
+
+
 def own_buffers(module: nn.Module) -> Mapping[str, Tensor | None]:
     return module._buffers
 

@@ -26,6 +26,24 @@ def gradient_fragment(parameter: Any) -> Tensor | None:
     return fragment
 
 
+def dealt_fragments(optimizer: Any, number: int, start: int, size: int) -> dict[int, tuple[slice, int]] | None:
+    """As `fragment_of`, by id and in the order of their gradients, if `round_robin_gradients` has made that wrong."""
+    padding = getattr(optimizer, "round_robin_bit16_padding", None)
+    if not getattr(optimizer, "round_robin_gradients", False) or (padding and any(padding[number])):
+        return None
+    fragments, offset = {}, -start
+    for parameter in optimizer.round_robin_bit16_groups[number]:
+        if (first := max(offset, 0)) < (stop := min(offset + parameter.numel(), size)):
+            fragments[id(parameter)] = slice(first, stop), first - offset
+        offset += parameter.numel()
+    return fragments
+
+
+def dealt_gradient(optimizer: Any, number: int, position: int) -> Tensor | None:
+    pieces = (optimizer.offload_gradient_dict if optimizer.cpu_offload else optimizer.averaged_gradients).get(number)
+    return pieces[position] if pieces else None
+
+
 def gradient_norm(optimizer: Any) -> Tensor:
     """Unscaled."""
     norm: Tensor = optimizer._global_grad_norm

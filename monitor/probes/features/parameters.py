@@ -14,6 +14,7 @@ from monitor.config.schema import FeatureOptions
 from monitor.kernels import features
 from monitor.loop import Call, Target
 from monitor.loop.holdings import Holding
+from monitor.notes import some_of
 from monitor.recording import Recorder, Rows
 
 _MOMENTA = ("exp_avg", "momentum_buffer")
@@ -39,6 +40,11 @@ class Spectra:
         target = self._target
         pairs = zip(target.parameter_names(self._options), target.holdings, strict=True)
         chosen = {name: holding for name, holding in pairs if name is not None}
+        if cut := [name for name, holding in chosen.items() if self._is_never_whole(holding.parameter)]:
+            chosen = {name: chosen[name] for name in chosen.keys() - cut}
+            self._recorder.notes.say(
+                f"{some_of(cut)} get no spectrum, as this rank has only a piece of each.", "spectra"
+            )
         self._whole = {name: holding for name, holding in chosen.items() if type(holding) is Holding}
         modules = {each.name: each.item for each in target.named_modules()}
         for name in chosen.keys() - self._whole.keys():
@@ -49,9 +55,14 @@ class Spectra:
         if len(chosen) > len(self._whole):
             target.calls.follow_when(self._schedule)
 
+    def _is_never_whole(self, parameter: Tensor) -> bool:
+        """Where the monitor can read it. ZeRO-3 gathers after the monitor's hook, and Megatron's pieces look whole."""
+        is_split = any(len(each.ranks_with_the_same_data()) > 1 for each in self._target.managed)
+        return hasattr(parameter, "ds_id") or (is_split and getattr(parameter, "tensor_model_parallel", False))
+
     def _while_gathered(self, name: str, attribute: str, call: Call, _: Any) -> None:
         if self._schedule.due and call.rows is self._recorder.rows and name not in self._measured:
-            self._measure(self._recorder.rows, name, getattr(call.module, attribute, None))
+            self._measure(self._recorder.rows, name, torch_private.peek_at(call.module, attribute))
 
     def _before_step_ends(self, is_finished: bool) -> None:
         for name, holding in self._whole.items() if is_finished and self._schedule.due else ():

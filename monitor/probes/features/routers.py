@@ -40,14 +40,16 @@ def _experts_in(module: nn.Module) -> Iterator[tuple[nn.Module, list[nn.Module],
 
 def _scorer_in(module: nn.Module, experts: int | None) -> nn.Module | None:
     """The last layer of a router, whose weight has a row for each expert."""
-    layers = [each for each in module.modules() if [w.ndim for w in _sized([getattr(each, "weight", None)])] == [2]]
+    layers = [
+        each for each in module.modules() if [w.ndim for w in _sized([torch_private.peek_at(each, "weight")])] == [2]
+    ]
     if not layers or isinstance(layers[-1], nn.Embedding | nn.EmbeddingBag):
         return None
     return next((each for each in reversed(layers) if experts in (None, _weight(each).shape[0])), None)
 
 
-def _weight(layer: Any) -> Tensor:
-    weight: Tensor = layer.weight
+def _weight(layer: nn.Module) -> Tensor:
+    weight: Tensor = torch_private.peek_at(layer, "weight")
     return weight
 
 
