@@ -18,8 +18,8 @@ from monitor.store.windows import read_windows
 
 #: Of the earlier attempt. Under `every`, more are read, so that they have two measurements of the weights.
 LAST_STEPS = 20
-#: A schedule is known to be cyclic if the run so far is a whole number of cycles, below this.
-MAX_CYCLES = 500
+#: A schedule is known to be cyclic if it comes back to its first rate within these.
+CYCLE_STEPS = 10_000
 _LOSS, _NORM, _RATE = "overview/loss", "overview/weight_norm", "overview/lr"
 #: By name and step, in order.
 _Series = dict[str, dict[int, float]]
@@ -48,22 +48,16 @@ def before_the_resume(attempt: Attempt) -> dict[str, float]:
 
 
 def _of_schedule(attempts: Sequence[StoredAttempt], end: int) -> dict[str, float]:
-    """The run's first two rates, the last before the resume, and the two that came next. None of a cyclic schedule."""
+    """The run's second rate, the last before the resume, and the second after it. None of a cyclic schedule."""
     before = [each for each in attempts if each.first_step < end <= each.superseded_from]
     if not before or (start := attempts[0].first_step) > 1:
         return {}
-    length = end - start
-    cycles = [start + length // count for count in range(2, min(length, MAX_CYCLES)) if length % count == 0]
-    steps = [start, start + 1, *cycles, *(each - 1 for each in cycles)]
-    rates = _read(attempts, "scalars", steps, _RATE.__eq__).get(_RATE, {})
-    rates |= _read(before, "scalars", range(end - 1, end + 2), _RATE.__eq__).get(_RATE, {})
-
-    def are_alike(a: int, b: int) -> bool:
-        return math.isclose(rates.get(a, math.nan), rates.get(b, math.nan), rel_tol=1e-6)
-
-    if any(are_alike(each, start) and are_alike(each - 1, end - 1) for each in cycles):
+    rates = _read(attempts, "scalars", range(min(end, CYCLE_STEPS)), _RATE.__eq__).get(_RATE, {})
+    is_at_start = [math.isclose(rate, rates.get(start, math.nan), rel_tol=1e-6) for rate in rates.values()]
+    if (False, True) in pairwise(is_at_start):
         return {}
-    named = {"first/0": start, "first/1": start + 1, "last": end - 1, "next/0": end, "next/1": end + 1}
+    rates |= _read(before, "scalars", range(end - 1, end + 2), _RATE.__eq__).get(_RATE, {})
+    named = {"second": start + 1, "last": end - 1, "next": end + 1}
     return {name: rates[step] for name, step in named.items() if step in rates}
 
 
@@ -79,9 +73,7 @@ def _of_weights(found: _Series) -> dict[str, float]:
     }
 
 
-def _read(
-    attempts: Sequence[StoredAttempt], table: str, steps: Sequence[int], is_wanted: Callable[[str], bool]
-) -> _Series:
+def _read(attempts: Sequence[StoredAttempt], table: str, steps: range, is_wanted: Callable[[str], bool]) -> _Series:
     found: _Series = defaultdict(dict)
     names = Labels(is_wanted)
     for window in read_windows(attempts, table, NumberFilter(steps, "steps"), {"name": names}):

@@ -466,6 +466,11 @@ WRITTEN = {
         "config.edited_by": "jq --arg <secret> <secret> . t.json; sed <secret>"
     },
     "echo > run; for i in {1..200}; do echo $i | tee -a run; python t.py --log run; done": {},
+    'echo "lr: $LR" > c.json; ROOT=$(pwd); cd apex; cd $ROOT': {"config.lr": 3},
+    'echo "lr: $LR" > c.json; perl -pe s/a/b/ c.json > c.tmp; mv c.tmp c.json': {
+        "config.lr": 3,
+        "config.edited_by": "perl",
+    },
     "cp t.json out; date >> log; python t.py --output out --log log": {},
     "python make.py --lr $LR --a --b > c.json": {},
 }

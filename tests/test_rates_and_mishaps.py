@@ -109,29 +109,27 @@ def warm_then_decay(step):
     return min((step + 1) / 10, 1 - step / 100)
 
 
+RESTORED, FORGOTTEN = ["scheduler", "optimizer state", "scheduler state"], ["optimizer state", "scheduler"]
 RESUMES = {
-    "restored": (warm_then_decay, ["scheduler", "optimizer state", "scheduler state"], None),
-    "made after the optimizer is loaded": (warm_then_decay, ["optimizer state", "scheduler"], 0),
-    "made before the optimizer is loaded": (warm_then_decay, ["scheduler", "optimizer state"], 1),
-    "constant": (lambda step: 1, ["optimizer state", "scheduler"], None),
-    "barely begun to decay": (lambda step: 1 - step / 1000, ["optimizer state", "scheduler"], None),
-    "cyclic": (lambda step: 1 - step % 10 / 10, ["scheduler", "optimizer state", "scheduler state"], None),
-    "ended at 0 and extended": (
-        lambda step: min(step / 5, abs(30 - step) / 25),
-        ["scheduler", "optimizer state", "scheduler state"],
-        None,
-    ),
-    "level, and then decayed": (lambda step: 1 if step < 20 else 0.1, ["optimizer state", "scheduler"], 0),
-    "warm restart": (lambda step: 1 - step % 30 / 30, ["scheduler", "optimizer state", "scheduler state"], None),
+    "restored": (warm_then_decay, RESTORED, False),
+    "made after the optimizer is loaded": (warm_then_decay, FORGOTTEN, True),
+    "made before the optimizer is loaded": (warm_then_decay, FORGOTTEN[::-1], True),
+    "constant": (lambda step: 1, FORGOTTEN, False),
+    "barely begun to decay": (lambda step: 1 - step / 1000, FORGOTTEN, False),
+    "level, and then decayed": (lambda step: 1 if step < 20 else 0.1, FORGOTTEN, True),
+    "cycles that double": (lambda step: 1 - (step + 10) % (10 if step < 10 else 20) / 20, RESTORED, False),
+    "ended at 0 and extended": (lambda step: min(step / 5, abs(30 - step) / 25), RESTORED, False),
+    "drops to where its warm-up began": (lambda step: min((step + 1) / 10, 1) if step < 30 else 0.1, RESTORED, False),
+    "warm restart": (lambda step: 1 - step % 30 / 30, RESTORED, False),
 }
 
 
 @pytest.mark.parametrize(("steps_lost", "config"), [(0, {}), (5, {}), (5, {"preset": "light", "every": 4})], ids=str)
 @pytest.mark.parametrize("case", RESUMES)
 def test_a_resume_that_forgets_the_scheduler(record, case, steps_lost, config):
-    schedule, order, delay = RESUMES[case]
+    schedule, order, is_named = RESUMES[case]
     if case == "warm restart" and not steps_lost:
-        delay = 0  # nothing stored tells it from a schedule that was forgotten
+        is_named = True  # nothing stored tells it from a schedule that was forgotten
 
     def train_on_schedule(steps):
         for step in range(steps):
@@ -153,7 +151,7 @@ def test_a_resume_that_forgets_the_scheduler(record, case, steps_lost, config):
             (optimizer if part == "optimizer state" else scheduler).load_state_dict(saved[part])
     resumed = record(model, optimizer, output_dir="run", step=30, **config)
     train_on_schedule(5)
-    expected = [] if delay is None else [("schedule_reset", 30 + delay)]
+    expected = [("schedule_reset", 31)] * is_named
     for alerts in (resumed.run.alerts(), resumed.run.replay()):
         assert [(each.rule, each.step) for each in alerts] == expected
 

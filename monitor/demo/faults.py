@@ -269,7 +269,7 @@ def _warm_up(recipe: Recipe) -> None:
     recipe.after_update = torch.optim.lr_scheduler.LinearLR(recipe.optimizer, 0.05, total_iters=20).step
 
 
-@fault("schedule_reset", prepare=_warm_up, resumes=True)
+@fault("schedule_reset", within=1, prepare=_warm_up, resumes=True)
 def lost_schedule(recipe: Recipe) -> str:
     """A resume loads the weights and the optimizer, and not the scheduler."""
     _warm_up(recipe)

@@ -43,6 +43,10 @@ class Zero(ManagedOptimizer):
     def loss_scale(self) -> Value:
         return float(getattr(self.original, "loss_scale", 1.0))
 
+    def skips_without_scaler(self) -> bool:
+        is_float16 = any(each.parameter.dtype == torch.float16 for each in self.holdings.values())
+        return not is_float16 and float(self.loss_scale()) == 1
+
     def follow(self, steps: StepTracker, stack: ExitStack) -> None:
         super().follow(steps, stack)
         self._steps = steps

@@ -101,6 +101,10 @@ class ManagedOptimizer(Optimizer):
     def loss_scale(self) -> Value:
         raise NotImplementedError
 
+    def skips_without_scaler(self) -> bool:
+        """A step that it skips then has a real NaN, and not a scale that is too high."""
+        return False
+
     def follow(self, steps: StepTracker, stack: ExitStack) -> None:
         """Tells `steps` of each step, within `stepping`."""
         for holding in self.holdings.values():

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from monitor.config import Config
 from monitor.kernels import Value
 from monitor.loop import Backward, Target
+from monitor.loop.managed import ManagedOptimizer
 from monitor.recording import Recorder
 from monitor.recording.signals import LOSS_PART
 
@@ -109,6 +110,8 @@ class OverviewProbe:
 
     def _set_outcome(self, optimizer: Optimizer, skipped: Value) -> None:
         self._recorder.rows.add("overview/skipped", skipped)
+        if isinstance(optimizer, ManagedOptimizer) and skipped and optimizer.skips_without_scaler():
+            self._recorder.rows.signal("skipped_without_scaler")
         if self._recorder.is_recording and self._needs_advice and not self._recorder.has_logged("overview/loss"):
             self._steps_without_loss.add(self._recorder.step)
             # Not at once: the script may log its loss after each step.

@@ -55,11 +55,8 @@ class Nonfinite(Rule):
         self._origins = Origins()
         self._ongoing: Finding | None = None
         self._in_running: Finding | None = None
-        #: ZeRO skips a step with NaN in any precision.
-        self._has_scaler = False
 
     def check(self, step: Step) -> Iterator[Finding]:
-        self._has_scaler |= step.scalars.get("overview/loss_scale", 1) != 1
         moments, loss = step.frame.moments, step.scalars.get(LOSS, 0.0)
         bad_rows = int(np.count_nonzero(moments.nans + moments.infs))
         is_harmed = not math.isfinite(loss + sum(step.scalars.get(tag, 0.0) for tag in _NORMS))
@@ -101,7 +98,8 @@ class Nonfinite(Rule):
 
     def _origin(self, step: Step, loss: float) -> Finding | None:
         is_loss_finite = math.isfinite(loss)
-        if step.is_skipped and is_loss_finite and self._has_scaler:
+        has_scaler = "overview/loss_scale" in step.scalars and "skipped_without_scaler" not in step.signals
+        if step.is_skipped and is_loss_finite and has_scaler:
             return None  # a loss scaler is finding its scale
         if found := self._origins.in_forward(step):
             return found

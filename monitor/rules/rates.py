@@ -76,19 +76,16 @@ class ScheduleReset(Rule):
     def check(self, step: Step) -> Iterator[Finding]:
         if self._resumed_at is None:
             self._resumed_at, self._earlier = step.number, step.named_signals("earlier/schedule")
-        # The optimizer's own state_dict restores the rate, until the scheduler's first step. A rate of 0 tells
-        # nothing, as many schedules end there too.
-        if (age := step.number - self._resumed_at) > 1 or not (rate := step.scalars.get(RATE)):
+        # The first step tells too little: the optimizer's own state_dict restores its rate, and many schedules end
+        # at the rate that they began with.
+        if step.number != self._resumed_at + 1 or not (rate := step.scalars.get(RATE)):
             return
-        first, last = self._earlier.get(f"first/{age}", math.nan), self._earlier.get("last", rate)
+        second, last = self._earlier.get("second", math.nan), self._earlier.get("last", rate)
         # A warm restart is known by what the earlier attempt did next, if it got that far.
-        sound = last, self._earlier.get(f"next/{age}", last)
-        if math.isclose(rate, first, rel_tol=1e-6) and not any(
-            math.isclose(rate, each, rel_tol=ALIKE) for each in sound
-        ):
-            self._earlier = {}
+        is_sound = any(math.isclose(rate, each, rel_tol=ALIKE) for each in (last, self._earlier.get("next", last)))
+        if math.isclose(rate, second, rel_tol=1e-6) and not is_sound:
             message = (
                 f"the resume has started the learning rate's schedule over: the rate is {figure(rate)}, as when the "
                 f"run began, and was {figure(last)} in step {self._resumed_at - 1}."
             )
-            yield Finding(message, "scalar", RATE, phase=Phase.SETUP)
+            yield Finding(message, "scalar", RATE, self._resumed_at, Phase.SETUP)

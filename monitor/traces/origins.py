@@ -48,8 +48,8 @@ def first_nonfinite(trace: Trace, place: str, is_in_forward: bool = False) -> Se
     # Training may well survive a NaN: that of a row of padding, or of a branch that `where` does not take.
     removed = _later_removed(trace, is_in_forward)
     candidates = [each for each in nans if each not in removed] or [each for each in infs if each not in removed]
-    # Yet one was not, as where a script only logs its loss through `nan_to_num`. The last is nearest to the fault.
-    candidates = candidates or (nans or infs)[-1:]
+    # Yet one was not, as where a script only logs its loss through `nan_to_num`. The last with a graph is nearest.
+    candidates = candidates or sorted(nans or infs, key=lambda each: each.requires_grad)[-1:]
     seen = next((each for each in candidates if _is_within(each.call.module, place)), next(iter(candidates), None))
     while seen is not None and (given := next((each for each in seen.call.inputs if each.infs), None)):
         maker = next((each for each in reversed(made) if each.order < given.order and each.has_values_of(given)), None)

@@ -141,7 +141,7 @@ class Commands:
         state, start = self._state, take_apart(fields, self._state.budget.spend)
         state.is_under_slurm |= any(launcher.name in ("srun", "sbatch") for launcher in start.launchers)
         if start.reads_a_script and start.script is None:
-            file = state.get(written_file(start.words[0], state)) if start.words else None
+            file = written_file(start.words[0], state) if start.words else None
             start.script = (
                 file.elements.get(TEXT) if file else None if start.words else self.files.text_given_to(command)
             )

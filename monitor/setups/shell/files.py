@@ -19,9 +19,14 @@ MAX_EDITS = 2000
 _SUFFIX = re.compile(r"\.[A-Za-z]\w*$")
 
 
-def written_file(path: str, state: State) -> str:
-    """The name of the variable that holds what the script has written to a file."""
-    return FILE + located(path, state)
+def written_file(path: str, state: State) -> Variable | None:
+    """What the script has written to it."""
+    return next(filter(None, map(state.get, _variables_of(path, state))), None)
+
+
+def _variables_of(path: str, state: State) -> tuple[str, str]:
+    """By its place, and as it is spelt, since `cd $ROOT` may well lead back to where it was written."""
+    return FILE + located(path, state), FILE * 2 + path.removeprefix("./")
 
 
 class Files:
@@ -63,10 +68,11 @@ class Files:
         self._readers.clear()
 
     def _file(self, path: str) -> Variable | None:
-        return self._state.get(written_file(path, self._state))
+        return written_file(path, self._state)
 
     def _put(self, path: str, file: Variable) -> None:
-        self._state.put(written_file(path, self._state), file)
+        for name in _variables_of(path, self._state):
+            self._state.put(name, file)
 
     def _input_of(self, command: Command) -> Variable | None:
         for each in reversed(command.redirections):
@@ -85,9 +91,10 @@ class Files:
             return Variable({TEXT: " ".join(fields[1:]) + "\n"})
         if name == "tee" or (name == "cat" and not paths):
             return self._input_of(command)
+        source = next(filter(None, map(self._file, paths)), None)
         if name not in known_commands().text_filters:
-            return self._changed(None, [name])  # the rest may hold a password, in ways that only that command knows
-        source = next(filter(None, map(self._file, paths)), None) or self._input_of(command)
+            return self._changed(source, [name])  # the rest may hold a password, in ways that only that command knows
+        source = source or self._input_of(command)
         return source if name == "cat" and len(paths) == 1 and source else self._changed(source, fields)
 
     def _changed(self, file: Variable | None, fields: list[str]) -> Variable:

@@ -18,7 +18,7 @@ from monitor.setups.shell.state import State
 from monitor.setups.shell.unknowns import GUARD, is_loose
 from monitor.setups.values import Setup, typed, under
 
-_IS_WRITTEN_TO = re.compile(r"(?:\b|_)(?:log|output|error)(?:_?(?:file|path|dir))?$")
+_IS_WRITTEN_TO = re.compile(r"(?:(?:\b|_)log|\b(?:output|error))(?:_?(?:file|path|dir))?$")
 
 
 def setup_of(start: Start, state: State) -> Setup:
@@ -33,7 +33,7 @@ def setup_of(start: Start, state: State) -> Setup:
     setup |= _settled(read_arguments(arguments), state) | ({STRAY: stray} if stray else {})
     for key, value in list(setup.items()):
         words = [] if _IS_WRITTEN_TO.search(key) else value if isinstance(value, list) else [value]
-        files = [file for each in words if isinstance(each, str) and (file := state.get(written_file(each, state)))]
+        files = [file for each in words if isinstance(each, str) and (file := written_file(each, state))]
         for number, file in enumerate(files, 1):
             prefix = key if number == 1 else f"{key}.file{number}"
             if TEXT in file.elements:
