@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import traceback
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -17,7 +18,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from monitor import torch_private
 from monitor.attachment import open_count
-from monitor.config import load_config
 from monitor.heap_search import find_training, kind_of, models_of
 from monitor.loop.global_hooks import GLOBAL_HOOKS
 from monitor.notes import Notes, logger, printable
@@ -25,6 +25,7 @@ from monitor.patching import wrapped
 from monitor.trainer import TrainerMon
 
 _ById = weakref.WeakValueDictionary[int, Any]
+_TUNERS = "lightning.pytorch.tuner.", "pytorch_lightning.tuner."
 
 
 class Discovery:
@@ -108,6 +109,8 @@ class Discovery:
 
     @torch_private.never_compiled
     def _attach(self, called: nn.Module | None) -> None:
+        if _is_tuning():
+            return
         self._listen(False)
         known = set(self._known)
         spent = set() if self._has_twins else known.intersection(self._stepped).difference(self._returned)
@@ -130,11 +133,7 @@ class Discovery:
             self._monitored = set(map(id, optimizers))
             self._note_models(models.values())
             self._mon = mon = self._mon or self._make_monitor()
-            if step := mon._make_way():  # this optimizer is meant to be new, and so may its model be
-                muted = {name: {"enabled": False} for name in ("optimizer_reset", "weights_reset", "schedule_reset")}
-                rules = mon.config.alerts.rules | muted
-                mon.config = load_config(mon.config, alerts=mon.config.alerts.model_copy(update={"rules": rules}))
-            mon.monitor(models if len(models) > 1 else [*models.values()], optimizers, step=step)
+            mon._go_on_with(models if len(models) > 1 else [*models.values()], optimizers)
             logger.warning("trainermon: %s", printable(f"recording {', '.join(models)} to {mon.output_dir}"))
         except Exception as error:
             self._notes.failure("finding the model and optimizer", error)
@@ -152,3 +151,8 @@ class Discovery:
                 "nothing was recorded, as no torch optimizer trained a module in this process. If the script starts "
                 "processes to train in, start them with `torchrun -m monitor run`, or call TrainerMon in them."
             )
+
+
+def _is_tuning() -> bool:
+    """A search for the learning rate or the batch size diverges, or runs out of memory, on purpose."""
+    return any(str(frame.f_globals.get("__name__")).startswith(_TUNERS) for frame, _ in traceback.walk_stack(None))

@@ -181,6 +181,14 @@ class TrainerMon(MsprobeCalls):
         elif not self._was_attached:
             self._notes.say("log() and watch() record nothing before monitor(model, optimizer) is called.")
 
+    def _go_on_with(self, model: Models, optimizer: Optimizers) -> None:
+        """In the same run. The optimizer is meant to be new, and so may its model be."""
+        if step := self._make_way():
+            muted = {name: {"enabled": False} for name in ("optimizer_reset", "weights_reset", "schedule_reset")}
+            alerts = self.config.alerts.model_copy(update={"rules": self.config.alerts.rules | muted})
+            self.config = load_config(self.config, alerts=alerts)
+        self.monitor(model, optimizer, step=step)
+
     def _make_way(self) -> int:
         """Closes, and returns the step at which to go on. If no optimizer has stepped, that is the same again."""
         if (attachment := self._attachment) is None:

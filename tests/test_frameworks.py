@@ -3,14 +3,16 @@
 import math
 import pickle
 import runpy
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import torch
 
-from monitor import ConfigError, open_run
+from monitor import ConfigError, TrainerMon, open_run
 from monitor.demo import gpt
-from tests.harness import REPOSITORY, TINY, assert_same_weights, run_python
+from monitor.discovery import Discovery
+from tests.harness import REPOSITORY, TINY, assert_same_weights, data, mlp, run_python, sgd, train
 from tests.ranks import SAID, on_ranks
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -145,6 +147,80 @@ def lightning_fit(callbacks=(), steps=6, resume=None, prepare=lambda net: None):
     loaders = (torch.utils.data.DataLoader(LINES[:count], 8) for count in (48, 8))
     trainer.fit(module := Module(), *loaders, ckpt_path=resume)
     return trainer, module
+
+
+def parts_in_lightning(batches, **options):
+    """Its training_step calls a part, and never the module itself."""
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.lr = mlp(), 1e-3
+
+        def training_step(self, batch):
+            return self.net(batch).square().mean()
+
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(batches, None)
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), self.lr)
+
+    return lightning.Trainer(accelerator="cpu", enable_progress_bar=False, **options), Module()
+
+
+def test_lightning_is_followed_to_a_new_optimizer_and_a_nan_in_its_batch_is_the_batchs():
+    import lightning
+
+    from monitor.integrations.lightning import TrainerMonCallback
+
+    def after_batch(trainer, *_):
+        if trainer.global_step == 3:
+            trainer.strategy.setup_optimizers(trainer)
+
+    batches = [data(step) * (math.nan if step == 5 else 1) for step in range(6)]
+    callbacks = [
+        TrainerMonCallback(output_dir="run"),
+        lightning.pytorch.callbacks.LambdaCallback(on_train_batch_end=after_batch),
+    ]
+    trainer, module = parts_in_lightning(batches, max_epochs=1, callbacks=callbacks)
+    trainer.fit(module)
+    [alert] = (run := open_run("run")).alerts()
+    assert list(values(run, "loss")) == list(range(6))
+    assert alert.step == 5 and alert.message.startswith("the batch holds NaN")
+
+
+def test_run_leaves_out_lightnings_search_for_a_learning_rate():
+    from lightning.pytorch.tuner import Tuner
+
+    with ExitStack() as stack:
+        Discovery(lambda: stack.enter_context(TrainerMon(output_dir="run"))).install(stack)
+        trainer, module = parts_in_lightning([data(step) for step in range(4)], max_epochs=1)
+        Tuner(trainer).lr_find(module, num_training=20, update_attr=False)
+        trainer.fit(module)
+    assert list(values(open_run("run"), "lr").values()) == [1e-3] * 4
+
+
+def test_fabrics_wrapper_is_in_no_name(record):
+    import lightning
+
+    model, optimizer = lightning.Fabric(accelerator="cpu").setup(inner := mlp(), sgd(inner))
+    recording = record(model, optimizer)
+    train(model, optimizer, 1)
+    assert set(recording.names("grad")) == dict(inner.named_parameters()).keys()
+
+
+def test_each_trial_of_a_search_gets_a_folder():
+    from monitor.integrations.transformers import TrainerMonCallback
+
+    trainer = hugging_face([callback := TrainerMonCallback()], max_steps=1)
+    trainer.state.is_hyper_param_search, folders = True, []
+    for _ in range(2):
+        callback.on_train_begin(trainer.args, trainer.state, None, model=trainer.model, optimizer=trainer.optimizer)
+        callback.on_train_end(trainer.args, trainer.state, None)
+        folders.append(callback.mon.output_dir.parent.name)
+    assert folders == ["trial0", "trial1"]
 
 
 def test_lightning_is_bit_identical_matches_its_logs_resumes_and_places_a_nan(said):

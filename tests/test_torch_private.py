@@ -19,7 +19,7 @@ from tests.ranks import on_ranks
 
 
 def test_no_other_module_uses_a_private_name():
-    allowed = {"_asdict", "_fields", "_replace", "_moments", "_was_attached", "_make_way", "_get_file_writer"}
+    allowed = {"_asdict", "_fields", "_replace", "_moments", "_was_attached", "_go_on_with", "_get_file_writer"}
     homes = {*REPOSITORY.glob("monitor/torch_private/*.py"), REPOSITORY / "monitor/integrations/mindspore/private.py"}
     for path in set((REPOSITORY / "monitor").rglob("*.py")) - homes:
         source = path.read_text()

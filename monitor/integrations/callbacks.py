@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from monitor.config import ConfigSource, load_config
+from monitor.notes import Notes, quoted
 from monitor.trainer import TrainerMon
 
 FOLDER = "trainermon"
@@ -22,9 +23,13 @@ class MonitorOwner:
         #: The latest training's monitor, for `log`, `watch` and `output_dir`. None before the first.
         self.mon: TrainerMon | None = None
 
-    def _start(self, model: Any, optimizer: Any, step: int, log_folder: Callable[[], Path]) -> None:
+    def _start(self, model: Any, optimizer: Any, step: int, log_folder: Callable[[], Path | str]) -> None:
         self._stop()
-        folder = {} if self._has_folder else {"output_dir": log_folder() / FOLDER}
+        folder: dict[str, Path] = {}
+        if not self._has_folder and "://" in str(parent := log_folder()):
+            Notes().say(f"{quoted(parent)} is no local folder, so the run goes to monitor_output. Set output_dir.")
+        elif not self._has_folder:
+            folder["output_dir"] = Path(parent, FOLDER)
         self.mon = TrainerMon(self._config, **(self._overrides | folder)).monitor(model, optimizer, step=step)
 
     def _stop(self) -> None:

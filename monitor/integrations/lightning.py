@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 from lightning.pytorch import Callback
@@ -19,13 +19,21 @@ class TrainerMonCallback(MonitorOwner, Callback):  # type: ignore[misc]
 
     #: A `global_step`, and the next step's number at that point.
     _resume_at = 0, 0
+    _optimizers: Sequence[int] = ()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if optimizers := trainer.optimizers:
             # Lightning counts each optimizer's step, and some may step more often than others.
             saved = self._resume_at[1] * (self._resume_at[0] == trainer.global_step)
             step = max(saved, trainer.global_step // len(optimizers))
-            self._start(trainer.strategy.model, optimizers, step, lambda: Path(trainer.log_dir or ""))
+            self._start(trainer.strategy.model, optimizers, step, lambda: trainer.log_dir or "")
+            self._optimizers = list(map(id, optimizers))
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        """A callback or the module may have set up other optimizers."""
+        if self.mon is not None and (now := list(map(id, trainer.optimizers))) not in ([], self._optimizers):
+            self._optimizers = now
+            self.mon._go_on_with(trainer.strategy.model, trainer.optimizers)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
         """So that a run which resumes from this checkpoint has no gap before it."""

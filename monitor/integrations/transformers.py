@@ -14,8 +14,12 @@ from monitor.integrations.callbacks import MonitorOwner
 class TrainerMonCallback(MonitorOwner, TrainerCallback):  # type: ignore[misc]
     """Takes what `TrainerMon` takes. A step's number is the Trainer's `global_step` when that step begins."""
 
+    _trials = 0
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        self._start(parts["model"], parts["optimizer"], state.global_step, lambda: _log_folder(args, state))
+        trial = state.trial_name or f"trial{self._trials}" * state.is_hyper_param_search
+        self._trials += state.is_hyper_param_search
+        self._start(parts["model"], parts["optimizer"], state.global_step, lambda: _log_folder(args) / trial)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **parts: Any) -> None:
         if self.mon is not None:
@@ -30,8 +34,8 @@ class TrainerMonCallback(MonitorOwner, TrainerCallback):  # type: ignore[misc]
         self._stop()
 
 
-def _log_folder(args: Any, state: Any) -> Path:
+def _log_folder(args: Any) -> Path:
     """The Trainer's default is `runs/<time>_<host>`, which differs between ranks and after a resume."""
     runs = Path(args.output_dir, "runs")
     given = Path(os.environ.get("TENSORBOARD_LOGGING_DIR") or getattr(args, "logging_dir", None) or runs)
-    return (runs if given.parent == runs else given) / (state.trial_name or "")
+    return runs if given.parent == runs else given
