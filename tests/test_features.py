@@ -2,6 +2,7 @@
 
 import base64
 import math
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ from monitor.board.runs import FollowedRun
 from monitor.demo.recipe import Recipe
 from monitor.demo.workloads import WORKLOADS
 from monitor.kernels import Kernels, features
-from tests.harness import Function, data, events_in, mlp, sgd, train
+from tests.harness import Function, assert_same_weights, data, events_in, mlp, sgd, train
 
 EVERY_STEP = {"features": {"slow_every": 1}}
 
@@ -237,3 +238,19 @@ def test_any_one_flipped_bit_changes_the_checksums_and_is_located(dtype, sizes, 
     raw = tensors[position].view(torch.uint8)
     raw[draw.draw(st.integers(0, len(raw) - 1))] ^= 1 << draw.draw(st.integers(0, 7))
     assert checksums.only_difference(signals(), before) == position + 1
+
+
+@pytest.mark.parametrize(
+    "config", [{"preset": "full"}, {"recording_l2_features": True, "l2_targets": {"linear_hook": []}}]
+)
+def test_no_parametrization_is_run_by_looking_at_a_weight(record, config):
+    def trained(config):
+        experts = nn.ModuleList(mlp(seed) for seed in range(3))
+        gate = nn.utils.parametrizations.spectral_norm(nn.Linear(6, 3))
+        model = Function(lambda self, x: self.gate(x) * self.experts[0](x), gate=gate, experts=experts)
+        optimizer = sgd(model)
+        with record(model, optimizer, **config).mon if config else nullcontext():
+            train(model, optimizer, 3)
+        return model
+
+    assert_same_weights(trained(None), trained(config))

@@ -83,6 +83,12 @@ def gaps(a: Column, b: Column, floors: Column | float = 0.0, factor: float = 1.0
     return result
 
 
+def gradient_factors(ranks_a: int, ranks_b: int) -> set[float]:
+    """A rank takes the mean over its own share of the batch. Some of the ranks, or all, may have the same share."""
+    a, b = ([each for each in range(1, ranks + 1) if ranks % each == 0] for ranks in (ranks_a, ranks_b))
+    return {1.0} | {ours / theirs for ours in a for theirs in b}
+
+
 def typical_sizes(figures: Column, groups: np.typing.NDArray[Any]) -> Column:
     """For each row, the median rms in its group."""
     sizes, order = np.zeros(len(figures)), np.argsort(groups, kind="stable")

@@ -20,7 +20,7 @@ class TraceComparison:
 
     def __init__(self, a: Sequence[Trace], b: Sequence[Trace], rank: int | None, result: Comparison) -> None:
         self._traces, self._rank, self._limit = (a[0], b[0]), rank, result.tolerance.relative
-        self._factor = len(a) / len(b)
+        self._factors = tolerance.gradient_factors(len(a), len(b))
         self._alignment = Alignment(a, b, is_joined=rank is None)
         result.compared += len(self._alignment.pairs)
         for listed, calls in zip(result.unmatched_calls, self._alignment.unmatched, strict=True):
@@ -48,8 +48,8 @@ class TraceComparison:
         groups = np.array([each.name if each.call.kind == "update" else each.call.phase for each in seen])
         typical = tolerance.typical_sizes(a, groups) * bool(self._limit)
         gaps, floors = tolerance.gaps(a, b, tolerance.FLOOR * typical), tolerance.FLOOR * typical
-        # Each rank takes the mean over its own share of the batch, so its gradients are larger by the number of ranks.
-        gaps = np.where(groups == "backward", np.minimum(gaps, tolerance.gaps(a, b, floors, self._factor)), gaps)
+        for factor in self._factors:
+            gaps = np.where(groups == "backward", np.minimum(gaps, tolerance.gaps(a, b, floors, factor)), gaps)
         is_noise = (groups == "grad") & (np.maximum(a[:, -1], b[:, -1]) < self._limit * typical)
         noisy = {each.call for each, is_so in zip(seen, is_noise, strict=True) if is_so}
         found[positions] = np.where([each.call in noisy for each in seen] & np.isfinite(gaps), 0, gaps)

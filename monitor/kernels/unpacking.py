@@ -62,3 +62,18 @@ def plain_pieces(tensor: Tensor) -> list[Tensor]:
     if is_packed or not (tensor.is_floating_point() or tensor.dtype in _INTEGERS + _WIDE_UNSIGNED):
         raise Unmeasurable(f"tensors of {tensor.dtype}")
     return [tensor]
+
+
+def computable(tensor: Tensor, whole_dim: int | None = None) -> Tensor | None:
+    """This rank's values as a plain tensor of their shape, or None. Unobserved, an operation on a wrapper can crash.
+
+    Args:
+        whole_dim: One that must not be cut across ranks.
+    """
+    if distributed := torch_private.as_distributed(tensor):
+        is_cut = whole_dim is not None and any(each.is_shard(whole_dim % tensor.dim()) for each in distributed[2])
+        return None if is_cut or any(each.is_partial() for each in distributed[2]) else computable(distributed[0])
+    if awaited := torch_private.as_awaited(tensor):
+        return computable(awaited[0]) if awaited[1] else None
+    is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not (tensor.is_meta or tensor.is_nested)
+    return tensor if is_plain and tensor.layout == torch.strided else None

@@ -133,7 +133,8 @@ class FlatHolding(Holding):
         return window_of(tensor, part.in_shard) if part.original is None and tensor.dim() == 1 else tensor
 
     def accumulator(self) -> Tensor | None:
-        return self._part.flat
+        """A frozen parameter may lie beside trained ones."""
+        return self._part.flat if self.parameter.requires_grad else None
 
     def local_gradient(self) -> Tensor | None:
         gradient = self._part.flat.grad
@@ -144,7 +145,7 @@ class FlatHolding(Holding):
         return self._part.is_sharded and (gradient is None or gradient.numel() == self._part.shard_size)
 
     def mark(self) -> Hashable:
-        gradient = self._part.flat.grad
+        gradient = self._part.flat.grad if self.parameter.requires_grad else None
         return None if gradient is None else (write_mark(gradient), write_mark(self.parameter.grad))
 
 

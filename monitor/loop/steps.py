@@ -23,6 +23,7 @@ from monitor.loop.optimizers import members
 from monitor.loop.target import Target
 from monitor.loop.turns import Turns
 from monitor.recording import Recorder
+from monitor.torch_private import distributed
 
 #: More backward passes than anyone accumulates over.
 SUSPICIOUS_PASSES = 2049
@@ -355,7 +356,7 @@ class StepTracker:
 
     def _is_paused(self) -> bool:
         self._abandon_failed_call()
-        return self.is_trying_weights or self._is_capturing()
+        return self.is_trying_weights or self._is_capturing() or distributed.is_inferring_shapes()
 
     def _is_capturing(self) -> bool:
         """Nothing runs during a capture, and a replay runs no Python, so there is nothing to follow."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from monitor import torch_private
 from monitor.kernels import features
+from monitor.kernels.unpacking import computable
 
 
 def matrix_of(module: nn.Module) -> Tensor | None:
@@ -30,8 +31,8 @@ def of_weight(hook: str, weight: Tensor) -> dict[str, Tensor]:
 
 def of_attention(inputs: Sequence[object], order: str) -> dict[str, Tensor]:
     """Of the first head of the first sample, under a causal mask."""
-    pair = [each for each in inputs[:2] if isinstance(each, Tensor) and each.dim() == 4]
-    if len(pair) < 2:
+    own = (computable(each, -1) for each in inputs[:2] if isinstance(each, Tensor) and each.dim() == 4)
+    if len(pair := [each for each in own if each is not None]) < 2:
         return {}
     query, key = ((each[:, 0, 0] if order.startswith("s") else each[0, :, 0]).float() for each in pair)
     logits = query @ key.T / math.sqrt(query.shape[-1])
@@ -40,11 +41,15 @@ def of_attention(inputs: Sequence[object], order: str) -> dict[str, Tensor]:
 
 
 def of_router(logits: Tensor) -> dict[str, Tensor]:
-    return {"per_token_expert_entropy": torch.special.entr(logits.float().softmax(-1)).sum(-1)}
+    own = computable(logits, -1) if logits.dim() else None
+    return {} if own is None else {"per_token_expert_entropy": torch.special.entr(own.float().softmax(-1)).sum(-1)}
 
 
-def sign_agreement(gradient: Tensor, moment: Tensor | None) -> Tensor:
-    """A zero counts as half an agreement."""
+def sign_agreement(gradient: Tensor, moment: Tensor | None) -> Tensor | None:
+    """A zero counts as half an agreement. None if this rank has other pieces of the two."""
     if moment is None:
         return torch.ones(())
-    return (gradient.sign().flatten() * moment.sign().flatten()).mean(dtype=torch.float32) / 2 + 0.5
+    first, second = computable(gradient), computable(moment)
+    if first is None or second is None or first.numel() != second.numel():
+        return None
+    return (first.sign().flatten() * second.sign().flatten()).mean(dtype=torch.float32) / 2 + 0.5

@@ -147,12 +147,8 @@ class TableProbe:
             for table, moment in moments.items() if not self.is_v2 else ():
                 self._measure(rows, table, position, moment)
             if gradient is not None and self.options.mg_direction:
-                pair = (
-                    each if each is None else torch_private.local_values(each)
-                    for each in (gradient, moments.get("exp_avg"))
-                )
                 with torch_private.unobserved():
-                    self._measure(rows, "other", position, features.sign_agreement(*pair))  # type: ignore[arg-type]
+                    self._measure(rows, "other", position, features.sign_agreement(gradient, moments.get("exp_avg")))
 
     def _after_update(self, optimizer: Optimizer, skipped: Value) -> None:
         for position, holding, moments in self._stepped_by(optimizer):

@@ -20,6 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from monitor import torch_private
 from monitor.config import Config
 from monitor.kernels import Value
+from monitor.kernels.unpacking import computable
 from monitor.loop import Backward, Clipping, Target
 from monitor.loop.holdings import Holding
 from monitor.recording import Recorder
@@ -181,11 +182,8 @@ def _has_values(holdings: list[Holding]) -> Tensor | None:
     """Whether any of their gradients is not zero. None if this rank holds none."""
     gradients = [torch_private.local_values(each) for holding in holdings if (each := holding.gradient()) is not None]
     with torch_private.unobserved():
-        found = [
-            each.any()
-            for each in map(torch_private.stored_values, gradients)
-            if each.numel() and each.layout == torch.strided
-        ]
+        plain = (computable(torch_private.stored_values(each)) for each in gradients)
+        found = [each.any() for each in plain if each is not None and each.numel()]
         return torch.stack([each.to(found[0].device) for each in found]).any() if found else None
 
 

@@ -25,9 +25,9 @@ from monitor.torch_private.needs import find, wrapped_if_there
 Wrap = Callable[[Any], Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-#: The attributes under which torch's wrappers keep the module that they wrap.
+#: The attributes under which torch's and Fabric's wrappers keep the module that they wrap.
 COMPILED_CHILD = "_orig_mod"
-WRAPPED_CHILDREN = (COMPILED_CHILD, "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+WRAPPED_CHILDREN = (COMPILED_CHILD, "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
 #: The name under which FSDP1 puts its flat parameter on the wrapped module.
 FLAT_PARAMETER = "_flat_param"
 
@@ -137,9 +137,9 @@ def own_parameters(module: nn.Module) -> Mapping[str, nn.Parameter | None]:
 
 
 def peek_at(module: nn.Module, name: str) -> Any:
-    """As `getattr`, which under ZeRO-3 would gather a parameter from all ranks."""
-    parameters = module._parameters
-    return parameters.get(name) if isinstance(parameters, dict) and name in parameters else getattr(module, name, None)
+    """What it holds under that name. `getattr` would run a parametrization, or make ZeRO-3 gather from all ranks."""
+    held = next((each for each in (module._parameters, module._buffers, vars(module)) if name in each), {})
+    return held.get(name) if isinstance(held, dict) else held[name]
 
 
 def own_buffers(module: nn.Module) -> Mapping[str, Tensor | None]:

@@ -58,3 +58,11 @@ def default_store() -> Any:
 def pipeline_stage_class() -> Any:
     """None unless the script has imported it, which takes a while."""
     return getattr(sys.modules.get("torch.distributed.pipelining.stage"), "_PipelineStageBase", None)
+
+
+def is_inferring_shapes() -> bool:
+    """Before its first step, a pipeline's stage runs once on uninitialised memory."""
+    frame = sys._getframe() if "torch.distributed.pipelining.stage" in sys.modules else None
+    while frame is not None and frame.f_code.co_name != "_forward_metadata_inference":
+        frame = frame.f_back
+    return frame is not None

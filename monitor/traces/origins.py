@@ -56,7 +56,16 @@ def first_nonfinite(trace: Trace, place: str, is_in_forward: bool = False) -> Se
         if maker is None or "inf" in maker.call.arguments:
             break
         seen = maker
-    return seen
+    if seen is None or not _may_have_received(seen.call):
+        return seen
+    sent = [each for each in infs + nans if each.order < seen.order and each not in removed]
+    return next((each for each in reversed(sent) if not _may_have_received(each.call)), None)
+
+
+def _may_have_received(call: Call) -> bool:
+    """The result of a collective is not read while it is in flight. Nor is what a call only overwrites."""
+    written = ("out", "0") if call.op.endswith(("_", "_like")) else ("out",)
+    return any(each.count is None and "float" in each.dtype and each.name not in written for each in call.inputs)
 
 
 def _later_removed(trace: Trace, is_in_forward: bool) -> set[Seen]:

@@ -97,7 +97,7 @@ class TraceBuffer:
             shape = () if local.is_nested else local.shape
             seen = _Seen(record, is_output, name, shape, tensor.dtype, tensor.requires_grad)
             if reads and self._has_values:
-                self._read(seen, tensor, scale)
+                self._read(seen, local, scale)
             found.append(seen)
         self._seen += found
         return found

@@ -83,8 +83,8 @@ class Catalogue(dict[Any, Operation | None]):
         if isinstance(function, modes.OpOverload | modes.OpOverloadPacket):
             namespace, bare = modes.qualified_name(function)
             name = None if namespace in listing()["hidden_namespaces"] else f"{namespace}.{bare}"
-            if namespace in listing()["communicating_namespaces"] and bare != "wait_tensor":
-                group = "communicates"
+            if namespace in listing()["communicating_namespaces"]:
+                group = "overwriters" if bare == "wait_tensor" else "communicates"
             elif isinstance(function, modes.OpOverload) and (
                 function.is_view or torch.Tag.inplace_view in function.tags
             ):

@@ -15,7 +15,7 @@ from monitor.loop.global_hooks import GLOBAL_HOOKS
 from monitor.loop.interception import BACKWARD_PASSES
 from monitor.loop.tensors import tensors_by_path
 from monitor.notes import Notes
-from monitor.torch_private import frame_above, graph_task_id, modes
+from monitor.torch_private import distributed, frame_above, graph_task_id, modes
 from monitor.tracing import functions
 from monitor.tracing.arguments import Named
 from monitor.tracing.backward import BackwardRecords, edges_of
@@ -153,7 +153,8 @@ class Tracer:
             return
         self._visits.enter(module, args)
         outer = self._visits.innermost()
-        if outer is None and graph_task_id() < 0 and (self.has_begun or torch.is_grad_enabled()):
+        is_pass = outer is None and graph_task_id() < 0
+        if is_pass and (self.has_begun or (torch.is_grad_enabled() and not distributed.is_inferring_shapes())):
             self.begin()
         is_wrapped = outer is not None and outer.known is known and outer.module is not module
         if not (self.has_begun and self.is_listening) or is_wrapped or torch_private.is_in_function_transform():

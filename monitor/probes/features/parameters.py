@@ -98,7 +98,7 @@ class SignAgreement:
                 continue
             both = [each for each in (holding.gradient(), holding.state(momentum)) if each is not None]
             pieces = list(map(torch_private.local_values, both))
-            if len(pieces) == 2 and all(map(_is_plain, pieces)) and pieces[0].shape == pieces[1].shape:
+            if len(pieces) == 2 and all(map(_is_plain, pieces)) and pieces[0].numel() == pieces[1].numel():
                 with torch_private.unobserved():
-                    hits = features.same_signs(pieces[0], pieces[1].to(pieces[0].device))
+                    hits = features.same_signs(pieces[0], pieces[1].to(pieces[0].device).reshape(pieces[0].shape))
                 self._recorder.rows.add_share(self._recorder.key("sign_agreement", name), hits, pieces[0].numel())

@@ -12,6 +12,7 @@ from monitor import torch_private
 from monitor.config import TargetedOptions
 from monitor.config.schema import FeatureOptions
 from monitor.kernels import features
+from monitor.kernels.unpacking import computable
 from monitor.loop import Call, Target
 from monitor.loop.tensors import tensors_by_path
 from monitor.notes import some_of
@@ -125,7 +126,12 @@ class _Router:
         is_whole = type(weight) in (Tensor, nn.Parameter) and weight.dim() == 2
         with torch_private.unobserved(), torch.autocast(weight.device.type, enabled=False):
             if fitting:
-                scores, *others = (torch_private.local_values(each).detach() for each in fitting)
+                if not (known := [own for each in fitting if (own := computable(each, -1)) is not None]):
+                    self._recorder.notes.say(
+                        f"{self._name} gets no router figures, as its scores are spread over ranks.", "router"
+                    )
+                    return
+                scores, *others = (each.detach() for each in known)
                 # Llama 4 gives the chosen experts' scores first, with zeros for the rest.
                 for other in (each for each in others if each.shape == scores.shape):
                     scores = torch.where(scores.all() | ~other.all(), scores, other)
