@@ -181,9 +181,9 @@ class TrainerMon(MsprobeCalls):
         elif not self._was_attached:
             self._notes.say("log() and watch() record nothing before monitor(model, optimizer) is called.")
 
-    def _go_on_with(self, model: Models, optimizer: Optimizers) -> None:
+    def _go_on_with(self, model: Models, optimizer: Optimizers, least_step: int = 0) -> None:
         """In the same run. The optimizer is meant to be new, and so may its model be."""
-        if step := self._make_way():
+        if step := max(self._make_way(), least_step):
             muted = {name: {"enabled": False} for name in ("optimizer_reset", "weights_reset", "schedule_reset")}
             alerts = self.config.alerts.model_copy(update={"rules": self.config.alerts.rules | muted})
             self.config = load_config(self.config, alerts=alerts)

@@ -469,8 +469,9 @@ WRITTEN = {
     'echo "lr: $LR" > c.json; ROOT=$(pwd); cd apex; cd $ROOT': {"config.lr": 3},
     'echo "lr: $LR" > c.json; perl -pe s/a/b/ c.json > c.tmp; mv c.tmp c.json': {
         "config.lr": 3,
-        "config.edited_by": "perl",
+        "config.edited_by": "perl -pe s/a/b/ c.json",
     },
+    "echo Tr0ub4dor > .vault; gpg --passphrase-file .vault -d c.gpg > c.json": {"config.edited_by": "gpg"},
     "cp t.json out; date >> log; python t.py --output out --log log": {},
     "python make.py --lr $LR --a --b > c.json": {},
 }

@@ -170,25 +170,26 @@ def parts_in_lightning(batches, **options):
     return lightning.Trainer(accelerator="cpu", enable_progress_bar=False, **options), Module()
 
 
-def test_lightning_is_followed_to_a_new_optimizer_and_a_nan_in_its_batch_is_the_batchs():
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_train_batch_start"])
+def test_lightning_is_followed_to_a_new_optimizer_and_a_nan_may_be_its_batchs(hook):
     import lightning
 
     from monitor.integrations.lightning import TrainerMonCallback
 
-    def after_batch(trainer, *_):
+    def replace_optimizer(trainer, *_):
         if trainer.global_step == 3:
             trainer.strategy.setup_optimizers(trainer)
 
     batches = [data(step) * (math.nan if step == 5 else 1) for step in range(6)]
     callbacks = [
         TrainerMonCallback(output_dir="run"),
-        lightning.pytorch.callbacks.LambdaCallback(on_train_batch_end=after_batch),
+        lightning.pytorch.callbacks.LambdaCallback(**{hook: replace_optimizer}),
     ]
     trainer, module = parts_in_lightning(batches, max_epochs=1, callbacks=callbacks)
     trainer.fit(module)
     [alert] = (run := open_run("run")).alerts()
-    assert list(values(run, "loss")) == list(range(6))
-    assert alert.step == 5 and alert.message.startswith("the batch holds NaN")
+    assert {0, 1, 2, 4, 5} <= values(run, "skipped").keys() <= set(range(6))
+    assert alert.step == 5 and alert.message.startswith("the batch, or the code before")
 
 
 def test_run_leaves_out_lightnings_search_for_a_learning_rate():

@@ -85,7 +85,7 @@ asking: [
   rsync, ruff, scontrol, sed, sysctl, tar, type, wget, which,
 ]
 # What these make of a file is compared by their arguments. Of any other command, only the name is.
-text_filters: [awk, cat, cut, envsubst, grep, head, jq, printf, sed, sort, tail, tr, yq]
+text_filters: [awk, cat, cut, envsubst, grep, head, jq, perl, printf, sed, sort, tail, tr, yq]
 # How the commands begin that choose the software which a program runs on.
 choosing_software: [
   conda activate, mamba activate, micromamba activate, module load, module add, module swap, ml, spack load,

@@ -43,6 +43,8 @@ class Comparison:
     #: 0 or 1 for the run that is a MindSpore port of the other.
     port: int | None = None
     can_trace: bool = True
+    #: By any of these the gradient of an activation may be larger in A.
+    gradient_factors: set[float] = field(default_factory=set)
     #: The steps that both runs have, up to the difference, and those of them that both have traced.
     steps: list[int] = field(default_factory=list)
     traced_steps: list[int] = field(default_factory=list)

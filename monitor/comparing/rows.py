@@ -53,7 +53,7 @@ class RowComparison:
         self._keys = ["step", "name"] + ["rank"] * is_cut_alike
         self._kinds = [kind for kind in _KINDS if (is_cut_alike and not self._limit) or kind not in _ONLY_IF_EXACT]
         self._kinds = [kind for kind in self._kinds if is_sampled_alike or kind != "update"]
-        self._factors = set() if is_cut_alike else tolerance.gradient_factors(*(run.world_size() for run in runs))
+        self._factors = result.gradient_factors
         # What one framework keeps as a buffer, such as a mask, the other may keep as a frozen parameter.
         self._scalars = [tag for tag in _SCALARS if result.port is None or tag != "overview/weight_norm"]
         self._names: tuple[set[str], set[str]] = set(), set()

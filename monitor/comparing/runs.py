@@ -11,6 +11,7 @@ from monitor.analysis.run import Run
 from monitor.comparing import tolerance
 from monitor.comparing.findings import Comparison, FirstDifference
 from monitor.comparing.rows import RowComparison
+from monitor.comparing.tolerance import BATCH_SHAPES
 from monitor.comparing.traces import TraceComparison
 from monitor.notes import quoted
 from monitor.setups.ports import MINDSPORE, side_of_port
@@ -21,7 +22,6 @@ from monitor.traces.calls import Trace
 
 #: The steps of all ranks that are read at a time.
 WINDOW = 500
-_SHAPES = "fingerprints.batch_shapes"
 _PHASES = "forward", "backward", "optimizer"
 
 
@@ -38,7 +38,7 @@ def compare(a: Run, b: Run, asked: float | str | None = None) -> Comparison:
     configs = [attempt.config for attempt in attempts]
     chosen = tolerance.choose(ours, theirs, is_cut_alike, asked)
     passes = [_passes_in(run, max(each.first_step() for each in runs)) for run in runs]
-    is_split_alike = passes[0] == passes[1] or ours.get(_SHAPES) == theirs.get(_SHAPES) or asked == 0
+    is_split_alike = passes[0] == passes[1] or ours.get(BATCH_SHAPES) == theirs.get(BATCH_SHAPES) or asked == 0
     if asked is None and not (is_split_alike or chosen.relative):
         reason = f"a step has {passes[0]} and {passes[1]} micro-batches"
         chosen = replace(tolerance.choose(ours, theirs, is_cut_alike, "dtype"), reason=reason)
@@ -51,6 +51,7 @@ def compare(a: Run, b: Run, asked: float | str | None = None) -> Comparison:
         chosen = tolerance.OF_TWO_KERNELS
     result = Comparison(chosen, setups.diff(ours, theirs))
     result.port, result.can_trace = port, is_split_alike and MINDSPORE not in ours | theirs
+    result.gradient_factors = set() if is_cut_alike else tolerance.gradient_factors(ours, theirs, sizes)
     is_sampled_alike = all(each.update_sample == configs[0].update_sample for each in configs)
     found = _first_in_rows(runs, RowComparison(runs, is_cut_alike, is_sampled_alike, result)) if all(sizes) else None
     traces_a, traces_b = map(_traces_by_step, runs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,7 @@ FIGURES = "count", "nans", "infs", "min", "max", "mean", "rms"
 FLOOR = 0.1
 #: Keys of a setup under which the same computation may round differently.
 _ROUNDING = "numerics.", "hardware.", "versions."
+BATCH_SHAPES = "fingerprints.batch_shapes"
 _HARMLESS = "versions.trainermon", "versions.python", "hardware.cpus", "hardware.gpu_gib"
 
 
@@ -83,10 +85,10 @@ def gaps(a: Column, b: Column, floors: Column | float = 0.0, factor: float = 1.0
     return result
 
 
-def gradient_factors(ranks_a: int, ranks_b: int) -> set[float]:
-    """A rank takes the mean over its own share of the batch. Some of the ranks, or all, may have the same share."""
-    a, b = ([each for each in range(1, ranks + 1) if ranks % each == 0] for ranks in (ranks_a, ranks_b))
-    return {1.0} | {ours / theirs for ours in a for theirs in b}
+def gradient_factors(a: Mapping[str, Any], b: Mapping[str, Any], ranks: tuple[int, int]) -> set[float]:
+    """A rank takes the mean over its own share of the batch, so the smaller that is, the larger are its gradients."""
+    rows = [int(found[1]) if (found := re.search(r"\[(\d+)", str(each.get(BATCH_SHAPES)))) else 0 for each in (a, b)]
+    return {1.0, *(first / second for first, second in (ranks, rows[::-1]) if first and second)}
 
 
 def typical_sizes(figures: Column, groups: np.typing.NDArray[Any]) -> Column:

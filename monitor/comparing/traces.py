@@ -20,7 +20,7 @@ class TraceComparison:
 
     def __init__(self, a: Sequence[Trace], b: Sequence[Trace], rank: int | None, result: Comparison) -> None:
         self._traces, self._rank, self._limit = (a[0], b[0]), rank, result.tolerance.relative
-        self._factors = tolerance.gradient_factors(len(a), len(b))
+        self._factors = result.gradient_factors
         self._alignment = Alignment(a, b, is_joined=rank is None)
         result.compared += len(self._alignment.pairs)
         for listed, calls in zip(result.unmatched_calls, self._alignment.unmatched, strict=True):

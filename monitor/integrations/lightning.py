@@ -33,7 +33,8 @@ class TrainerMonCallback(MonitorOwner, Callback):  # type: ignore[misc]
         """A callback or the module may have set up other optimizers."""
         if self.mon is not None and (now := list(map(id, trainer.optimizers))) not in ([], self._optimizers):
             self._optimizers = now
-            self.mon._go_on_with(trainer.strategy.model, trainer.optimizers)
+            # The new one has made a step by now if it was set up just after this hook.
+            self.mon._go_on_with(trainer.strategy.model, trainer.optimizers, trainer.global_step * (len(now) == 1))
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
         """So that a run which resumes from this checkpoint has no gap before it."""

@@ -17,6 +17,7 @@ def matrix_of(module: nn.Module) -> Tensor | None:
     """Its whole weight, unless that is an embedding."""
     if hasattr(module, "num_embeddings") or hasattr(module, "vocab_start_index"):
         return None
+    module = torch_private.own_children(module).get("base_layer") or module  # PEFT's
     weights = (torch_private.peek_at(module, name) for name in ("weight", "wg"))
     return next((each for each in weights if type(each) in (Tensor, nn.Parameter) and each.dim() == 2), None)
 

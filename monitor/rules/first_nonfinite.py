@@ -111,8 +111,9 @@ class Origins:
                 maker = step.enclosing(maker)
             if not (row or len(step.rows("input")) or maker in inputs) and maker.endswith(ROOT):
                 # As in a LightningModule whose training_step calls its parts.
-                message = f"the batch holds {word}: the input of {name} had it before any module ran."
-                return Finding(message, "activation", name, phase=Phase.INPUT, advice=_IN_BATCH, **place)
+                message = f"the batch, or the code before the first module, gave {name} the first {word}."
+                advice = f"{_IN_BATCH} Then check what the script computes before it calls that module."
+                return Finding(message, "activation", maker, phase=Phase.FORWARD, advice=advice, **place)
             message = f"{maker} produced the first {word} in its own code, before it called {name}."
             return Finding(message, "activation", maker, phase=Phase.FORWARD, advice=_IN_FORWARD, **place)
         for owned, count in step.named_signals("nonfinite_weight").items():

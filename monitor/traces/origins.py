@@ -24,17 +24,22 @@ def with_origins(alerts: Sequence[Alert], find_traces: Callable[[], Mapping[tupl
         return found  # it came with the batch
     traces, is_in_forward = find_traces(), alert.phase <= Phase.LOSS
     near = [key for key in traces if alert.since <= key[0] <= alert.step + MAX_STEPS_LATER and key[1] in alert.ranks]
+    origins = []
     for step, rank in near[:3]:
         trace = Trace(traces[step, rank], step, rank)
         if not is_in_forward and _has_nan_loss(trace):
             break  # the update has spread it, and every backward operation now makes one
         if seen := first_nonfinite(trace, alert.name, is_in_forward):
-            call, when = seen.call, "" if step == alert.step else f"In step {step}, which was traced, "
-            sentence = f"{when}{'it' if when else 'It'} was made by {call}{f', at {call.site}' * bool(call.site)}."
-            found[position] = replace(
-                alert, message=f"{alert.message} {sentence}", evidence=(*alert.evidence, *_evidence(seen))
-            )
-            break
+            origins.append((step, seen))
+            if not _may_have_received(seen.call):
+                break
+    if origins:
+        step, seen = min(origins, key=lambda each: (each[0], _may_have_received(each[1].call)))
+        call, when = seen.call, "" if step == alert.step else f"In step {step}, which was traced, "
+        sentence = f"{when}{'it' if when else 'It'} was made by {call}{f', at {call.site}' * bool(call.site)}."
+        found[position] = replace(
+            alert, message=f"{alert.message} {sentence}", evidence=(*alert.evidence, *_evidence(seen))
+        )
     return found
 
 
@@ -59,7 +64,7 @@ def first_nonfinite(trace: Trace, place: str, is_in_forward: bool = False) -> Se
     if seen is None or not _may_have_received(seen.call):
         return seen
     sent = [each for each in infs + nans if each.order < seen.order and each not in removed]
-    return next((each for each in reversed(sent) if not _may_have_received(each.call)), None)
+    return next((each for each in reversed(sent) if not _may_have_received(each.call)), seen)
 
 
 def _may_have_received(call: Call) -> bool:

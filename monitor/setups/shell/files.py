@@ -91,10 +91,9 @@ class Files:
             return Variable({TEXT: " ".join(fields[1:]) + "\n"})
         if name == "tee" or (name == "cat" and not paths):
             return self._input_of(command)
-        source = next(filter(None, map(self._file, paths)), None)
         if name not in known_commands().text_filters:
-            return self._changed(source, [name])  # the rest may hold a password, in ways that only that command knows
-        source = source or self._input_of(command)
+            return self._changed(None, [name])  # the rest may hold a password, in ways that only that command knows
+        source = next(filter(None, map(self._file, paths)), None) or self._input_of(command)
         return source if name == "cat" and len(paths) == 1 and source else self._changed(source, fields)
 
     def _changed(self, file: Variable | None, fields: list[str]) -> Variable:
