@@ -21,7 +21,8 @@ from monitor.notes import Notes, quoted
 from monitor.paths import expanded
 from monitor.ranges import format_ranges
 from monitor.records import Gap
-from monitor.rules import RULES, diagnose
+from monitor.rules import diagnose
+from monitor.rules.base import reads_heartbeats
 from monitor.stats import STATISTICS, Moments, compute
 from monitor.store import layout, queries
 from monitor.store.filters import NumberFilter, Numbers, Words, word_pattern
@@ -248,7 +249,7 @@ class Run:
         while True:
             findings = Findings(self.path, self._notes, last_job=self.last_job)
             alerts = findings.alerts(self._attempts(None))
-            is_told = any(RULES[each.rule].has("check_heartbeats") for each in alerts if each.rule in RULES)
+            is_told = any(reads_heartbeats(each.rule) for each in alerts)
             if is_told or time.monotonic() >= deadline or not _is_stalling(findings.beats):
                 return self._with_origins(alerts)
             time.sleep(BEAT_SECONDS)

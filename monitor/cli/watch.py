@@ -29,7 +29,7 @@ from monitor.config import load_config
 from monitor.config.alerts import check_webhook
 from monitor.notes import Notes, printable, quoted
 from monitor.paths import expanded
-from monitor.rules import RULES
+from monitor.rules.base import reads_heartbeats
 from monitor.store import RunError, layout, queries
 from monitor.store.filters import NumberFilter
 from monitor.store.labels import Labels
@@ -131,7 +131,7 @@ class _Watcher:
 
     def _job_of(self, alert: Alert) -> int:
         """A job that finishes no step leaves only heartbeats."""
-        if alert.rule in RULES and RULES[alert.rule].has("check_heartbeats"):
+        if reads_heartbeats(alert.rule):
             return max((beat.job for beat in self._findings.beats), default=0)
         return max((each.job for each in self._merged.attempts if each.first_step <= alert.step), default=0)
 

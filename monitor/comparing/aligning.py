@@ -13,11 +13,16 @@ MAX_PAIRS = 4_000_000
 Token = Callable[[Call], Hashable]
 
 
+def _operation(call: Call) -> str:
+    """`torch.add`, `Tensor.add` and `Tensor.add_` are one."""
+    return call.op.rpartition(".")[2].strip("_")
+
+
 def _name(call: Call) -> Hashable:
-    """`torch.add`, `Tensor.add` and `Tensor.add_` are one operation. A module is its name, whatever its class."""
+    """A module is its name, whatever its class."""
     if call.kind in ("module", "update"):
         return call.kind, call.arguments
-    return call.op.rpartition(".")[2].strip("_"), call.forward is None
+    return _operation(call), call.forward is None
 
 
 #: From the surest sign that two calls are the same to the weakest. Each is tried on what the earlier ones have left.
@@ -31,9 +36,7 @@ _TOKENS: tuple[Token, ...] = (
 
 
 def commutes(call: Call) -> bool:
-    return (
-        call.op.rpartition(".")[2].strip("_") in ("add", "mul", "maximum", "minimum") and "alpha" not in call.arguments
-    )
+    return _operation(call) in ("add", "mul", "maximum", "minimum") and "alpha" not in call.arguments
 
 
 def by_place(trace: Trace, has_operations: bool) -> dict[tuple[str, str], list[Call]]:

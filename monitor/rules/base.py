@@ -154,3 +154,8 @@ def listed(label: str, names: Sequence[str], shown: int = 12) -> list[str]:
     """A line of evidence, if the message could not name them all."""
     more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
     return [f"{label}: {', '.join(names[:shown])}{more}"] if len(names) > 2 else []
+
+
+def reads_heartbeats(name: str) -> bool:
+    """False for a rule that this process lacks."""
+    return name in RULES and RULES[name].has("check_heartbeats")

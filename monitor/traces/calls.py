@@ -42,13 +42,16 @@ class Seen:
             side = "the gradient of input" if self.is_output else "the gradient of output"
         return f"{side} {self.name}"
 
+    @property
+    def outline(self) -> str:
+        """The figures that no order or shape changes. As text, in which NaN equals NaN."""
+        return repr((self.count, self.nans, self.infs, self.zeros, self.min, self.max))
+
     def has_values_of(self, other: Seen) -> bool:
         """In any order and shape, as after a view."""
         if not self.count or self.count != other.count:
             return False
-        return self.checksum == other.checksum or all(
-            repr(getattr(self, name)) == repr(getattr(other, name)) for name in ("nans", "infs", "zeros", "min", "max")
-        )
+        return self.checksum == other.checksum or self.outline == other.outline
 
 
 @dataclass(eq=False, slots=True)

@@ -77,18 +77,14 @@ def _later_removed(trace: Trace, is_in_forward: bool) -> set[Seen]:
     """The outputs whose NaN and Inf reach only calls that give none. Where the trail is lost, they count as kept."""
     removed: set[Seen] = set()
     is_passed_on: dict[str, bool] = {}
-
-    def values_of(seen: Seen) -> str:
-        return repr((seen.count, seen.nans, seen.infs, seen.zeros, seen.min, seen.max))
-
     for call in reversed(trace.calls):
         if call.kind == "module" or call.recompute or (is_in_forward and call.phase != "forward"):
             continue
         # A test such as `isnan` removes nothing, and a view is not read.
         if outputs := [each for each in call.outputs if each.count and "float" in each.dtype]:
             faulty = [each for each in outputs if each.nans or each.infs]
-            removed.update(each for each in faulty if not is_passed_on.get(values_of(each), True))
-            for key in (values_of(each) for each in call.inputs if each.nans or each.infs):
+            removed.update(each for each in faulty if not is_passed_on.get(each.outline, True))
+            for key in (each.outline for each in call.inputs if each.nans or each.infs):
                 is_passed_on[key] = is_passed_on.get(key, False) or not removed.issuperset(faulty)
     return removed
 

@@ -25,6 +25,11 @@ def _is_plain(tensor: Any) -> bool:
     return is_plain and tensor.is_floating_point() and tensor.numel() > 0
 
 
+def _is_never_whole(parameter: Tensor, is_split: bool) -> bool:
+    """Where the monitor can read it. ZeRO-3 gathers after the monitor's hook, and Megatron's pieces look whole."""
+    return hasattr(parameter, "ds_id") or (is_split and getattr(parameter, "tensor_model_parallel", False))
+
+
 class Spectra:
     """Of the weights after the step. FSDP has a whole matrix only while its module runs, so there it is read then."""
 
@@ -40,8 +45,10 @@ class Spectra:
         target = self._target
         pairs = zip(target.parameter_names(self._options), target.holdings, strict=True)
         chosen = {name: holding for name, holding in pairs if name is not None}
-        if cut := [name for name, holding in chosen.items() if self._is_never_whole(holding.parameter)]:
-            chosen = {name: chosen[name] for name in chosen.keys() - cut}
+        is_split = any(len(each.ranks_with_the_same_data()) > 1 for each in target.managed)
+        if cut := [name for name, holding in chosen.items() if _is_never_whole(holding.parameter, is_split)]:
+            for name in cut:
+                del chosen[name]
             self._recorder.notes.say(
                 f"{some_of(cut)} get no spectrum, as this rank has only a piece of each.", "spectra"
             )
@@ -54,11 +61,6 @@ class Spectra:
                 target.calls[modules[owner]].on_exit.append(partial(self._while_gathered, name, attribute))
         if len(chosen) > len(self._whole):
             target.calls.follow_when(self._schedule)
-
-    def _is_never_whole(self, parameter: Tensor) -> bool:
-        """Where the monitor can read it. ZeRO-3 gathers after the monitor's hook, and Megatron's pieces look whole."""
-        is_split = any(len(each.ranks_with_the_same_data()) > 1 for each in self._target.managed)
-        return hasattr(parameter, "ds_id") or (is_split and getattr(parameter, "tensor_model_parallel", False))
 
     def _while_gathered(self, name: str, attribute: str, call: Call, _: Any) -> None:
         if self._schedule.due and call.rows is self._recorder.rows and name not in self._measured:
