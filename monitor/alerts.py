@@ -62,6 +62,10 @@ class Alert:
         """Stays the same as repeats and other ranks are folded in."""
         return self.rule, self.kind, self.name, self.step
 
+    @property
+    def headline(self) -> str:
+        return f"{self.severity}: {self.rule} at {self}"
+
     def as_json(self) -> dict[str, Any]:
         return asdict(self) | {"ranks": list(self.ranks), "evidence": list(self.evidence), "phase": int(self.phase)}
 

@@ -24,7 +24,7 @@ from monitor.config.msprobe import settled
 from monitor.launch import RunFolder, can_agree, is_recorded, job_number
 from monitor.loop import StepTracker, Target
 from monitor.loop.interception import guarded
-from monitor.loop.ranks import find_rank
+from monitor.loop.ranks import rank_and_size
 from monitor.notes import Notes
 from monitor.probes import PROBES
 from monitor.probes.manual import ManualProbe
@@ -131,6 +131,10 @@ class Attachment:
         return self._steps.has_stepped
 
     @property
+    def optimizers(self) -> dict[str, Optimizer]:
+        return self._target.optimizers
+
+    @property
     def next_step(self) -> int:
         return self.recorder.step + self._steps.is_partly_stepped
 
@@ -163,7 +167,7 @@ class Attachment:
             stack.callback(finalizer.detach)
         if (file := self._owner.file) is not None:
             stack.callback(ConfigWatcher(file, self._config, self._notes, self._edits).close)
-            if self._config.ranks is not None and (find_rank() or (0, 1))[0] not in self._config.ranks:
+            if self._config.ranks is not None and rank_and_size()[0] not in self._config.ranks:
                 self.recorder.stop()
         stack.callback(lambda: self._probes.close())
         self._attach_probes()
@@ -298,7 +302,7 @@ class Attachment:
         return self._writer
 
     def _find_place(self) -> Attempt:
-        owner, place, step = self._owner, find_rank() or (0, 1), self._first_step
+        owner, place, step = self._owner, rank_and_size(), self._first_step
         job = job_number(folder := owner.folder.settle(), step)
         attempt = Attempt(self._config, folder, *place, step, self._notes, owner.summary_writer, job, owner.callbacks)
         return replace(attempt, kernel=self.recorder.kernels.name)

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from monitor.config import Config
-from monitor.loop.ranks import CLUSTERS, find_rank, has_process_group
+from monitor.loop.ranks import CLUSTERS, has_process_group, rank_and_size
 from monitor.notes import Notes, quoted
 from monitor.paths import expanded
 from monitor.torch_private import distributed
@@ -109,7 +109,7 @@ def _has_agent_store() -> bool:
 
 
 def _world_size() -> int:
-    return (find_rank() or (0, 1))[1]
+    return rank_and_size()[1]
 
 
 def _unused_folder() -> Path:

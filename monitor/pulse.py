@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import socket
-import sys
 import threading
 import time
 import traceback
@@ -45,7 +44,6 @@ class Pulse:
         self.has_retired = False
         self._attempt, self._recorder = attempt, recorder
         self._sites: SiteFinder | None = None
-        self._earlier_error = getattr(sys, "last_value", None)
         self._progress: object = None
         self._progress_at = self._step_at = time.monotonic()
         self._step = recorder.step
@@ -58,11 +56,11 @@ class Pulse:
 
     def close(self, is_exiting: bool) -> None:
         """Comes before all other closing: a launcher kills the ranks soon after one has failed."""
-        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+        error = self._recorder.errors.ending_error()
         if isinstance(error, SystemExit):
             error = error.__context__
         self._ending = {"has_closed": True, "is_exiting": is_exiting}
-        if error is not None and error is not self._earlier_error and error.__traceback__ is not None:
+        if error is not None and self._recorder.errors.is_new(error) and error.__traceback__ is not None:
             text = traceback.format_exception_only(error)[-1].strip().partition("\n")[0][:300]
             place = self._place(list(traceback.walk_tb(error.__traceback__)))
             place["is_communicating"] = bool(_BACKEND_ERROR.search(text)) and (place["is_communicating"] or "[" in text)

@@ -23,6 +23,6 @@ def parse_ranges(text: str) -> list[range]:
 
 
 def format_ranges(numbers: Sequence[int]) -> str:
-    """The other way round."""
+    """Sorted numbers, written as `0,4-7`."""
     runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda each: each[1] - each[0]))
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

@@ -43,6 +43,7 @@ FEATURE_KINDS = {
     ),
 }  # fmt: skip
 #: Those of the package's own probes.
+SKIPPED = "overview/skipped"
 KINDS = (
     *("activation", "activation_grad", "input", "input_grad", "watched", "watched_grad", "comm"),
     *("grad", "grad_local", "grad_applied", "weight", "update", "state", "running", *FEATURE_KINDS),
@@ -175,6 +176,10 @@ class Frame:
     @property
     def kinds(self) -> NDArray[np.str_]:
         return self.key_table.kinds(self.key_ids)
+
+    @property
+    def is_skipped(self) -> bool:
+        return bool(self.signals.get("skipped", self.scalars.get(SKIPPED)))
 
     def with_rows(self, rows: NDArray[np.bool_]) -> Frame:
         key_ids, moments = self.key_ids[rows], self.moments[rows]

@@ -28,6 +28,8 @@ class Share(NamedTuple):
 WHOLE = Share(0, 1)
 #: Whole, and possibly this rank's own, as an expert is: DDP has been told to leave it alone.
 OUTSIDE_DDP = Share(0, 1, "outside DDP")
+#: The share of a parameter that is all on other ranks. No row has it, but it must not pass for a replica.
+ELSEWHERE = Share(-1, 1, "flat")
 OWN = Share(-1, 0)
 #: One term of a sum over ranks. The statistics of the terms say nothing exact of the sum.
 PARTIAL = Share(0, -1, "partial")
@@ -106,3 +108,9 @@ class ShareTable:
                 labels.append(f"{kind}/{cut if cut == PARTIAL.cut else digest}")
             self._portions = version, indices, labels
         return indices.take(key_ids), labels
+
+
+def share_of_run(start: int, length: int, rank: int, partition_size: int) -> Share:
+    """For a parameter at `start` of a flat buffer that is cut into equal partitions, one for each rank."""
+    first, last = start // partition_size, (start + length - 1) // partition_size
+    return Share(rank - first, last - first + 1, "flat")

@@ -109,6 +109,11 @@ class TrainerMon(MsprobeCalls):
 
         It is one more than `step` while only some of several optimizers have stepped.
         """
+        if self._attachment is None and self._was_attached:
+            self._notes.say(
+                "next_step is always 0 on a rank that records nothing. Save that of a rank in `ranks`, or count steps "
+                "in the script."
+            )
         return 0 if self._attachment is None else self._attachment.next_step
 
     @property
@@ -182,12 +187,17 @@ class TrainerMon(MsprobeCalls):
             self._notes.say("log() and watch() record nothing before monitor(model, optimizer) is called.")
 
     def _go_on_with(self, model: Models, optimizer: Optimizers, least_step: int = 0) -> None:
-        """In the same run. The optimizer is meant to be new, and so may its model be."""
+        """Closes, and attaches again in the same run. The optimizer is meant to be new, and so may its model be."""
         if step := max(self._make_way(), least_step):
             muted = {name: {"enabled": False} for name in ("optimizer_reset", "weights_reset", "schedule_reset")}
             alerts = self.config.alerts.model_copy(update={"rules": self.config.alerts.rules | muted})
             self.config = load_config(self.config, alerts=alerts)
         self.monitor(model, optimizer, step=step)
+
+    def _is_about_to_step(self, optimizer: Optimizers, step: int) -> bool:
+        """Whether this very optimizer is being recorded, and has yet to make that step."""
+        attachment, given = self._attachment, by_label(optimizer, Optimizer, "optimizer")
+        return attachment is not None and attachment.is_open and self.step == step and attachment.optimizers == given
 
     def _make_way(self) -> int:
         """Closes, and returns the step at which to go on. If no optimizer has stepped, that is the same again."""

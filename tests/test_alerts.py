@@ -16,9 +16,10 @@ import torch
 from torch import nn
 
 from monitor import Alert, ConfigError, Finding, Rule, TrainerMon, TrainingStopped, delivery, open_run, rule
+from monitor.analysis.verdicts import in_words
 from monitor.cli.main import main
 from monitor.notes import Notes
-from monitor.rules import RULES
+from monitor.rules import RULES, diagnose
 from tests.generated import Rank
 from tests.harness import REPOSITORY, Function, background, data, events_in, mlp, sgd, train, wait_for
 
@@ -231,7 +232,13 @@ def test_a_rule_that_fails_is_reported_once_and_stops_no_other(own_rules, run_of
         def check(self, step):
             yield Finding(1 / 0)
 
+    @rule
+    class Unmade(Broken):
+        def __init__(self, options):
+            raise KeyError("limit")
+
     assert run_of(spiking_at(15), strict=False).diagnose().rule == "spike"
+    assert any("the rule unmade failed" in message for message in said())
     assert sum("the rule broken failed" in message for message in said()) == 1
     with pytest.raises(ValueError, match="already a rule"):
         rule(Broken)
@@ -444,3 +451,34 @@ def test_a_login_in_the_webhooks_url_is_sent_as_basic_authentication():
     with webhook(login="Basic QWxhZGRpbjpvcGVuIHNlc2FtZQ==") as (url, accepted):  # the example of RFC 7617
         assert delivery.post(url.replace("//", "//Aladdin:open%20sesame@"), alert, "run", Notes())
     assert len(accepted) == 1
+
+
+def test_a_rule_sees_the_norm_that_is_stored(own_rules, record):
+    seen = []
+
+    @rule
+    class Norms(Rule):
+        def check(self, step):
+            seen.extend(step.rows("watched").norm)
+
+    model = mlp()
+    recording = record(model, optimizer := sgd(model))
+    recording.mon.watch("masked", torch.tensor([3, 4, -torch.inf, -torch.inf]))
+    train(model, optimizer, 1)
+    assert recording.run.stats("watched")["norm"].to_pylist() == pytest.approx(seen) == [5]
+
+
+def test_notes_without_a_verdict_are_cut_short_like_other_alerts():
+    notes = [Alert("long_pause", "note", step, (0,), "", "", "a pause.", "") for step in range(15)]
+    short, whole = (in_words(diagnose(notes), 100, lists_all) for lists_all in (False, True))
+    assert (short.count("a pause."), whole.count("a pause.")) == (10, 15)
+    assert short.endswith("and 5 more; --all lists them")
+
+
+def test_a_lone_float32_parameter_is_no_master_of_a_16_bit_layer(record):
+    model = mlp().bfloat16()
+    optimizer = torch.optim.SGD([*model[0].parameters(), torch.nn.Parameter(torch.ones(()))], 0.1)
+    recording = record(model, optimizer)
+    model(torch.randn(4, model[0].in_features).bfloat16()).square().mean().backward()
+    optimizer.step()
+    assert recording.run.diagnose().rule == "not_optimized"

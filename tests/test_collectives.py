@@ -264,6 +264,23 @@ def test_a_handle_that_is_never_waited_on_is_reported_and_leaks_nothing():
     assert f"all_reduce at {calls()[1]['site']} was not observed" in said[0]
 
 
+def call_without_getting_a_handle(rank):
+    model = DistributedDataParallel(mlp())
+    with monitored(model) as step, warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        dist.all_reduce_coalesced([torch.ones(2), torch.ones(3)], async_op=True).wait()
+        dist.all_gather_coalesced([[torch.ones(2)], [torch.ones(2)]], [torch.ones(2)], async_op=True).wait()
+        with model.join():
+            step(2)
+    return SAID
+
+
+def test_no_wait_is_asked_for_on_a_handle_that_torch_withholds():
+    said = on_ranks(2, call_without_getting_a_handle)[0]
+    assert [each for each in said if "join()" not in each] == []
+    assert [call["observed"] for call in calls()[:3]] == [False] * 3
+
+
 def communicate_without_steps(rank):
     probe.MAX_CALLS_IN_A_STEP = 3000
     model, lasting = DistributedDataParallel(torch.nn.BatchNorm1d(6)), torch.ones(1)

@@ -98,6 +98,24 @@ def test_hugging_face_resumes_in_its_folder_at_its_step_and_a_nan_is_placed(said
     assert_placed(open_run("given"), 5, "transformer.h.1.mlp.c_fc")
 
 
+def test_hugging_face_may_search_for_a_batch_size_that_fits(said):
+    from monitor.integrations.transformers import TrainerMonCallback
+
+    def refuse_large_batches(_, args):
+        if len(args[0]) > 6:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    def prepare(model):
+        model.lm_head.register_forward_pre_hook(refuse_large_batches)
+        return model
+
+    trainer = hugging_face([TrainerMonCallback(strict=True)], prepare, auto_find_batch_size=True)
+    run = open_run("out/runs/trainermon")
+    assert values(run, "loss") == pytest.approx(logged(trainer, "loss"), rel=1e-4)
+    assert [(each.rule, each.severity) for each in run.alerts()] == [("out_of_memory", "warning")]
+    assert len(said()) == 1
+
+
 def hugging_face_rank(rank):
     import os
 

@@ -98,3 +98,50 @@ def test_a_watch_that_every_always_leaves_out_is_said(record, said, called_in, s
             recording.mon.watch("late", torch.ones(2))
     assert recording.steps("watched") == steps
     assert ["`every` leaves out" in each for each in said()] == [True] * notes
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_logged_count_of_skipped_batches_is_stored_and_is_no_skipped_step(record, is_late):
+    model = mlp()
+    recording = record(model, optimizer := sgd(model))
+    for step in range(30):
+        optimizer.zero_grad()
+        model(data(step)).square().mean().backward()
+        if not is_late:
+            recording.mon.log(skipped=2)
+        optimizer.step()
+        if is_late:
+            recording.mon.log(skipped=2)
+    assert set(recording.scalar("overview/skipped").values()) == {2}
+    assert recording.run.alerts() == recording.run.replay() == []
+
+
+def test_a_threshold_waits_for_a_tensor_that_is_first_watched_late(record):
+    model = mlp()
+    recording = record(model, optimizer := sgd(model, 0.001), alerts={"thresholds": {"watched.max/v": {"above": 1}}})
+    train(model, optimizer, 110)
+    recording.mon.watch("v", torch.full((2,), 3.0))
+    train(model, optimizer, 1)
+    assert [(each.step, each.severity) for each in recording.run.alerts() if each.rule == "threshold"] == [
+        (110, "warning")
+    ]
+
+
+def test_next_step_says_that_it_does_not_count_on_a_rank_that_is_left_out(monkeypatch, said):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    model = mlp()
+    mon = TrainerMon(ranks=[1], output_dir="run").monitor(model, sgd(model), step=50)
+    assert not said()
+    assert mon.next_step == 0
+    assert "next_step is always 0" in said()[0]
+
+
+def test_steps_that_count_from_the_end_get_a_hint(record, said):
+    model = mlp()
+    recording = record(model, optimizer := sgd(model))
+    train(model, optimizer, 3)
+    assert recording.steps(steps=slice(-2, 2)) == [0, 1]
+    assert not said()
+    assert recording.steps(steps=-1) == []
+    assert "run.last_step()" in said()[0]

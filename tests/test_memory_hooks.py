@@ -70,7 +70,9 @@ def test_a_hook_named_for_the_model_stands_in_for_a_module_that_cannot_be_traced
             super().__init__(layers(1), kernel)
 
     hook("custom", lambda evaluator: evaluator.set_module("1", lambda _, x: 10 * x.nbytes, temporaries=7 * OUTPUT))
-    most = estimate_memory(builder(Custom), step).most_by_category
+    estimate = estimate_memory(builder(Custom), step)
+    assert sum('The output of "1" could not be traced' in note for note in estimate.notes) == 1
+    most = estimate.most_by_category
     assert most["activations"] == pytest.approx(12 * OUTPUT, abs=16)
     assert 7 * OUTPUT <= most["temporaries"] <= 9 * OUTPUT
     assert most["gradients"] == 2 * MATRIX

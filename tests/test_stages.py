@@ -233,3 +233,17 @@ def test_a_loop_that_counts_from_one_has_not_lost_its_optimizer_state(record):
     recording = record(model := mlp(), optimizer := torch.optim.Adam(model.parameters()), step=1)
     train(model, optimizer)
     assert recording.run.alerts() == []
+
+
+@pytest.mark.parametrize(("is_scaled", "alerts"), [(True, []), (False, ["clip_before_unscale"])])
+def test_a_limit_that_falls_with_the_loss_scale_is_no_early_clipping(record, is_scaled, alerts):
+    model = mlp()
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.01), torch.amp.GradScaler("cpu", init_scale=512)
+    recording = record(model, optimizer)
+    for step in range(5):
+        optimizer.zero_grad()
+        scaler.scale(model(data(step)).square().mean()).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.3 * (scaler.get_scale() if is_scaled or not step else 1))
+        scaler.step(optimizer)
+        scaler.update(scaler.get_scale() / 2)
+    assert [each.rule for each in recording.run.alerts()] == alerts

@@ -225,7 +225,7 @@ def test_comm_and_comm_debug_mode_give_one_table(capsys):
     assert lines[1].split()[:4] == [
         "(root)",
         str(len(stored)),
-        f"{sum(row['bytes'] for row in stored) / 1024:.1f}",
+        f"{sum(row['bytes'] for row in stored) / 1024:.3g}",
         "KiB",
     ]
     at = next(index for index, line in enumerate(lines) if line.startswith("      blocks.2.down "))

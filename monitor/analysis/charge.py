@@ -9,6 +9,8 @@ import filelock
 
 
 class Charge:
+    """A lock on a file, which makes one process the one in charge of a task."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lock = filelock.FileLock(path, thread_local=False)

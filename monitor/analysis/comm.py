@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from monitor.notes import printable
 from monitor.records import ROOT, Place
+from monitor.sizes import size_in_words
 
 _KEYS = ["module", "phase", "op", "site"]
 _HEADINGS = ("module / op", "phase", "calls", "bytes", "blocked", "call site")
@@ -32,7 +33,7 @@ class Totals:
         self.not_observed += other.not_observed
 
     def cells(self) -> tuple[str, str, str]:
-        return f"{self.calls:,}", _as_size(self.bytes), _as_time(self.seconds)
+        return f"{self.calls:,}", size_in_words(self.bytes), _as_time(self.seconds)
 
 
 @dataclass
@@ -94,11 +95,6 @@ def _lines(name: str, node: _Node, indent: str) -> list[tuple[str, ...]]:
     for child in sorted(node.children, key=lambda each: re.sub(r"\d+", lambda digits: digits[0].zfill(12), each)):
         lines += _lines(child, node.children[child], f"{indent}  ")
     return lines
-
-
-def _as_size(size: float) -> str:
-    power = min(max(int(size), 1).bit_length() - 1, 59) // 10
-    return f"{size / 1024**power:.1f} {'KMGTP'[power - 1]}iB" if power else f"{size:.0f} B"
 
 
 def _as_time(seconds: float) -> str:

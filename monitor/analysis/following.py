@@ -70,7 +70,7 @@ def _follow(folder: Path, stopping: threading.Event) -> None:
             search_at = time.monotonic() + REST_SECONDS
             runs |= {path: _Followed(path, notes) for path in _runs_under(folder) if path not in runs}
         for path, followed in runs.items():
-            if time.monotonic() >= due_at.get(path, 0):
+            if is_last or time.monotonic() >= due_at.get(path, 0):
                 status = update_or_say(followed.update, path, notes)
                 is_resting = status is None or status.has_ended or status.world_size == 1
                 due_at[path] = time.monotonic() + REST_SECONDS * is_resting

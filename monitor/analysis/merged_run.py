@@ -22,7 +22,7 @@ from monitor.retention import Retention
 from monitor.stats import STATISTICS, Moments
 from monitor.store import layout, queries
 from monitor.store.alerted import AlertedSteps
-from monitor.store.files import replacing
+from monitor.store.files import write_json
 from monitor.store.filters import NumberFilter
 from monitor.store.heartbeats import read_heartbeats
 from monitor.store.joining import JOINED_COLUMNS, JoinedScalars, JoinGaps, join_stats
@@ -135,7 +135,7 @@ class MergedRun:
         self._stack.close()
 
     def _were_killed(self, attempts: Iterable[StoredAttempt]) -> bool:
-        """All that have not closed. Of a process on another host, nothing tells that it is dead and not frozen."""
+        """Whether all that have not closed are known to be dead. One on another host may only be frozen."""
         dead = {beat.rank for beat in read_heartbeats(self._run) if beat.is_process_alive is False}
         return all(each.rank in dead for each in attempts if each.ended_at is None)
 
@@ -243,8 +243,7 @@ class MergedRun:
     def _flush(self) -> None:
         assert self._file is not None and self._progress is not None
         self._file.flush()
-        with replacing(self._folder / PROGRESS_FILE) as temporary:
-            temporary.write_text(json.dumps(asdict(self._progress)), encoding="utf-8")
+        write_json(self._folder / PROGRESS_FILE, asdict(self._progress))
 
 
 def _span(start: int, stop: int) -> NumberFilter:

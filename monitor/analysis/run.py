@@ -109,7 +109,7 @@ class Run:
         """The rows of `stats`, in at least one table. With `gaps`, what is left out goes there, and nothing warns."""
         labels, found = queries.key_labels(kind, name), gaps or JoinGaps()
         stored = JOINED_COLUMNS if merged else ["moments"]
-        for window in self._stat_windows(ranks, NumberFilter(steps, "steps"), labels, stored):
+        for window in self._stat_windows(ranks, self._steps(steps), labels, stored):
             if merged:
                 row_steps, keys, moments = join_stats(window, labels.texts, found)
             else:
@@ -150,7 +150,7 @@ class Run:
         merged: bool = False,
         gaps: JoinGaps | None = None,
     ) -> Iterator[pa.Table]:
-        attempts, wanted_steps = self._attempts(ranks), NumberFilter(steps, "steps")
+        attempts, wanted_steps = self._attempts(ranks), self._steps(steps)
         tags, found = Labels(word_pattern(name).match), gaps or JoinGaps()
         if not merged:
             for window in queries.scalar_windows(attempts, wanted_steps, tags):
@@ -173,7 +173,7 @@ class Run:
     ) -> Iterator[pa.Table]:
         texts = [field.name for field in layout.SCHEMAS["collectives"] if pa.types.is_dictionary(field.type)]
         labels = {"op": Labels(word_pattern(op).match)} | {name: Labels() for name in texts if name != "op"}
-        for window in read_windows(self._attempts(ranks), "collectives", NumberFilter(steps, "steps"), labels):
+        for window in read_windows(self._attempts(ranks), "collectives", self._steps(steps), labels):
             window = queries.keep_last(window, "order")
             table = _as_table(window, labels).drop_columns(["order", "peer", "observed"])
             peer = window.columns["peer"].astype(np.int64)
@@ -229,7 +229,7 @@ class Run:
     def signals(self, name: Words = None, ranks: Numbers = None, steps: Numbers = None) -> pa.Table:
         """`step, rank, name, value`: what the probes have noticed for the rules."""
         labels = {"name": Labels(word_pattern(name).match)}
-        windows = read_windows(self._attempts(ranks), "signals", NumberFilter(steps, "steps"), labels)
+        windows = read_windows(self._attempts(ranks), "signals", self._steps(steps), labels)
         return pa.concat_tables(_as_table(queries.keep_last(window, "name"), labels) for window in windows)
 
     def first_step(self) -> int:
@@ -268,6 +268,12 @@ class Run:
         options = None if alerts is None else load_config(alerts=alerts).alerts
         findings = Findings(self.path, self._notes, options, self.last_job)
         return self._with_origins(findings.replayed(self._attempts(None)))
+
+    def _steps(self, steps: Numbers) -> NumberFilter:
+        wanted = NumberFilter(steps, "steps")
+        if wanted.lowest < 0 and (isinstance(steps, int) or (isinstance(steps, slice) and (steps.stop or 0) <= 0)):
+            self._notes.say("steps are numbers from 0 up, and do not count from the end. Use run.last_step().")
+        return wanted
 
     def _stat_windows(
         self, ranks: Numbers, steps: NumberFilter, keys: Labels, columns: Collection[str]

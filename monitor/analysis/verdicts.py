@@ -15,7 +15,7 @@ MAX_LISTED = 10
 
 
 def headline(alert: Alert) -> str:
-    return printable(f"{alert.severity}: {alert.rule} at {alert}")
+    return printable(alert.headline)
 
 
 def last_error(beats: Sequence[Heartbeat]) -> str:
@@ -33,17 +33,21 @@ def in_words(diagnosis: Diagnosis, width: int, lists_all: bool = False) -> str:
         wrapper = textwrap.TextWrapper(width, indent, 2 * indent, break_long_words=False, break_on_hyphens=False)
         return wrapper.fill(printable(text))
 
+    def shortened(alerts: Sequence[Alert]) -> tuple[Sequence[Alert], list[str]]:
+        if lists_all or len(alerts) <= MAX_LISTED:
+            return alerts, []
+        return alerts[:MAX_LISTED], [f"  and {len(alerts) - MAX_LISTED:,} more; --all lists them"]
+
     def section(title: str, alerts: Sequence[Alert]) -> list[str]:
-        shown = alerts if lists_all else alerts[:MAX_LISTED]
-        more = [f"  and {len(alerts) - len(shown):,} more; --all lists them"] * (len(shown) < len(alerts))
+        shown, more = shortened(alerts)
         return ["", title, *(wrapped(headline(alert), "  ") for alert in shown), *more] if alerts else []
 
     verdict = diagnosis.verdict
     if verdict is None:
-        lines = ["No fault found."]
-        for note in diagnosis.others[:MAX_LISTED]:
+        lines, (notes, more) = ["No fault found."], shortened(diagnosis.others)
+        for note in notes:
             lines += ["", wrapped(headline(note)), *(f"  {printable(line)}" for line in note.evidence)]
-        return "\n".join(lines)
+        return "\n".join(lines + more)
     later = diagnosis.later_findings
     follow = f"{later:,} later finding{' follows' if later == 1 else 's follow'} from it. " * bool(later)
     seen = (

@@ -14,6 +14,7 @@ from monitor import torch_private
 from monitor.collectives.operations import GROUPS, Group, Operation, tensors_and_bytes
 from monitor.notes import Notes
 from monitor.records import Collective
+from monitor.torch_private import distributed
 
 _PYTHON_API = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "__dict__", None)
 
@@ -38,8 +39,8 @@ class CollectiveListener(Protocol):
 class Flight:
     __slots__ = (
         "after_wait", "bytes", "followers", "group", "inputs", "is_blocking", "is_comm_hooks", "is_reducer",
-        "is_scripts", "operation", "outputs", "peer", "seq", "strong_handle", "weak_handle", "weak_outputs",
-        "weak_tensors",
+        "is_scripts", "is_withheld", "operation", "outputs", "peer", "seq", "strong_handle", "weak_handle",
+        "weak_outputs", "weak_tensors",
     )  # fmt: skip
 
     #: Known once there is a `strong_handle`. DDP then waits for the call's future.
@@ -75,6 +76,8 @@ class Flight:
                 setattr(self, operation.root_only, ())
         #: The script got the handle from torch.distributed.
         self.is_scripts = caller is not None and caller.f_globals is _PYTHON_API
+        #: The script has no handle to wait on.
+        self.is_withheld = not self.is_blocking and self.is_scripts and distributed.withholds_handle(caller)
         #: DDP's reducer made the call, and waits for it in C++. On a GPU it does so from a thread without frames.
         self.is_reducer = (
             not self.is_scripts

@@ -155,7 +155,7 @@ class InFlight:
 
     def _after_handle_died(self, handle_id: int, _: object = None) -> None:
         for flight in self.by_handle.pop(handle_id, ()):
-            is_dropped = flight.is_scripts and bool(flight.outputs)
+            is_dropped = flight.is_scripts and bool(flight.outputs) and not flight.is_withheld
             flight.inputs = flight.outputs = ()
             for listener, record, _ in flight.followers if is_dropped else ():
                 listener.abandon(record)

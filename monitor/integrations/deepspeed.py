@@ -18,9 +18,9 @@ from monitor.kernels.reference import wide_dtype
 from monitor.loop import StepTracker
 from monitor.loop.holdings import Holding, window_of
 from monitor.loop.interception import guarded
-from monitor.loop.managed import ELSEWHERE, ManagedOptimizer, MasterHolding, share_of_run
+from monitor.loop.managed import ManagedOptimizer, MasterHolding
 from monitor.patching import wrapped_method
-from monitor.shares import WHOLE, Share
+from monitor.shares import ELSEWHERE, WHOLE, Share, share_of_run
 from monitor.torch_private import zero
 
 
@@ -59,11 +59,14 @@ class Zero(ManagedOptimizer):
         with self.stepping():
             guarded(steps, steps.start_managed_step, self)
             guarded(steps, steps.after_stage_reduction)
-            if self._frees_gradients and not self.original.clip_grad:
-                guarded(steps, steps.finalise_managed_gradients, self, self.loss_scale())
+            guarded(steps, self._finalise_unless_clipped)
             result = step(*args, **kwargs)
         guarded(steps, steps.end_managed_step, self, float(getattr(self.original, "overflow", False)))
         return result
+
+    def _finalise_unless_clipped(self) -> None:
+        if self._frees_gradients and not self.original.clip_grad:
+            self._steps.finalise_managed_gradients(self, self.loss_scale())
 
     def _update(self, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         guarded(self._steps, self._steps.finalise_managed_gradients, self, 1.0)
@@ -107,7 +110,7 @@ class FlatZero(Zero):
 
     def _find_norm(self, find: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         norm = find(*args, **kwargs)
-        guarded(self._steps, self._before_clipping, norm, self.loss_scale())
+        guarded(self._steps, lambda: self._before_clipping(norm, float(self.loss_scale())))
         return norm
 
 
@@ -210,7 +213,7 @@ class ShardedZero(Zero):
 
     def _prepare(self, prepare: Callable[..., Any], number: int, *args: Any, **kwargs: Any) -> Any:
         if number == 0:
-            guarded(self._steps, self._before_clipping, zero.gradient_norm(self.original))
+            guarded(self._steps, lambda: self._before_clipping(zero.gradient_norm(self.original)))
         return prepare(number, *args, **kwargs)
 
     def _gradient(self, number: int, position: int, window: slice) -> Tensor | None:

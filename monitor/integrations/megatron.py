@@ -18,9 +18,9 @@ from monitor.kernels import Value
 from monitor.loop import StepTracker
 from monitor.loop.holdings import Holding
 from monitor.loop.interception import guarded, run_as_backward
-from monitor.loop.managed import ELSEWHERE, ManagedOptimizer, MasterHolding, share_of_run
+from monitor.loop.managed import ManagedOptimizer, MasterHolding
 from monitor.patching import SharedPatch, wrapped, wrapped_method
-from monitor.shares import WHOLE, Share
+from monitor.shares import ELSEWHERE, WHOLE, Share, share_of_run
 
 MAX_MICRO_BATCHES = 100_000
 #: A parameter of the model, the tensor that the inner optimizer has for it, and its share among data-parallel ranks.

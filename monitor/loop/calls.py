@@ -121,7 +121,7 @@ class ModuleCalls(CallStack[Call]):
 
     @property
     def running(self) -> list[Call]:
-        """This thread's, outermost first."""
+        """This thread's open calls, outermost first."""
         return self._running.calls
 
     def follow_when(self, schedule: Schedule) -> None:

@@ -110,9 +110,10 @@ class Events:
         #: An exception is passing through a module or backward, or has ended training. One may be told of repeatedly.
         self.raised: Event[[BaseException]] = Event(recorder)
         self.has_raised = False
+        self._errors = recorder.errors
 
     def tell_of(self, error: BaseException | None) -> None:
-        if error is not None:
+        if error is not None and self._errors.is_new(error):
             self.has_raised = True
             self.raised.emit(error)
 

@@ -22,7 +22,7 @@ from monitor.loop.scaling import LossScaling
 from monitor.loop.shortcuts import shortcut
 from monitor.notes import quoted
 from monitor.recording import Recorder
-from monitor.stats.moments import NONE_NONFINITE, NONFINITE_AT
+from monitor.stats.moments import has_nonfinite
 
 #: A key to measure the gradient under, or a function to call when it arrives.
 Receiver = int | Callable[[], None]
@@ -118,8 +118,7 @@ class GradientHooks:
         try:
             if isinstance(receiver, int):
                 row = recorder.rows.measure(receiver, gradient, self.scaling.scale)
-                is_faulty = type(row) is bytes and not row.startswith(NONE_NONFINITE, NONFINITE_AT)
-                if is_faulty and self.first_nonfinite is None:
+                if has_nonfinite(row) and self.first_nonfinite is None:
                     self.first_nonfinite = torch_private.current_node()
             else:
                 receiver()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from monitor import torch_private
-from monitor.shares import Share
+from monitor.shares import ELSEWHERE, Share, share_of_run
 from monitor.torch_private import fsdp, write_mark
 from monitor.torch_private.fsdp import FlatPart, FullyShardedPart
 
@@ -106,10 +106,10 @@ class FlatHolding(Holding):
         self.identity = id(part.flat), part.in_whole.start
         self._part = part
         if part.in_shard is None:
-            self.share = Share(-1, 1, "flat")  # never a row's, but it must not pass for a replica
+            self.share = ELSEWHERE
         elif part.is_sharded:
-            first, last = part.in_whole.start // part.shard_size, (part.in_whole.stop - 1) // part.shard_size
-            self.share = Share(part.shard_index - first, last - first + 1, "flat")
+            start, stop = part.in_whole.start, part.in_whole.stop
+            self.share = share_of_run(start, stop - start, part.shard_index, part.shard_size)
 
     @property
     def device(self) -> torch.device:

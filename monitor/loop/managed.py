@@ -23,8 +23,6 @@ _ADAPTERS = {
     ("deepspeed", "FP16_UnfusedOptimizer"): "monitor.integrations.deepspeed",
     ("megatron", "MegatronOptimizer"): "monitor.integrations.megatron",
 }
-#: The share of a parameter that is all on other ranks. No row has it, but it must not pass for a replica.
-ELSEWHERE = Share(-1, 1, "flat")
 
 
 def lineage(kind: type) -> set[tuple[str, str]]:
@@ -34,12 +32,6 @@ def lineage(kind: type) -> set[tuple[str, str]]:
 
 def adapter_of(kind: type) -> str | None:
     return next((_ADAPTERS[each] for each in lineage(kind) if each in _ADAPTERS), None)
-
-
-def share_of_run(start: int, length: int, rank: int, partition_size: int) -> Share:
-    """For a parameter at `start` of a flat buffer that is cut into equal partitions, one for each rank."""
-    first, last = start // partition_size, (start + length - 1) // partition_size
-    return Share(rank - first, last - first + 1, "flat")
 
 
 class MasterHolding(Holding):

@@ -20,6 +20,12 @@ def bit_of(index: int) -> int:
     return 1 << index % _SIGNAL_BITS
 
 
+def state_of(optimizer: Optimizer) -> dict[Any, Any]:
+    """By parameter. ZeroRedundancyOptimizer keeps it in an inner optimizer."""
+    state: dict[Any, Any] = getattr(optimizer, "optim", optimizer).state
+    return state
+
+
 def members(optimizer: Any) -> list[Any]:
     """Itself, unless it only wraps others. A wrapper's hooks may never run, and its rates and state may be stale."""
     inner = [] if adapter_of(type(optimizer)) or isinstance(optimizer, ManagedOptimizer) else _wrapped(optimizer)

@@ -58,7 +58,7 @@ class Ownership:
         return NOBODY.union(*{self.shared.get(at, NOBODY) for at in owned if is_reached[at]})
 
     def owners_of_its_gradients(self, optimizer: int, gradients: Sequence[object]) -> list[int]:
-        """Among its rivals."""
+        """The ids of its rivals that own a gradient which it holds too."""
         return [
             rival
             for rival in self.rivals.get(optimizer, NOBODY)

@@ -39,3 +39,8 @@ def find_rank() -> tuple[int, int] | None:
     if rank.isdecimal():
         return int(rank), int(world_size) if world_size.isdecimal() else int(rank) + 1
     return None
+
+
+def rank_and_size() -> tuple[int, int]:
+    """As `find_rank`. A process that is in no job counts as the only rank of one."""
+    return find_rank() or (0, 1)

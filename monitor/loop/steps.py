@@ -23,6 +23,7 @@ from monitor.loop.optimizers import members
 from monitor.loop.target import Target
 from monitor.loop.turns import Turns
 from monitor.recording import Recorder
+from monitor.records import SKIPPED
 from monitor.torch_private import distributed
 
 #: More backward passes than anyone accumulates over.
@@ -106,8 +107,7 @@ class StepTracker:
 
     def finish(self) -> None:
         """Ends what is open: a step in which only some optimizers ran, and then an unfinished one."""
-        # At exit, the error that ended the script is the last value.
-        self._events.tell_of(sys.exc_info()[1] or getattr(sys, "last_value", None))
+        self._events.tell_of(self._recorder.errors.ending_error())
         is_unfinished = not self.is_between_steps
         if self._turns.stepped:
             self._end_step()
@@ -306,9 +306,9 @@ class StepTracker:
     def _take_turn_among_rivals(self, optimizer: Optimizer) -> None:
         target, recorder, turns, key = self._target, self._recorder, self._turns, id(optimizer)
         rivals = target.rivals_of(optimizer)
-        sets_in = turns.sets_in(key, recorder.step)
-        is_new_stage = sets_in and recorder.step > recorder.first_step
-        if turns.newcomer in rivals and not sets_in:
+        is_joining = turns.is_joining(key, recorder.step)
+        is_new_stage = is_joining and recorder.step > recorder.first_step
+        if turns.newcomer in rivals and not is_joining:
             turns.undo_new_stage()
             target.ownership.start_step()
         elif turns.newcomer in rivals:
@@ -318,7 +318,7 @@ class StepTracker:
         turns.take(key, rivals, recorder.step)
         turns.newcomer = key if is_new_stage else turns.newcomer
         recorder.rejoin()
-        takes_all = sets_in and not rivals & turns.stepped
+        takes_all = is_joining and not rivals & turns.stepped
         if taken := target.ownership.hand_over(key, target.gradient_marks(), takes_all):
             self._events.took_over.emit(optimizer, taken)
 
@@ -347,6 +347,7 @@ class StepTracker:
 
     def _after_updates(self) -> None:
         self._backward_passes = 0
+        self._recorder.errors.pass_over_current()
         if self._turns.stepped >= set(map(id, self._target.optimizers.values())):
             self._end_step()
         else:
@@ -375,7 +376,7 @@ class StepTracker:
 
     def _end_failed_call(self) -> None:
         self._call, self._backward_passes = None, 0
-        self._recorder.rows.set("overview/skipped", 1.0)
+        self._recorder.rows.add(SKIPPED, 1.0)
         self._end_step(has_next_begun=True)
 
     def _end_step(self, has_next_begun: bool = False) -> None:

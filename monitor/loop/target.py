@@ -119,13 +119,13 @@ class Target:
 
     @property
     def cuda_device(self) -> int | None:
-        """That of the first parameter that is used on one."""
+        """The index of the first CUDA device that a parameter is used on."""
         devices = (holding.device for holding in self.holdings) if torch.cuda.is_initialized() else ()
         return next((device.index for device in devices if device.type == "cuda"), None)
 
     @property
     def is_on_another_thread(self) -> bool:
-        """Than the one that last ran the model."""
+        """Whether this thread is not the one that last ran the model."""
         return get_ident() != self.calls.thread
 
     def modules(self, options: TargetedOptions | None = None) -> list[tuple[str, nn.Module]]:
@@ -221,7 +221,7 @@ class Target:
         return not self.is_on_another_thread or any(each.parameter is clipping.parameter for each in self.holdings)
 
     def gradient_marks(self) -> list[Hashable]:
-        """Of `holdings` or, after `release`, of the parameters that have outlived their optimizers."""
+        """A token for each of `holdings` that changes with its gradient. After `release`, for those still alive."""
         if self._plain:
             return torch_private.gradient_write_marks(self._plain)
         if self.holdings:

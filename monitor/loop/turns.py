@@ -26,7 +26,8 @@ class Turns:
         self._companions: set[int] = set()
         self._in_earlier_round: set[int] = set()
 
-    def sets_in(self, optimizer: int, step: int) -> bool:
+    def is_joining(self, optimizer: int, step: int) -> bool:
+        """Whether it steps for the first time, or after a long rest."""
         last = self._last_stepped_in.get(optimizer)
         return optimizer not in self._companions and (last is None or step - last >= IDLE_STEPS)
 

@@ -77,8 +77,10 @@ class Evaluator:
                 traced, a tensor like its first argument.
         """
         chosen = self.modules(modules)
+        guess = f"The output of {some_of(chosen)} could not be traced, and is taken to be like its first argument."
         for module in chosen.values():
-            stand_in = _StandIn(self._tracer, module, module.forward, activations, temporaries, output)
+            note_guess = partial(self._note_once, guess)
+            stand_in = _StandIn(self._tracer, module, module.forward, activations, temporaries, output, note_guess)
             module.forward = stand_in
         self.notes.append(f"A hook gave the figures of {some_of(chosen)}.")
 
@@ -100,6 +102,10 @@ class Evaluator:
         `choose(shape, choices)` returns real indices of that shape, each less than `choices`.
         """
         self._tracer.routers.update(dict.fromkeys(self.modules(modules), choose))
+
+    def _note_once(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
 
     def corrected(self, timeline: Timeline) -> Timeline:
         for category, figure, names in self._categories:
@@ -133,6 +139,7 @@ class _StandIn:
     activations: Figure
     temporaries: Figure
     output: Callable[..., Any] | None
+    note_guess: Callable[[], None]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs = [each for each in fakes.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
@@ -151,6 +158,7 @@ class _StandIn:
         except Exception:
             if not inputs:
                 raise
+            self.note_guess()
             return inputs[0]
 
 

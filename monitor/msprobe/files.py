@@ -20,7 +20,7 @@ import torch.distributed as dist
 from monitor.config import Config
 from monitor.config.msprobe import OPS, MsprobeOptions
 from monitor.launch import DEFAULT_PARENT
-from monitor.loop.ranks import find_rank, has_process_group
+from monitor.loop.ranks import has_process_group, rank_and_size
 from monitor.msprobe.anomalies import Anomalies
 from monitor.paths import expanded
 from monitor.records import Frame
@@ -73,7 +73,7 @@ class Job:
 
     def place(self) -> tuple[int, int, list[int]]:
         """The rank, its pipeline stage, and the ranks of its pipeline."""
-        rank = (find_rank() or (0, 1))[0]
+        rank = rank_and_size()[0]
         mates = dist.get_process_group_ranks(self.pipeline_group or dist.group.WORLD) if has_process_group() else [rank]
         return rank, mates.index(rank), mates
 

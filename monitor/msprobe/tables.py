@@ -16,6 +16,7 @@ from monitor.config.msprobe import MsprobeOptions
 from monitor.kernels import Value
 from monitor.loop import Backward, Target
 from monitor.loop.holdings import Holding
+from monitor.loop.optimizers import state_of
 from monitor.msprobe import features
 from monitor.msprobe.files import KIND, Entry, Files, Job
 from monitor.msprobe.modules import ModuleLines
@@ -159,7 +160,7 @@ class TableProbe:
     def _stepped_by(self, optimizer: Optimizer) -> list[tuple[int, Holding, dict[str, Tensor | None]]]:
         if not self.schedule.due:
             return []
-        states, found = getattr(optimizer, "optim", optimizer).state, []
+        states, found = state_of(optimizer), []
         for position in self.target.positions_of(optimizer):
             if position in self._parameters:
                 state = states.get((holding := self._parameters[position][2]).parameter, {})

@@ -16,7 +16,7 @@ from monitor.loop.shortcuts import shortcut
 from monitor.loop.tensors import named_tensors
 from monitor.probes.origins import NonfiniteOrigins
 from monitor.recording import Recorder, Schedule
-from monitor.stats.moments import NONE_NONFINITE, NONFINITE_AT
+from monitor.stats.moments import has_nonfinite
 
 _RECTIFIERS = nn.ReLU, nn.ReLU6, nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish, nn.Threshold
 
@@ -97,7 +97,7 @@ class Tap:
         row = call.rows.measure(key_id, tensor)
         if (origins := self._origins) is not None:
             origins.spans.append((self._name, call.first_node, torch_private.next_node_number()))
-            if not (type(row) is bytes and row.startswith(NONE_NONFINITE, NONFINITE_AT)):
+            if has_nonfinite(row) is not False:
                 origins.suspect(call, tensor, row)
             if tensor.dtype is not self._dtype and tensor.is_floating_point():
                 self._dtype = tensor.dtype

@@ -18,7 +18,7 @@ from monitor.notes import quoted
 from monitor.probes.compiled_graph import ENTER, EXIT, LEAF, TOO_MANY, UNMEASURABLE, observed, tapped_graphs
 from monitor.recording import Recorder, Rows
 from monitor.recording.signals import SUSPECT_INPUT
-from monitor.stats.moments import NONE_NONFINITE, NONFINITE_AT
+from monitor.stats.moments import has_nonfinite
 
 _INDEX = re.compile(r"\d+")
 
@@ -191,7 +191,7 @@ class _Site:
         elif gradients.is_listening:
             self._passes.confirm()
             row = self._recorder.rows.measure(self._key_id(kind, path), tensor, self._target.scaling.scale)
-            is_faulty = type(row) is bytes and not row.startswith(NONE_NONFINITE, NONFINITE_AT)
+            is_faulty = has_nonfinite(row)
             if is_faulty and gradients.first_nonfinite is None:
                 gradients.first_nonfinite = _node_of_no_graph()
 

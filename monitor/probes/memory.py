@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from monitor import torch_private
 from monitor.config import Config
 from monitor.loop import Target
+from monitor.loop.optimizers import state_of
 from monitor.recording import Recorder
 from monitor.records import ROOT, owner_of
 from monitor.sizes import (
@@ -46,7 +47,6 @@ class MemoryProbe:
         self._next_count = 0
         self._activation_bytes: int | None = None
         self._has_failed = False
-        self._earlier_error = _id_of_last_error()
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
         if needs.MEMORY_COUNTS.lack:
@@ -79,7 +79,7 @@ class MemoryProbe:
             if self._activation_bytes is not None:
                 sizes[ACTIVATIONS] = self._activation_bytes
             self._set_tags(sizes)
-        self._activation_bytes, self._has_failed, self._earlier_error = None, False, _id_of_last_error()
+        self._activation_bytes, self._has_failed = None, False
 
     def _set_tags(self, sizes: Mapping[str, int]) -> None:
         for category, size in sizes.items():
@@ -87,8 +87,8 @@ class MemoryProbe:
 
     def _examine(self, raised: BaseException) -> None:
         """The first to hear of an error is nearest to it."""
-        error = next(filter(_is_out_of_memory, _with_causes(raised)), None)
-        if error is None or self._has_failed or id(raised) == self._earlier_error or not self._recorder.is_recording:
+        error = next(filter(_is_out_of_memory, filter(self._recorder.errors.is_new, _with_causes(raised))), None)
+        if error is None or self._has_failed or not self._recorder.is_recording:
             return
         self._has_failed = True
         phase, modules, tensors = graphs.failure_of(error)
@@ -121,8 +121,7 @@ class MemoryProbe:
         for named in target.named_modules():
             yield from _each(WEIGHTS, named.name, list(named.item.buffers(recurse=False)))
         for optimizer in target.optimizers.values():
-            # ZeroRedundancyOptimizer keeps its state in an inner optimizer.
-            for parameter, state in getattr(optimizer, "optim", optimizer).state.items():
+            for parameter, state in state_of(optimizer).items():
                 yield from _each(OPTIMIZER_STATE, modules.get(id(parameter), ROOT), state)
 
     def _activations(self, saved: Mapping[int, list[Tensor]]) -> Iterator[Held]:
@@ -198,8 +197,3 @@ def _with_causes(error: BaseException) -> list[BaseException]:
     while (cause := chain[-1].__cause__ or chain[-1].__context__) is not None and cause not in chain:
         chain.append(cause)
     return chain
-
-
-def _id_of_last_error() -> int:
-    """A notebook keeps its last error for as long as it runs."""
-    return id(getattr(sys, "last_value", None))

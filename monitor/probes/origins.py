@@ -111,8 +111,10 @@ class NonfiniteOrigins:
             for consumer in (each for each in consumers.get(node, ()) if each not in known):
                 known.add(consumer)
                 is_own = number_of(consumer) in own and self._span_of(number_of(consumer))[1] == own  # not a child's
-                candidates += [consumer] * (not is_own)
-                passed += [consumer] * (is_own or number_of(consumer) not in outputs)
+                if not is_own:
+                    candidates.append(consumer)
+                if is_own or number_of(consumer) not in outputs:
+                    passed.append(consumer)
         if not candidates:
             return None
         # Of equally risky ones, the last to run: had the fault been there earlier, other rows would show it.

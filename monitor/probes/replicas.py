@@ -18,7 +18,7 @@ from monitor.config import Config
 from monitor.kernels import Unmeasurable
 from monitor.loop import Backward, Target
 from monitor.loop.holdings import Holding
-from monitor.loop.ranks import find_rank
+from monitor.loop.ranks import rank_and_size
 from monitor.recording import Recorder
 from monitor.shares import OUTSIDE_DDP, WHOLE
 from monitor.torch_private import distributed
@@ -101,7 +101,7 @@ class ReplicaProbe:
             return
         self._checked_step = recorder.step
         if self._groups is None:
-            self._rank, self._world_size = find_rank() or (0, 1)
+            self._rank, self._world_size = rank_and_size()
             self._groups = self._find_groups()
             self._state_facts()
         for group in () if self._why_ranks_may_differ() else self._groups:

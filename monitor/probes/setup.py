@@ -17,7 +17,8 @@ from torch.optim import Optimizer
 from monitor.config import Config
 from monitor.kernels import Kernels, Value
 from monitor.loop import Backward, Target
-from monitor.loop.optimizers import bit_of
+from monitor.loop.optimizers import bit_of, state_of
+from monitor.loop.ranks import rank_and_size
 from monitor.loop.turns import IDLE_STEPS
 from monitor.recording import Recorder
 from monitor.recording.signals import SIGNAL
@@ -99,19 +100,22 @@ class SetupProbe:
         known = set(map(id, self._parameters))
         orphans = [each for one in target.optimizers.values() for each in _parameters_of(one) if id(each) not in known]
         # An optimizer of master copies holds none of the model's own parameters, and has gradients copied over.
-        shapes = {(each.numel(), each.dtype) for each in orphans}
-        is_mastered = [
-            each.element_size() < 4 and any(dtype == torch.float32 for _, dtype in shapes) for each in self._parameters
-        ]
+        mastered = self._with_masters(left_out, orphans)
         # The script may have an optimizer that it did not pass to monitor(). This is too slow to do on a hunch.
         others = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
         elsewhere = {id(each) for one in others for each in _parameters_of(one)}
         names = [each.name for each in target.named_parameters()]
-        left_out = [at for at in left_out if id(self._parameters[at]) not in elsewhere and not is_mastered[at]]
+        left_out = [at for at in left_out if id(self._parameters[at]) not in elsewhere and at not in mastered]
         for position in left_out[:MAX_NAMES]:
             self._recorder.rows.signal(f"not_optimized/{names[position]}")
         if left_out and orphans:
             self._recorder.rows.signal("orphans", len(orphans))
+
+    def _with_masters(self, positions: list[int], orphans: list[Tensor]) -> set[int]:
+        """The 16-bit ones, if the float32 orphans are large enough to be their masters, whole or in shards."""
+        narrow = {at for at in positions if self._parameters[at].element_size() < 4}
+        in_masters = sum(each.numel() for each in orphans if each.dtype == torch.float32) * rank_and_size()[1]
+        return narrow if 2 * in_masters >= sum(self._parameters[at].numel() for at in narrow) else set()
 
     def _before_update(self, optimizer: Optimizer) -> None:
         self._waiting.pop(id(optimizer), None)
@@ -124,7 +128,7 @@ class SetupProbe:
         within = IDLE_STEPS if self._target.rivals_of(optimizer) else RESUMING_STEPS
         resumed_at = self._recorder.first_step * (self._recorder.step < self._recorder.first_step + within)
         is_used = resumed_at >= USED_STEPS or self._counts.get(id(optimizer), 0) >= USED_STEPS
-        if _state_of(optimizer):
+        if state_of(optimizer):
             is_new = self._counts.get(id(optimizer), USED_STEPS) >= USED_STEPS
             self._was_fresh = is_used and is_new and isinstance(count, float) and count <= FRESH_STEPS
         else:
@@ -132,7 +136,7 @@ class SetupProbe:
 
     def _after_update(self, optimizer: Optimizer, skipped: Value) -> None:
         # Plain SGD never has any.
-        if not any(_state_of(optimizer).values()):
+        if not any(state_of(optimizer).values()):
             return
         count, rows = _count_of(optimizer, self._recorder.kernels), self._recorder.rows
         if self._was_fresh:
@@ -179,13 +183,8 @@ def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [each for group in vars(optimizer).get("param_groups", ()) for each in group["params"]]
 
 
-def _state_of(optimizer: Optimizer) -> dict[Any, Any]:
-    state: dict[Any, Any] = getattr(optimizer, "optim", optimizer).state
-    return state
-
-
 def _count_of(optimizer: Optimizer, kernels: Kernels) -> Value | None:
-    state = next(iter(_state_of(optimizer).values()), None)
+    state = next(iter(state_of(optimizer).values()), None)
     count = state.get("step") if isinstance(state, dict) else None
     if type(count) is Tensor and count.numel() == 1:
         return kernels.value(count) if count.is_cpu else count

@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from operator import attrgetter
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -21,7 +22,7 @@ from monitor.kernels import Kernels
 from monitor.loop import Target
 from monitor.loop.global_hooks import GLOBAL_HOOKS
 from monitor.loop.holdings import FlatHolding, FullyShardedHolding
-from monitor.loop.ranks import find_rank, has_process_group
+from monitor.loop.ranks import has_process_group, rank_and_size
 from monitor.setups.values import Setup, under
 
 MAX_ITEMS, MAX_TEXT = 16, 200
@@ -107,10 +108,8 @@ def _of_installation(target: Target) -> Setup:
 
 def _backend_flag(path: str) -> Any:
     """None where this torch lacks it, or refuses to tell as its old and its new way to set TF32 were mixed."""
-    value: Any = torch.backends
     try:
-        for name in path.split("."):
-            value = getattr(value, name)
+        value = attrgetter(path)(torch.backends)
         return value() if callable(value) else value
     except (AttributeError, AssertionError, RuntimeError):
         return None
@@ -144,7 +143,7 @@ def _parallel(target: Target) -> Setup:
             wrappers.add("fully_shard" if isinstance(holding, FullyShardedHolding) else "DTensor")
             layouts.add(f"{' '.join(map(repr, distributed[2]))} on {list(distributed[1].shape)}")
     return {
-        "world_size": (find_rank() or (0, 1))[1],
+        "world_size": rank_and_size()[1],
         "wrappers": sorted(wrappers - {_CHECKPOINTING, _COMPILING}),
         "backend": str(dist.get_backend()) if has_process_group() else None,
         "layouts": sorted(layouts),

@@ -13,6 +13,7 @@ from torch import Tensor
 from monitor.config import Config
 from monitor.loop import Target
 from monitor.loop.holdings import Holding
+from monitor.loop.optimizers import state_of
 from monitor.loop.tensors import tensors_by_path
 from monitor.recording import Recorder
 
@@ -43,8 +44,7 @@ class StateProbe:
     def _measure(self, is_finished: bool) -> None:
         if not (is_finished and self._schedule.due):
             return
-        # ZeroRedundancyOptimizer keeps its state in an inner optimizer.
-        tables = [getattr(each, "optim", each).state for each in self._target.optimizers.values()]
+        tables = [state_of(each) for each in self._target.optimizers.values()]
         states = list(chain.from_iterable(table.values() for table in tables))
         values, outline = [], None
         if set(map(type, states)) <= {dict}:

@@ -21,7 +21,7 @@ NEGLIGIBLE = 0.25
 
 @dataclass(frozen=True)
 class StepCost:
-    """In seconds."""
+    """One step's seconds: of training, of following it, and of each section of the config."""
 
     plain: float
     fixed: float

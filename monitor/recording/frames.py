@@ -10,8 +10,16 @@ from types import MappingProxyType
 import numpy as np
 
 from monitor.recording.measurements import InTransit, Measurements, combine
-from monitor.recording.signals import LOSS_PART, SIGNAL, WEIGHT_COUNT, job_signals, running_signals, suspect_signals
-from monitor.records import Collective, Frame, KeyTable
+from monitor.recording.signals import (
+    LOSS_PART,
+    SIGNAL,
+    WEIGHT_COUNT,
+    job_signals,
+    outcome_signals,
+    running_signals,
+    suspect_signals,
+)
+from monitor.records import SKIPPED, Collective, Frame, KeyTable
 from monitor.shares import NORM_TAGS, overview_of
 from monitor.stats import Moments, compute
 
@@ -65,15 +73,16 @@ def build_frame(
         elif has_other_ranks and kind not in pending.kinds_not_due and not has_failed:
             portions[f"{kind}/none"] = 0.0  # as on a frozen stage. Without this, the kind counts as missing here.
     totals = overview_of(norms) | counts
-    if "overview/skipped" in measured.sums:
+    if SKIPPED in measured.sums:
         # A sum over optimizers and devices.
-        totals["overview/skipped"] = float(measured.sums["overview/skipped"] > 0)
+        totals[SKIPPED] = float(measured.sums[SKIPPED] > 0)
 
     if pending.costs is not None:
         totals |= pending.costs(measured)
 
     scalars = {**measured.sums, **totals, **sampled, **measured.values}
     signals = {tag[len(SIGNAL) :]: scalars.pop(tag) for tag in list(scalars) if tag.startswith(SIGNAL)}
+    signals |= outcome_signals(measured.sums, measured.values)
     parts = [scalars.pop(tag) for tag in list(scalars) if tag.startswith(LOSS_PART)]
     if parts and "overview/loss" not in measured.values:
         scalars["overview/loss"] = sum(parts)
@@ -91,6 +100,7 @@ def build_frame(
         onsets=measured.onsets,
     )
     frame = frame if is_kept.all() else frame.with_rows(is_kept)
+    # In place, so that the frame shows them.
     signals |= {**pending.facts, **suspect_signals(frame), **running_signals(frame)}
     signals |= job_signals(frame) if has_other_ranks else {}
     return frame

@@ -150,7 +150,7 @@ class Outlets:
             raise error
 
     def _tell_sinks(self, method: str, *args: object) -> None:
-        """Those that have such a method."""
+        """Calls the method on each sink that has it."""
         for name, sink in self._sinks.items():
             with self.guarded(name):
                 if hasattr(sink, method):

@@ -21,6 +21,7 @@ from monitor.recording.measurements import Measurements
 from monitor.recording.pieces import LocalPieces
 from monitor.recording.rows import Rows
 from monitor.records import FACT, Collective, KeyTable
+from monitor.script_errors import ScriptErrors
 
 RECENT_COLLECTIVES = 256
 #: Takes each section's seconds on the training thread, the sections that were due, and the step's results.
@@ -44,6 +45,7 @@ class Recorder:
         self.config = config
         self.notes = notes
         notes.on_device_fault = keep_for_good
+        self.errors = ScriptErrors()
         self.step = step
         self.kernels = Kernels(config.eps, config.kernel == "auto", notes.say)
         self.key_table = KeyTable()

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
-from monitor.records import Frame
+from monitor.records import SKIPPED, Frame
 from monitor.stats import compute
 
 #: What marks a signal among a step's scalars, until its frame is made.
@@ -22,8 +23,13 @@ SUSPECT_WEIGHT, SUSPECT_BUFFER = "suspect_weight", "suspect_buffer"
 MAX_SUSPECTS = 200
 
 
+def outcome_signals(own: Mapping[str, float], logged: Mapping[str, float]) -> dict[str, float]:
+    """A script may log a `skipped` of its own, such as a count of batches. The rules must not take it for ours."""
+    return {"skipped": float(own[SKIPPED] > 0)} if SKIPPED in logged and SKIPPED in own else {}
+
+
 def suspect_signals(frame: Frame) -> dict[str, float]:
-    """Only on a step that has gone wrong."""
+    """Name the inputs and weights that are not finite. Empty while the loss and the gradient norm are."""
     if math.isfinite(frame.scalars.get("overview/loss", 0) + frame.scalars.get("overview/grad_norm", 0)):
         return {}
     return _input_signals(frame) | _weight_signals(frame)
@@ -67,7 +73,7 @@ def job_signals(frame: Frame) -> dict[str, float]:
         signals["blocked_seconds"] = sum(call.seconds for call in frame.collectives)
         signals["blocked_between_passes"] = sum(call.seconds for call in frame.collectives if not call.place.phase)
     table, whole = frame.key_table, frame.scalars.get("overview/grad_norm", math.nan)
-    if not math.isfinite(whole) or frame.scalars.get("overview/skipped"):
+    if not math.isfinite(whole) or frame.is_skipped:
         return signals
     signals["reduced_norm"] = whole
     codes = table.kind_codes(frame.key_ids)

@@ -14,6 +14,7 @@ from monitor.config import Config
 from monitor.notes import device_fault_in
 from monitor.recording.frames import PendingStep, build_frame
 from monitor.recording.outlets import Outlets
+from monitor.recording.signals import outcome_signals
 from monitor.records import Attempt, Frame, Gap, Sink
 
 #: The queue's bound, in rows of about 100 bytes. A step counts as at least STEP_ROWS.
@@ -250,10 +251,11 @@ class Writer:
         self._await_devices(pending)
         frame = build_frame(pending, sampled, self._has_other_ranks, self._notes.has_failed)
         for reader in pending.readers:
-            with self._outlets.guarded("writing a table"):
+            with self._outlets.guarded("completing a step"):
                 frame = reader(frame)
         if self._newest is not None:
-            frame = replace(self._newest, scalars={**self._newest.scalars, **frame.scalars})
+            signals = {**outcome_signals(self._newest.scalars, frame.scalars), **self._newest.signals}
+            frame = replace(self._newest, scalars={**self._newest.scalars, **frame.scalars}, signals=signals)
         self._newest = frame
         step_seconds = frame.scalars.get("overview/step_seconds", 0.0)
         self._quiet_at = time.monotonic() + max(QUIET_SECONDS, QUIET_STEPS * step_seconds)

@@ -1,6 +1,7 @@
 """Rules turn measurements into alerts. A file holds one family of faults. NumPy only."""
 
-from monitor.rules import (
+# Importing a family adds its rules.
+from monitor.rules import (  # noqa: F401
     architecture,
     data,
     divergence,
@@ -19,23 +20,5 @@ from monitor.rules import (
 from monitor.rules.base import RULES, Finding, Options, Rule, rule
 from monitor.rules.causes import Diagnosis, diagnose, in_order
 from monitor.rules.judge import Judge
-
-#: Importing these has added their rules.
-FAMILIES = (
-    architecture,
-    data,
-    divergence,
-    flow,
-    hangs,
-    nonfinite,
-    rates,
-    recipe,
-    replicas,
-    resources,
-    spikes,
-    thresholds,
-    updates,
-    waiting,
-)
 
 __all__ = ["RULES", "Diagnosis", "Finding", "Judge", "Options", "Rule", "diagnose", "in_order", "rule"]

@@ -10,7 +10,8 @@ import numpy as np
 from monitor.alerts import Phase
 from monitor.rules import base
 from monitor.rules.base import NUMERICAL_FAULTS, Factor, Finding, Positive, Rule, Steps, figure, heeded, listed, rule
-from monitor.rules.step import Memory, Step, Streaks
+from monitor.rules.history import Memory, Streaks
+from monitor.rules.step import Step
 
 #: Growth is judged against the start of the last few stretches of this many measured steps.
 STRETCH_STEPS, STRETCHES = 20, 10

@@ -95,17 +95,14 @@ class Divergence(Rule):
 
     def _limit(self, blow: _Blow | None) -> float:
         losses, lowest = self._losses, min(self._levels)
-        rise = (
-            (self.options.factor - 1)
-            * abs(lowest)
-            / (4 if blow and blow.is_huge else 2 if blow and blow.is_leap else 1)
-        )
+        rise = (self.options.factor - 1) * abs(lowest)
+        if blow and (blow.is_huge or blow.is_leap):
+            rise /= 4 if blow.is_huge else 2
         noise = 4 * noise_of(losses.recent) if len(losses.recent) > (8 if blow else 2) else 0
         # Near zero a loss can double many times over, and a few hard batches take it back to where it began.
-        floor = losses.start * (
-            1.5 if lowest < 0.1 * losses.start else 0.9 if lowest < 0.5 * losses.start else -math.inf
-        )
-        floor = floor if losses.start > 0 else -math.inf
+        floor = -math.inf
+        if losses.start > 0 and lowest < 0.5 * losses.start:
+            floor = losses.start * (1.5 if lowest < 0.1 * losses.start else 0.9)
         if lowest < 0 and blow is None:
             floor = max(floor, losses.start + 1)  # a critic's loss goes back up to zero as its generator learns
         return max(lowest + max(rise, noise, losses.least_rise), floor)

@@ -11,8 +11,9 @@ import numpy as np
 from monitor.alerts import Phase
 from monitor.records import ROOT
 from monitor.rules.base import LOSS, Finding
+from monitor.rules.history import Mask, Memory
 from monitor.rules.origins import FORWARD_KINDS, PHASES, WHAT, is_models_input, maker_in_backward
-from monitor.rules.step import Mask, Memory, Rows, Step
+from monitor.rules.step import Rows, Step
 from monitor.stats.moments import Indices
 
 _IN_FORWARD = (

@@ -21,7 +21,8 @@ from monitor.rules.base import (
     listed,
     rule,
 )
-from monitor.rules.step import Mask, Memory, Step, Streaks
+from monitor.rules.history import Mask, Memory, Streaks
+from monitor.rules.step import Step
 from monitor.stats.moments import Column, Indices
 
 #: A layer that shrinks a gradient so many times is a gate, such as ControlNet's zero convolutions early on.

@@ -52,14 +52,7 @@ class RankLost(Rule):
         waiting = [
             each.rank for each in job.stuck if each.is_communicating or each.has_closed or each.rank in job.awaited
         ]
-        needed = {rank for _, ranks in job.awaited.values() for rank in ranks}
-        reached = job.by_rank[waiting[0]].step if waiting else 0
-        # A rank may leave in good order while another still saves or evaluates.
-        lost = [
-            beat
-            for beat in job.lost.values()
-            if not beat.has_closed or beat.error or (beat.rank in needed and beat.step < reached)
-        ]
+        lost = job.lost_too_soon(job.by_rank[waiting[0]].step if waiting else 0)
         # A launcher ends the other ranks at once, and under NCCL none of them fails first.
         causes = list(filter(job.went_before_sigterm, lost))
         terminated = {beat.rank for beat in job.terminated if causes}.difference(waiting)
@@ -110,14 +103,10 @@ class CollectiveMismatch(Rule):
 def _mismatch(job: Standstill) -> Finding | None:
     if not (stuck := [beat.rank for beat in job.stuck]):
         return None
-    needed = {rank for _, ranks in job.awaited.values() for rank in ranks}
-    step = min(job.by_rank[rank].step for rank in stuck)
-    if any(
-        not beat.has_closed or beat.error or (beat.rank in needed and beat.step < step) for beat in job.lost.values()
-    ):
+    if job.lost_too_soon(min(job.by_rank[rank].step for rank in stuck)):
         return _fatal_mismatch(job)
     for known in job.sequences.values():
-        if not known.keys().isdisjoint(stuck) and (finding := _different_calls(job, known, bool(needed))):
+        if not known.keys().isdisjoint(stuck) and (finding := _different_calls(job, known, bool(job.needed))):
             return finding
     for rank, (call, behind) in job.awaited.items():
         step = job.by_rank[rank].step
@@ -169,18 +158,14 @@ def _waits_for(job: Standstill, start: int, goal: int) -> bool:
 def _different_calls(job: Standstill, known: dict[int, dict[int, Call]], is_anyone_awaited: bool) -> Finding | None:
     """A skipped call can pair up with a later one of the same size, so ranks may part well before they hang."""
     common = sorted(set.intersection(*map(set, known.values())))
-
-    def shape(call: Call) -> tuple[object, ...]:
-        return call.op, call.peer, call.bytes * (call.op in _SAME_SIZE)
-
-    clash = next((seq for seq in common if len({shape(calls[seq]) for calls in known.values()}) > 1), None)
+    clash = next((seq for seq in common if len({_shape(calls[seq]) for calls in known.values()}) > 1), None)
     if clash is None and not (
         is_anyone_awaited and all(rank in job.lost or job.by_rank[rank].is_communicating for rank in known)
     ):
         return None
     for seq in common:
         calls = {rank: each[seq] for rank, each in known.items()}
-        variants = Counter((shape(call), call.site) for call in calls.values())
+        variants = Counter(map(_variant, calls.values()))
         if len(variants) == 1:
             continue
         odd = _out_of_habit(known, seq)
@@ -188,23 +173,36 @@ def _different_calls(job: Standstill, known: dict[int, dict[int, Call]], is_anyo
             continue  # ranks may make one collective from different lines
         (usual, count), *_ = variants.most_common(1)
         if 2 * count > len(calls):
-            odd = [rank for rank, call in calls.items() if (shape(call), call.site) != usual]
-        others = [rank for rank in calls if rank not in odd]
-        is_unclear, odd = not (odd and others), odd if odd and others else list(calls)
-        theirs = calls[odd[0]]
-        other = next(rank for rank, call in calls.items() if (shape(call), call.site) != (shape(theirs), theirs.site))
-        ours = calls[other if is_unclear else others[0]]
-        sized = [f"{call.in_words}{f' with {call.bytes:,} bytes' * (theirs.op == ours.op)}" for call in (theirs, ours)]
-        stuck = [beat.rank for beat in job.stuck]
-        message = (
-            f"{ranks_in_words(odd[:1] if is_unclear else odd)} called {sized[0]}, where "
-            f"{ranks_in_words([other] if is_unclear else others)} called {sized[1]}. The job hangs: "
-            f"{job.waiting_in_words([rank for rank in stuck if rank not in odd] or stuck)}."
-        )
-        evidence = [f"this was call {seq} of the group {ours.group}", *_stack_of(job.by_rank[odd[0]])]
-        step = min(job.by_rank[rank].step for rank in stuck)
-        return Finding(message, "collective", ours.in_words, evidence=evidence, step=step, ranks=odd)
+            odd = [rank for rank, call in calls.items() if _variant(call) != usual]
+        return _clash(job, seq, calls, odd)
     return None
+
+
+def _clash(job: Standstill, seq: int, calls: dict[int, Call], odd: list[int]) -> Finding:
+    """If none or all of the ranks are `odd`, all are blamed, and two that differ are named."""
+    named, others = odd, [rank for rank in calls if rank not in odd]
+    if not (odd and others):
+        odd = list(calls)
+        named, others = odd[:1], [next(rank for rank in odd if _variant(calls[rank]) != _variant(calls[odd[0]]))]
+    theirs, ours = calls[odd[0]], calls[others[0]]
+    sized = [f"{call.in_words}{f' with {call.bytes:,} bytes' * (theirs.op == ours.op)}" for call in (theirs, ours)]
+    stuck = [beat.rank for beat in job.stuck]
+    message = (
+        f"{ranks_in_words(named)} called {sized[0]}, where {ranks_in_words(others)} called {sized[1]}. The job hangs: "
+        f"{job.waiting_in_words([rank for rank in stuck if rank not in odd] or stuck)}."
+    )
+    evidence = [f"this was call {seq} of the group {ours.group}", *_stack_of(job.by_rank[odd[0]])]
+    step = min(job.by_rank[rank].step for rank in stuck)
+    return Finding(message, "collective", ours.in_words, evidence=evidence, step=step, ranks=odd)
+
+
+def _shape(call: Call) -> tuple[object, ...]:
+    """What has to agree for two ranks' calls to pair up."""
+    return call.op, call.peer, call.bytes if call.op in _SAME_SIZE else 0
+
+
+def _variant(call: Call) -> tuple[object, ...]:
+    return _shape(call), call.site
 
 
 def _out_of_habit(known: dict[int, dict[int, Call]], seq: int) -> list[int]:
@@ -233,8 +231,7 @@ class LongPause(Rule):
         job = Standstill(beats, self.options.seconds)
         if not job.stuck or any(not beat.has_closed or beat.error for beat in job.lost.values()) or _mismatch(job):
             return
-        needed = {rank for _, ranks in job.awaited.values() for rank in ranks}
-        if not needed.isdisjoint(job.lost):
+        if not job.needed.isdisjoint(job.lost):
             return
         unclosed = [beat for beat in job.stuck if not beat.has_closed]
         needed = {rank for _, ranks in job.likely_awaited.values() for rank in ranks} - job.lost.keys()

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from monitor.records import FACT
-from monitor.rules.step import Mask
+from monitor.rules.history import Mask
 from monitor.stats import Column
 from monitor.stats.moments import Indices
 

@@ -40,7 +40,12 @@ class Judge:
     def reconfigure(self, options: Mapping[str, Options]) -> None:
         """A rule whose options stay the same keeps what it has learnt."""
         kept = {name: each for name, each in self._rules.items() if each.options == options.get(name)}
-        self._rules = {name: kept.get(name) or RULES[name](each) for name, each in options.items() if each.enabled}
+        self._rules = {}
+        for name in (name for name, each in options.items() if each.enabled):
+            try:
+                self._rules[name] = kept.get(name) or RULES[name](options[name])
+            except Exception as error:
+                self._on_failure(f"the rule {name}", error)
         self._by_method = {
             method: [name for name, each in self._rules.items() if each.has(method)]
             for method in ("check", "check_job", "check_heartbeats")
@@ -84,12 +89,12 @@ class Judge:
             try:
                 for finding in getattr(rule, method)(subject) or ():
                     if rule.heeds(str(finding.name)):
-                        self._fold(_as_alert(name, rule, finding, step, ranks), finding)
+                        self._fold(_as_alert(name, rule, finding, step, ranks))
             except Exception as error:
                 self._on_failure(f"the rule {name}", error)
         return self._alerts[before:]
 
-    def _fold(self, alert: Alert, finding: Finding) -> None:
+    def _fold(self, alert: Alert) -> None:
         key = alert.rule, alert.severity, alert.kind, alert.name, alert.ranks
         index = self._latest.get(key)
         if index is None or alert.step > self._alerts[index].last_step + FOLD_STEPS:

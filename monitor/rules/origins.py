@@ -6,7 +6,8 @@ import numpy as np
 
 from monitor.alerts import Phase
 from monitor.records import owner_of
-from monitor.rules.step import Mask, Rows, Step
+from monitor.rules.history import Mask
+from monitor.rules.step import Rows, Step
 
 FORWARD_KINDS = ("input", "activation")
 PHASES = {

@@ -11,8 +11,9 @@ from monitor import checksums
 from monitor.alerts import Phase, ranks_in_words
 from monitor.rules import base
 from monitor.rules.base import NUMERICAL_FAULTS, Factor, Finding, Rule, and_others, figure, listed, rule
+from monitor.rules.history import Mask
 from monitor.rules.job import JobSteps, odd_ones
-from monitor.rules.step import Mask, Step
+from monitor.rules.step import Step
 from monitor.stats import Column
 from monitor.stats.moments import Indices
 

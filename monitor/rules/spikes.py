@@ -14,10 +14,11 @@ from monitor.alerts import Phase
 from monitor.records import owner_of
 from monitor.rules import base
 from monitor.rules.base import LOSS, NUMERICAL_FAULTS, Factor, Finding, Rule, figure, rule
+from monitor.rules.history import Mask, Memory, lined_up
 from monitor.rules.losses import LossHistory
 from monitor.rules.mishaps import Mishaps
 from monitor.rules.origins import FORWARD_KINDS, PHASES, WHAT, is_models_input, maker_in_backward
-from monitor.rules.step import USUAL_STEPS, Mask, Memory, Rows, Step, lined_up
+from monitor.rules.step import USUAL_STEPS, Rows, Step
 from monitor.stats import Column
 from monitor.stats.moments import Indices
 

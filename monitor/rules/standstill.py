@@ -150,6 +150,19 @@ class Standstill:
         return found
 
     @cached_property
+    def needed(self) -> set[int]:
+        """The ranks that some stuck rank waits for."""
+        return {rank for _, ranks in self.awaited.values() for rank in ranks}
+
+    def lost_too_soon(self, step: int) -> list[Heartbeat]:
+        """A rank may leave in good order while another, which is in `step`, still saves or evaluates."""
+        return [
+            beat
+            for beat in self.lost.values()
+            if not beat.has_closed or beat.error or (beat.rank in self.needed and beat.step < step)
+        ]
+
+    @cached_property
     def likely_awaited(self) -> dict[int, tuple[Call, list[int]]]:
         """With the receives for which nothing has been sent. NCCL's return at once, and hold up only the device.
 

@@ -3,81 +3,22 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from monitor.records import FACT, ROOT, Frame, KeyTable, owner_of
+from monitor.rules.history import Mask, Memory, lined_up
 from monitor.stats import Column, Moments
 from monitor.stats.moments import Indices
 
-Mask = NDArray[np.bool_]
 RATE = "overview/lr"
 HISTORY_STEPS = 31
 #: A set of optimizers, or a head, that has not been trained for this long is no longer the usual one.
 USUAL_STEPS = 100
 #: Nor is one that came for a single step, once another has come for so many in a row.
 STEADY_STEPS = 12
-
-
-class Memory:
-    """A value for each id, which a rule keeps between steps. It grows as ids appear."""
-
-    def __init__(self, initial: float = 0.0) -> None:
-        self._initial = initial
-        self._values = np.empty(0)
-
-    def __getitem__(self, ids: Indices) -> Column:
-        try:
-            return self._values.take(ids)
-        except IndexError:
-            return self._grown(ids).take(ids)
-
-    def __setitem__(self, ids: Indices, values: Any) -> None:
-        try:
-            self._values[ids] = values
-        except IndexError:
-            self._grown(ids)[ids] = values
-
-    def _grown(self, ids: Indices) -> Column:
-        added = np.full(2 * int(ids.max()) + 1 - len(self._values), self._initial)
-        self._values = np.concatenate([self._values, added])
-        return self._values
-
-
-def lined_up(history: Sequence[tuple[Indices, Column]], ids: Indices) -> Column:
-    """For each entry of ids and their values, a row of the values of `ids`. NaN where it has none."""
-    values = np.full((len(history), len(ids)), np.nan)
-    for index, (known, column) in enumerate(history):
-        memory = Memory(np.nan)
-        memory[known] = column
-        values[index] = memory[ids]
-    return values
-
-
-class Streaks:
-    """For each id: in how many of its checks in a row something has held, and since which step."""
-
-    def __init__(self) -> None:
-        self._lengths, self._starts = Memory(), Memory()
-        self._is_idle = True
-
-    def update(self, ids: Indices, holds: Mask, step: int, length: int) -> Indices:
-        """The positions in `ids` of the streaks that have reached `length`."""
-        if not holds.any():
-            if not self._is_idle:
-                self._lengths[ids] = 0
-            return ids[:0]
-        self._is_idle = False
-        self._lengths[ids] = lengths = (self._lengths[ids] + 1) * holds
-        self._starts[ids[lengths == 1]] = step
-        return np.flatnonzero(lengths >= length)
-
-    def since(self, ids: Indices) -> int:
-        return int(self._starts[ids].min())
 
 
 class Subjects:
@@ -183,7 +124,7 @@ class Rows:
 
     @cached_property
     def norm(self) -> Column:
-        return self.rms * np.sqrt(self.moments.count)
+        return self.rms * np.sqrt(self.moments.finite)
 
     @cached_property
     def onsets(self) -> Indices:
@@ -231,7 +172,7 @@ class Step:
         #: What the probes have noticed. docs/rules.md lists them.
         self.signals = frame.signals
         self.subjects = layout.subjects
-        self.is_skipped = bool(frame.scalars.get("overview/skipped"))
+        self.is_skipped = frame.is_skipped
         self.past = past
         is_usual = past.has_usual_passes(frame) & past.has_usual_head(layout.head, frame.step)
         #: None if the loss has other terms than usual: as in a GAN's other turn, another task's, or after a skip.

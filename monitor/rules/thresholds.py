@@ -13,14 +13,17 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from monitor.alerts import Severity
 from monitor.rules import base
 from monitor.rules.base import Finding, Rule, Steps, and_others, figure, heeded, listed, rule
+from monitor.rules.history import Memory, Streaks
 from monitor.rules.origins import PHASES
-from monitor.rules.step import Memory, Step, Streaks
+from monitor.rules.step import Step
 from monitor.stats import STATISTICS, Column, compute
 from monitor.stats.moments import Indices
 
 _Bound = Annotated[float | None, Field(allow_inf_nan=False)]
 #: Steps after which a tag that has matched nothing is reported. A validation loss may be slow to come.
 ROW_PATIENCE_STEPS, SCALAR_PATIENCE_STEPS = 100, 10_000
+#: Kinds that are given as long as a scalar to turn up: a probe may have a long interval, and a script may begin late.
+_LATE = {*PHASES, "update", "comm", "watched", "watched_grad"}
 #: The kind of the alert that says so. It is about the config, and never stops training.
 REMINDER = "config"
 
@@ -76,8 +79,7 @@ class _Watch:
     def __init__(self, tag: str, limit: Limit) -> None:
         self.tag, self.limit, self.has_matched, self.was_reported = tag, limit, False, False
         self._parts = row_tag(tag)
-        # A probe may have a long interval, so its kind is given as long as a scalar to turn up.
-        self.patience = ROW_PATIENCE_STEPS if self._parts and self._parts[0] not in PHASES else SCALAR_PATIENCE_STEPS
+        self.patience = ROW_PATIENCE_STEPS if self._parts and self._parts[0] not in _LATE else SCALAR_PATIENCE_STEPS
         glob = tag if self._parts is None else self._parts[2]
         self._matches = re.compile(f"{re.escape(glob)}\\Z|{fnmatch.translate(glob)}").match
         self._is_wanted, self._streaks = Memory(-1), Streaks()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,9 +25,11 @@ from monitor.rules.base import (
     listed,
     rule,
 )
+from monitor.rules.history import Mask, Memory, Streaks
 from monitor.rules.losses import LossHistory
 from monitor.rules.spikes import ROUNDING_SHARE
-from monitor.rules.step import Memory, Rows, Step, Streaks
+from monitor.rules.step import Rows, Step
+from monitor.stats import Column
 from monitor.stats.moments import Indices
 
 #: Steps before a second moment says what a gradient usually is.
@@ -100,6 +103,44 @@ class LostUpdate(Rule):
             yield Finding(message, "update", names[0], since, Phase.UPDATE, 0, len(names), evidence)
 
 
+class _SecondMoments(NamedTuple):
+    """Columns over the parameters. Moments are means over a parameter's elements."""
+
+    rows: Rows
+    beta: Column
+    #: Those made before this step.
+    updates: Column
+    #: The gradient's mean square.
+    squares: Column
+    #: The moment after this step, just before it, and as it was last measured, `gap` steps ago.
+    now: Column
+    before: Column
+    last: Column
+    gap: Column
+    #: `squares`, over what the moment before this step expects.
+    staleness: Column
+
+    def have_shrunk(self, is_narrow: Mask) -> Mask:
+        """By more than Adam itself can shrink them. In 16 bits, the recurrence is too coarse to tell."""
+        is_plain_to_see = (self.now < 0.5 * self.last) | ((self.last > 1e-3 * self.now) & ~is_narrow)
+        has_shrunk: Mask = is_plain_to_see & (self.before < 0.25 * self.last * self.beta ** (self.gap - 1))
+        return has_shrunk
+
+    def finding(self, stalest_first: Indices, has_shrunk: bool, step: int) -> Finding:
+        row, names = int(stalest_first[0]), list(map(self.rows.subject, stalest_first.tolist()))
+        message = (
+            f"Adam's second moment is stale for {and_others(names)}: the gradient is "
+            f"{figure(self.staleness[row] ** 0.5)} times what it expects, so the update is too large."
+        )
+        rms = (self.squares[row] * (1 - self.beta[row] ** (self.updates[row] + 1)) / self.now[row]) ** 0.5
+        evidence = [f"StableAdamW's RMS is {figure(rms)}, and about 1 in a healthy step", *listed("stale", names)]
+        if has_shrunk:
+            fall = f"from {figure(self.last[row])} to {figure(self.before[row])}"
+            evidence.append(f"the moment fell {fall}, outside Adam")
+        phase = Phase.SETUP if has_shrunk else Phase.UPDATE
+        return Finding(message, "state", names[0], None, phase, 0, len(names), evidence, step=step)
+
+
 @rule
 class StaleMoment(Rule):
     """StableAdamW's signal, as a ratio of means over each parameter, which needs no second pass over it."""
@@ -133,41 +174,48 @@ class StaleMoment(Rule):
         if not len(moments) or step.is_skipped:
             return
         gradients = step.rows("grad_applied") if len(step.rows("grad_applied")) else step.rows("grad")
+        flowing = step.rows("activation_grad")
+        usual_flow = self._flow[flowing.ids]
+        self._flow[flowing.ids] = np.where(usual_flow > 0, 0.9 * usual_flow + 0.1 * flowing.rms, flowing.rms)
+        adam = self._advance(step, moments, gradients)
+        yield from self._follow_suspect(step, gradients)
+        least = min(self.options.factor, SHRUNK_FACTOR) ** 2
+        if (is_stale := (adam.staleness >= least) & (adam.updates >= SETTLING_STEPS) & (adam.beta > 0)).any():
+            yield from self._judge(step, adam, is_stale, gradients, usual_flow)
+
+    def _advance(self, step: Step, moments: Rows, gradients: Rows) -> _SecondMoments:
+        """Adds this step to each parameter's history."""
         ids, fact = moments.subjects, step.subjects.fact
         beta, squares, now = fact("beta2", ids), gradients.by_subject(gradients.rms**2, ids), moments.moments.mean
         if not len(step.rows("grad_applied")):
             # A stored run has gradients only as they were before clipping.
             applied, whole = (step.scalars.get(f"overview/{tag}", 1.0) for tag in ("grad_norm_applied", "grad_norm"))
             squares *= np.divide(applied, whole) ** 2
-        flowing = step.rows("activation_grad")
-        usual_flow = self._flow[flowing.ids]
-        self._flow[flowing.ids] = np.where(usual_flow > 0, 0.9 * usual_flow + 0.1 * flowing.rms, flowing.rms)
         if self._is_first:
             self._is_first, self._updates[ids] = False, max(step.signals.get("optimizer_steps", 1) - 1, 0)
         self._start_afresh(step, ids)
         updates, last, gap = self._updates[ids], self._last[ids], step.number - self._last_step[ids]
         self._updates[ids], self._last[ids], self._last_step[ids] = updates + (squares >= 0), now, step.number
-
         # Adam's own recurrence gives the moment before this step. Rounding limits how far back that can see.
         before = np.maximum((now - (1 - beta) * squares) / beta, 1e-6 * now)
-        stale = squares / np.maximum(before / (1 - beta**updates), fact("eps", ids) ** 2)
-        is_stale = (stale >= min(self.options.factor, SHRUNK_FACTOR) ** 2) & (updates >= SETTLING_STEPS) & (beta > 0)
-        yield from self._follow_suspect(step, gradients)
-        if not is_stale.any():
-            return
+        staleness = squares / np.maximum(before / (1 - beta**updates), fact("eps", ids) ** 2)
+        return _SecondMoments(moments, beta, updates, squares, now, before, last, gap, staleness)
+
+    def _judge(
+        self, step: Step, adam: _SecondMoments, is_stale: Mask, gradients: Rows, usual_flow: Column
+    ) -> Iterator[Finding]:
+        """Leaves out what has an innocent cause."""
+        moments, ids, stale, factor = adam.rows, adam.rows.subjects, adam.staleness, self.options.factor
         is_stale &= np.isin(np.arange(len(ids)), heeded(self, np.flatnonzero(is_stale), moments.subject))
         # The mean leaves out what has overflowed.
         is_stale &= moments.moments.infs + moments.moments.nans == 0
         # An optimizer that clips or centres the gradient itself does not follow the recurrence.
-        is_stale &= now >= 0.98 * (1 - beta) * squares
-        # Adam itself cannot do this. In 16 bits, the recurrence is too coarse to tell.
-        has_shrunk = (before < 0.25 * last * beta ** (gap - 1)) & (
-            (now < 0.5 * last) | (last > 1e-3 * now) & (fact("narrow", ids) == 0)
-        )
+        is_stale &= adam.now >= 0.98 * (1 - adam.beta) * adam.squares
+        has_shrunk = adam.have_shrunk(is_narrow=step.subjects.fact("narrow", ids) != 0)
         # A gradient that is only rounding noise, as a key's bias has, moves its weight by chance anyway.
-        is_own = is_stale & (squares >= 1e-6 * np.nanmedian(squares))
+        is_own = is_stale & (adam.squares >= 1e-6 * np.nanmedian(adam.squares))
         # What an odd batch sends back to the module, on this rank or another, is gone with that batch.
-        local = step.rows("grad_local")
+        local, flowing = step.rows("grad_local"), step.rows("activation_grad")
         is_own &= ~(local.by_subject(local.norm, ids) < 0.3 * gradients.by_subject(gradients.norm, ids))
         owners = step.subjects.ids_of([owner_of(moments.subject(row)) for row in np.flatnonzero(is_own).tolist()])
         rise = np.nan_to_num(flowing.by_subject(flowing.rms / usual_flow, owners), nan=2, posinf=1)
@@ -175,29 +223,19 @@ class StaleMoment(Rule):
         unexplained[is_own] /= np.clip(rise, 1, 100) ** 2
         if self._losses.recent and self._losses.has_converged:
             # Near a loss of zero, one hard batch outruns every second moment, and training is none the worse.
-            is_own &= stale >= self.options.factor**2 * np.clip(np.nanmedian(stale), 1, 100)
-        is_sure = (is_stale & has_shrunk) | (is_own & (unexplained >= self.options.factor**2))
-        is_suspect = is_own & (unexplained >= (self.options.factor / 3) ** 2) & (self._suspect is None)
+            is_own &= stale >= factor**2 * np.clip(np.nanmedian(stale), 1, 100)
+        is_sure = (is_stale & has_shrunk) | (is_own & (unexplained >= factor**2))
+        is_suspect = is_own & (unexplained >= (factor / 3) ** 2) & (self._suspect is None)
         if len(rows := np.flatnonzero(is_sure if is_sure.any() else is_suspect)):
             rows = rows[np.argsort(-stale[rows])]
-            row, names = int(rows[0]), list(map(moments.subject, rows.tolist()))
-            message = (
-                f"Adam's second moment is stale for {and_others(names)}: the gradient is {figure(stale[row] ** 0.5)} "
-                "times what it expects, so the update is too large."
-            )
-            rms = (squares[row] * (1 - beta[row] ** (updates[row] + 1)) / now[row]) ** 0.5
-            evidence = [f"StableAdamW's RMS is {figure(rms)}, and about 1 in a healthy step", *listed("stale", names)]
-            if has_shrunk[row]:
-                evidence.append(f"the moment fell from {figure(last[row])} to {figure(before[row])}, outside Adam")
-            phase = Phase.SETUP if has_shrunk[row] else Phase.UPDATE
-            finding = Finding(message, "state", names[0], None, phase, 0, len(names), evidence, step=step.number)
+            finding = adam.finding(rows, has_shrunk[rows[0]], step.number)
             if is_sure.any():
                 yield finding
             else:
-                self._suspect = finding, float(squares[row]) ** 0.5, LASTING_STEPS
+                self._suspect = finding, float(adam.squares[rows[0]]) ** 0.5, LASTING_STEPS
 
     def _start_afresh(self, step: Step, ids: Indices) -> None:
-        """Replaced parameters do, and a bias whose gradient was rounding noise until its batch norm was frozen."""
+        """Forgets replaced parameters, and a bias whose gradient was rounding noise until its norm was frozen."""
         subjects = step.subjects
         if len(replaced := subjects.having("replacements")):
             new = replaced[subjects.fact("replacements", replaced) != self._replacements[replaced]]
@@ -213,4 +251,5 @@ class StaleMoment(Rule):
             (finding, rms, steps), self._suspect = self._suspect, None
             if gradients.by_subject(gradients.rms, step.subjects.ids_of([finding.name]))[0] >= 0.4 * rms:
                 self._suspect = (finding, rms, steps - 1) if steps > 1 else None
-                yield from [finding] * (steps == 1)
+                if steps == 1:
+                    yield finding

@@ -12,8 +12,9 @@ import numpy as np
 
 from monitor.rules import base
 from monitor.rules.base import Finding, Fraction, Positive, Rule, Steps, figure, rule
+from monitor.rules.history import Mask
 from monitor.rules.job import JobSteps, RecentHits
-from monitor.rules.step import Mask, Step
+from monitor.rules.step import Step
 from monitor.stats import Column
 from monitor.stats.moments import Indices
 

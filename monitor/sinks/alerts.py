@@ -27,7 +27,7 @@ class AlertSink:
 
     def write(self, frame: Frame) -> None:
         for alert in frame.alerts:
-            line = printable(f"{alert.severity}: {alert.rule} at {alert} Try: {alert.advice}")
+            line = printable(f"{alert.headline} Try: {alert.advice}")
             logger.log(_LEVELS[alert.severity], "trainermon: %s", line)
             for callback in filter(None, [self._options.callback, *self._attempt.callbacks]):
                 self._callbacks.send(partial(callback, alert))

@@ -16,7 +16,12 @@ Indices = NDArray[np.integer[Any]]
 COLUMNS = ("count", "nans", "infs", "zeros", "min", "max", "mean", "std")
 COUNTS = slice(0, 4)
 #: In the bytes of a row: where `nans` and `infs` are, and what is there if both are 0.
-NONFINITE_AT, NONE_NONFINITE = 8, bytes(16)
+_NONFINITE_AT, _NONE_NONFINITE = 8, bytes(16)
+
+
+def has_nonfinite(row: object) -> bool | None:
+    """Whether a kernel's row counts a NaN or Inf. None unless the row is bytes, and so on the host."""
+    return not row.startswith(_NONE_NONFINITE, _NONFINITE_AT) if type(row) is bytes else None
 
 
 class _ColumnOf:

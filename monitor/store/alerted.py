@@ -26,7 +26,7 @@ def all_alerted_steps(run: Path) -> list[int]:
 
 
 class AlertedSteps:
-    """Of one job."""
+    """Posts and reads the steps at which one job has alerts."""
 
     def __init__(self, run: Path, job: int) -> None:
         self._folder = run / layout.ALERTED_FOLDER / str(job)
@@ -69,7 +69,7 @@ class AlertedSteps:
         return sorted(int(name) for name in names if _STEP.fullmatch(name))
 
     def seconds_since_last(self) -> float:
-        """Infinite if there is none."""
+        """Since a step was last posted. Infinite if none was."""
         try:
             return time.time() - self._folder.stat().st_mtime if any(self._folder.iterdir()) else math.inf
         except OSError:

@@ -68,13 +68,14 @@ def _of_rank(attempts: list[StoredAttempt], beat: Heartbeat | None, furthest: in
         return
     is_silent = beat.is_process_alive is None and beat.age_seconds > GONE_SECONDS
     if attempts[-1].ended_at is not None:
-        yield from [up_to(beat.step, attempts[-1])._replace(cause=UNFILED)] * beat.has_closed
+        if beat.has_closed:
+            yield up_to(beat.step, attempts[-1])._replace(cause=UNFILED)
     elif is_silent or beat.is_process_alive is False:
         yield up_to(max(beat.step, furthest), attempts[-1])
 
 
 def _lacking_files(attempt: StoredAttempt, known: Sequence[Gap]) -> Iterator[Gap]:
-    """Of the segments before the last one."""
+    """The gaps that missing files leave before the last segment."""
     first = max(attempt.first_step, attempt.config.start_step)
     for segment, _ in attempt.files.get("scalars", ()):
         last = min(segment.first_step, attempt.superseded_from) - 1

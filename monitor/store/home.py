@@ -49,7 +49,7 @@ class Home:
         return path
 
     def is_lost(self) -> bool:
-        """It has been deleted. Another job may have made one of the same name since."""
+        """Whether the folder has been deleted. Another job may have made one of the same name since."""
         if self.path is None:
             return False
         try:

@@ -60,7 +60,7 @@ class Stream:
 
     @property
     def last_step(self) -> int:
-        """The highest. -1 if there is none."""
+        """The highest step in the file, or -1."""
         return max(self._last_step_before, self.last_steps[-1]) if self.last_steps else -1
 
     def first_batch_for(self, step: int) -> int:

@@ -52,7 +52,7 @@ class JoinGaps:
         return steps
 
     def messages(self) -> dict[str, str]:
-        """By topic."""
+        """A warning for each kind of omission, by its topic."""
         said = {}
         left_out = f" Left out as incomplete: {some_of(self.lacking)}." if self.lacking else ""
         if self.missing_ranks:
@@ -159,7 +159,7 @@ def _names(keys: list[str], key_ids: NDArray[np.int32]) -> dict[str, None]:
 
 @dataclass(frozen=True)
 class JoinedScalars:
-    """One step's."""
+    """One step's scalars, joined over its ranks."""
 
     values: dict[str, float]
     #: The tags that only some of the ranks have. The others may yet log them.

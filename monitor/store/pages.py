@@ -54,7 +54,7 @@ class OpenFile:
             raise self._cut_short() from None
 
     def pieces(self, starts: Sequence[int], lengths: Sequence[int]) -> bytes:
-        """Joined together."""
+        """The bytes of these ranges of the file, end to end."""
         descriptor, places = self._descriptor, list(zip(starts, lengths, strict=True))
         if len(places) > 1 and hasattr(os, "posix_fadvise"):
             # So that the disk fetches them side by side. Each read would wait for it in turn.

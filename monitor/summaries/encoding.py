@@ -22,7 +22,7 @@ def _tag(key: Key, statistic: str) -> str:
 
 def alert_text(alerts: Sequence[Alert], title: str = "") -> Summary:
     """For the Text tab. Indented, Markdown shows it as it is."""
-    lines = [line for each in alerts for line in (f"{each.severity}: {each.rule} at {each}", f"Try: {each.advice}")]
+    lines = [line for each in alerts for line in (each.headline, f"Try: {each.advice}")]
     text = "\n".join(f"    {part}" for line in lines for part in textwrap.wrap(printable(line), 110))
     summary = Summary()
     value = summary.value.add(tag=f"trainermon/alerts{f'/{title}' * bool(title)}/text_summary")

@@ -51,6 +51,13 @@ def is_in_comm_hook() -> bool:
     return "bucket" in frame.f_code.co_varnames[: frame.f_code.co_argcount]
 
 
+def withholds_handle(caller: Any) -> bool:
+    """Whether the script gets only the call's future, or torch has made the call for itself, as `Join` does."""
+    beyond_logger = caller.f_back and caller.f_back.f_back
+    is_torchs = beyond_logger is not None and str(beyond_logger.f_globals.get("__name__")).startswith("torch.")
+    return is_torchs or caller.f_code.co_name in ("all_reduce_coalesced", "all_gather_coalesced")
+
+
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 

@@ -11,7 +11,7 @@ from mindspore.communication import GlobalComm
 from monitor.integrations.mindspore.tensors import DTYPES
 from monitor.kernels import Kernels
 from monitor.loop import Target
-from monitor.loop.ranks import find_rank
+from monitor.loop.ranks import rank_and_size
 from monitor.probes import snapshot_settings
 from monitor.setups.ports import MINDSPORE
 from monitor.setups.values import Setup, under
@@ -28,7 +28,7 @@ def of_training(target: Target, kernels: Kernels) -> Setup:
         "numerics.parameter_dtypes": sorted(dtypes),
         "numerics.graph_mode": ms.get_context("mode") == ms.GRAPH_MODE,
         "numerics.deterministic": ms.get_context("deterministic") == "ON",
-        "parallel.world_size": (find_rank() or (0, 1))[1],
+        "parallel.world_size": rank_and_size()[1],
         "parallel.mode": ms.get_auto_parallel_context("parallel_mode"),
         "parallel.backend": getattr(GlobalComm.BACKEND, "value", str(GlobalComm.BACKEND))
         if GlobalComm.INITED

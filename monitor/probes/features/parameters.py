@@ -14,6 +14,7 @@ from monitor.config.schema import FeatureOptions
 from monitor.kernels import features
 from monitor.loop import Call, Target
 from monitor.loop.holdings import Holding
+from monitor.loop.optimizers import state_of
 from monitor.notes import some_of
 from monitor.recording import Recorder, Rows
 
@@ -90,7 +91,7 @@ class SignAgreement:
     def _measure(self, optimizer: Optimizer) -> None:
         if not self._schedule.due:
             return
-        target, states = self._target, getattr(optimizer, "optim", optimizer).state
+        target, states = self._target, state_of(optimizer)
         names = target.parameter_names(self._options)
         for position in target.positions_of(optimizer):
             holding, name = target.holdings[position], names[position]

@@ -1,0 +1,71 @@
+"""An exception is the reason why a run ends only if training has not gone on after it."""
+
+import sys
+
+import pytest
+import torch
+
+from monitor import TrainerMon, open_run
+from monitor.store.heartbeats import read_heartbeats
+from tests.harness import Function, mlp, sgd, train
+
+
+def run_out_of_memory():
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+
+def outcome():
+    run = open_run("run")
+    return [(each.rule, each.severity) for each in run.alerts()], read_heartbeats(run.path)[0].error.partition(":")[0]
+
+
+@pytest.mark.parametrize("attaches_first", [False, True])
+def test_training_that_is_retried_in_an_except_block_is_not_blamed(attaches_first):
+    model, mon = mlp(), TrainerMon(output_dir="run", strict=True)
+    # One that returns nothing looks to a hook just like one that has raised.
+    model[0].observer = Function(lambda _, x: None)
+    model[0].register_forward_pre_hook(lambda module, args: module.observer(args[0]))
+    optimizer = sgd(model)
+    if attaches_first:
+        mon.monitor(model, optimizer)
+    try:
+        run_out_of_memory()
+    except torch.OutOfMemoryError:
+        with mon if attaches_first else mon.monitor(model, optimizer):
+            train(model, optimizer, 5)
+    assert outcome() == ([("out_of_memory", "warning")] * attaches_first, "")
+
+
+def test_a_second_failure_in_the_except_block_is_blamed_for_itself():
+    model = mlp()
+    optimizer = sgd(model)
+    try:
+        run_out_of_memory()
+    except torch.OutOfMemoryError:
+        with pytest.raises(ZeroDivisionError), TrainerMon(output_dir="run", strict=True).monitor(model, optimizer):
+            train(model, optimizer, 2)
+            print(1 / 0)
+    assert outcome() == ([], "ZeroDivisionError")
+
+
+def test_an_error_that_is_raised_again_after_a_last_step_is_blamed():
+    model = mlp()
+    optimizer = sgd(model)
+
+    def save_what_can_be_saved():
+        try:
+            run_out_of_memory()
+        finally:
+            train(model, optimizer, 1)
+
+    with pytest.raises(torch.OutOfMemoryError), TrainerMon(output_dir="run", strict=True).monitor(model, optimizer):
+        save_what_can_be_saved()
+    assert outcome() == ([("out_of_memory", "error")], "torch.OutOfMemoryError")
+
+
+def test_a_notebooks_old_error_hides_no_note(monkeypatch, said):
+    monkeypatch.setattr(sys, "last_value", ValueError("of an earlier cell"), raising=False)
+    model = mlp()
+    with TrainerMon(output_dir="run").monitor(model, optimizer := sgd(model)):
+        assert optimizer.param_groups
+    assert any("never stepped" in each for each in said())
