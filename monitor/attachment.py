@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any
@@ -81,6 +81,8 @@ class Attachment:
         self._config, self._owner, self._notes, self._first_step = config, owner, owner.notes, first_step
         self._edits: deque[Config] = deque(maxlen=1)
         self._probes = ExitStack()
+        #: Outlasts the hooks: a launcher sends SIGTERM just as a rank that has failed writes its last steps.
+        self._until_written = ExitStack()
         self._retiring: threading.Thread | None = None
         self.recorder = Recorder(config, self._notes, first_step, self._submit)
         # Now if possible: by the time the monitor closes, the process group and its store may be gone.
@@ -92,9 +94,9 @@ class Attachment:
         self._target = self.target_class(models, optimizers, self.recorder)
         self._steps = self.steps_class(self._target, self.recorder)
         self.tracing = self.trace_class(self._target, self.recorder, self._steps, self._count_alerts)
-        with ExitStack() as stack:
+        with self._until_written, ExitStack() as stack:
             self._attach(stack)
-            self._installed = stack.pop_all()
+            self._installed, self._until_written = stack.pop_all(), self._until_written.pop_all()
 
     def flush(self) -> None:
         if writer := self._started_writer():
@@ -119,7 +121,7 @@ class Attachment:
         self.is_open = False
         if self._pulse is not None:
             self._pulse.close(is_exiting)
-        with ExitStack() as last:
+        with self._until_written, ExitStack() as last:
             last.callback(self._await_retirement)
             last.callback(self._close_writer)
             last.callback(self._target.release)
@@ -141,7 +143,8 @@ class Attachment:
     def forget(self) -> None:
         """In a forked child, such as a loader worker: the parent does the recording."""
         self.is_open, self._notes.is_muted = False, True
-        self._uninstall()
+        with self._until_written:
+            self._uninstall()
 
     def _close_at_exit(self) -> None:
         self.close(is_exiting=True)
@@ -160,7 +163,7 @@ class Attachment:
         stack.callback(multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=100).cancel)
         atexit.register(self._close_at_exit)
         stack.callback(atexit.unregister, self._close_at_exit)
-        stack.enter_context(BEFORE_SIGTERM.joined(self._save_before_dying))
+        self._until_written.enter_context(BEFORE_SIGTERM.joined(self._save_before_dying))
         for optimizer in self._target.optimizers.values():
             finalizer = weakref.finalize(optimizer, self._after_optimizer_is_freed)
             finalizer.atexit = False
@@ -256,7 +259,8 @@ class Attachment:
         if self._pulse is not None:
             self._pulse.thread_id = threading.get_ident()
         elif self.is_open and attempt and is_recorded(self._config, attempt.rank, attempt.world_size, self._notes):
-            self._pulse = Pulse(attempt, self.recorder)
+            with suppress(RuntimeError):  # no thread can start now. The next forward pass tries again.
+                self._pulse = Pulse(attempt, self.recorder)
 
     def _stop_if_asked(self) -> None:
         if self._writer is not None and (alert := self._writer.take_stopping_alert()) is not None:

@@ -39,10 +39,11 @@ class Courier:
         if self._jobs.qsize() >= MAX_WAITING:
             self._notes.say(f"the alert {self._name} is stuck, so further alerts do not reach it.")
             return
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._run, name=f"trainermon-{self._name}", daemon=True)
-            self._thread.start()
         self._jobs.put(job)
+        if self._thread is None:
+            # If it cannot start, the job waits for the next try.
+            (thread := threading.Thread(target=self._run, name=f"trainermon-{self._name}", daemon=True)).start()
+            self._thread = thread
 
     def settle(self, seconds: float) -> bool:
         """Whether all that was sent so far is done within this time."""

@@ -20,7 +20,7 @@ from monitor import torch_private
 from monitor.attachment import open_count
 from monitor.heap_search import find_training, kind_of, models_of
 from monitor.loop.global_hooks import GLOBAL_HOOKS
-from monitor.notes import Notes, logger, printable
+from monitor.notes import Notes, to_console
 from monitor.patching import wrapped
 from monitor.trainer import TrainerMon
 
@@ -134,7 +134,7 @@ class Discovery:
             self._note_models(models.values())
             self._mon = mon = self._mon or self._make_monitor()
             mon._go_on_with(models if len(models) > 1 else [*models.values()], optimizers)
-            logger.warning("trainermon: %s", printable(f"recording {', '.join(models)} to {mon.output_dir}"))
+            to_console(f"recording {', '.join(models)} to {mon.output_dir}")
         except Exception as error:
             self._notes.failure("finding the model and optimizer", error)
 

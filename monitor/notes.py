@@ -10,6 +10,7 @@ import re
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
 from itertools import pairwise
 from traceback import walk_tb
 
@@ -22,6 +23,11 @@ _DEVICE_FAULT = re.compile(
     "device-side assert triggered|illegal memory access|illegal instruction|misaligned address|"
     "unspecified launch failure|uncorrectable (ECC|NVLink) error|launch timed out"
 )
+
+
+def to_console(message: str, level: int = logging.WARNING) -> None:
+    with suppress(ValueError):  # logging reports a closed stderr on stderr, and then raises
+        logger.log(level, "trainermon: %s", printable(message))
 
 
 def quoted(text: object) -> str:
@@ -88,7 +94,7 @@ class Notes:
             message = f"{MAX_NOTES} notes have been given. Further ones are left out."
         message = printable(message)
         self.keep(message)
-        logger.warning("trainermon: %s", message)
+        to_console(message)
 
     def keep(self, message: str) -> None:
         """For the stored run alone."""

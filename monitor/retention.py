@@ -22,6 +22,7 @@ from monitor.sizes import size_in_words
 from monitor.stats.moments import Indices
 from monitor.store import layout
 from monitor.store.alerted import all_alerted_steps
+from monitor.store.files import TEMPORARY_GLOB
 from monitor.store.rewriting import delete_stream, steps_in_stream, thin_stream
 from monitor.store.survey import read_alerts
 from monitor.summaries.event_file import EVENTS_PREFIX
@@ -34,6 +35,8 @@ RECENT_SHARE = 0.25
 STEPS_AROUND = 10
 #: A look is this many times shorter than the pause after it, unless the folder is still too large.
 PAUSE_FACTOR = 50
+#: No rewrite leaves its file alone for this long.
+LEFTOVER_SECONDS = 600.0
 _TOP_LEVEL = 62
 
 
@@ -80,7 +83,7 @@ class Retention:
                 excess = self._thin(excess, write_every, started + seconds, is_last)
                 if time.monotonic() > started + seconds:
                     return
-            if excess > (1 - FILL) * share:
+            if excess > (1 - FILL) * share + self._bytes_being_written(is_last):
                 self._notes.say(
                     f"{quoted(self._folder)} has outgrown its share of retention, {size_in_words(share)}. What is "
                     "left is never thinned: scalars, collectives, traces and the steps around alerts. Raise retention.",
@@ -90,6 +93,7 @@ class Retention:
 
     def _thin(self, excess: float, write_every: int, deadline: float, is_last: bool) -> float:
         """Returns the excess that is left."""
+        self._delete_leftovers()
         closed = slice(-1 if self._is_written and not is_last else None)
         listed = {name: [(path, path.stat().st_size) for path in self._paths(name)[closed]] for name in _KINDS}
         self._steps = {key: self._steps[key] for keys in listed.values() for key in keys if key in self._steps}
@@ -112,6 +116,19 @@ class Retention:
                 self._steps[copy, size] = file.steps
                 excess += size
         return excess
+
+    def _bytes_being_written(self, is_last: bool) -> int:
+        """Such a file is large if `retention` has only just been turned on. It can be thinned once it is closed."""
+        if is_last or not self._is_written:
+            return 0
+        return sum(path.stat().st_size for kind in _KINDS for path in self._paths(kind)[-1:])
+
+    def _delete_leftovers(self) -> None:
+        """A kill in the middle of a rewrite leaves its temporary file."""
+        for path in [*self._folder.glob(TEMPORARY_GLOB), *self._folder.glob(f"attempt*/{TEMPORARY_GLOB}")]:
+            with suppress(FileNotFoundError):
+                if path.stat().st_mtime < time.time() - LEFTOVER_SECONDS:
+                    path.unlink()
 
     def _paths(self, kind: str) -> list[Path]:
         """In the order they were written."""

@@ -30,9 +30,13 @@ def _install(stack: ExitStack) -> None:
         return  # there was no C compiler, which the kernel's note tells
     if sigterm.install():
         thread = threading.Thread(target=_save_before_dying, args=[sigterm], name="trainermon-sigterm", daemon=True)
-        thread.start()
-        stack.callback(thread.join)
-        stack.callback(sigterm.uninstall)
+        try:
+            thread.start()
+        except RuntimeError:
+            sigterm.uninstall()  # with no thread to hear of it, the signal would be ignored
+        else:
+            stack.callback(thread.join)
+            stack.callback(sigterm.uninstall)
 
 
 def _save_before_dying(sigterm: Any) -> None:

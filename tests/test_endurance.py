@@ -6,21 +6,25 @@ import os
 import shutil
 import signal
 import socket
+import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
-from monitor import RunError, TrainerMon, open_run, termination
+from monitor import Config, RunError, TrainerMon, open_run, termination
 from monitor.cli.main import main
 from monitor.heartbeat import Heartbeat
 from monitor.kernels import Kernels
+from monitor.shares import WHOLE
 from monitor.store import streams
 from monitor.store import writer as store_writer
 from monitor.store.gaps import UNFILED
 from tests.generated import Rank
 from tests.harness import REPOSITORY, background, events_in, mlp, run_python, script, sgd, train, wait_for
+from tests.test_alerts import webhook
 
 slow = pytest.mark.slow
 
@@ -190,6 +194,123 @@ def test_a_deleted_folder_is_made_again_with_its_alerts_its_setup_and_a_gap(reco
     assert sum("was deleted while training" in each for each in said()) == len(said()) - 1 == 1
 
 
+@pytest.mark.parametrize("is_remount", [False, True])
+@pytest.mark.parametrize("earlier_attempts", [0, 1])
+def test_a_folder_that_goes_back_to_an_earlier_state_gets_a_gap(is_remount, earlier_attempts):
+    for _ in range(earlier_attempts):
+        Rank(0, 1, job=1).write(0, loss=1.0)
+    rank = Rank(0, 1, earlier_attempts, job=2)
+    for step in range(earlier_attempts, 9):
+        if step == 3:
+            Path("run").rename("kept") if is_remount else shutil.copytree("run", "kept")
+        if step == 6:
+            shutil.rmtree("run")
+            Path("kept").rename("run")
+        rank.write(step, [("grad", "weight", WHOLE, [1.0])], loss=1.0)
+    assert steps_of("run") == [0, 1, 2, 6, 7, 8]
+    assert steps_of("run", "stats") == steps_of("run")[earlier_attempts:]
+    assert gaps_of("run") == [(3, 5, "the folder went back to an earlier state", 0)]
+
+
+def test_a_disk_that_is_full_until_the_end_is_the_cause_of_the_gap_and_a_reload_is_stored_after_it(monkeypatch):
+    (rank := Rank(0, 1)).write(0, loss=1.0)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_text", lambda *_, **__: Path("/dev/full").write_bytes(b"x"))
+        rank.writer.reconfigure(replace(rank.attempt, config=Config(every=3)))
+        with pytest.raises(OSError, match="space"):
+            rank.write(1, loss=1.0)
+    rank.write(2, loss=1.0)
+    assert json.loads(Path("run/rank0/attempt0/attempt.json").read_text())["config"]["every"] == 3
+    with monkeypatch.context() as patch:
+        patch.setattr(streams, "append_whole", lambda *_: Path("/dev/full").write_text("x"))
+        with pytest.raises(OSError, match="space"):
+            rank.write(3, loss=1.0)
+        rank.end()
+    Rank(0, 1, 4, job=2).write(4, loss=1.0)
+    assert gaps_of("run") == [(3, 3, "writing failed until the monitor closed", 0)]
+
+
+def test_a_job_that_an_earlier_ones_clock_hides_says_so(record, said):
+    Rank(0, 1, job=int((time.time() + 600) * 1e6)).write(0, loss=1.0)
+    with record(model := mlp(), optimizer := sgd(model), output_dir="run", step=1).mon:
+        train(model, optimizer, 2)
+    assert ["in the future" in each and "attempt1" in each for each in said()] == [True]
+    assert steps_of("run/rank0/attempt1") == [1, 2]
+
+
+@pytest.mark.parametrize("failing_steps", [range(-1, 0), range(-1, 2), range(2, 4)])
+def test_threads_that_cannot_start_for_a_while_lose_no_step_or_alert(monkeypatch, failing_steps):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    model, heard = mlp(), []
+    limits = {"thresholds": {"overview/*_high": {"above": 0}}, "callback": heard.append, "repeated_batch": False}
+    mon, optimizer = TrainerMon(output_dir="run", alerts=limits), sgd(model)
+    for step in range(-1, 6):
+        with monkeypatch.context() as patch:
+            if step in failing_steps:
+                patch.setattr(threading.Thread, "start", refuse)
+            train(model, optimizer, 1) if step >= 0 else mon.monitor(model, optimizer)
+            if step in (2, 5):
+                mon.log(**{f"{step}_high": 1})
+                mon.flush()
+    mon.close()
+    assert (steps_of("run"), [alert.step for alert in heard]) == (list(range(6)), [2, 5])
+    assert Path("run/rank0/heartbeat.json").exists()
+
+
+@slow
+def test_a_closed_stderr_raises_nothing():
+    body = """
+        mon = TrainerMon(output_dir="run", alerts={"thresholds": {"overview/loss": {"above": 0}}})
+        mon.monitor(model, optimizer)
+        sys.stderr.close()
+        for _ in range(3):
+            mon.log(text="no number")
+            step()
+    """
+    run_python(script(body))
+    assert (steps_of("run"), gaps_of("run")) == ([0, 1, 2], [])
+
+
+@slow
+def test_sigterm_while_the_monitor_closes_loses_no_step():
+    body = """
+        import signal
+        from monitor.recording import Writer
+        def close(writer, close=Writer.close):
+            os.kill(os.getpid(), signal.SIGTERM)
+            close(writer)
+        Writer.close = close
+        with TrainerMon(output_dir="run").monitor(model, optimizer):
+            for _ in range(3):
+                step()
+        time.sleep(60)
+    """
+    with background(script(body)) as process:
+        assert process.wait() == -signal.SIGTERM
+    assert steps_of("run") == [0, 1, 2]
+
+
+@slow
+def test_sigterm_waits_for_the_webhook(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with webhook() as (url, posts):
+        body = f"""
+            import signal
+            from monitor.sinks import alerts
+            alerts.post = lambda *args, post=alerts.post: time.sleep(0.5) or post(*args)
+            limits = {{"webhook": {url!r}, "thresholds": {{"overview/loss": {{"above": 0}}}}}}
+            TrainerMon(output_dir="run", alerts=limits).monitor(model, optimizer)
+            step()
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(60)
+        """
+        with background(script(body)) as process:
+            assert process.wait() == -signal.SIGTERM
+        assert len(posts) == 1
+
+
 def test_a_job_whose_folder_was_deleted_and_used_again_does_not_write_into_the_new_jobs_files():
     old, new = Rank(0, 1, job=1), Rank(0, 1, job=2)
     old.write(0, loss=1.0)
@@ -327,7 +448,9 @@ def test_diagnose_tells_of_the_exception_that_ended_a_run_without_a_fault(capsys
         train(model, optimizer, 2)
         raise KeyError("label")
     assert main(["diagnose", "run"]) == 0
-    assert f"has got to step 1. Then rank 0 raised KeyError: 'label' at {__file__}" in capsys.readouterr().out
+    first, second = capsys.readouterr().out.splitlines()
+    assert first.startswith("Stopped by an exception")
+    assert f"has got to step 1. Then rank 0 raised KeyError: 'label' at {__file__}" in second
 
 
 def test_a_frameworks_output_folder_leads_to_its_run():

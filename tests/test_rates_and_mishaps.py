@@ -183,3 +183,52 @@ def test_an_optimizer_that_never_moves_the_weights(record, period, every, alerts
     recording = record(model, optimizer, every=every, alerts={"lost_update": {"steps": 2}})
     train(model, optimizer, 44, loss_of)
     assert [(each.rule, each.since) for each in recording.run.alerts()] == alerts
+
+
+@pytest.mark.parametrize("is_restored", [True, False])
+def test_a_resume_that_forgets_a_warm_up_which_multiplies_the_rate(record, is_restored):
+    def start(step):
+        optimizer, schedulers = sgd(model, 1e-3), torch.optim.lr_scheduler
+        parts = [schedulers.LinearLR(optimizer, 0.01, total_iters=10), schedulers.CosineAnnealingLR(optimizer, 100)]
+        scheduler = schedulers.SequentialLR(optimizer, parts, [10])
+        optimizer.register_step_post_hook(lambda *_: scheduler.step())
+        return optimizer, scheduler, record(model, optimizer, output_dir="run", step=step)
+
+    model = mlp()
+    optimizer, scheduler, recording = start(0)
+    with recording.mon:
+        train(model, optimizer, 30, loss_of)
+        saved = copy.deepcopy([optimizer.state_dict(), scheduler.state_dict()])
+        train(model, optimizer, 5, loss_of)
+    optimizer, scheduler, recording = start(30)
+    optimizer.load_state_dict(saved[0])
+    if is_restored:
+        scheduler.load_state_dict(saved[1])
+    train(model, optimizer, 3, loss_of)
+    assert [(each.rule, each.step) for each in recording.run.alerts()] == [("schedule_reset", 31)] * (not is_restored)
+
+
+@pytest.mark.parametrize("is_warming_up", [True, False])
+def test_a_jump_of_the_loss_in_a_warm_up_mentions_the_rate(record, is_warming_up):
+    recording = record(model := mlp(), optimizer := sgd(model, 1e-3))
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 + step / 10 * is_warming_up)
+    optimizer.register_step_post_hook(lambda *_: scheduler.step())
+    train(model, optimizer, 22, lambda model, step: loss_of(model, step) + 100 * (step == 20))
+    verdict = recording.run.diagnose()
+    assert (verdict.rule, "has just climbed to 0.0029" in verdict.advice) == ("spike", is_warming_up)
+
+
+@pytest.mark.parametrize("moves_weights", [False, True])
+def test_an_optimizer_on_a_frozen_copy_trains_nothing(record, moves_weights):
+    model = mlp()
+    frozen = copy.deepcopy(model).requires_grad_(False)
+    optimizer = sgd(frozen)
+
+    def evolve(*_):
+        frozen[0].weight.mul_(1.001)
+
+    if moves_weights:
+        optimizer.register_step_pre_hook(evolve)
+    recording = record(frozen, optimizer)
+    train(model, optimizer, 20, loss_of)
+    assert [(each.rule, each.since) for each in recording.run.alerts()] == [("no_gradient", 0)] * (not moves_weights)

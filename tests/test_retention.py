@@ -1,5 +1,6 @@
 """`retention` caps a run's size, and keeps what matters."""
 
+import os
 import shutil
 import warnings
 from contextlib import closing
@@ -159,8 +160,18 @@ def test_a_kill_while_thinning_doubles_no_row_and_what_it_leaves_is_cleared(monk
     rewriting.thin_stream(path, range(1, 100, 2))
     shutil.copy("before", path)
     assert stored_steps() == list(range(1, 99, 2))
+    old, new = path.with_name(".old.tmp"), path.with_name(".new.tmp")
+    old.touch()
+    new.touch()
+    os.utime(old, (0, 0))
     Retention(Path("run/rank0"), Notes()).enforce(size_of("run") - 1, 1, 60, is_last=True)
-    assert not path.exists()
+    assert (path.exists(), old.exists(), new.exists()) == (False, False, True)
+
+
+def test_a_file_that_is_still_open_is_not_said_to_be_beyond_thinning(said):
+    write([Rank(0, 1, write_every=1)], range(100))
+    Retention(Path("run/rank0"), Notes()).enforce(size_of("run") // 2, 1, 60)
+    assert not said()
 
 
 @pytest.mark.parametrize(("first", "every"), [(10, 20), (7, 40), (0, 30)])

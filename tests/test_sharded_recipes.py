@@ -162,3 +162,24 @@ def test_a_recipe_trains_to_the_same_bits_and_merges_to_what_torch_itself_gather
         )
     counts = run.stats("activation", "head", ranks=0)["count"].to_pylist()
     assert counts == [2 * TINY.batch * TINY.context * gpt.VOCAB] * STEPS
+
+
+def train_with_rare_tokens(rank):
+    """The second shard of the embedding has one token that ever comes, and only twice."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Embedding(64, 8), torch.nn.Linear(8, 8))
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, betas=(0.9, 0.95))
+    with TrainerMon(output_dir="run", strict=True).monitor(model, optimizer):
+        for step in range(190):
+            generator = torch.Generator().manual_seed(2 * step + rank)
+            tokens = torch.randint(32, (64,), generator=generator)
+            tokens[0] = 40 if step in (0, 180) else tokens[0]
+            optimizer.zero_grad()
+            (model(tokens) - torch.randn(64, 8, generator=generator)).square().mean().backward()
+            optimizer.step()
+
+
+def test_a_shard_of_rare_tokens_has_no_stale_moment():
+    on_ranks(2, train_with_rare_tokens)
+    assert open_run("run").alerts() == open_run("run").replay() == []

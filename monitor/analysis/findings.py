@@ -163,7 +163,11 @@ def _differing_weights(attempts: list[StoredAttempt], step: int, ranks: Sequence
     chosen = [attempt for attempt in attempts if attempt.rank in ranks]
     span, keys = 2 * chosen[0].config.write_every, queries.key_labels("weight", None)
     rows: dict[tuple[int, int], list[bytes]] = defaultdict(list)
-    for window in read_windows(chosen, "stats", NumberFilter(range(step, step + span), "steps"), {"key": keys}):
+    try:
+        windows = list(read_windows(chosen, "stats", NumberFilter(range(step, step + span), "steps"), {"key": keys}))
+    except layout.Vanished:
+        return []  # `retention` has just thinned them. The alert stands without the names.
+    for window in windows:
         columns = window.columns
         for at, key, moments in zip(columns["step"].tolist(), columns["key"].tolist(), columns["moments"], strict=True):
             rows[at, key].append(moments.tobytes())

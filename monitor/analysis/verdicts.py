@@ -28,7 +28,7 @@ def earlier_stop(folder: Path, alert: Alert) -> str:
     return f"The earlier job {quoted(folder)} stopped at {alert}"
 
 
-def in_words(diagnosis: Diagnosis, width: int, lists_all: bool = False) -> str:
+def in_words(diagnosis: Diagnosis, width: int, lists_all: bool = False, has_crashed: bool = False) -> str:
     def wrapped(text: str, indent: str = "") -> str:
         wrapper = textwrap.TextWrapper(width, indent, 2 * indent, break_long_words=False, break_on_hyphens=False)
         return wrapper.fill(printable(text))
@@ -44,7 +44,8 @@ def in_words(diagnosis: Diagnosis, width: int, lists_all: bool = False) -> str:
 
     verdict = diagnosis.verdict
     if verdict is None:
-        lines, (notes, more) = ["No fault found."], shortened(diagnosis.others)
+        lines = ["Stopped by an exception, and no rule has found its cause." if has_crashed else "No fault found."]
+        notes, more = shortened(diagnosis.others)
         for note in notes:
             lines += ["", wrapped(headline(note)), *(f"  {printable(line)}" for line in note.evidence)]
         return "\n".join(lines + more)

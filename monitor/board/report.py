@@ -16,6 +16,7 @@ from monitor.board import communication, layers, scalars, summary
 from monitor.board.pages import page_files
 from monitor.board.query import Query
 from monitor.board.runs import FollowedRun, name_of
+from monitor.notes import encodable
 from monitor.store.layout import EXTREME_STATISTICS
 
 #: For each statistic, shared out over the whole run and the steps around its alerts. About 15 MB in all.
@@ -29,7 +30,12 @@ _IMPORT = re.compile(r'(?<=from ")\./(?=[\w/.]+\.js")')
 
 def report(paths: Sequence[Path]) -> str:
     """Of two runs, the second is laid over the first."""
+    # The callbacks call every run `trainermon`, in a folder such as `runs` of one that the user has named.
     names = [name_of(path, path) for path in paths]
+    names = [
+        encodable("/".join(path.resolve().parts[-3:])) if name == "trainermon" else name
+        for name, path in zip(names, paths, strict=True)
+    ]
     if len(set(names)) < len(names):
         names = [f"{name} ({number})" for number, name in enumerate(names, 1)]
     runs = {name: _answers(FollowedRun(path), name) for name, path in zip(names, paths, strict=True)}

@@ -38,9 +38,11 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps({"verdict": verdict and verdict.as_json(), "alerts": [each.as_json() for each in alerts]}))
     else:
-        print(in_words(diagnosis, min(shutil.get_terminal_size().columns, 120), arguments.all))
+        beats = read_heartbeats(run.path, run.last_job) if verdict is None else []
+        width = min(shutil.get_terminal_size().columns, 120)
+        print(in_words(diagnosis, width, arguments.all, any(beat.has_crashed for beat in beats)))
         if verdict is None:
-            print(printable(f"{_what_was_checked(run)} {last_error(read_heartbeats(run.path, run.last_job))}".strip()))
+            print(printable(f"{_what_was_checked(run)} {last_error(beats)}".strip()))
     is_unchecked = not (alerts or arguments.config or run.has_rules())
     stops = [earlier_stop(*each) for each in run.earlier_stops().items()]
     for line in [
@@ -57,4 +59,5 @@ def _what_was_checked(run: Run) -> str:
     last, ranks = run.last_step(), len(run.ranks())
     if last < 0 or (last == 0 and not len(run.scalars("overview/skipped"))):
         return "The run has no finished step yet."
-    return f"The run has {ranks:,} rank{'s' * (ranks != 1)}, and has got to step {last:,}."
+    now = f" ({size:,} in its last job)" if (size := run.world_size()) < ranks else ""
+    return f"The run has {ranks:,} rank{'s' * (ranks != 1)}{now}, and has got to step {last:,}."

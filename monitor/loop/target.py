@@ -261,9 +261,10 @@ class Target:
         for optimizer in self.optimizers.values():
             own: list[Tensor] = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             held[id(optimizer)] = [position for parameter in own for position in known.get(id(parameter), ())]
-            if foreign := sum(id(parameter) not in known for parameter in own):
+            if foreign := [parameter for parameter in own if id(parameter) not in known]:
                 self._recorder.notes.say(
-                    f"{foreign} of the optimizer's parameters are not in the monitored model and are not recorded. "
+                    f"{len(foreign)} of the optimizer's parameters are not in the monitored model and are not "
+                    f"recorded. The first has the shape {tuple(foreign[0].shape)}. "
                     'If another module holds them, pass both: monitor({"model": model, "other": other}, optimizer). '
                     "Bare parameters can go in an nn.ParameterDict, and any tensor to watch().",
                     topic="foreign parameters",

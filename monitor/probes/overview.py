@@ -119,5 +119,5 @@ class OverviewProbe:
                 self._needs_advice = False
                 self._recorder.notes.say(
                     "no loss is recorded, as no backward pass from a scalar has reached the model. "
-                    "Call log(loss=...) to record one."
+                    "If it is trained in some other way, call log(loss=...) to record one."
                 )

@@ -71,11 +71,12 @@ class Writer:
         self._is_on_host = True
         self._last_judged: _Judged | None = None
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="trainermon-writer", daemon=True)
-        self._thread.start()
+        self._thread: threading.Thread | None = None
+        self._start()
 
     def submit(self, pending: PendingStep) -> None:
         self._raise_if_strict()
+        self._start()
         # Dropping goes on until there is real room, so that a slow disk makes few gaps.
         if self._rows_submitted - self._rows_taken >= MAX_QUEUED_ROWS // (2 if self._dropping else 1):
             self._drop(pending.step)
@@ -125,12 +126,23 @@ class Writer:
         """From another thread than training's. The process does not outlive its deadline, so this needs none."""
         self._queue.append(saved := _Final())
         self._wake_ups.put(None)
-        saved.wait()
+        # A writer that is closing never gets to it.
+        while not (saved.wait(LONGEST_POLL_SECONDS) or self._stopped.is_set()):
+            pass
 
     def close(self) -> None:
         self._queue.append(None)
-        if self._wait_for(self._stopped):
+        if self._wait_for(self._stopped) and self._thread is not None:
             self._thread.join()
+
+    def _start(self) -> None:
+        """At a limit on threads, steps wait in the queue until one can start."""
+        if self._thread is None:
+            try:
+                (thread := threading.Thread(target=self._run, name="trainermon-writer", daemon=True)).start()
+                self._thread = thread
+            except RuntimeError as error:
+                self._notes.say(f"the writer thread cannot start ({error}). Steps wait in memory until it can.")
 
     def _drop(self, step: int) -> None:
         if step <= (self._dropping.last_step if self._dropping else self._submitted_step):
@@ -145,6 +157,7 @@ class Writer:
         )
 
     def _wait_for(self, event: threading.Event) -> bool:
+        self._start()
         self._wake_ups.put(None)
         taken = None
         while taken != self._rows_taken and not event.is_set():
@@ -189,7 +202,7 @@ class Writer:
             if not isinstance(item, _Judged):
                 self._outlets.flush(is_asked_for=True)
                 self._flush_at = time.monotonic() + FLUSH_SECONDS
-                self._outlets.settle()
+                self._outlets.settle(is_final=isinstance(item, _Final))
             item.set()
         self._outlets.close()
         self._stopped.set()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -155,6 +156,9 @@ class NoGradient(Rule):
         self._owners = Memory(-1)
         self._has_had_gaps = Memory()
         self._steps_seen = 0
+        #: Since the run began: its first step, the weights' norm then, and the steps without any gradient.
+        self._idle_from: tuple[int, float | None] | None = None
+        self._idle_steps = 0.0
 
     def check(self, step: Step) -> Iterator[Finding]:
         gradients, trained = step.rows("grad"), step.subjects.having("trained")
@@ -162,8 +166,12 @@ class NoGradient(Rule):
             # Gradients are recorded as they are applied, so those of an optimizer that sits a step out are unknown.
             bits = step.subjects.fact("optimizer", trained).astype(np.int64)
             trained = trained[bits & ~idle > 0]
-        if not len(trained) or step.is_skipped or "gradients_measured" not in step.signals:
+        if step.is_skipped or "gradients_measured" not in step.signals:
             return
+        if not len(trained):
+            yield from self._if_nothing_trains(step)
+            return
+        self._idle_steps = -math.inf
         self._steps_seen += 1
         peak = gradients.by_subject(gradients.peak + gradients.moments.nans, trained)
         # FSDP1, and DDP when it looks for unused parameters, leave zeros. So do a warm-up and a layer that starts at 0.
@@ -179,6 +187,17 @@ class NoGradient(Rule):
             since = self._streaks.since(found)
             message = f"{and_others(names)} got no gradient since step {since}, though in use and trainable."
             yield Finding(message, "grad", names[0], since, Phase.GRADIENT, 0, len(names), listed("cut off", names))
+
+    def _if_nothing_trains(self, step: Step) -> Iterator[Finding]:
+        """A rank of several may hold a frozen stage, and an optimizer may move weights without gradients."""
+        norm = step.scalars.get("overview/weight_norm")
+        since, first_norm = self._idle_from = self._idle_from or (step.number, norm)
+        is_idle = not (len(step.rows("grad")) or step.frame.portions) and norm == first_norm
+        self._idle_steps += 1 if is_idle else -math.inf
+        if self._idle_steps >= self.options.steps:
+            message = f"nothing is trained: no parameter of the optimizer has had a gradient since step {since}."
+            advice = "Build the optimizer on the model that the loss comes from, and not on a frozen copy of it."
+            yield Finding(message, "scalar", "overview/grad_norm", since, Phase.SETUP, advice=advice)
 
     def _should_have_one(self, step: Step, trained: Indices, is_absent: Mask) -> Mask:
         """Its module has run. An expert that got no token has not."""

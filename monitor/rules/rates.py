@@ -14,6 +14,8 @@ from monitor.rules.step import RATE, Step
 ROUNDING = 1e-9
 #: A schedule that starts over does no harm if the rate was still within this share of its first.
 ALIKE = 0.1
+#: A rate this many times that of the earlier job is no tuning. That lowers it, or raises it a little.
+LEAP = 4
 
 
 @rule
@@ -87,5 +89,12 @@ class ScheduleReset(Rule):
             message = (
                 f"the resume has started the learning rate's schedule over: the rate is {figure(rate)}, as when the "
                 f"run began, and was {figure(last)} in step {self._resumed_at - 1}."
+            )
+            yield Finding(message, "scalar", RATE, self._resumed_at, Phase.SETUP)
+        # A warm-up that multiplies the optimizer's rate, as LinearLR does, now starts from the restored one.
+        elif rate > LEAP * max(last, usual := self._earlier.get("next", math.inf)):
+            message = (
+                f"the resume has left the learning rate's schedule: the rate is {figure(rate)}, where the earlier "
+                f"job had {figure(usual)} in this step."
             )
             yield Finding(message, "scalar", RATE, self._resumed_at, Phase.SETUP)

@@ -18,7 +18,7 @@ from monitor.rules.history import Mask, Memory, lined_up
 from monitor.rules.losses import LossHistory
 from monitor.rules.mishaps import Mishaps
 from monitor.rules.origins import FORWARD_KINDS, PHASES, WHAT, is_models_input, maker_in_backward
-from monitor.rules.step import USUAL_STEPS, Rows, Step
+from monitor.rules.step import RATE, USUAL_STEPS, Rows, Step
 from monitor.stats import Column
 from monitor.stats.moments import Indices
 
@@ -91,6 +91,8 @@ class Spike(Rule):
         self._has_returned = Memory()
         self._attacked_at = -math.inf
         self._mishaps = Mishaps()
+        #: Whether the last step's learning rate was the highest yet, as in a warm-up.
+        self._has_just_climbed, self._highest_rate = False, 0.0
         self._batch_sizes: deque[float] = deque(maxlen=9)
         self._passes: deque[float] = deque(maxlen=9)
         #: The ids and rms of the rows of this step, and of those before it.
@@ -111,7 +113,12 @@ class Spike(Rule):
             if (mishap := self._mishaps.latest) and mishap.step == step.number:
                 message = f"{finding.message.rstrip('.')}, after {mishap.in_words}."
                 finding = replace(finding, message=message, advice=mishap.advice)
+            elif finding.phase == Phase.LOSS and self._has_just_climbed:
+                peak = f"The learning rate has just climbed to {figure(self._highest_rate)}, which may be too high."
+                finding = replace(finding, advice=f"{peak} {finding.advice}")
             yield finding
+        rate = step.scalars.get(RATE, 0.0)
+        self._has_just_climbed, self._highest_rate = rate > self._highest_rate > 0, max(self._highest_rate, rate)
         if math.isfinite(loss):
             self._losses.add(loss)
 

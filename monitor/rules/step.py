@@ -133,6 +133,12 @@ class Rows:
         return self._part.positions if onsets is None else onsets.take(self._part.positions)
 
     @property
+    def are_shards(self) -> Mask:
+        """Whether each covers only this rank's piece of a parameter."""
+        are_shards: Mask = self._step.frame.key_table.shares.columns(self.ids)[1] > 1
+        return are_shards
+
+    @property
     def subjects(self) -> Indices:
         """The ids of the rows' modules or parameters."""
         return self._part.subjects

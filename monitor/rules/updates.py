@@ -150,7 +150,7 @@ class StaleMoment(Rule):
         """The gradient's rms, over the root of the second moment before this step."""
 
     advice = (
-        "Lower beta2, to 0.95 or 0.99, so that the second moment keeps up; or clip the update, as StableAdamW and "
+        "Lower beta2, if it is above 0.95, so that the second moment keeps up; or clip the update, as StableAdamW and "
         "Adafactor do. After a resume, check that the optimizer's state was loaded whole."
     )
     explains = NUMERICAL_FAULTS
@@ -214,6 +214,9 @@ class StaleMoment(Rule):
         has_shrunk = adam.have_shrunk(is_narrow=step.subjects.fact("narrow", ids) != 0)
         # A gradient that is only rounding noise, as a key's bias has, moves its weight by chance anyway.
         is_own = is_stale & (adam.squares >= 1e-6 * np.nanmedian(adam.squares))
+        # A shard of an embedding may hold only rare tokens, which the whole parameter's mean would drown.
+        is_sparse = gradients.moments.zeros >= gradients.moments.count / 2
+        is_own &= gradients.by_subject((is_sparse & gradients.are_shards).astype(float), ids) != 1
         # What an odd batch sends back to the module, on this rank or another, is gone with that batch.
         local, flowing = step.rows("grad_local"), step.rows("activation_grad")
         is_own &= ~(local.by_subject(local.norm, ids) < 0.3 * gradients.by_subject(gradients.norm, ids))

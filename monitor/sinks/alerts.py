@@ -8,7 +8,7 @@ from functools import partial
 
 from monitor.alerts import Alert
 from monitor.delivery import Courier, post
-from monitor.notes import logger, printable
+from monitor.notes import to_console
 from monitor.records import Attempt, Frame
 from monitor.store import layout
 
@@ -27,8 +27,7 @@ class AlertSink:
 
     def write(self, frame: Frame) -> None:
         for alert in frame.alerts:
-            line = printable(f"{alert.headline} Try: {alert.advice}")
-            logger.log(_LEVELS[alert.severity], "trainermon: %s", line)
+            to_console(f"{alert.headline} Try: {alert.advice}", _LEVELS[alert.severity])
             for callback in filter(None, [self._options.callback, *self._attempt.callbacks]):
                 self._callbacks.send(partial(callback, alert))
             if self._options.webhook is not None:
@@ -39,6 +38,9 @@ class AlertSink:
 
     def settle(self) -> None:
         self._callbacks.settle(CALLBACK_SECONDS)
+
+    def await_posts(self) -> None:
+        self._webhook.settle(WEBHOOK_SECONDS)
 
     def close(self) -> None:
         self._callbacks.close(CALLBACK_SECONDS)

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+TEMPORARY_GLOB = ".*.tmp"
+
 
 def append_whole(path: Path, data: bytes, is_new: bool, expected_bytes: int | None = None) -> None:
     """Opens and closes the file each time, which is when a shared file system shows it to other hosts."""
@@ -31,7 +33,7 @@ def append_whole(path: Path, data: bytes, is_new: bool, expected_bytes: int | No
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a temporary path that takes the place of `path` only if the block succeeds."""
     # Not named after `path`, since TensorBoard loads any file with "tfevents" in its name.
-    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    temporary = path.with_name(TEMPORARY_GLOB.replace("*", uuid.uuid4().hex))
     try:
         yield temporary
         temporary.replace(path)

@@ -12,6 +12,7 @@ from operator import attrgetter
 import numpy as np
 
 from monitor.records import Frame, KeyTable
+from monitor.shares import Share
 from monitor.stats import Moments
 from monitor.store import layout
 from monitor.store.filters import NumberFilter
@@ -41,6 +42,8 @@ def _rows(attempt: StoredAttempt, steps: NumberFilter, blank: Frame) -> Iterator
     for window in read_windows([attempt], "stats", steps, {"key": keys}):
         key_ids = np.array([blank.key_table.id_of(*text.partition("/")[::2]) for text in keys.texts], np.int32)
         columns = window.columns
+        for key, row in zip(*np.unique(columns["key"], return_index=True), strict=True):
+            blank.key_table.shares[int(key_ids[key])] = Share(int(columns["shard"][row]), int(columns["shards"][row]))
         for step in sorted(window.ranks):
             rows = slice(*columns["step"].searchsorted([step, step + 1]))
             moments, onsets = Moments(columns["moments"][rows]), columns["onset"][rows]

@@ -16,6 +16,7 @@ from monitor.store import layout
 from monitor.store.survey import StoredAttempt
 
 KILLED, UNMONITORED = "the process was killed before they were written", "no monitor was attached"
+UNWRITTEN = "writing failed until the monitor closed"
 UNFILED = "they are in none of its files, which may have been copied only in part"
 #: A process on another host that has been silent for this long is taken to be gone.
 GONE_SECONDS = 120.0
@@ -40,6 +41,7 @@ def gaps_in_words(gaps: Sequence[tuple[Gap, int]]) -> list[str]:
     lines = []
     for (first, last, cause), alike in groupby(gaps, lambda pair: pair[0]):
         steps = f"Step {first:,} is" if first == last else f"Steps {first:,} to {last:,} are"
+        cause = cause.replace("they were", "it was").replace("they are", "it is") if first == last else cause
         lines.append(f"{steps} missing from {ranks_in_words([rank for _, rank in alike])}: {cause}.")
     return lines[:MAX_LISTED] + [f"There are {len(lines) - MAX_LISTED:,} more gaps."] * (len(lines) > MAX_LISTED)
 
@@ -52,15 +54,17 @@ def missing_in_words(ranks: Sequence[int]) -> list[str]:
 def _of_rank(attempts: list[StoredAttempt], beat: Heartbeat | None, furthest: int) -> Iterator[Gap]:
     reached = {}
     for attempt in attempts:
-        stored = list(_stored(attempt))
+        stored = list(stored_gaps(attempt.folder)) if attempt.has_gaps else []
         yield from (gap._replace(last_step=min(gap.last_step, attempt.superseded_from - 1)) for gap in stored)
         yield from _lacking_files(attempt, stored)
         reached[attempt] = max(attempt.last_step(), attempt.first_step - 1, *(gap.last_step for gap in stored))
 
-    def up_to(stop: int, attempt: StoredAttempt) -> Gap:
+    def up_to(stop: int, attempt: StoredAttempt, if_closed: str = UNMONITORED) -> Gap:
         first = max(reached[attempt] + 1, attempt.config.start_step)
         stop = min(stop, attempt.superseded_from, attempt.config.stop_step or stop)
-        return Gap(first, stop - 1, KILLED if attempt.ended_at is None else UNMONITORED)
+        if attempt.ended_at is None:
+            return Gap(first, stop - 1, KILLED)
+        return Gap(first, stop - 1, UNWRITTEN if attempt.has_unwritten else if_closed)
 
     for earlier, later in pairwise(attempts):
         yield up_to(later.first_step, earlier)
@@ -69,7 +73,7 @@ def _of_rank(attempts: list[StoredAttempt], beat: Heartbeat | None, furthest: in
     is_silent = beat.is_process_alive is None and beat.age_seconds > GONE_SECONDS
     if attempts[-1].ended_at is not None:
         if beat.has_closed:
-            yield up_to(beat.step, attempts[-1])._replace(cause=UNFILED)
+            yield up_to(beat.step, attempts[-1], UNFILED)
     elif is_silent or beat.is_process_alive is False:
         yield up_to(max(beat.step, furthest), attempts[-1])
 
@@ -94,7 +98,7 @@ def _if_hidden(gap: Gap, attempts: Sequence[StoredAttempt]) -> Gap:
     return gap
 
 
-def _stored(attempt: StoredAttempt) -> Iterator[Gap]:
+def stored_gaps(attempt_folder: str | Path) -> Iterator[Gap]:
     with suppress(OSError, KeyError, TypeError, ValueError, OverflowError, RecursionError):
-        for each in json.loads(Path(attempt.folder, layout.GAPS_FILE).read_bytes()) if attempt.has_gaps else ():
+        for each in json.loads(Path(attempt_folder, layout.GAPS_FILE).read_bytes()):
             yield Gap(int(each["first_step"]), int(each["last_step"]), str(each["cause"]))

@@ -22,6 +22,8 @@ ATTEMPT_FILE = "attempt.json"
 SETUP_FILE = "setup.json"
 #: An empty file, there once the attempt has been closed.
 ENDED_FILE = "ended"
+#: Likewise, if it was closed while writing failed. A full disk still has room for an empty file.
+UNWRITTEN_FILE = "unwritten"
 #: An alert a line, as JSON. A later line with the same identity replaces an earlier one.
 ALERTS_FILE = "alerts.jsonl"
 #: A list of the steps that were lost, if any were.

@@ -38,6 +38,7 @@ class StoredAttempt:
     streams: dict[str, Stream] = field(default_factory=dict)
     has_alerts: bool = False
     has_gaps: bool = False
+    has_unwritten: bool = False
 
     @property
     def stands(self) -> bool:
@@ -124,11 +125,21 @@ class Surveyor:
         attempt = self._known[identity] = known.get(identity) or _described(folder, rank, description.path)
         attempt.ended_at = entries[layout.ENDED_FILE].stat().st_mtime if layout.ENDED_FILE in entries else None
         attempt.files, attempt.has_alerts = defaultdict(list), layout.ALERTS_FILE in entries
-        attempt.has_gaps = layout.GAPS_FILE in entries
+        attempt.has_gaps, attempt.has_unwritten = layout.GAPS_FILE in entries, layout.UNWRITTEN_FILE in entries
         attempt.streams = {name: stream for name, stream in attempt.streams.items() if name in entries}
         for segment, name in layout.segments_among(frozenset(entries)):
             attempt.files[segment.table].append((segment, entries[name]))
         return attempt
+
+
+def last_step_in(attempt_folder: Path) -> int:
+    """As `StoredAttempt.last_written_step`, for the attempt's own writer."""
+    segments = layout.segments_among(frozenset(path.name for path in attempt_folder.glob("scalars.*")))
+    for path in (attempt_folder / name for _, name in reversed(segments)):
+        (stream := Stream(str(path), "scalars")).refresh(path.stat().st_size)
+        if stream.last_steps:
+            return stream.last_step
+    return -1
 
 
 def read_alerts(attempt_folder: str) -> list[Alert]:

@@ -12,8 +12,10 @@ from monitor.notes import quoted
 from monitor.records import Attempt, Frame, Gap
 from monitor.store import layout
 from monitor.store.files import append_whole, write_json
+from monitor.store.gaps import stored_gaps
 from monitor.store.home import Home
 from monitor.store.quota import Quota
+from monitor.store.survey import last_step_in
 from monitor.store.tables import Tables
 
 #: While writing fails, so many rows of about 100 bytes wait for it to work again.
@@ -29,6 +31,8 @@ class StoreWriter:
         self._is_sound = False
         self._first_step = max(attempt.first_step, attempt.config.start_step)
         self._first_waiting_step = self._next_step = self._first_step
+        #: The last that has scalars, and the last whose scalars have reached the disk.
+        self._last_step_with_scalars = self._last_stored_step = -1
         self._gaps: list[Gap] = []
         self._has_new_gaps = False
         self._tables = Tables(attempt)
@@ -49,14 +53,15 @@ class StoreWriter:
         self._attempt = self._home.attempt = attempt
         for table in layout.KEYED_TABLES:
             self._streams[table].max_file_bytes = Quota.of(attempt).file_bytes
-        if self._home.path is not None:
-            self._home.describe(self._home.path)
+        self._has_new_config = self._home.path is not None
 
     def write(self, frame: Frame) -> None:
         if frame.step > self._last_step:
             self._note_steps_left_out(frame.step)
             self._last_step, self._has_new_range = frame.step, False
         self._next_step = max(self._next_step, frame.step + 1)
+        if frame.scalars:
+            self._last_step_with_scalars = frame.step
         self._tables.add(frame)
         self._files += frame.files
         # The first stands. A reloaded config brings another, from a later step.
@@ -88,6 +93,8 @@ class StoreWriter:
     def close(self) -> None:
         self._streams["stats"].finish()
         if self._home.path is not None:
+            if not self._is_sound:
+                (self._home.path / layout.UNWRITTEN_FILE).touch()
             (self._home.path / layout.ENDED_FILE).touch()
 
     def _note_steps_left_out(self, step: int) -> None:
@@ -110,20 +117,39 @@ class StoreWriter:
 
     def _check_folders(self) -> None:
         layout.write_manifest(self._attempt.folder, self._attempt.rank)
-        if not self._home.is_lost():
-            return
-        self._home.path, self._unwritten_alerts, self._is_setup_written = None, set(self._alerts), False
+        was_there = self._home.path is not None
+        self._home.look_again()
+        folder = quoted(self._attempt.folder)
+        if self._home.path is None and was_there:
+            self._write_anew_after(self._first_step - 1, "the folder was deleted")
+            self._attempt.notes.say(
+                f"{folder} was deleted while training, with the steps before {self._first_waiting_step}. It is made "
+                "again for the rest.",
+                topic="deleted",
+            )
+        elif self._home.path is not None and (kept := last_step_in(self._home.path)) < self._last_stored_step:
+            self._write_anew_after(kept := max(kept, self._first_step - 1), "the folder went back to an earlier state")
+            self._attempt.notes.say(
+                f"{folder} has gone back to an earlier state, as after a remount or a restore. It lacks steps "
+                f"{kept + 1} to {self._first_waiting_step - 1}.",
+                topic="gone back",
+            )
+
+    def _write_anew_after(self, last_kept: int, cause: str) -> None:
+        """The folder has lost what was written after this step."""
+        self._unwritten_alerts, self._is_setup_written, self._last_stored_step = set(self._alerts), False, -1
+        self._has_new_config = self._home.path is not None
         for stream in self._streams.values():
             stream.abandon()
-        self._gaps = [gap for gap in self._gaps if gap.last_step >= self._first_waiting_step]
-        self.note_gap(Gap(self._first_step, self._first_waiting_step - 1, "the folder was deleted"))
-        self._attempt.notes.say(
-            f"{quoted(self._attempt.folder)} was deleted while training, with the steps before "
-            f"{self._first_waiting_step}. It is made again for the rest.",
-            topic="deleted",
-        )
+        lost = Gap(last_kept + 1, self._first_waiting_step - 1, cause)
+        later = [gap for gap in self._gaps if gap.last_step > lost.last_step]
+        self._gaps = later if self._home.path is None else [*stored_gaps(self._home.path), *later]
+        self.note_gap(lost)
 
     def _write_tables(self) -> None:
+        if self._has_new_config:
+            self._home.describe(self._home.claim())
+            self._has_new_config = False
         if self._has_new_gaps:
             write_json(self._home.claim() / layout.GAPS_FILE, [gap._asdict() for gap in self._gaps])
             self._has_new_gaps = False
@@ -133,10 +159,13 @@ class StoreWriter:
             lines = "".join(json.dumps(each.as_json()) + "\n" for each in alerts)
             append_whole(path, lines.encode(), is_new=not path.exists())
             self._unwritten_alerts.clear()
+        has_scalars = bool(self._streams["scalars"].pending)
         for stream in self._streams.values():
             if stream.pending:
                 stream.flush(self._home.claim())
         self._first_waiting_step = self._next_step
+        if has_scalars:
+            self._last_stored_step = self._last_step_with_scalars
         if self._setup and not self._is_setup_written:
             write_json(self._home.claim() / layout.SETUP_FILE, self._setup)
             self._is_setup_written = True
