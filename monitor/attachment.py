@@ -5,11 +5,10 @@ from __future__ import annotations
 import atexit
 import multiprocessing.util
 import os
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any
@@ -21,22 +20,20 @@ from monitor.alerts import Alert, TrainingStopped
 from monitor.claims import Claim
 from monitor.config import Config
 from monitor.config.msprobe import settled
-from monitor.launch import RunFolder, can_agree, is_recorded, job_number
+from monitor.launch import RunFolder, job_number
 from monitor.loop import StepTracker, Target
 from monitor.loop.interception import guarded
 from monitor.loop.ranks import rank_and_size
 from monitor.notes import Notes
+from monitor.outflow import Outflow
 from monitor.probes import PROBES
 from monitor.probes.manual import ManualProbe
 from monitor.probes.trace import TraceProbe
-from monitor.pulse import Pulse
-from monitor.recording import Recorder, Writer
+from monitor.recording import Recorder
 from monitor.recording.accounts import FIXED
 from monitor.recording.frames import PendingStep
 from monitor.records import Attempt, Probe
 from monitor.reloading import ConfigFile, ConfigWatcher
-from monitor.resuming import before_the_resume
-from monitor.sinks import SINKS
 from monitor.termination import BEFORE_SIGTERM, halt_if_dying
 
 #: Keeps each monitor alive after its caller has dropped it.
@@ -83,14 +80,8 @@ class Attachment:
         self._probes = ExitStack()
         #: Outlasts the hooks: a launcher sends SIGTERM just as a rank that has failed writes its last steps.
         self._until_written = ExitStack()
-        self._retiring: threading.Thread | None = None
         self.recorder = Recorder(config, self._notes, first_step, self._submit)
-        # Now if possible: by the time the monitor closes, the process group and its store may be gone.
-        self._attempt = self._find_place() if can_agree() else None
-        self._sinks = {name: SINKS[name] for name in SINKS}
-        self._writer: Writer | None = None
-        self._pulse: Pulse | None = None
-        self._is_rank_settled = False
+        self._outflow = Outflow(self.recorder, self._find_place)
         self._target = self.target_class(models, optimizers, self.recorder)
         self._steps = self.steps_class(self._target, self.recorder)
         self.tracing = self.trace_class(self._target, self.recorder, self._steps, self._count_alerts)
@@ -99,7 +90,7 @@ class Attachment:
             self._installed, self._until_written = stack.pop_all(), self._until_written.pop_all()
 
     def flush(self) -> None:
-        if writer := self._started_writer():
+        if writer := self._outflow.started_writer():
             writer.flush()
 
     def call_manual(self, method: str, *args: Any) -> None:
@@ -119,10 +110,9 @@ class Attachment:
         if not self.is_open:
             return
         self.is_open = False
-        if self._pulse is not None:
-            self._pulse.close(is_exiting)
+        self._outflow.close_pulse(is_exiting)
         with self._until_written, ExitStack() as last:
-            last.callback(self._await_retirement)
+            last.callback(self._outflow.await_retirement)
             last.callback(self._close_writer)
             last.callback(self._target.release)
             last.callback(self._uninstall)
@@ -149,13 +139,6 @@ class Attachment:
     def _close_at_exit(self) -> None:
         self.close(is_exiting=True)
 
-    def _save_before_dying(self) -> None:
-        pulse, writer = self._pulse, self._writer
-        with nullcontext() if pulse is None else pulse.terminating():
-            if writer is not None:
-                self._notes.keep(f"SIGTERM ended the process in step {self.recorder.step}.")
-                writer.save_before_dying()
-
     def _attach(self, stack: ExitStack) -> None:
         _OPEN.append(self)
         stack.callback(_OPEN.remove, self)
@@ -163,7 +146,7 @@ class Attachment:
         stack.callback(multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=100).cancel)
         atexit.register(self._close_at_exit)
         stack.callback(atexit.unregister, self._close_at_exit)
-        self._until_written.enter_context(BEFORE_SIGTERM.joined(self._save_before_dying))
+        self._until_written.enter_context(BEFORE_SIGTERM.joined(self._outflow.save_before_dying))
         for optimizer in self._target.optimizers.values():
             finalizer = weakref.finalize(optimizer, self._after_optimizer_is_freed)
             finalizer.atexit = False
@@ -176,7 +159,7 @@ class Attachment:
         self._attach_probes()
         self._steps.attach(stack)
         self.recorder.between_steps = self._between_steps
-        self._start_pulse()
+        self._outflow.start_pulse()
 
     def _attach_probes(self) -> None:
         """The old ones go last, so that what both share stays installed: the count of collectives, for one."""
@@ -194,7 +177,7 @@ class Attachment:
                     self._notes.failure(name, error)
                 self.recorder.account = self.recorder.accounts[FIXED]
         # A job can hang before its first step has ended.
-        self._target.events.forward_started.subscribe(self._start_pulse)
+        self._target.events.forward_started.subscribe(self._outflow.start_pulse)
 
     def _probe_builders(self) -> list[tuple[str, Callable[[Config], Probe]]]:
         return [*((build.__name__, build) for build in self._owner.probes), *((name, PROBES[name]) for name in PROBES)]
@@ -218,57 +201,19 @@ class Attachment:
         self._owner.on_config_change(edited)
         self.recorder.reconfigure(config)
         self._attach_probes()
-        attempt = self._attempt = replace(self._attempt or self._find_place(), config=config)
-        if not is_recorded(config, attempt.rank, attempt.world_size, self._notes):
-            self.recorder.stop()
-            self._retire()
-        elif self._writer is not None:
-            self._writer.reconfigure(config)
-        else:
-            self._await_retirement()
-            self._attempt, self._is_rank_settled = replace(attempt, first_step=step), False
+        self._outflow.reconfigure(config)
         self._steps.restart()
         self._notes.say(f"the config has changed from step {step} on: {changed}.")
         for warning in config.warnings():
             self._notes.say(warning)
 
-    def _retire(self) -> None:
-        """This rank no longer records. Training does not wait for its last steps to be written."""
-        pulse, writer, self._pulse, self._writer = self._pulse, self._writer, None, None
-        if pulse is not None:
-            pulse.has_retired = True
-
-        def close() -> None:
-            if pulse is not None:
-                pulse.close(is_exiting=False)
-            if writer is not None:
-                writer.close()
-
-        if pulse or writer:
-            self._retiring = threading.Thread(target=close, name="trainermon-closer")
-            self._retiring.start()
-
-    def _await_retirement(self) -> None:
-        if self._retiring is not None:
-            self._retiring.join()
-
-    def _start_pulse(self) -> None:
-        if self._pulse is None and self._attempt is None and can_agree():
-            self._attempt = self._find_place()
-        attempt = self._attempt
-        if self._pulse is not None:
-            self._pulse.thread_id = threading.get_ident()
-        elif self.is_open and attempt and is_recorded(self._config, attempt.rank, attempt.world_size, self._notes):
-            with suppress(RuntimeError):  # no thread can start now. The next forward pass tries again.
-                self._pulse = Pulse(attempt, self.recorder)
-
     def _stop_if_asked(self) -> None:
-        if self._writer is not None and (alert := self._writer.take_stopping_alert()) is not None:
-            self._writer.flush()
+        if (writer := self._outflow.writer) and (alert := writer.take_stopping_alert()) is not None:
+            writer.flush()
             raise TrainingStopped(alert)
 
     def _count_alerts(self) -> int:
-        return 0 if self._writer is None else self._writer.count_alerts()
+        return 0 if (writer := self._outflow.writer) is None else writer.count_alerts()
 
     def _uninstall(self) -> None:
         try:
@@ -283,27 +228,14 @@ class Attachment:
             self._target.release()
 
     def _submit(self, pending: PendingStep) -> None:
-        if writer := self._started_writer():
+        if writer := self._outflow.started_writer():
             if pending.step == self._first_step and self._config.alerts.enabled:
-                pending = replace(pending, samplers=[*pending.samplers, self._read_earlier_attempt])
+                pending = replace(pending, samplers=[*pending.samplers, self._outflow.read_earlier_attempt])
             writer.submit(pending)
             halt_if_dying()
         else:
             self.is_abandoned = self._owner.file is None
             self.recorder.stop()
-
-    def _read_earlier_attempt(self) -> dict[str, float]:
-        return {} if self._attempt is None else before_the_resume(self._attempt)
-
-    def _started_writer(self) -> Writer | None:
-        """Started late, since the process group that tells the rank may be made after the monitor."""
-        if not self._is_rank_settled:
-            self._is_rank_settled = True
-            attempt = self._attempt = self._attempt or self._find_place()
-            self._start_pulse()
-            if is_recorded(self._config, attempt.rank, attempt.world_size, self._notes):
-                self._writer = Writer(attempt, self._sinks, self._report_writer_cost)
-        return self._writer
 
     def _find_place(self) -> Attempt:
         owner, place, step = self._owner, rank_and_size(), self._first_step
@@ -311,11 +243,8 @@ class Attachment:
         attempt = Attempt(self._config, folder, *place, step, self._notes, owner.summary_writer, job, owner.callbacks)
         return replace(attempt, kernel=self.recorder.kernels.name)
 
-    def _report_writer_cost(self, seconds: float) -> None:
-        self.recorder.writer_seconds = seconds
-
     def _close_writer(self) -> None:
-        if (writer := self._started_writer()) is None:
+        if (writer := self._outflow.started_writer()) is None:
             return
         if not self._steps.has_stepped:
             if not self.is_one_of_several:

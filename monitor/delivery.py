@@ -16,7 +16,8 @@ from collections.abc import Callable
 from typing import Any
 
 from monitor.alerts import Alert
-from monitor.notes import Notes, printable
+from monitor.notes import Notes
+from monitor.wording import printable
 
 MAX_WAITING = 1000
 TIMEOUT_SECONDS = 5.0

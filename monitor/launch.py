@@ -13,9 +13,10 @@ import torch.distributed as dist
 
 from monitor.config import Config
 from monitor.loop.ranks import CLUSTERS, has_process_group, rank_and_size
-from monitor.notes import Notes, quoted
+from monitor.notes import Notes
 from monitor.paths import expanded
 from monitor.torch_private import distributed
+from monitor.wording import quoted
 
 DEFAULT_PARENT, DEFAULT_NAME = "monitor_output", "%Y-%m-%d_%H-%M-%S"
 STORE_TIMEOUT = timedelta(seconds=10)

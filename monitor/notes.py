@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import difflib
-import json
 import logging
 import math
 import re
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from itertools import pairwise
 from traceback import walk_tb
+
+from monitor.wording import printable
 
 # Not `warnings`: a filter can turn a warning into an exception inside the user's step.
 logger = logging.getLogger("trainermon")
@@ -28,33 +28,6 @@ _DEVICE_FAULT = re.compile(
 def to_console(message: str, level: int = logging.WARNING) -> None:
     with suppress(ValueError):  # logging reports a closed stderr on stderr, and then raises
         logger.log(level, "trainermon: %s", printable(message))
-
-
-def quoted(text: object) -> str:
-    """A user's text in quotes, with newlines and terminal escapes spelt out."""
-    return printable(json.dumps(str(text), ensure_ascii=False))
-
-
-def printable(text: str) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-def encodable(text: str) -> str:
-    """File names that are not UTF-8 reach Python as lone surrogates, which UTF-8 cannot hold."""
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
-
-
-def some_of(names: Iterable[str], shown: int = 3) -> str:
-    """`"a", "b", "c" and 4 more`."""
-    listed = list(names)
-    more = f" and {len(listed) - shown} more" if len(listed) > shown else ""
-    return ", ".join(map(quoted, listed[:shown])) + more
-
-
-def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.5) -> str:
-    """A sentence, with a space before it, that names the nearest choice. Empty if none is near."""
-    nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=cutoff)
-    return f" Did you mean {quoted(nearest[0])}?" if nearest else ""
 
 
 def _is_from_signal_handler(error: Exception) -> bool:

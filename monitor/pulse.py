@@ -20,11 +20,11 @@ from monitor import torch_private
 from monitor.collectives.sites import SiteFinder
 from monitor.config.schema import CollectiveOptions
 from monitor.heartbeat import BEAT_SECONDS, STUCK_SECONDS, Call, Heartbeat
-from monitor.notes import encodable, quoted
 from monitor.recording import Recorder
 from monitor.records import Attempt
 from monitor.store import RunError, layout
 from monitor.store.files import replacing
+from monitor.wording import encodable, quoted
 
 #: Of each group, while all is well.
 USUAL_CALLS = 4
@@ -97,7 +97,7 @@ class Pulse:
 
     def _beat(self) -> Heartbeat:
         attempt, recorder, now = self._attempt, self._recorder, time.monotonic()
-        groups = [list(calls) for calls in list(recorder.recent_collectives.values())]
+        groups = [list(calls) for calls in list(recorder.traffic.recent.values())]
         spent = recorder.hook_seconds + sum(account.seconds for account in list(recorder.accounts.values()))
         progress = recorder.step, spent, [calls[-1].order for calls in groups if calls]
         details = dict(self._ending)
@@ -129,7 +129,9 @@ class Pulse:
         ]
         known = {"rank": attempt.rank, "world_size": attempt.world_size, "job": attempt.job, "step": recorder.step}
         state = {"idle_seconds": now - self._progress_at, "was_terminated": self._was_terminated}
-        details |= {"calls": calls, "messages": dict(recorder.messages)} if recorder.has_counted_alike else {}
+        details |= (
+            {"calls": calls, "messages": dict(recorder.traffic.messages)} if recorder.traffic.has_counted_alike else {}
+        )
         return Heartbeat.model_validate(known | self._process | details | state | {"has_retired": self.has_retired})
 
     def _place(self, frames: Sequence[tuple[FrameType, int]]) -> dict[str, object]:

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-from monitor.notes import did_you_mean, quoted
+from monitor.wording import did_you_mean, quoted
 
 Entry = TypeVar("Entry", bound=Callable[..., Any])
 

@@ -11,7 +11,8 @@ from typing import Any
 
 from monitor.config import Config, ConfigError, load_config
 from monitor.config.files import read_config_file
-from monitor.notes import Notes, quoted
+from monitor.notes import Notes
+from monitor.wording import quoted
 
 POLL_SECONDS = 1.0
 #: What the files, the kernels and this thread itself were set up with.

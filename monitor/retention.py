@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from monitor.notes import Notes, quoted
+from monitor.notes import Notes
 from monitor.sizes import size_in_words
 from monitor.stats.moments import Indices
 from monitor.store import layout
@@ -27,6 +27,7 @@ from monitor.store.rewriting import delete_stream, steps_in_stream, thin_stream
 from monitor.store.survey import read_alerts
 from monitor.summaries.event_file import EVENTS_PREFIX
 from monitor.summaries.rewriting import steps_in_events, thin_events
+from monitor.wording import quoted
 
 #: Thinning keeps a folder to this much of its share, which leaves room for what is written until the next look.
 FILL = 0.85

@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from monitor.notes import printable
 from monitor.records import ROOT, Place
 from monitor.sizes import size_in_words
+from monitor.wording import printable
 
 _KEYS = ["module", "phase", "op", "site"]
 _HEADINGS = ("module / op", "phase", "calls", "bytes", "blocked", "call site")

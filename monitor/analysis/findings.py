@@ -13,7 +13,7 @@ import numpy as np
 from monitor.alerts import Alert
 from monitor.config.alerts import AlertOptions
 from monitor.heartbeat import Heartbeat
-from monitor.notes import Notes, quoted
+from monitor.notes import Notes
 from monitor.rules import RULES, Judge, diagnose, in_order
 from monitor.rules.job import JobFacts, JobSteps
 from monitor.store import RunError, layout, queries
@@ -24,6 +24,7 @@ from monitor.store.heartbeats import read_heartbeats
 from monitor.store.labels import Labels
 from monitor.store.survey import StoredAttempt
 from monitor.store.windows import read_windows
+from monitor.wording import quoted
 
 #: Each takes reading a file of every rank.
 MAX_EARLIER_JOBS = 5

@@ -13,8 +13,9 @@ from typing import TypeVar
 from monitor.analysis.findings import Findings
 from monitor.analysis.merged_run import MergedRun, Status
 from monitor.analysis.run import open_run
-from monitor.notes import Notes, quoted
+from monitor.notes import Notes
 from monitor.store import RunError, layout
+from monitor.wording import quoted
 
 POLL_SECONDS = 1.0
 #: For how long a run that has ended is left alone, unless it resumes. Also how often new runs are looked for.

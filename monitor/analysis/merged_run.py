@@ -25,7 +25,9 @@ from monitor.store.alerted import AlertedSteps
 from monitor.store.files import write_json
 from monitor.store.filters import NumberFilter
 from monitor.store.heartbeats import read_heartbeats
-from monitor.store.joining import JOINED_COLUMNS, JoinedScalars, JoinGaps, join_stats
+from monitor.store.join_gaps import JoinGaps
+from monitor.store.joined_scalars import JoinedScalars
+from monitor.store.joining import JOINED_COLUMNS, join_stats
 from monitor.store.labels import Labels
 from monitor.store.quota import Quota
 from monitor.store.survey import StoredAttempt, Surveyor

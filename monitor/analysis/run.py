@@ -17,7 +17,7 @@ from monitor.analysis.findings import Findings
 from monitor.config import load_config
 from monitor.config.alerts import AlertOptions
 from monitor.heartbeat import BEAT_SECONDS, STUCK_SECONDS, Heartbeat
-from monitor.notes import Notes, quoted
+from monitor.notes import Notes
 from monitor.paths import expanded
 from monitor.ranges import format_ranges
 from monitor.records import Gap
@@ -28,7 +28,8 @@ from monitor.store import layout, queries
 from monitor.store.filters import NumberFilter, Numbers, Words, word_pattern
 from monitor.store.gaps import find_gaps
 from monitor.store.heartbeats import read_heartbeats
-from monitor.store.joining import JOINED_COLUMNS, JoinGaps, join_stats
+from monitor.store.join_gaps import JoinGaps
+from monitor.store.joining import JOINED_COLUMNS, join_stats
 from monitor.store.labels import Labels, text_column
 from monitor.store.layout import RunError, Vanished
 from monitor.store.streams import as_arrow
@@ -37,6 +38,7 @@ from monitor.store.windows import Window, read_windows
 from monitor.traces import files as trace_files
 from monitor.traces.calls import Trace
 from monitor.traces.origins import with_origins
+from monitor.wording import quoted
 
 HANG_SECONDS = 15.0
 MAX_SURVEYS = 5

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from monitor.alerts import Alert
 from monitor.heartbeat import Heartbeat
-from monitor.notes import printable, quoted
 from monitor.rules import Diagnosis
+from monitor.wording import printable, quoted
 
 MAX_LISTED = 10
 

@@ -16,7 +16,8 @@ from monitor.records import ROOT
 from monitor.stats import Column, Moments, compute
 from monitor.stats.moments import Indices
 from monitor.store.filters import NumberFilter
-from monitor.store.joining import JOINED_COLUMNS, JoinGaps, join_stats
+from monitor.store.join_gaps import JoinGaps
+from monitor.store.joining import JOINED_COLUMNS, join_stats
 from monitor.store.labels import Labels
 from monitor.store.layout import EXTREME_STATISTICS
 from monitor.store.survey import StoredAttempt

@@ -16,8 +16,8 @@ from monitor.board import communication, layers, scalars, summary
 from monitor.board.pages import page_files
 from monitor.board.query import Query
 from monitor.board.runs import FollowedRun, name_of
-from monitor.notes import encodable
 from monitor.store.layout import EXTREME_STATISTICS
+from monitor.wording import encodable
 
 #: For each statistic, shared out over the whole run and the steps around its alerts. About 15 MB in all.
 LAYER_CELLS = 250_000

@@ -22,8 +22,8 @@ from monitor.board import communication, layers, scalars, summary
 from monitor.board.pages import page_files
 from monitor.board.query import Query
 from monitor.board.runs import FollowedRun, Runs
-from monitor.notes import quoted
 from monitor.store import RunError
+from monitor.wording import quoted
 
 MAX_QUERY_BYTES = 16_384
 QUESTIONS: dict[str, Callable[[FollowedRun, Query], Any]] = {

@@ -12,10 +12,11 @@ from monitor.analysis.findings import Findings
 from monitor.analysis.run import open_run
 from monitor.analysis.verdicts import earlier_stop
 from monitor.board.query import Query
-from monitor.notes import Notes, encodable
+from monitor.notes import Notes
 from monitor.store import RunError, layout
 from monitor.store.filters import NumberFilter
 from monitor.store.survey import StoredAttempt, Surveyor, locate
+from monitor.wording import encodable
 
 SEARCH_SECONDS = 3.0
 #: The requests for one view follow its summary, and should see the same steps.

@@ -12,7 +12,8 @@ from monitor.board.query import Query
 from monitor.board.runs import FollowedRun, as_filter, has_all_ranks
 from monitor.shares import PARTIAL
 from monitor.store import queries
-from monitor.store.joining import REPLICA_TOLERANCE, is_worst_case
+from monitor.store.joined_scalars import is_worst_case
+from monitor.store.joining import REPLICA_TOLERANCE
 from monitor.store.labels import Labels
 from monitor.store.survey import StoredAttempt
 from monitor.store.windows import Window, read_windows

@@ -12,7 +12,7 @@ import yaml
 from monitor.cli.arguments import add_json
 from monitor.config import ConfigError, load_config
 from monitor.config.exporting import as_written, json_schema
-from monitor.notes import printable
+from monitor.wording import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from monitor.cli.arguments import BadInput, add_address, add_json, whole_number
 from monitor.cli.serve import TAB, serve_until_stopped, start_tensorboard
-from monitor.notes import did_you_mean, quoted
+from monitor.wording import did_you_mean, quoted
 
 if TYPE_CHECKING:
     from monitor.demo.faults import Fault

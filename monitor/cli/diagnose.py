@@ -11,10 +11,10 @@ from monitor.analysis.run import Run, open_run
 from monitor.analysis.verdicts import earlier_stop, in_words, last_error
 from monitor.cli.arguments import add_json, add_run
 from monitor.config import load_config
-from monitor.notes import printable
 from monitor.rules import diagnose
 from monitor.store.gaps import gaps_in_words, missing_in_words
 from monitor.store.heartbeats import read_heartbeats
+from monitor.wording import printable
 
 _RULES_OFF = "The run had `alerts: false`, so no rule has checked it. `-c default` checks the steps that are stored."
 

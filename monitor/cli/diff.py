@@ -9,10 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from monitor.cli.arguments import BadInput, add_json
-from monitor.notes import printable, quoted
 from monitor.setups import diff, in_words, of_run
 from monitor.setups.configs import read_config
 from monitor.setups.values import Reading
+from monitor.wording import printable, quoted
 
 _CONFIG_SUFFIXES = ".yaml", ".yml", ".json"
 _OTHER_LANGUAGES = ".py", ".ipynb", ".toml", ".ini", ".cfg", ".ps1", ".bat"

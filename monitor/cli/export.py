@@ -16,10 +16,10 @@ import pyarrow.parquet
 
 from monitor.analysis.run import open_run
 from monitor.cli.arguments import BadInput, add_json, add_ranks_and_steps, add_run
-from monitor.notes import printable, quoted
 from monitor.store.files import replacing
-from monitor.store.joining import JoinGaps
+from monitor.store.join_gaps import JoinGaps
 from monitor.store.queries import hint_for
+from monitor.wording import printable, quoted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from importlib import import_module
 
 from monitor import __version__
 from monitor.cli.arguments import BadInput
-from monitor.notes import printable
+from monitor.wording import printable
 
 COMMANDS = {
     "demo": "train a small GPT under the monitor, with live TensorBoard",

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from monitor.cli.arguments import BadInput, add_json, whole_number
-from monitor.notes import quoted
 from monitor.sizes import parse_size, size_in_words
+from monitor.wording import quoted
 
 if TYPE_CHECKING:
     from monitor.memory.advice import Change

@@ -9,8 +9,8 @@ from pathlib import Path
 from monitor.analysis.run import open_run
 from monitor.board.report import report
 from monitor.cli.arguments import BadInput, add_json, add_run
-from monitor.notes import printable, quoted
 from monitor.store.files import replacing
+from monitor.wording import printable, quoted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

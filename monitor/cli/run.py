@@ -19,7 +19,8 @@ from typing import TYPE_CHECKING, Any
 
 from monitor.cli.arguments import BadInput
 from monitor.config import load_config
-from monitor.notes import Notes, quoted
+from monitor.notes import Notes
+from monitor.wording import quoted
 
 if TYPE_CHECKING:
     from monitor.discovery import Discovery

@@ -15,8 +15,8 @@ from pathlib import Path
 from monitor.analysis.following import joining_ranks
 from monitor.analysis.run import open_run
 from monitor.cli.arguments import BadInput, add_address, add_json
-from monitor.notes import quoted
 from monitor.store import layout
+from monitor.wording import quoted
 
 #: After TensorBoard's address, it opens the TrainerMon tab.
 TAB = "#trainermon"

@@ -27,12 +27,13 @@ from monitor.cli.arguments import BadInput, add_json, add_run
 from monitor.cli.live_table import COLOURS, TAGS, chosen_rows, live_table
 from monitor.config import load_config
 from monitor.config.alerts import check_webhook
-from monitor.notes import Notes, printable, quoted
+from monitor.notes import Notes
 from monitor.paths import expanded
 from monitor.rules.base import reads_heartbeats
 from monitor.store import RunError, layout, queries
 from monitor.store.filters import NumberFilter
 from monitor.store.labels import Labels
+from monitor.wording import printable, quoted
 
 #: A job that was launched together with this command needs a moment to make its folder.
 GRACE_SECONDS = 20.0

@@ -9,10 +9,10 @@ from typing import Any
 
 from monitor import setups
 from monitor.comparing.tolerance import Tolerance
-from monitor.notes import printable
 from monitor.ranges import format_ranges
 from monitor.traces.calls import Call
 from monitor.traces.printing import short_site
+from monitor.wording import printable
 
 MAX_LISTED = 5
 

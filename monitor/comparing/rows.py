@@ -15,7 +15,7 @@ from monitor.comparing.findings import Comparison, FirstDifference
 from monitor.records import ROOT, owner_of
 from monitor.setups.ports import in_torch_words
 from monitor.stats import Column
-from monitor.store.joining import JoinGaps
+from monitor.store.join_gaps import JoinGaps
 
 #: Each has its place in the order in which a difference passes through a step, its phase, and its words.
 _KINDS = {

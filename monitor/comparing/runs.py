@@ -13,12 +13,12 @@ from monitor.comparing.findings import Comparison, FirstDifference
 from monitor.comparing.rows import RowComparison
 from monitor.comparing.tolerance import BATCH_SHAPES
 from monitor.comparing.traces import TraceComparison
-from monitor.notes import quoted
 from monitor.setups.ports import MINDSPORE, side_of_port
 from monitor.store import RunError
 from monitor.store.gaps import gaps_in_words, missing_in_words
 from monitor.store.survey import Surveyor
 from monitor.traces.calls import Trace
+from monitor.wording import quoted
 
 #: The steps of all ranks that are read at a time.
 WINDOW = 500

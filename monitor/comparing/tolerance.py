@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from monitor.notes import some_of
 from monitor.setups.ports import side_of_port
 from monitor.setups.runs import IS_PARTIAL
 from monitor.stats import Column
+from monitor.wording import some_of
 
 #: Relative. Rounding adds up over a model's depth, so each is well above one rounding.
 BY_DTYPE = {"float64": 1e-9, "float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}

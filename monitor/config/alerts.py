@@ -22,10 +22,10 @@ from pydantic import (
 from monitor.alerts import SEVERITIES, Alert
 from monitor.config.section import Section, tidy_keys
 from monitor.config.values import as_word, as_words
-from monitor.notes import did_you_mean, quoted
 from monitor.rules import RULES, Options
 from monitor.rules.thresholds import REMINDER, Limit, check_tag, row_tag
 from monitor.stats import STATISTICS
+from monitor.wording import did_you_mean, quoted
 
 
 def check_webhook(url: str) -> str:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from monitor.config import msprobe
 from monitor.config.alerts import keys_under
 from monitor.config.schema import Config
-from monitor.notes import did_you_mean, printable, quoted
+from monitor.wording import did_you_mean, printable, quoted
 
 MAX_LISTED = 50
 

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from monitor.config.errors import ConfigError
-from monitor.notes import quoted
+from monitor.wording import quoted
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from monitor.config.section import Section, tidy_keys
 from monitor.config.values import Count, Ranks, Regexes, Step, as_list, as_word, as_words
-from monitor.notes import did_you_mean, quoted
+from monitor.wording import did_you_mean, quoted
 
 if TYPE_CHECKING:
     from monitor.config.schema import Config

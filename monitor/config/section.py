@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, model_validator
 
-from monitor.notes import quoted
+from monitor.wording import quoted
 
 _SWITCH = TypeAdapter(bool)
 

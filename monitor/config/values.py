@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from monitor.notes import quoted
 from monitor.ranges import parse_ranges
 from monitor.sizes import parse_size
 from monitor.stats import STATISTICS
+from monitor.wording import quoted
 
 MAX_RANK = 2**20
 #: A smaller number of bytes was meant as some other unit.

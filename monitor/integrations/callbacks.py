@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from monitor.config import ConfigSource, load_config
-from monitor.notes import Notes, quoted
+from monitor.notes import Notes
 from monitor.trainer import TrainerMon
+from monitor.wording import quoted
 
 FOLDER = "trainermon"
 

@@ -20,9 +20,9 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 from monitor import torch_private
 from monitor.loop.scaling import LossScaling
 from monitor.loop.shortcuts import shortcut
-from monitor.notes import quoted
 from monitor.recording import Recorder
 from monitor.stats.moments import has_nonfinite
+from monitor.wording import quoted
 
 #: A key to measure the gradient under, or a function to call when it arrives.
 Receiver = int | Callable[[], None]

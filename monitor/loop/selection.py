@@ -7,8 +7,9 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 
 from monitor.config import Config, TargetedOptions
-from monitor.notes import Notes, did_you_mean, quoted, some_of
+from monitor.notes import Notes
 from monitor.records import ROOT
+from monitor.wording import did_you_mean, quoted, some_of
 
 
 def _pattern(globs: Iterable[str], root_brings_all: bool) -> re.Pattern[str]:

@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from monitor.notes import Notes, quoted
+from monitor.notes import Notes
+from monitor.wording import quoted
 
 MAX_TENSORS = 256
 MAX_DEPTH = 8

@@ -29,9 +29,9 @@ from monitor.memory.replicas import Buckets
 from monitor.memory.results import MemoryEstimate, Peak
 from monitor.memory.timeline import Timeline
 from monitor.memory.tracer import Tracer, Untraceable
-from monitor.notes import did_you_mean, quoted
 from monitor.patching import wrapped
 from monitor.torch_private import fakes, needs
+from monitor.wording import did_you_mean, quoted
 
 Hook = type[MemEvalHook] | MemEvalHook | str
 

@@ -17,10 +17,10 @@ from monitor.memory.plans import Plan
 from monitor.memory.results import is_within
 from monitor.memory.timeline import Block, Timeline
 from monitor.memory.tracer import Router, Tracer
-from monitor.notes import did_you_mean, quoted, some_of
 from monitor.records import ROOT
 from monitor.sizes import CATEGORIES
 from monitor.torch_private import fakes
+from monitor.wording import did_you_mean, quoted, some_of
 
 #: A glob over names, a class, or a module itself.
 Modules = str | type[nn.Module] | nn.Module

@@ -11,7 +11,7 @@ from torch import Tensor
 from monitor.memory.errors import EstimateError
 from monitor.memory.evaluator import Evaluator
 from monitor.memory.hooks import MemEvalHook, hook_runner
-from monitor.notes import some_of
+from monitor.wording import some_of
 
 
 class MixtureOfExperts(MemEvalHook):

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from monitor.notes import quoted
+from monitor.wording import quoted
 
 if TYPE_CHECKING:
     from monitor.memory.evaluator import Evaluator

@@ -14,9 +14,9 @@ from itertools import pairwise
 from monitor.memory.errors import EstimateError
 from monitor.memory.plans import Plan
 from monitor.memory.timeline import NEVER, Block, Moment, Timeline
-from monitor.notes import quoted
 from monitor.records import ROOT
 from monitor.sizes import COMMUNICATION, GRADIENTS, TEMPORARIES, WEIGHTS
+from monitor.wording import quoted
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from monitor.notes import quoted
+from monitor.wording import quoted
 
 SCHEDULES = {"1f1b": "1F1B", "gpipe": "GPipe"}
 MAX_DEVICES, MAX_MICRO_BATCHES = 1 << 20, 4096

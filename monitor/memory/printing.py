@@ -6,8 +6,8 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from monitor.notes import printable
 from monitor.sizes import by_like_modules, size_in_words
+from monitor.wording import printable
 
 if TYPE_CHECKING:
     from monitor.memory.results import MemoryEstimate, Peak

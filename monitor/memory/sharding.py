@@ -19,9 +19,9 @@ from monitor import torch_private
 from monitor.memory.errors import EstimateError
 from monitor.memory.evaluator import modules_matching
 from monitor.memory.plans import Plan
-from monitor.notes import quoted
 from monitor.records import ROOT
 from monitor.torch_private import fakes
+from monitor.wording import quoted
 
 #: By the names that Hugging Face's plans use.
 _STYLES: dict[str, Callable[[], ParallelStyle]] = {

@@ -17,7 +17,7 @@ import torch
 from monitor.config.files import MAX_BYTES, TOO_LARGE
 from monitor.memory.errors import EstimateError
 from monitor.memory.tasks import task_of
-from monitor.notes import did_you_mean, quoted
+from monitor.wording import did_you_mean, quoted
 
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adamw": torch.optim.AdamW,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from monitor.memory.errors import EstimateError
-from monitor.notes import quoted
+from monitor.wording import quoted
 
 Batch = dict[str, Tensor]
 

@@ -24,13 +24,14 @@ from monitor.loop.selection import Selection
 from monitor.loop.target import by_label, by_prefix
 from monitor.loop.tensors import tensors_by_path
 from monitor.msprobe.dumps import Dump
-from monitor.notes import Notes, some_of
+from monitor.notes import Notes
 from monitor.paths import expanded
 from monitor.records import ROOT, Attempt, Frame, KeyTable
 from monitor.stats import Moments
 from monitor.store.writer import StoreWriter
 from monitor.tracing import Budget, Catalogue, TraceBuffer, Tracer, traced
 from monitor.tracing.visits import TracedModules
+from monitor.wording import some_of
 
 
 class PrecisionDebugger:

@@ -20,9 +20,9 @@ from monitor.loop.optimizers import state_of
 from monitor.msprobe import features
 from monitor.msprobe.files import KIND, Entry, Files, Job
 from monitor.msprobe.modules import ModuleLines
-from monitor.notes import quoted
 from monitor.recording import Recorder, Rows
 from monitor.records import Frame
+from monitor.wording import quoted
 
 #: `squash_name` drops what comes before the last match of the first of these that has one.
 _SQUASHED_AT = r"layers?\.", r"embeddings?\.", "final", "output", "norm"

@@ -50,7 +50,7 @@ class CollectiveProbe:
 class StepLedger(Ledger):
     def __init__(self, target: Target, recorder: Recorder) -> None:
         self._options = recorder.config.collectives
-        super().__init__(self._options, recorder.notes, recorder.collective_order)
+        super().__init__(self._options, recorder.notes, recorder.traffic.order)
         self._recorder = recorder
         self._is_open = True
         #: The places that `log_only` has listed.
@@ -78,7 +78,7 @@ class StepLedger(Ledger):
             flight.after_wait = partial(guarded, self, after_wait)
         self._count(flight)
         record = self.record_of(flight, caller) if self._schedule.due else None
-        recorder.recent_collectives[flight.group.label].append(recent := record or self.stand_in_for(flight))
+        recorder.traffic.recent[flight.group.label].append(recent := record or self.stand_in_for(flight))
         recent.is_in_background = self._target.is_on_another_thread and torch_private.graph_task_id() < 0
         if record:
             if len(calls := self._recorder.rows.collectives) < MAX_CALLS_IN_A_STEP:
@@ -104,12 +104,12 @@ class StepLedger(Ledger):
         )
 
     def _count(self, flight: Flight) -> None:
-        recorder = self._recorder
-        recorder.collectives += 1
-        recorder.partial_collectives += flight.operation.is_p2p or not flight.group.is_whole_job
-        recorder.backward_collectives += IN_FLIGHT.backward_thread is not None
+        traffic = self._recorder.traffic
+        traffic.calls += 1
+        traffic.partial_calls += flight.operation.is_p2p or not flight.group.is_whole_job
+        traffic.backward_calls += IN_FLIGHT.backward_thread is not None
         if flight.operation.is_p2p:
-            recorder.messages[f"{flight.operation.name} {flight.peer}"] += 1
+            traffic.messages[f"{flight.operation.name} {flight.peer}"] += 1
 
     def _before_call(self, flight: Flight, record: Collective) -> Sequence[int]:
         """Returns the keys to measure the outputs under."""

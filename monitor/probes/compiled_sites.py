@@ -14,11 +14,11 @@ from monitor.config import Config
 from monitor.loop import Backward, Target
 from monitor.loop.names import Named
 from monitor.loop.tensors import MAX_TENSORS
-from monitor.notes import quoted
 from monitor.probes.compiled_graph import ENTER, EXIT, LEAF, TOO_MANY, UNMEASURABLE, observed, tapped_graphs
 from monitor.recording import Recorder, Rows
 from monitor.recording.signals import SUSPECT_INPUT
 from monitor.stats.moments import has_nonfinite
+from monitor.wording import quoted
 
 _INDEX = re.compile(r"\d+")
 

@@ -12,9 +12,9 @@ from monitor.config import Config
 from monitor.loop import Target
 from monitor.loop.global_hooks import GLOBAL_HOOKS
 from monitor.loop.names import Named
-from monitor.notes import some_of
 from monitor.recording import Recorder
 from monitor.torch_private import needs
+from monitor.wording import some_of
 
 _OTHERS_ARE = "Their weights, gradients and optimizer state are recorded."
 _REMEDY = "Set `activations: {compiled: true}` to record inside torch.compile, which can change the bits."

@@ -12,8 +12,8 @@ from monitor import torch_private
 from monitor.kernels import Value
 from monitor.loop import StepTracker, Target
 from monitor.loop.tensors import named_tensors
-from monitor.notes import quoted
 from monitor.recording import Recorder
+from monitor.wording import quoted
 
 
 class ManualProbe:

@@ -70,11 +70,11 @@ class ReplicaProbe:
         return reason
 
     def _before_backward(self) -> None:
-        self._collectives_before = self._recorder.backward_collectives
+        self._collectives_before = self._recorder.traffic.backward_calls
 
     def _after_backward(self, backward: Backward) -> None:
         # Only the last pass has to reduce, and it reduces what the earlier ones have added up.
-        self._has_backward, self._is_reduced = True, self._recorder.backward_collectives != self._collectives_before
+        self._has_backward, self._is_reduced = True, self._recorder.traffic.backward_calls != self._collectives_before
 
     def _after_reduction(self, is_ready: bool) -> None:
         self._is_reduced = True

@@ -60,7 +60,7 @@ class TimingProbe:
 
     def _now(self, on_host: float | None = None) -> _Moment:
         on_host = on_host or perf_counter()
-        counts = self._recorder.collectives, self._recorder.partial_collectives
+        counts = self._recorder.traffic.calls, self._recorder.traffic.partial_calls
         if (device := self._target.cuda_device) is None or streams.is_capturing():
             return _Moment(on_host, *counts)
         return _Moment(on_host, *counts, device, clock.mark(device))

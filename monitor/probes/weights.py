@@ -10,8 +10,8 @@ from monitor import torch_private
 from monitor.config import Config
 from monitor.kernels import Sample, Value
 from monitor.loop import Target
-from monitor.notes import quoted
 from monitor.recording import Recorder
+from monitor.wording import quoted
 
 
 class WeightProbe:

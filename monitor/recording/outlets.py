@@ -9,10 +9,10 @@ from dataclasses import replace
 
 from monitor.alerts import Alert
 from monitor.config import Config
-from monitor.notes import quoted
 from monitor.recording.thinning import Thinning
 from monitor.records import Attempt, Frame, Gap, Sink
 from monitor.rules import Judge
+from monitor.wording import quoted
 
 ALERT_UPDATE_SECONDS = 30.0
 

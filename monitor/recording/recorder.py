@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import time
-from collections import Counter, defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,10 +19,10 @@ from monitor.recording.frames import PendingStep, Reader
 from monitor.recording.measurements import Measurements
 from monitor.recording.pieces import LocalPieces
 from monitor.recording.rows import Rows
-from monitor.records import FACT, Collective, KeyTable
+from monitor.recording.traffic import Traffic
+from monitor.records import FACT, KeyTable
 from monitor.script_errors import ScriptErrors
 
-RECENT_COLLECTIVES = 256
 #: Takes each section's seconds on the training thread, the sections that were due, and the step's results.
 Settlement = Callable[[Mapping[str, float], Collection[str], Measurements], Mapping[str, float]]
 
@@ -56,15 +55,7 @@ class Recorder:
         self.when_filled: Callable[[Tensor, Callable[[], None]], None] = lambda tensor, callback: None
         #: Each also gets every tensor that is measured, on the steps in which it is here.
         self.inspectors: list[Callable[[Rows, int, Tensor, Value], None]] = []
-        #: This rank's last collectives in each group, recorded or not, for its heartbeat.
-        self.recent_collectives: dict[str, deque[Collective]] = defaultdict(partial(deque, maxlen=RECENT_COLLECTIVES))
-        #: Counts since attaching: of all collectives, of those in backward, and of those among only some ranks.
-        self.collectives = self.backward_collectives = self.partial_collectives = 0
-        #: As in `Heartbeat`.
-        self.messages: Counter[str] = Counter()
-        #: False once a reload has turned `collectives` on or off, which each rank does at a step of its own.
-        self.has_counted_alike = True
-        self.collective_order = itertools.count()
+        self.traffic = Traffic()
         #: Called once a step has ended, from where an exception reaches the script.
         self.between_steps: Callable[[], None] = lambda: None
         #: The monitor's own time in this step, by config section.
@@ -123,7 +114,7 @@ class Recorder:
 
     def reconfigure(self, config: Config) -> None:
         """Between steps. Forgets what the probes have asked for, as new ones are about to be attached."""
-        self.has_counted_alike &= config.collectives.enabled == self.config.collectives.enabled
+        self.traffic.has_counted_alike &= config.collectives.enabled == self.config.collectives.enabled
         self.config, self._stop_step = config, config.stop_step
         self._schedules, self._samplers, self.inspectors, self.planned_spacings = [], [], [], {}
         self._new_facts = dict(self._facts)  # the rules may be new

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from monitor import torch_private
 from monitor.kernels import Block, DeviceRows, Sample, Stretch, Unmeasurable, Value
-from monitor.notes import quoted
 from monitor.recording.measurements import InTransit, Measurements, combine
 from monitor.recording.signals import SIGNAL
 from monitor.records import Collective
 from monitor.stats import COLUMNS
+from monitor.wording import quoted
 
 if TYPE_CHECKING:
     from monitor.recording.recorder import Recorder

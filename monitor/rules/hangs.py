@@ -10,8 +10,8 @@ from monitor.alerts import Severity, TrainingStopped, ranks_in_words
 from monitor.heartbeat import Call, Heartbeat
 from monitor.rules import base
 from monitor.rules.base import Finding, Positive, Rule, rule
-from monitor.rules.resources import duration
 from monitor.rules.standstill import TOGETHER_SECONDS, Standstill
+from monitor.wording import duration
 
 #: Every member of the group gives these the same number of bytes.
 _SAME_SIZE = ("all_reduce", "broadcast", "reduce", "all_gather_into_tensor", "reduce_scatter_tensor")

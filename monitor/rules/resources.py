@@ -13,6 +13,7 @@ from monitor.rules import base
 from monitor.rules.base import Finding, Positive, Rule, rule
 from monitor.rules.step import Step
 from monitor.sizes import CATEGORIES, size_in_words
+from monitor.wording import duration
 
 #: A leak is looked for in stretches of each of these lengths, so that a slow one shows too.
 STRETCH_STEPS = (20, 200, 2000, 20_000)
@@ -30,12 +31,6 @@ _TO_SAVE = {
     "activations": "Use smaller micro-batches, or activation checkpointing.",
     "weights": "Shard the model with FSDP2, or use a fused optimizer or one with less state.",
 }
-
-
-def duration(seconds: float) -> str:
-    units = (86_400, "days"), (3600, "hours"), (60, "minutes")
-    unit, name = next((pair for pair in units if seconds >= 2 * pair[0]), (1, "seconds"))
-    return f"{seconds / unit:,.0f} {name}"
 
 
 @dataclass

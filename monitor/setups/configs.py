@@ -9,10 +9,10 @@ from typing import Any
 
 from monitor.config import ConfigError
 from monitor.config.files import MAX_BYTES, MAX_DEPTH, TOO_DEEP, read_config_file
-from monitor.notes import quoted
 from monitor.setups import foreign_yaml
 from monitor.setups.redaction import Redactor
 from monitor.setups.values import Reading, Setup, typed
+from monitor.wording import quoted
 
 #: An alias repeats a long text, and a long key is repeated in each key below it.
 MAX_CHARACTERS = 8 * MAX_BYTES

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from monitor.notes import some_of
 from monitor.resources import read_resource
 from monitor.setups import ports
 from monitor.setups.redaction import HIDDEN
 from monitor.setups.runs import IS_PARTIAL
 from monitor.setups.values import Setup, are_same, is_unresolved
+from monitor.wording import some_of
 
 _SCOPE = re.compile(r"(arguments\.|command[0-9]+\.|)(.*)", re.DOTALL)
 _STEP, _OF_THAT_STEP = "fingerprints.step", ("fingerprints.weights", "fingerprints.batch")

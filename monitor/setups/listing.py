@@ -8,10 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from monitor.notes import printable
 from monitor.ranges import format_ranges
 from monitor.setups.difference import Difference
 from monitor.setups.values import Setup
+from monitor.wording import printable
 
 #: The first number among the parts of a key, which is usually a layer's.
 _LAYER = re.compile(r"(?<=\.)(0|[1-9][0-9]{0,8})(?=\.)")

@@ -6,11 +6,11 @@ import json
 import os
 from pathlib import Path
 
-from monitor.notes import quoted
 from monitor.paths import expanded
 from monitor.setups.values import Setup
 from monitor.store import RunError, layout
 from monitor.store.survey import Surveyor, locate
+from monitor.wording import quoted
 
 #: True in the setup of a run that has stored none, and is known only from its attempt file.
 IS_PARTIAL = "(no stored setup)"

@@ -8,7 +8,6 @@ from typing import Any
 
 from monitor.config import ConfigError
 from monitor.config.files import MAX_BYTES, NOT_TEXT, TOO_LARGE
-from monitor.notes import some_of
 from monitor.setups.shell.flow import Shell
 from monitor.setups.shell.launchers import directives_in
 from monitor.setups.shell.launches import of_environment
@@ -17,6 +16,7 @@ from monitor.setups.shell.state import State
 from monitor.setups.shell.syntax import parse
 from monitor.setups.shell.unknowns import MARK, Unknowns
 from monitor.setups.values import Reading, Setup, are_same, under
+from monitor.wording import some_of
 
 _BROKEN_CONTINUATION = re.compile(r"^[^#\n]*[ \t]\\[ \t]+$", re.MULTILINE)
 _OTHER_SCHEDULER = re.compile(r"^#(?:PBS|BSUB|\$)(?= +-)", re.MULTILINE)

@@ -11,10 +11,10 @@ from itertools import count
 from pathlib import Path
 
 from monitor import __version__
-from monitor.notes import quoted
 from monitor.records import Attempt
 from monitor.store import layout
 from monitor.store.files import write_json
+from monitor.wording import quoted
 
 
 class Home:

@@ -1,22 +1,17 @@
-"""Joins the ranks of a job: shards are merged, replicas count once, and a part is never given as the whole."""
+"""Joins the ranks' rows: shards are merged, replicas count once, and a part is never given as the whole."""
 
 from __future__ import annotations
 
-import math
-import warnings
-from collections import defaultdict
-from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from monitor.notes import some_of
-from monitor.shares import NORM_TAGS, OWN, PARTIAL, overview_of
+from monitor.shares import OWN, PARTIAL
 from monitor.stats import Moments, compute
 from monitor.stats.moments import Indices
-from monitor.store.layout import WALL_TIME
+from monitor.store.join_gaps import JoinGaps
 from monitor.store.windows import Columns, Window
 
 #: Replicas that a nondeterministic kernel has made differ by far less.
@@ -25,67 +20,6 @@ REPLICA_TOLERANCE = 1e-3
 CACHED_ROWS = 8192
 #: What `join_stats` needs of the table.
 JOINED_COLUMNS = ("shard", "shards", "moments")
-
-_KINDS_OF_TAGS = {tag: [kind] for kind, tag in NORM_TAGS.items()} | {"overview/update_ratio": ["update", "weight"]}
-
-
-class IncompleteWarning(UserWarning):
-    """A merged result leaves something out. The message says what, and why."""
-
-
-@dataclass
-class JoinGaps:
-    """What a join could not give."""
-
-    missing_ranks: set[int] = field(default_factory=set)
-    steps: set[int] = field(default_factory=set)
-    lacking: dict[str, None] = field(default_factory=dict)
-    unreduced: dict[str, None] = field(default_factory=dict)
-    disagreeing: dict[str, None] = field(default_factory=dict)
-
-    def note_missing_ranks(self, window: Window) -> list[int]:
-        """Returns the steps that lack some."""
-        steps = [step for step in window.ranks if len(window.ranks[step]) < window.world_sizes[step]]
-        self.steps.update(steps)
-        for step in steps:
-            self.missing_ranks |= window.missing_ranks(step)
-        return steps
-
-    def messages(self) -> dict[str, str]:
-        """A warning for each kind of omission, by its topic."""
-        said = {}
-        left_out = f" Left out as incomplete: {some_of(self.lacking)}." if self.lacking else ""
-        if self.missing_ranks:
-            said["missing"] = (
-                f"{_numbers('rank', self.missing_ranks)} missing from {_numbers('step', self.steps, verb=False)}, so "
-                f"whatever only they hold is not in the merged result.{left_out}"
-            )
-        elif left_out:
-            said["lacking"] = f"not every shard was recorded.{left_out}"
-        if self.unreduced:
-            said["unreduced"] = (
-                f"left out of the merged result, as each rank holds only a term of a sum (a Partial DTensor): "
-                f"{some_of(self.unreduced)}. Read them by rank."
-            )
-        if self.disagreeing:
-            said["disagreeing"] = (
-                f"ranks that should hold replicas differ in {some_of(self.disagreeing)}, so rows are the lowest "
-                "rank's and whole-model norms are left out. A lost rank or drifting replicas do that, and `trainermon "
-                "diagnose` tells of those. If these are different pipeline stages or shards, "
-                'name them apart: monitor({f"stage{n}": model}, optimizer).'
-            )
-        return said
-
-    def warn(self, stacklevel: int) -> None:
-        for message in self.messages().values():
-            warnings.warn(message, IncompleteWarning, stacklevel=stacklevel + 1)
-
-
-def _numbers(noun: str, numbers: set[int], verb: bool = True) -> str:
-    listed = sorted(numbers)
-    more = f" and {len(listed) - 8:,} more" if len(listed) > 8 else ""
-    text = f"{noun}{'s' * (len(listed) > 1)} {', '.join(map(str, listed[:8]))}{more}"
-    return f"{text} {'are' if len(listed) > 1 else 'is'}" if verb else text
 
 
 @np.errstate(all="ignore")
@@ -155,79 +89,3 @@ def _join_rows(
 
 def _names(keys: list[str], key_ids: NDArray[np.int32]) -> dict[str, None]:
     return dict.fromkeys(keys[key_id] for key_id in np.unique(key_ids).tolist())
-
-
-@dataclass(frozen=True)
-class JoinedScalars:
-    """One step's scalars, joined over its ranks."""
-
-    values: dict[str, float]
-    #: The tags that only some of the ranks have. The others may yet log them.
-    sparse_tags: set[str]
-    wall_time: float | None
-
-
-class Portions:
-    """The norms that one step's ranks have given of their portions of the model."""
-
-    def __init__(self) -> None:
-        self.wall_time: float | None = None
-        self._norms: dict[str, dict[str, float]] = defaultdict(dict)
-        self._ranks: dict[str, set[int]] = defaultdict(set)
-        self._disagreeing: set[str] = set()
-
-    def add(self, rank: int, label: str, value: float) -> None:
-        if label == WALL_TIME:
-            self.wall_time = self.wall_time or value
-            return
-        kind, _, name = label.partition("/")
-        self._ranks[kind].add(rank)
-        first = self._norms[kind].setdefault(name, value)
-        if not math.isfinite(value):
-            self._norms[kind][name] = value
-        elif name != PARTIAL.cut and abs(value - first) > REPLICA_TOLERANCE * first:
-            self._disagreeing.add(kind)
-
-    def whole(self, tag: str, world_size: int, gaps: JoinGaps) -> float | None:
-        """None, with the reason in `gaps`, if the figure cannot be given for the whole model."""
-        whole = {}
-        for kind in _KINDS_OF_TAGS[tag]:
-            norms = self._norms[kind]
-            if PARTIAL.cut in norms:
-                gaps.unreduced[tag] = None
-            elif kind in self._disagreeing:
-                gaps.disagreeing[tag] = None
-            elif len(self._ranks[kind]) < world_size:
-                gaps.lacking[tag] = None
-            else:
-                whole[kind] = math.nan if any(map(math.isnan, norms.values())) else math.hypot(*norms.values())
-        return overview_of(whole).get(tag)
-
-
-def is_worst_case(tag: str) -> bool:
-    """Whether the job's value is the largest of its ranks', and not their mean."""
-    return tag.startswith("system/") or tag.endswith(("_seconds", "/skipped", "/monitor_overhead"))
-
-
-def join_scalars(
-    window: Window, tags: list[str], portions: dict[int, Portions], gaps: JoinGaps
-) -> dict[int, JoinedScalars]:
-    """The mean over ranks, but the largest for times, skips and system figures. Norms are those of the whole model."""
-    columns = window.columns
-    gaps.note_missing_ranks(window)
-    groups, position = np.unique(columns["step"] * len(tags) + columns["name"], return_inverse=True)
-    ranks, largest = np.bincount(position), np.full(len(groups), -np.inf)
-    with np.errstate(all="ignore"):
-        means = np.bincount(position, columns["value"]) / ranks
-        np.maximum.at(largest, position, columns["value"])
-    joined = {step: JoinedScalars({}, set(), portions[step].wall_time) for step in sorted(window.ranks)}
-    for group, count, mean, top in zip(*(each.tolist() for each in (groups, ranks, means, largest)), strict=True):
-        step, tag = group // len(tags), tags[group % len(tags)]
-        value = top if is_worst_case(tag) else mean
-        if tag in _KINDS_OF_TAGS and window.world_sizes[step] > 1:
-            value = portions[step].whole(tag, window.world_sizes[step], gaps)
-        if value is not None:
-            joined[step].values[tag] = value
-        if count < len(window.ranks[step]):
-            joined[step].sparse_tags.add(tag)
-    return joined

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from monitor.notes import quoted
 from monitor.stats import COLUMNS
 from monitor.store.files import write_json
+from monitor.wording import quoted
 
 FORMAT_VERSION = 1
 MANIFEST = "trainermon.json"

@@ -9,8 +9,8 @@ import mmap
 import os
 from collections.abc import Sequence
 
-from monitor.notes import quoted
 from monitor.store.layout import RunError, Vanished
+from monitor.wording import quoted
 
 #: Up to this size, reading costs less than mapping.
 MAX_COPIED_BYTES = 1 << 18

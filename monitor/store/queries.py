@@ -8,13 +8,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from monitor.notes import did_you_mean
 from monitor.records import KINDS
 from monitor.store.filters import NumberFilter, Words, word_pattern
-from monitor.store.joining import JoinedScalars, JoinGaps, Portions, join_scalars
+from monitor.store.join_gaps import JoinGaps
+from monitor.store.joined_scalars import JoinedScalars, Portions, join_scalars
 from monitor.store.labels import Labels
 from monitor.store.survey import StoredAttempt
 from monitor.store.windows import Window, read_windows
+from monitor.wording import did_you_mean
 
 
 def key_labels(kind: Words, name: Words) -> Labels:

@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from monitor.notes import encodable
 from monitor.stats.moments import Indices
 from monitor.store.files import append_whole
 from monitor.store.layout import SCHEMAS, SEGMENT_STEPS, Segment
 from monitor.store.repeats import RepeatWriter, repeated_in
+from monitor.wording import encodable
 
 #: A backlog goes out in pieces, so that each try at a disk that is still full costs little.
 MAX_APPENDED_BYTES = 4 << 20

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from monitor.alerts import Alert
-from monitor.notes import quoted
 from monitor.store import layout
 from monitor.store.description import Description, StoredConfig
 from monitor.store.filters import NumberFilter
 from monitor.store.index import Stream
 from monitor.store.layout import RunError, Segment, Vanished
+from monitor.wording import quoted
 
 
 @dataclass(eq=False)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from monitor.alerts import Alert
-from monitor.notes import quoted
 from monitor.records import Attempt, Frame, Gap
 from monitor.store import layout
 from monitor.store.files import append_whole, write_json
@@ -17,6 +16,7 @@ from monitor.store.home import Home
 from monitor.store.quota import Quota
 from monitor.store.survey import last_step_in
 from monitor.store.tables import Tables
+from monitor.wording import quoted
 
 #: While writing fails, so many rows of about 100 bytes wait for it to work again.
 MAX_WAITING_ROWS = 1_000_000

@@ -10,10 +10,10 @@ from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
 
 from monitor.alerts import Alert
-from monitor.notes import encodable, printable
 from monitor.records import FEATURE_KINDS, Frame, Key
 from monitor.stats import compute
 from monitor.stats.histograms import buckets
+from monitor.wording import encodable, printable
 
 
 def _tag(key: Key, statistic: str) -> str:

@@ -13,11 +13,11 @@ import pyarrow as pa
 import safetensors
 from numpy.typing import NDArray
 
-from monitor.notes import encodable, quoted
 from monitor.stats import Moments, compute
 from monitor.store.files import replacing
 from monitor.store.layout import RunError
 from monitor.store.survey import StoredAttempt
+from monitor.wording import encodable, quoted
 
 SCORES = "sensitivity", "error"
 COUNTS, FIGURES = ("count", "nans", "infs"), ("zeros", "min", "max", "mean", "std", "norm", "rms")

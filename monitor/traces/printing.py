@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePath
 
-from monitor.notes import printable
 from monitor.traces.calls import Call, Seen, Trace
+from monitor.wording import printable
 
 #: In roundings. Sound operations stay below 10, and no score in bfloat16 can pass 256.
 UNSTABLE = 32

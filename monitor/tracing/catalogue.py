@@ -12,9 +12,10 @@ from typing import Any
 import torch
 
 from monitor.config.trace import TraceOptions
-from monitor.notes import Notes, did_you_mean, quoted
+from monitor.notes import Notes
 from monitor.resources import read_resource
 from monitor.torch_private import modes
+from monitor.wording import did_you_mean, quoted
 
 _GROUPS = "views", "allocators", "overwriters", "stepwise"
 

@@ -166,7 +166,7 @@ class CellLedger(StepLedger):
 
     def _count(self, flight: Flight) -> None:
         """Only these. Operators run behind the host, so a phase without a collective may still wait for one."""
-        self._recorder.backward_collectives += self._calls.is_in_backward
+        self._recorder.traffic.backward_calls += self._calls.is_in_backward
 
     def _measure(self, key_ids: Sequence[int], tensors: Sequence[Tensor | None]) -> None:
         try:

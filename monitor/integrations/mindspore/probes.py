@@ -16,7 +16,6 @@ from monitor.integrations.mindspore.target import CellTarget
 from monitor.kernels import Value
 from monitor.loop import Backward, Target
 from monitor.loop.holdings import Holding
-from monitor.notes import some_of
 from monitor.probes import PROBES
 from monitor.probes.gradients import GradientProbe
 from monitor.probes.manual import ManualProbe
@@ -25,6 +24,7 @@ from monitor.probes.snapshot import SnapshotProbe
 from monitor.probes.trace import TraceProbe
 from monitor.recording import Recorder, Rows
 from monitor.records import Probe
+from monitor.wording import some_of
 
 
 class CellGradientProbe(GradientProbe):
@@ -58,7 +58,7 @@ class CellLocalGradientProbe:
         self._names = self._target.parameter_names(self._options)
 
     def _before_backward(self) -> None:
-        self._collectives_before = self._recorder.backward_collectives
+        self._collectives_before = self._recorder.traffic.backward_calls
 
     def _after_backward(self, backward: Backward) -> None:
         target, recorder = self._target, self._recorder
@@ -66,7 +66,7 @@ class CellLocalGradientProbe:
             if positions := [at for at in target.positions_of(optimizer) if backward.reached[at] and self._names[at]]:
                 # A hook on a parameter may have reduced it already.
                 is_local = (
-                    id(optimizer) not in self._pending and recorder.backward_collectives == self._collectives_before
+                    id(optimizer) not in self._pending and recorder.traffic.backward_calls == self._collectives_before
                 )
                 rows = self._pending[id(optimizer)] = Rows(recorder)
                 for at in reversed(positions) if is_local else ():

@@ -18,9 +18,9 @@ from monitor.integrations.mindspore.optimizers import CellOptimizer
 from monitor.integrations.mindspore.pipeline import reading_after
 from monitor.integrations.mindspore.target import CellTarget
 from monitor.loop import Clipping, StepTracker
-from monitor.notes import quoted
 from monitor.recording import Recorder
 from monitor.recording.signals import SIGNAL
+from monitor.wording import quoted
 
 _SCALE_UPDATERS = nn.DynamicLossScaleUpdateCell, nn.FixedLossScaleUpdateCell
 _HIDDEN = (

@@ -15,8 +15,8 @@ from monitor.kernels import features
 from monitor.loop import Call, Target
 from monitor.loop.holdings import Holding
 from monitor.loop.optimizers import state_of
-from monitor.notes import some_of
 from monitor.recording import Recorder, Rows
+from monitor.wording import some_of
 
 _MOMENTA = ("exp_avg", "momentum_buffer")
 

@@ -15,8 +15,8 @@ from monitor.kernels import features
 from monitor.kernels.unpacking import computable
 from monitor.loop import Call, Target
 from monitor.loop.tensors import tensors_by_path
-from monitor.notes import some_of
 from monitor.recording import Recorder
+from monitor.wording import some_of
 
 KINDS = ("router_entropy", "router_load", "router_probability", "router_similarity")
 

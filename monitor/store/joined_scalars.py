@@ -1,0 +1,93 @@
+"""Joins the ranks' scalars: whole-model norms from their portions, and a mean or a worst case of the rest."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from monitor.shares import NORM_TAGS, PARTIAL, overview_of
+from monitor.store.join_gaps import JoinGaps
+from monitor.store.joining import REPLICA_TOLERANCE
+from monitor.store.layout import WALL_TIME
+from monitor.store.windows import Window
+
+_KINDS_OF_TAGS = {tag: [kind] for kind, tag in NORM_TAGS.items()} | {"overview/update_ratio": ["update", "weight"]}
+
+
+@dataclass(frozen=True)
+class JoinedScalars:
+    """One step's scalars, joined over its ranks."""
+
+    values: dict[str, float]
+    #: The tags that only some of the ranks have. The others may yet log them.
+    sparse_tags: set[str]
+    wall_time: float | None
+
+
+class Portions:
+    """The norms that one step's ranks have given of their portions of the model."""
+
+    def __init__(self) -> None:
+        self.wall_time: float | None = None
+        self._norms: dict[str, dict[str, float]] = defaultdict(dict)
+        self._ranks: dict[str, set[int]] = defaultdict(set)
+        self._disagreeing: set[str] = set()
+
+    def add(self, rank: int, label: str, value: float) -> None:
+        if label == WALL_TIME:
+            self.wall_time = self.wall_time or value
+            return
+        kind, _, name = label.partition("/")
+        self._ranks[kind].add(rank)
+        first = self._norms[kind].setdefault(name, value)
+        if not math.isfinite(value):
+            self._norms[kind][name] = value
+        elif name != PARTIAL.cut and abs(value - first) > REPLICA_TOLERANCE * first:
+            self._disagreeing.add(kind)
+
+    def whole(self, tag: str, world_size: int, gaps: JoinGaps) -> float | None:
+        """None, with the reason in `gaps`, if the figure cannot be given for the whole model."""
+        whole = {}
+        for kind in _KINDS_OF_TAGS[tag]:
+            norms = self._norms[kind]
+            if PARTIAL.cut in norms:
+                gaps.unreduced[tag] = None
+            elif kind in self._disagreeing:
+                gaps.disagreeing[tag] = None
+            elif len(self._ranks[kind]) < world_size:
+                gaps.lacking[tag] = None
+            else:
+                whole[kind] = math.nan if any(map(math.isnan, norms.values())) else math.hypot(*norms.values())
+        return overview_of(whole).get(tag)
+
+
+def is_worst_case(tag: str) -> bool:
+    """Whether the job's value is the largest of its ranks', and not their mean."""
+    return tag.startswith("system/") or tag.endswith(("_seconds", "/skipped", "/monitor_overhead"))
+
+
+def join_scalars(
+    window: Window, tags: list[str], portions: dict[int, Portions], gaps: JoinGaps
+) -> dict[int, JoinedScalars]:
+    """The mean over ranks, but the largest for times, skips and system figures. Norms are those of the whole model."""
+    columns = window.columns
+    gaps.note_missing_ranks(window)
+    groups, position = np.unique(columns["step"] * len(tags) + columns["name"], return_inverse=True)
+    ranks, largest = np.bincount(position), np.full(len(groups), -np.inf)
+    with np.errstate(all="ignore"):
+        means = np.bincount(position, columns["value"]) / ranks
+        np.maximum.at(largest, position, columns["value"])
+    joined = {step: JoinedScalars({}, set(), portions[step].wall_time) for step in sorted(window.ranks)}
+    for group, count, mean, top in zip(*(each.tolist() for each in (groups, ranks, means, largest)), strict=True):
+        step, tag = group // len(tags), tags[group % len(tags)]
+        value = top if is_worst_case(tag) else mean
+        if tag in _KINDS_OF_TAGS and window.world_sizes[step] > 1:
+            value = portions[step].whole(tag, window.world_sizes[step], gaps)
+        if value is not None:
+            joined[step].values[tag] = value
+        if count < len(window.ranks[step]):
+            joined[step].sparse_tags.add(tag)
+    return joined
