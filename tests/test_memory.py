@@ -3,6 +3,7 @@
 import random
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -266,3 +267,52 @@ def test_what_cannot_be_traced_names_its_module_and_points_to_hooks(function):
 def test_a_plan_that_cannot_work_says_why(fields, problem):
     with pytest.raises((ValueError, EstimateError), match=problem):
         estimate_memory(builder(), step, Plan(**fields))
+
+
+def test_each_model_is_built_in_the_default_dtype_of_its_moment():
+    def build():
+        torch.set_default_dtype(torch.bfloat16)
+        try:
+            reference = layers().requires_grad_(False)
+        finally:
+            torch.set_default_dtype(torch.float32)
+        return {"policy": (policy := layers()), "reference": reference}, torch.optim.SGD(policy.parameters())
+
+    alone = estimate_memory(builder(), step).most_by_category["weights"]
+    both = estimate_memory(build, lambda models, optimizer: step(models["policy"], optimizer))
+    assert both.most_by_category["weights"] == 1.5 * alone
+
+
+def test_autocast_reaches_a_step_that_calls_the_parts_itself():
+    def by_parts(model, optimizer):
+        step(nn.Sequential(*model), optimizer)
+
+    plan = Plan(autocast=torch.bfloat16)
+    cases = (by_parts, plan), (step, plan), (step, None)
+    parts, whole, wide = (estimate_memory(builder(), *case).most_by_category["activations"] for case in cases)
+    assert parts == whole != wide
+
+
+def test_zero_1_shards_state_that_an_optimizer_makes_when_it_is_built():
+    def build():
+        return (model := layers()), torch.optim.Adagrad(model.parameters())
+
+    whole, cut = (estimate_memory(build, step, Plan(data_parallel=2, zero=zero)).most_by_category for zero in (0, 1))
+    assert cut["optimizer_state"] == pytest.approx(whole["optimizer_state"] / 2, rel=0.01)
+
+
+def test_a_sharded_plan_leaves_no_bucket_of_the_scripts_own_ddp():
+    def build(wrap=nn.parallel.DistributedDataParallel):
+        return (model := wrap(layers())), torch.optim.SGD(model.parameters())
+
+    plan = Plan(data_parallel=2, zero=3)
+    plain = estimate_memory(lambda: build(lambda model: model), step, plan)
+    assert estimate_memory(build, step, plan).peak_bytes == plain.peak_bytes
+
+
+def test_a_config_that_names_one_expert_and_no_type_is_no_obstacle():
+    def build():
+        (model := layers()).config = SimpleNamespace(model_type=None, num_experts=1)
+        return model, torch.optim.SGD(model.parameters())
+
+    assert "zero shards nothing, as data_parallel is 1." in estimate_memory(build, step, Plan(zero=3)).notes

@@ -225,3 +225,11 @@ def test_bad_input_exits_2_with_its_cause(memory, content, arguments, problem):
     Path("bad.json").write_text(content)
     status, text = memory(*arguments)
     assert status == 2 and problem in text and "Traceback" not in text
+
+
+def test_advice_goes_on_past_a_batch_that_the_model_refuses(memory):
+    job = JOB.replace("nn.GELU()", "nn.BatchNorm1d(1024)").replace("micro_batch, 128, 1024", "micro_batch, 1024")
+    Path("job.py").write_text(job)
+    status, found = memory("job.py:build", "--device-memory", "60MiB", "--json")
+    assert (status, found["fits"], found["largest_micro_batch"]) == (1, False, 0)
+    assert found["changes"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -40,15 +41,24 @@ def largest_micro_batch(estimate: Estimator, setting: Setting, limit: int) -> in
     assert setting.micro_batch is not None
     fits, fails, batch = 0, MAX_MICRO_BATCH + 1, setting.micro_batch
     earlier: tuple[int, int] | None = None
-    while fails - fits > 1:
-        found = estimate(replace(setting, micro_batch=batch))
+    refused = 0
+    while fails - max(fits, refused) > 1:
+        try:
+            found = estimate(replace(setting, micro_batch=batch))
+        except EstimateError:
+            if batch == setting.micro_batch:
+                raise
+            # The model refuses this size, as a batch norm does 1.
+            refused, fails = (batch, fails) if batch < setting.micro_batch and not fits else (refused, batch)
+            batch = (max(fits, refused) + fails) // 2
+            continue
         peak = found.peak_bytes
         fits, fails = (batch, fails) if peak <= limit else (fits, batch)
         slope = (found.most_by_category[ACTIVATIONS] + found.by_category[TEMPORARIES]) / batch
         if earlier is not None:
             slope = (peak - earlier[1]) / (batch - earlier[0])
         guess = batch + (limit - peak) // slope if slope > 0 else 8 * batch if peak <= limit else 1
-        earlier, batch = (batch, peak), int(min(max(guess, fits + 1), fails - 1))
+        earlier, batch = (batch, peak), int(min(max(guess, fits + 1, refused + 1), fails - 1))
     return fits
 
 
@@ -70,8 +80,8 @@ def cheapest_changes(estimate: Estimator, setting: Setting, limit: int) -> list[
         return []
     for change in chosen[-2::-1]:
         others = [each for each in chosen if each is not change]
-        if estimate(_applied(others, setting)).peak_bytes <= limit:
-            chosen = others
+        with suppress(EstimateError):
+            chosen = others if estimate(_applied(others, setting)).peak_bytes <= limit else chosen
     steps = []
     for change in chosen:
         setting = (step := change(setting)).setting
@@ -96,7 +106,7 @@ def _state_bytes(found: MemoryEstimate) -> int:
     return sum(found.most_by_category[each] for each in (WEIGHTS, GRADIENTS, OPTIMIZER_STATE))
 
 
-def _free(setting: Setting, found: MemoryEstimate, estimate: Estimator, limit: int) -> Iterator[Maker]:
+def _costless(setting: Setting, found: MemoryEstimate, estimate: Estimator, limit: int) -> Iterator[Maker]:
     plan = setting.plan
     if plan.pipeline_parallel > 1 and plan.schedule == "gpipe" and plan.pipeline_batches > plan.pipeline_parallel:
         yield _of_plan("schedule by 1F1B", "nothing", schedule="1f1b")
@@ -126,7 +136,16 @@ def _smaller_batch(setting: Setting, found: MemoryEstimate, estimate: Estimator,
 
 def _smallest_batch(setting: Setting, found: MemoryEstimate, estimate: Estimator, limit: int) -> Iterator[Maker]:
     if (setting.micro_batch or 1) > 1:
-        yield _of_batch(largest_micro_batch(estimate, setting, limit) or 1)
+        yield _of_batch(largest_micro_batch(estimate, setting, limit) or _least_batch(estimate, setting))
+
+
+def _least_batch(estimate: Estimator, setting: Setting) -> int:
+    """A batch norm needs two examples."""
+    try:
+        estimate(replace(setting, micro_batch=1))
+    except EstimateError:
+        return 2
+    return 1
 
 
 def _of_batch(batch: int) -> Maker:
@@ -134,7 +153,7 @@ def _of_batch(batch: int) -> Maker:
     return lambda setting: Change(what, "smaller kernels", replace(setting, micro_batch=batch))
 
 
-def _narrowing(setting: Setting, found: MemoryEstimate, estimate: Estimator, limit: int) -> Iterator[Maker]:
+def _bfloat16(setting: Setting, found: MemoryEstimate, estimate: Estimator, limit: int) -> Iterator[Maker]:
     if setting.plan.autocast is None and found.by_category[ACTIVATIONS] >= MIN_SAVING * found.peak_bytes:
         yield _of_plan("compute in bfloat16", "other rounding", autocast=torch.bfloat16)
 
@@ -161,4 +180,4 @@ def _more_devices(setting: Setting, found: MemoryEstimate, estimate: Estimator, 
 
 
 #: From cheap to dear. An optimizer's peak may only come to light once another has been lowered.
-_OFFERS = _free, _sharding, _smaller_batch, _recomputing, _fused, _smallest_batch, _narrowing, _fused, _more_devices
+_OFFERS = _costless, _sharding, _smaller_batch, _recomputing, _fused, _smallest_batch, _bfloat16, _fused, _more_devices

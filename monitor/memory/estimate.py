@@ -20,7 +20,7 @@ from monitor.memory import assumptions
 from monitor.memory.cuda import CudaOnCpu
 from monitor.memory.errors import EstimateError
 from monitor.memory.evaluator import Evaluator
-from monitor.memory.experts import MixtureOfExperts, declares_experts
+from monitor.memory.experts import MixtureOfExperts, declares_experts, mixtures_among
 from monitor.memory.hooks import HOOK_CLASSES, MemEvalHook, Runner
 from monitor.memory.job import Job
 from monitor.memory.pipeline import stage_timelines
@@ -79,7 +79,7 @@ def estimate_memory(
             evaluator = Evaluator(job.model, plan, job.modules, tracer)
             for run in (_named_for(job) | runners).values():
                 run(evaluator)
-            job.follow(plan, stack)
+            job.apply_plan(plan, stack)
             timeline, has_settled = _settled_step(job, train_step, tracer, stack)
         except Exception as error:
             is_spread = plan.is_sharded or plan.tensor_parallel > 1
@@ -184,8 +184,9 @@ def _named_for(job: Job) -> dict[str, Runner]:
     models = list({each.root: None for each in job.census.modules.values()})
     names = [getattr(getattr(each, "config", None), "model_type", "") for each in models]
     names += [type(each).__name__ for each in models]
-    named = [HOOK_CLASSES[name.lower()] for name in names if name.lower() in HOOK_CLASSES]
-    return _runners([MixtureOfExperts] * any(map(declares_experts, models)) + named)
+    named = [HOOK_CLASSES[name] for name in map(str.lower, map(str, names)) if name in HOOK_CLASSES]
+    has_experts = any(map(declares_experts, models)) and bool(mixtures_among(job.modules))
+    return _runners([MixtureOfExperts, *named] if has_experts else named)
 
 
 def _explained(error: Exception, job: Job | None) -> EstimateError | None:

@@ -23,7 +23,7 @@ class MixtureOfExperts(MemEvalHook):
     @staticmethod
     @hook_runner("mixture-of-experts")
     def run_hooks(evaluator: Evaluator) -> None:
-        if not (mixtures := _mixtures(evaluator.modules())):
+        if not (mixtures := mixtures_among(evaluator.modules())):
             raise EstimateError(
                 'No module has a part with "expert" in its name. Name the mixtures in a hook of your own, with '
                 "evaluator.set_routing(modules, MixtureOfExperts.evenly)."
@@ -39,7 +39,7 @@ class MixtureOfExperts(MemEvalHook):
         return (indices + indices // choices if shape[-1:] == (choices,) else indices) % choices
 
 
-def _mixtures(modules: dict[str, torch.nn.Module]) -> dict[str, torch.nn.Module]:
+def mixtures_among(modules: dict[str, torch.nn.Module]) -> dict[str, torch.nn.Module]:
     def parts(module: torch.nn.Module) -> list[str]:
         children = [f"{name} {type(child).__name__}" for name, child in module.named_children()]
         return children + [name for name, _ in module.named_parameters(recurse=False)]

@@ -60,8 +60,12 @@ class Job:
         self._tracer.locator.watch(self.census.modules.values())
         self._tracer.owner_of = self._owner_of
 
-    def follow(self, plan: Plan, stack: ExitStack) -> None:
+    def apply_plan(self, plan: Plan, stack: ExitStack) -> None:
         layers = find_layers(self.modules, plan.layers)
+        if plan.zero and plan.data_parallel == 1:
+            self.notes.append("zero shards nothing, as data_parallel is 1.")
+        if plan.tensor_plan and plan.tensor_parallel == 1:
+            self.notes.append("tensor_plan splits nothing, as tensor_parallel is 1.")
         if plan.checkpointing:
             for layer in needed_layers(layers, "to checkpoint").values():
                 _checkpoint(layer)
@@ -70,7 +74,9 @@ class Job:
             self._fuse_optimizers()
         if plan.autocast and not plan.is_sharded:
             for model in self.models.values():
-                model.forward = torch.autocast("cpu", plan.autocast)(model.forward)
+                # A step may call the parts itself, as Lightning's `training_step` does.
+                for module in _outermost_callables(model):
+                    module.forward = torch.autocast("cpu", plan.autocast)(module.forward)
         if plan.pipeline_parallel > 1:
             self._cut(plan, layers)
         if plan.tensor_parallel > 1 or plan.is_sharded:
@@ -173,7 +179,8 @@ class Job:
 
         names = {id(each.item.parameter): each.name for each in self.census.parameters.values()}
         trained = [[names.get(id(each), each) for each in group["params"]] for group in self._groups()]
-        mesh = sharding.make_mesh(plan)
+        mesh, had_buckets = sharding.make_mesh(plan), bool(self._buckets)
+        self._buckets.clear()  # those of a DDP that `build` has made, for parameters that are now replaced
         if plan.tensor_parallel > 1:
             sharding.split_tensors(self.modules, plan, mesh)
             self.notes += sharding.what_stays_whole(self.modules)
@@ -191,6 +198,8 @@ class Job:
             group["params"] = list({id(each): each for each in parts}.values())
         for optimizer in self.optimizers:
             _restart(optimizer)
+        for model in self.models.values() if had_buckets and not plan.is_sharded else ():
+            self._buckets.add(model)
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
@@ -212,6 +221,17 @@ class Job:
 def _fake_like(real: Tensor) -> Tensor:
     fake = torch.zeros_like(real, device="cpu") if real.numel() == 1 else torch.empty_like(real, device="cpu")
     return nn.Parameter(fake, real.requires_grad) if isinstance(real, nn.Parameter) else fake
+
+
+def _outermost_callables(model: nn.Module) -> list[nn.Module]:
+    """The model and its children, with the members of a list or dict in its place."""
+    found, waiting = [model], list(model.children())
+    for each in waiting:
+        if isinstance(each, nn.ModuleList | nn.ModuleDict):
+            waiting += each.children()
+        else:
+            found.append(each)
+    return list(dict.fromkeys(found))
 
 
 def _checkpoint(layer: nn.Module) -> None:

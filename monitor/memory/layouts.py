@@ -88,7 +88,7 @@ class Layouts:
     def run(self, operator: OpOverload, traits: Traits, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         """Adds the tensors among the arguments to `tensors`."""
         keywords = [*kwargs, *kwargs.values()]
-        key = operator, _describe([*args, *keywords], tensors, traits.ignores_floats)
+        key = operator, torch.get_default_dtype(), _describe([*args, *keywords], tensors, traits.ignores_floats)
         if traits.is_view or traits.is_reshaping:
             return self._view(operator, args, kwargs)
         if key in self._results:

@@ -36,6 +36,9 @@ class Buckets:
                 if are_views:
                     parameter.register_post_accumulate_grad_hook(partial(_move_gradient, bucket))
 
+    def clear(self) -> None:
+        self._by_parameter.clear()
+
     def label(self, ledger: Ledger, owner_of: Callable[[int], tuple[str, str] | None]) -> None:
         for parameter, bucket in self._by_parameter.items():
             if owner := owner_of(parameter):
@@ -77,6 +80,9 @@ def step_only(optimizer: Optimizer, share: Callable[[], set[int]], stack: ExitSt
         whole, own = [group["params"] for group in optimizer.param_groups], share()
         for group in optimizer.param_groups:
             group["params"] = [each for each in group["params"] if id(each) in own]
+        # Some, such as Adagrad, have made state for all when they were built.
+        for parameter in [each for each in optimizer.state if id(each) not in own]:
+            del optimizer.state[parameter]
         try:
             return step(*args, **kwargs)
         finally:
