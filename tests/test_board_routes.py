@@ -16,13 +16,14 @@ from hypothesis import strategies as st
 from werkzeug.test import Client
 
 from monitor import TrainerMon, open_run
-from monitor.board import layers
+from monitor.board import layers, summary
 from monitor.board.grids import Grid
 from monitor.board.plugin import TrainerMonPlugin
 from monitor.board.routes import QUESTIONS
+from monitor.board.runs import FollowedRun
 from monitor.shares import Share
 from tests.generated import Rank
-from tests.harness import data, mlp, run_python, sgd, train
+from tests.harness import Function, data, mlp, run_python, sgd, train
 from tests.ranks import on_ranks
 
 WHOLE = Share(0, 1)
@@ -300,3 +301,17 @@ def test_a_steps_wait_is_the_mean_over_the_measured_steps():
     lost = abs(first - second).sum()
     assert sum(row["seconds"] for row in Board().ask("waits")["rows"]) == pytest.approx(lost / 2)
     assert Board().ask("communication")["steps"] == 2
+
+
+def test_the_verdict_names_the_operation_of_a_traced_nan_as_diagnose_does():
+    model = Function(lambda self, x: torch.sqrt(self.fc(x) - 100), fc=mlp())
+    with TrainerMon(output_dir="run", trace={"steps": [0]}).monitor(model, optimizer := sgd(model)):
+        train(model, optimizer, 2)
+    board, told = Board(), open_run("run").diagnose().message
+    assert [board.ask("summary")["verdict"]["message"] for _ in range(2)] == [told] * 2
+    assert "torch.sqrt" in told
+
+
+def test_an_earlier_attempt_has_its_own_heartbeats():
+    trained(steps=3), trained(steps=7)
+    assert [row["step"] for row in summary.heartbeats(FollowedRun(Path("run/rank0/attempt0")), None)] == [3]

@@ -3,6 +3,7 @@ import json
 import signal
 import socket
 import sys
+from pathlib import Path
 
 import pyarrow.parquet
 import pytest
@@ -119,3 +120,23 @@ def test_a_mistyped_kind_is_met_with_the_nearest(record, capsys, recwarn, typed,
     assert [str(each.message) for each in recwarn] == [f"no row is of the kind '{typed}'. Did you mean \"{meant}\"?"]
     assert main(["export", str(recording.mon.output_dir), "-o", "rows.csv", "--kind", typed]) == 2
     assert f'Did you mean "{meant}"?' in capsys.readouterr().err
+
+
+def test_mistaken_arguments_are_bad_input(record, capsys):
+    with record(model := mlp(), optimizer := sgd(model), output_dir="run", trace={"steps": [0]}).mon:
+        train(model, optimizer, 1)
+    Path("off.yaml").write_text("alerts: false")
+    for words, cause in [
+        (["serve", "x" * 300], "is not a folder"),
+        (["run", "x" * 300], "there is no file"),
+        (["trace", "run", "--module", "typo"], "matches no module"),
+        (["diagnose", "run", "-c", "off.yaml"], "no rule to replay"),
+    ]:
+        assert main(words) == 2
+        assert cause in capsys.readouterr().err
+
+
+def test_a_demo_that_stops_on_its_fault_tells_the_diagnosis(capsys):
+    Path("stop.yaml").write_text("alerts: {stop_on: threshold, thresholds: {overview/loss: {above: 0}}}")
+    main(["demo", "--steps", "9", "--no-serve", "-c", "stop.yaml"])
+    assert "above the limit" in capsys.readouterr().out

@@ -437,3 +437,19 @@ def test_other_micro_batches_are_no_difference_and_hide_none(compare):
 def test_a_trace_of_later_modules_does_not_hide_where_the_rows_differ(compare):
     runs = [run_gpt(change, "ops", targets=["head"]) for change in (None, other_gelu)]
     assert place(compare(*runs)) == (0, "forward", "blocks.1.act")
+
+
+def test_calls_that_only_one_config_traces_are_no_difference(compare):
+    whole = run_gpt(level="ops", mode="structure")
+    for narrower in ({"targets": ["blocks.0"]}, {"exclude": ["*gelu*"]}):
+        assert compare(whole, run_gpt(level="ops", mode="structure", **narrower))["first_difference"] is None
+
+
+def test_the_rate_of_a_later_group_is_compared(compare):
+    for folder, rate in (("a", 0.1), ("b", 0.2)):
+        model = mlp()
+        optimizer = torch.optim.SGD([{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": rate}])
+        with TrainerMon(output_dir=folder, preset="light").monitor(model, optimizer):
+            train(model, optimizer, 2)
+    assert place(result := compare("a", "b")) == (0, "optimizer", None)
+    assert "overview/lr/1" in result["text"]

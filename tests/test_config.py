@@ -214,3 +214,14 @@ def test_the_home_of_an_unknown_user_is_a_name_like_any_other():
         TrainerMon("~no-such-user/monitor.yaml")
     assert TrainerMon(output_dir="~no-such-user/run").output_dir.parent.name == "~no-such-user"
     assert main(["diagnose", "~no-such-user/run"]) == 2
+
+
+@pytest.mark.parametrize(("weights", "running"), [(True, True), ({"Every": 5}, True), ({"running": False}, False)])
+def test_a_probe_keeps_the_options_of_its_preset(weights, running):
+    assert load_config(preset="full", weights=weights).weights.running is running
+
+
+def test_a_changed_copy_of_a_config_stays_changed():
+    original = load_config(write_every=3)
+    changed = load_config(original.model_copy(update={"every": 5}))
+    assert (changed.every, changed.write_every, list(original.given())) == (5, 3, ["write_every"])

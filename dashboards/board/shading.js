@@ -66,7 +66,7 @@ export function shade(grid, usualBy, isRelative) {
   const scale = isRelative ? relativeScale(furthest) : absoluteScale(least, most);
   const shades = (isRelative ? ratios : values).map((each) => Math.max(0, Math.min(1, scale.shadeOf(each))));
   const oddness = isRelative ? ratios.map(Math.abs) : values.map(Math.abs);
-  return { isRelative, values, ratios, shades, oddness, ticks: scale.ticks };
+  return { isRelative, ratios, shades, oddness, ticks: scale.ticks };
 }
 
 function relativeScale(furthest) {

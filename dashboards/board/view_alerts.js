@@ -13,7 +13,7 @@ export class AlertsView {
 
   show({ summary }) {
     const { verdict, effects, others, unlisted, notes } = summary;
-    fill(this.element, [verdict ?? summary.last, effects, others, notes, summary.kinds, summary.lastError], () => {
+    fill(this.element, [verdict ?? summary.last, effects, others, notes, summary.kinds, summary.lastError, summary.hasRules], () => {
       const card = verdictCard(this.app, summary, true);
       if (effects.length) {
         const title = h("summary", {}, `${counted(effects.length, "effect")} of this cause`);

@@ -93,8 +93,11 @@ export class LayersView {
     for (const row of rows) row.sources = row.sources.map((each) => matching[each]);
 
     const isSubstitute = summary.ranks.length > 1 && grid.rank !== (rank ?? null);
+    const reason = summary.hasAllRanks
+      ? "the whole job’s are too many to join at once. Zoom in, or choose a rank"
+      : "only some ranks were recorded, so there is no whole job to show";
     const substitute = this.app.source.isLive
-      ? `These are rank ${grid.rank}’s rows, as the whole job’s are too many to join at once. Zoom in, or choose a rank.`
+      ? `These are rank ${grid.rank}’s rows, as ${reason}.`
       : `For these steps the report has ${grid.rank === null ? "the whole job" : `rank ${grid.rank}`} only.`;
     const notices = [...(isSubstitute ? [substitute] : []), ...grid.notes];
     fill(this.notice, notices, () => notices.map((text) => h("p", {}, text)));

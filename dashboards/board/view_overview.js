@@ -20,8 +20,8 @@ export class OverviewView {
   }
 
   async show({ summary, runs, askBoth, curves }) {
-    const { verdict, laterFindings, lastError, first, last, kinds } = summary;
-    fill(this.verdict, [verdict, laterFindings, lastError, kinds, !verdict && [first, last]], () => verdictCard(this.app, summary, false));
+    const { verdict, laterFindings, lastError, hasRules, first, last, kinds } = summary;
+    fill(this.verdict, [verdict, laterFindings, lastError, hasRules, kinds, !verdict && [first, last]], () => verdictCard(this.app, summary, false));
     const grids = await askBoth("scalars", { columns: 500 });
     for (const [chart, tags] of this.charts) {
       chart.show(curvesOf(grids, runs, (tag) => tags.test(tag), (tag) => tag.replace("overview/", "")), curves);

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -17,7 +16,6 @@ from monitor.notes import Notes
 from monitor.store import layout
 from monitor.store.files import append_whole
 
-LEDGER_FILE, LOCK_FILE = "announced.jsonl", "announcing.lock"
 #: After a webhook has refused an alert, or not answered.
 REPOST_SECONDS, MAX_POSTS = 60.0, 5
 CLOSING_SECONDS = 8.0
@@ -28,59 +26,73 @@ class Announcer:
 
     def __init__(self, run: Path, notes: Notes, show: Callable[[Alert], None], webhook: str | None) -> None:
         self._run, self._notes, self._show, self._webhook = run, notes, show, webhook
-        self._ledger = run / layout.MERGED_FOLDER / LEDGER_FILE
-        self._charge = Charge(self._ledger.with_name(LOCK_FILE))
+        # Apart, so that a process without a webhook keeps none from posting.
+        folder = run / layout.MERGED_FOLDER
+        self._shown = _Ledger(folder / "announced.jsonl", folder / "announcing.lock", notes)
+        self._posted = _Ledger(folder / "posted.jsonl", folder / "posting.lock", notes)
         self._courier = Courier("webhook", notes)
-        self._is_in_charge = False
-        self._writing = threading.Lock()
-        self._told: set[str] = set()
         #: When each may next be posted, and how often it has been.
         self._posts: dict[str, tuple[float, int]] = {}
-        self._read_ledger()
 
     def announce(self, alerts: Sequence[Alert], job_of: Callable[[Alert], int]) -> None:
-        """While another process is in charge of the run, this one only shows them."""
-        if alerts and not self._charge.is_held:
-            self._take_charge()
+        """While another process is in charge of posting, this one only shows them."""
+        if alerts:
+            self._shown.take_charge()
+        webhook = self._webhook if alerts and self._webhook and self._posted.take_charge() else None
         for alert in alerts:
             shown, posted = (mark_of(place, alert, job_of(alert)) for place in ("console", "webhook"))
-            if shown not in self._told:
+            if shown not in self._shown.marks:
                 self._show(alert)
-                self._mark(shown)
+                self._shown.add(shown)
             due_at, tries = self._posts.get(posted, (0.0, 0))
-            is_due = posted not in self._told and time.monotonic() >= due_at and tries < MAX_POSTS
-            if self._webhook and self._is_in_charge and is_due:
+            is_posted = posted in self._posted.marks or posted in self._shown.marks  # older runs have one ledger
+            if webhook and not is_posted and time.monotonic() >= due_at and tries < MAX_POSTS:
                 self._posts[posted] = float("inf"), tries + 1
-                self._courier.send(partial(self._post, self._webhook, alert, posted))
+                self._courier.send(partial(self._post, webhook, alert, posted))
 
     def close(self) -> None:
         self._courier.close(CLOSING_SECONDS)
-        self._charge.close()
+        self._shown.close()
+        self._posted.close()
 
     def _post(self, url: str, alert: Alert, mark: str) -> None:
         if post(url, alert, str(self._run), self._notes):
-            self._mark(mark)
+            self._posted.add(mark)
         self._posts[mark] = time.monotonic() + REPOST_SECONDS, self._posts[mark][1]
 
-    def _take_charge(self) -> None:
-        self._is_in_charge = self._charge.take()
-        if self._is_in_charge:
-            self._ledger.touch()
-            self._read_ledger()
 
-    def _read_ledger(self) -> None:
-        with suppress(FileNotFoundError):
-            self._told.update(self._ledger.read_text(encoding="ascii", errors="replace").splitlines())
+class _Ledger:
+    """A file of marks, which only the process in charge adds to."""
 
-    def _mark(self, mark: str) -> None:
-        self._told.add(mark)
+    def __init__(self, path: Path, lock: Path, notes: Notes) -> None:
+        self.marks: set[str] = set()
+        self._path, self._charge, self._notes = path, Charge(lock), notes
+        self._is_in_charge = False
+        self._read()
+
+    def take_charge(self) -> bool:
+        if not self._charge.is_held:
+            self._is_in_charge = self._charge.take()
+            if self._is_in_charge:
+                self._path.touch()
+                self._read()
+        return self._is_in_charge
+
+    def add(self, mark: str) -> None:
+        self.marks.add(mark)
         if self._is_in_charge:
             try:
                 # The line break comes first, so that a line which a kill has cut short spoils no other.
-                with self._writing:
-                    append_whole(self._ledger, f"\n{mark}".encode(), is_new=False)
+                append_whole(self._path, f"\n{mark}".encode(), is_new=False)
             except OSError as error:
                 self._notes.say(f"cannot note which alerts were told ({error.strerror}), so a restart may repeat them.")
+
+    def close(self) -> None:
+        self._charge.close()
+
+    def _read(self) -> None:
+        with suppress(FileNotFoundError):
+            self.marks.update(self._path.read_text(encoding="ascii", errors="replace").splitlines())
 
 
 def mark_of(place: str, alert: Alert, job: int) -> str:

@@ -28,6 +28,8 @@ def update_or_say(update: Callable[[], Result], run: Path, notes: Notes) -> Resu
     """A full disk, or a folder that is being deleted, may well be over by the next try."""
     try:
         return update()
+    except BrokenPipeError:
+        raise  # nobody reads the output any more
     except (OSError, RunError) as error:
         cause = f"{error.strerror or error}." if isinstance(error, OSError) else error
         notes.say(f"the ranks of {quoted(run)} cannot be joined for now: {cause}", topic=("join", run))

@@ -6,8 +6,11 @@ import os
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+from monitor.alerts import Alert
 from monitor.analysis.findings import Findings
 from monitor.analysis.run import open_run
 from monitor.analysis.verdicts import earlier_stop
@@ -16,6 +19,8 @@ from monitor.notes import Notes
 from monitor.store import RunError, layout
 from monitor.store.filters import NumberFilter
 from monitor.store.survey import StoredAttempt, Surveyor, locate
+from monitor.traces.files import find_traces
+from monitor.traces.origins import ORIGIN_RULES, with_origins
 from monitor.wording import encodable
 
 SEARCH_SECONDS = 3.0
@@ -29,15 +34,16 @@ class FollowedRun:
     """Its readers are not thread-safe. Hold `lock`."""
 
     def __init__(self, path: Path) -> None:
-        self.path, last_job = locate(path)
+        self.path, self.last_job = locate(path)
         self.lock = threading.Lock()
-        self.findings = Findings(self.path, Notes(), last_job=last_job)
-        self._surveyor = Surveyor(self.path, last_job)
+        self.findings = Findings(self.path, Notes(), last_job=self.last_job)
+        self._surveyor = Surveyor(self.path, self.last_job)
         self._attempts: list[StoredAttempt] = []
         self._steps = range(0)
         self._surveyed_at = -SURVEY_SECONDS
         self._all_attempts: list[StoredAttempt] = []
         self._stops: tuple[set[int], list[str]] = set(), []
+        self._origins: tuple[object, dict[object, Alert]] = None, {}
 
     def survey(self) -> list[StoredAttempt]:
         open_run(self.path)  # which refuses a damaged manifest and a newer format
@@ -64,6 +70,19 @@ class FollowedRun:
             stops = self.findings.earlier_stops(self._all_attempts)
             self._stops = jobs, [earlier_stop(Path(each.folder).relative_to(self.path), alert) for each, alert in stops]
         return self._stops[1]
+
+    def with_origins(self, alerts: Sequence[Alert]) -> list[Alert]:
+        """As `diagnose` tells them. Traces are read again only once there is another alert, or another trace."""
+        traces = find_traces(self._attempts) if any(each.rule in ORIGIN_RULES for each in alerts) else {}
+        if (key := ([each.identity for each in alerts], len(traces))) != self._origins[0]:
+            with suppress(RunError):  # a damaged trace
+                told = zip(alerts, with_origins(alerts, lambda: traces), strict=True)
+                self._origins = key, {new.identity: new for old, new in told if new is not old}
+        origins = [self._origins[1].get(each.identity, each) for each in alerts]
+        return [
+            replace(each, message=origin.message, evidence=origin.evidence)
+            for each, origin in zip(alerts, origins, strict=True)
+        ]
 
     def steps(self, query: Query | None = None) -> range:
         """The run's, within those asked for. Call `attempts` first."""

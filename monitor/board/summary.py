@@ -13,7 +13,7 @@ from monitor.analysis.merged_run import PATIENCE_SECONDS
 from monitor.analysis.verdicts import last_error
 from monitor.board.layers import PARAMETER_KINDS
 from monitor.board.query import Query
-from monitor.board.runs import FollowedRun, as_filter
+from monitor.board.runs import FollowedRun, as_filter, has_all_ranks
 from monitor.board.scalars import BLOCKED
 from monitor.heartbeat import STUCK_SECONDS, Heartbeat
 from monitor.records import FEATURE_KINDS
@@ -39,7 +39,7 @@ def summary(run: FollowedRun, query: Query) -> dict[str, Any]:
     is_writing = time.time() < max((stat.st_mtime for stat in files), default=0) + PATIENCE_SECONDS
     running = [each.last_step() for each in current if each.ended_at is None and is_writing]
     # Ranks are compared only in steps that all of them have written.
-    diagnosis = diagnose(run.findings.alerts(attempts, min(running, default=None)))
+    diagnosis = diagnose(run.with_origins(run.findings.alerts(attempts, min(running, default=None))))
     beats = [beat for beat in run.findings.beats if not beat.has_closed]
     is_live = any(beat.age_seconds < PATIENCE_SECONDS and beat.is_process_alive is not False for beat in beats)
     has_ended = bool(current) and all(each.ended_at is not None for each in current)
@@ -55,6 +55,7 @@ def summary(run: FollowedRun, query: Query) -> dict[str, Any]:
         "bytes": sum(stat.st_size for stat in files),
         "spacing": max(config.write_every, config.every),
         "ranks": ranks,
+        "hasAllRanks": has_all_ranks(attempts),
         "kinds": {kind: FEATURE_KINDS.get(kind, EXTREME_STATISTICS) for kind in _kinds(sampled, steps)},
         "parameterKinds": PARAMETER_KINDS,
         "tags": _tags(sampled),
@@ -82,7 +83,7 @@ def heartbeats(run: FollowedRun, query: Query) -> list[dict[str, Any]]:
             "call": f"{beat.calls[-1].op} #{beat.calls[-1].seq}" if beat.calls else "",
             "where": beat.error or beat.site or (beat.calls[-1].site if beat.calls else ""),
         }
-        for beat in read_heartbeats(run.path)
+        for beat in read_heartbeats(run.path, run.last_job)
     ]
     urgency = ["failed", "dead", "silent", "stuck", "waiting", "training", "ended"]
     return sorted(rows, key=lambda row: (urgency.index(str(row["state"])), row["step"], row["rank"]))

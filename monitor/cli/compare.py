@@ -22,7 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_tolerance,
         help="a relative difference to allow, such as 1e-3; alone, one that suits the runs' dtypes",
     )
-    how.add_argument("--exact", dest="tolerance", action="store_const", const=0.0, help="whatever the setups are")
+    how.add_argument(
+        "--exact",
+        dest="tolerance",
+        action="store_const",
+        const=0.0,
+        help="even across hardware",
+    )
     add_json(parser)
 
 

@@ -38,6 +38,8 @@ def execute(arguments: argparse.Namespace) -> int:
         raise
     for warning in (warnings := config.warnings()):
         print(printable(f"trainermon config: {warning}"), file=sys.stderr)
+    if not is_check and config.alerts.webhook is not None:
+        print("trainermon config: alerts.webhook is a secret, and is left out. Add it by hand.", file=sys.stderr)
     if is_check:
         result = {"valid": True, "problems": [], "warnings": warnings}
         print(json.dumps(result) if arguments.json else printable(f"{arguments.file} is valid."))

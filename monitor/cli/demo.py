@@ -6,10 +6,11 @@ import argparse
 import json
 import math
 import shlex
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from monitor.alerts import TrainingStopped
 from monitor.cli.arguments import BadInput, add_address, add_json, whole_number
 from monitor.cli.serve import TAB, serve_until_stopped, start_tensorboard
 from monitor.wording import did_you_mean, quoted
@@ -98,7 +99,8 @@ def _run(arguments: argparse.Namespace, stack: ExitStack) -> None:
         training = train(mon, steps)
     columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     losses = []
-    with mon, Progress(*columns, console=console) as progress:
+    # The diagnosis below tells what `alerts.stop_on` has stopped for.
+    with suppress(TrainingStopped), mon, Progress(*columns, console=console) as progress:
         task = progress.add_task("training", total=steps)
         for loss in training:
             losses.append(loss)

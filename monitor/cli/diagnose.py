@@ -9,12 +9,12 @@ import sys
 
 from monitor.analysis.run import Run, open_run
 from monitor.analysis.verdicts import earlier_stop, in_words, last_error
-from monitor.cli.arguments import add_json, add_run
+from monitor.cli.arguments import BadInput, add_json, add_run
 from monitor.config import load_config
 from monitor.rules import diagnose
 from monitor.store.gaps import gaps_in_words, missing_in_words
 from monitor.store.heartbeats import read_heartbeats
-from monitor.wording import printable
+from monitor.wording import printable, quoted
 
 _RULES_OFF = "The run had `alerts: false`, so no rule has checked it. `-c default` checks the steps that are stored."
 
@@ -30,7 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     run = open_run(arguments.run)
     if arguments.replay or arguments.config:
-        alerts = run.replay(load_config(arguments.config).alerts if arguments.config else None)
+        options = load_config(arguments.config).alerts if arguments.config else None
+        if options is not None and not options.enabled:
+            raise BadInput(f"{quoted(arguments.config)} has `alerts: false`, so there is no rule to replay.")
+        alerts = run.replay(options)
     else:
         alerts = run.alerts(wait=True)
     diagnosis = diagnose(alerts)

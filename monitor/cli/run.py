@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 from monitor.cli.arguments import BadInput
 from monitor.config import load_config
 from monitor.notes import Notes
+from monitor.paths import expanded
 from monitor.wording import quoted
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def count_own(words: Sequence[str]) -> int:
-    """Of the words after `run`. argparse must not see the script's, as it would take `--help` and drop `--`."""
+    """How many words after `run` are ours. argparse would take the script's `--help`, and drop its `--`."""
     count = 0
     while count < len(words) and words[count].startswith("-"):
         count += 1 + (words[count] in _WITH_A_VALUE)
@@ -48,12 +49,12 @@ def count_own(words: Sequence[str]) -> int:
 
 
 def execute(arguments: argparse.Namespace) -> Callable[[], None]:
-    overrides = {"output_dir": Path(arguments.output_dir).absolute()} if arguments.output_dir else {}
+    overrides = {"output_dir": expanded(arguments.output_dir).absolute()} if arguments.output_dir else {}
     source = arguments.config
     load_config(source, **overrides)
     if source is not None and Path(source).is_file():
         source = Path(source).absolute()  # the script may change its directory
-    if not (arguments.module or Path(arguments.script).is_file()):
+    if not (arguments.module or os.path.isfile(arguments.script)):  # noqa: PTH113 (pathlib raises on a name that is too long)
         raise BadInput(f"there is no file {quoted(arguments.script)}. For a module, use -m.")
     if arguments.module and not _has_package(arguments.script.partition(".")[0]):
         raise BadInput(f"there is no module {quoted(arguments.script)}.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import logging
+import os
 import signal
 import sys
 import time
@@ -16,6 +17,7 @@ from monitor.analysis.following import joining_ranks
 from monitor.analysis.run import open_run
 from monitor.cli.arguments import BadInput, add_address, add_json
 from monitor.store import layout
+from monitor.store.survey import locate
 from monitor.wording import quoted
 
 #: After TensorBoard's address, it opens the TrainerMon tab.
@@ -29,13 +31,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    if not arguments.run.is_dir():
+    if not os.path.isdir(arguments.run):  # noqa: PTH112 (pathlib raises on a name that is too long)
         raise BadInput(f"{quoted(arguments.run)} is not a folder.")
-    if (arguments.run / layout.MANIFEST).exists():
-        open_run(arguments.run)  # which refuses a damaged manifest and a newer format
-    url = start_tensorboard(arguments.run, arguments.host, arguments.port)
+    folder, _ = locate(arguments.run)
+    if (folder / layout.MANIFEST).exists():
+        open_run(folder)  # which refuses a damaged manifest and a newer format
+    elif not any(folder.iterdir()):
+        print(f"{quoted(folder)} is empty. A run will show once it begins there.", file=sys.stderr)
+    url = start_tensorboard(folder, arguments.host, arguments.port)
     print(json.dumps({"url": url}) if arguments.json else f"TensorBoard: {url}{TAB}  (Ctrl-C stops it)", flush=True)
-    with joining_ranks(arguments.run):
+    with joining_ranks(folder):
         serve_until_stopped()
     return 0
 

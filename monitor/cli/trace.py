@@ -13,6 +13,7 @@ from monitor.cli.arguments import BadInput, add_json, add_run, whole_number
 from monitor.ranges import format_ranges
 from monitor.traces import printing
 from monitor.traces.calls import Call
+from monitor.wording import did_you_mean, quoted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,8 +36,11 @@ def execute(arguments: argparse.Namespace) -> int:
         return arguments.phase in (None, call.phase) and any(fnmatchcase(call.module, each) for each in globs)
 
     calls = list(filter(is_wanted, trace.calls))
-    is_checked = any(each.sensitivity is not None or each.error is not None for each in calls)
-    if arguments.unstable and not is_checked:
+    if not calls and arguments.module is not None and arguments.phase is None:
+        hint = did_you_mean(arguments.module, {each.module for each in trace.calls})
+        raise BadInput(f"--module: {quoted(arguments.module)} matches no module of this trace.{hint}")
+    is_checked = any(map(_was_checked, calls))
+    if arguments.unstable and not any(map(_was_checked, trace.calls)):
         raise BadInput(f"no call of step {trace.step} was checked. Trace it with `stability: true`.")
     unstable = printing.unstable(calls)
     if arguments.json:
@@ -57,6 +61,10 @@ def execute(arguments: argparse.Namespace) -> int:
             )
         )
     return int(arguments.unstable and bool(unstable))
+
+
+def _was_checked(call: Call) -> bool:
+    return call.sensitivity is not None or call.error is not None
 
 
 def _as_json(value: Any) -> Any:

@@ -29,6 +29,7 @@ from monitor.config import load_config
 from monitor.config.alerts import check_webhook
 from monitor.notes import Notes
 from monitor.paths import expanded
+from monitor.rules import diagnose
 from monitor.rules.base import reads_heartbeats
 from monitor.store import RunError, layout, queries
 from monitor.store.filters import NumberFilter
@@ -99,14 +100,19 @@ class _Watcher:
         is_live = self._console.is_terminal and not (arguments.json or arguments.once)
         self._live = stack.enter_context(Live(console=self._console, auto_refresh=False)) if is_live else None
         self._shown: Status | None = None
+        self._has_shown_alert = False
 
     def follow(self, arguments: argparse.Namespace, stopping: threading.Event) -> None:
         # A run that is damaged or read-only from the start is bad input. Later, such things may pass.
         try:
             has_ended = self._update()
+        except BrokenPipeError:
+            raise
         except OSError as error:
             folder = self._run.path / layout.MERGED_FOLDER
             raise BadInput(f"cannot write to {quoted(folder)}: {error.strerror}.") from None
+        if not self._has_shown_alert and (verdict := diagnose(self.alerts).verdict) is not None:
+            self._notes.say(f"told before: {headline(verdict)}")
         if has_ended and not (arguments.once or arguments.wait):
             self._notes.say("the job had already ended. To stay for one that resumes it, pass --wait.")
         while not (arguments.once or (has_ended and not arguments.wait) or stopping.wait(POLL_SECONDS)):
@@ -154,6 +160,7 @@ class _Watcher:
 
     def _show(self, alert: Alert) -> None:
         self._merged.add_alert(alert)
+        self._has_shown_alert = True
         if self._is_json:
             print(json.dumps({"alert": alert.as_json()}), flush=True)
         else:

@@ -43,6 +43,8 @@ class Comparison:
     #: 0 or 1 for the run that is a MindSpore port of the other.
     port: int | None = None
     can_trace: bool = True
+    #: Else a call that only one trace has may just have been left out of the other.
+    is_traced_alike: bool = True
     #: By any of these the gradient of an activation may be larger in A.
     gradient_factors: set[float] = field(default_factory=set)
     #: The steps that both runs have, up to the difference, and those of them that both have traced.

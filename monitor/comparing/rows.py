@@ -32,11 +32,12 @@ _KINDS = {
     "state": (9, "optimizer", "the optimizer's state"),
     "running": (9, "forward", "the running statistic"),
 }
+_RATE = "overview/lr"
 _SCALARS = {
     "overview/loss": (2, "forward", "the loss"),
     "overview/grad_norm": (6, "backward", "the norm of the gradients"),
     "overview/grad_norm_applied": (10, "optimizer", "the norm of the clipped gradients"),
-    "overview/lr": (10, "optimizer", "the learning rate"),
+    _RATE: (10, "optimizer", "the learning rate"),
     "overview/weight_norm": (11, "optimizer", "the norm of the weights"),
 }
 _OF_PARAMETERS = ["grad_local", "grad", "grad_applied", "update", "weight", "state", "running"]
@@ -56,6 +57,7 @@ class RowComparison:
         self._factors = result.gradient_factors
         # What one framework keeps as a buffer, such as a mask, the other may keep as a frozen parameter.
         self._scalars = [tag for tag in _SCALARS if result.port is None or tag != "overview/weight_norm"]
+        self._scalars += [f"{_RATE}/*"] if result.port is None else []
         self._names: tuple[set[str], set[str]] = set(), set()
 
     def first_in(self, steps: range) -> FirstDifference | None:
@@ -71,7 +73,7 @@ class RowComparison:
             sizes = np.nan_to_num(np.abs(a - b) / np.maximum(np.abs(a), np.abs(b)), nan=np.inf)
         sizes[(a == b) | (np.isnan(a) & np.isnan(b))] = 0
         for row in _of_first_step(pairs, sizes, sizes > self._limit):
-            place, phase, words = _SCALARS[row["name"]]
+            place, phase, words = _SCALARS.get(row["name"]) or (*_SCALARS[_RATE][:2], f"the rate {row['name']}")
             message = f"{words} is {row['value']:.9g} in A and {row['value_b']:.9g} in B."
             yield (
                 _order(row, place),

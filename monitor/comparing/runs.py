@@ -54,6 +54,7 @@ def compare(a: Run, b: Run, asked: float | str | None = None) -> Comparison:
     result.gradient_factors = set() if is_cut_alike else tolerance.gradient_factors(ours, theirs, sizes)
     is_sampled_alike = all(each.update_sample == configs[0].update_sample for each in configs)
     found = _first_in_rows(runs, RowComparison(runs, is_cut_alike, is_sampled_alike, result)) if all(sizes) else None
+    result.is_traced_alike = all(each.trace_filters == configs[0].trace_filters for each in configs)
     traces_a, traces_b = map(_traces_by_step, runs)
     for step in sorted(traces_a.keys() & traces_b.keys()):
         if not is_split_alike:
@@ -65,7 +66,7 @@ def compare(a: Run, b: Run, asked: float | str | None = None) -> Comparison:
         if differences := list(_in_traces(traces_a[step], traces_b[step], step, is_cut_alike, result)):
             # A rank that was handed a difference is not where it began.
             first = min(differences, key=lambda each: (_PHASES.index(each.phase), bool(each.inputs_differ)))
-            found = found if found and _lies_outside(found, first, traces_a[step]) else first
+            found = found if found and _began_in_untraced_module(found, first, traces_a[step]) else first
     if not result.compared:
         raise RunError(f"{quoted(a.path)} and {quoted(b.path)} have no recorded step in common.")
     result.steps = sorted(step for step in {*result.steps, *result.traced_steps} if not found or step <= found.step)
@@ -83,7 +84,7 @@ def _passes_in(run: Run, step: int) -> int:
     return 1 + int(max(further.to_pylist(), default=0))
 
 
-def _lies_outside(in_rows: FirstDifference, in_traces: FirstDifference, attempts: dict[int, Path]) -> bool:
+def _began_in_untraced_module(in_rows: FirstDifference, in_traces: FirstDifference, attempts: dict[int, Path]) -> bool:
     """A trace of some modules can only see the difference arrive."""
     is_no_later = (in_rows.step, _PHASES.index(in_rows.phase)) <= (in_traces.step, _PHASES.index(in_traces.phase))
     if not (in_traces.inputs_differ and in_rows.module and is_no_later):
@@ -101,7 +102,7 @@ def _first_in_rows(runs: Sequence[Run], rows: RowComparison) -> FirstDifference 
 
 
 def _traces_by_step(run: Run) -> dict[int, dict[int, Path]]:
-    """And then by rank."""
+    """The folder of each trace's attempt, by step and then by rank."""
     found: dict[int, dict[int, Path]] = {}
     for (step, rank), attempt in run.find_traces().items():
         found.setdefault(step, {})[rank] = attempt

@@ -20,7 +20,7 @@ class TraceComparison:
 
     def __init__(self, a: Sequence[Trace], b: Sequence[Trace], rank: int | None, result: Comparison) -> None:
         self._traces, self._rank, self._limit = (a[0], b[0]), rank, result.tolerance.relative
-        self._factors = result.gradient_factors
+        self._factors, self._is_traced_alike = result.gradient_factors, result.is_traced_alike
         self._alignment = Alignment(a, b, is_joined=rank is None)
         result.compared += len(self._alignment.pairs)
         for listed, calls in zip(result.unmatched_calls, self._alignment.unmatched, strict=True):
@@ -31,9 +31,9 @@ class TraceComparison:
         has_values = any(pair.figures for pair in pairs)
         for pair, gap in zip(pairs, self._gaps(), strict=True):
             # Views of other shapes may lead to the same values. With no values, the structure is all that can differ.
-            if (pair.figures or not has_values) and self._differs(pair, gap) and not self._is_a_way_of_computing(pair):
+            if (pair.figures or not has_values) and self._differs(pair, gap) and not self._is_harmless(pair):
                 return self._blame(pair, gap)
-        if not has_values:
+        if not has_values and self._is_traced_alike:
             extra = [(calls[0], side) for side, calls in zip("AB", self._alignment.unmatched, strict=True) if calls]
             if extra:
                 return self._of_extra_call(*min(extra, key=lambda each: each[0].index))
@@ -65,7 +65,7 @@ class TraceComparison:
             return gap > self._limit or (self._distance(pair) or 0) > self._limit
         return a.dtype != b.dtype or (gap > 0 if None in (a.checksum, b.checksum) else a.checksum != b.checksum)
 
-    def _is_a_way_of_computing(self, pair: Pair) -> bool:
+    def _is_harmless(self, pair: Pair) -> bool:
         """A mask may be of truths or of numbers, and casts change where autograd adds up its terms."""
         is_partial_sum = pair.a.call.phase == "backward" and pair.a.call.op in ("aten.add", "aten.add_")
         return _is_mask(pair) or (is_partial_sum and bool(self._limit))

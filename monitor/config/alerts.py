@@ -85,14 +85,14 @@ class _Delivery(Section):
 
 
 @functools.cache
-def _with_a_key_for(rules: tuple[tuple[str, type[Options]], ...]) -> type[_Delivery]:
+def _schema_with_rules(rules: tuple[tuple[str, type[Options]], ...]) -> type[_Delivery]:
     """Users add rules after this module has loaded."""
     keys: dict[str, Any] = {name: (Annotated[kind, BeforeValidator(_as_rule_options)], None) for name, kind in rules}
     return create_model("alerts", __base__=_Delivery, **keys)
 
 
 def current_schema() -> type[_Delivery]:
-    return _with_a_key_for(tuple((name, RULES[name].Options) for name in RULES))
+    return _schema_with_rules(tuple((name, RULES[name].Options) for name in RULES))
 
 
 def keys_under(path: Sequence[str]) -> list[str]:

@@ -78,8 +78,9 @@ def load_debugger_options(path: str | os.PathLike[str] | None, **overrides: Any)
         given = {} if path is None else tidy_keys(read_config_file(expanded(path)))
         given |= {key: value for key, value in overrides.items() if value is not None}
         sections = {name: given.pop(name, None) for name in (*_INSTEAD, "statistics", "tensor", "structure")}
-        return DebuggerOptions.model_validate(
-            given | {"chosen": sections.get(str(as_word(given.get("task", "statistics"))))}
-        )
+        chosen = sections.get(str(as_word(given.get("task", "statistics"))))
+        options = DebuggerOptions.model_validate(given | {"chosen": chosen})
+        options.as_trace()  # the task may not go with `trace`
+        return options
     except ValidationError as error:
         raise ConfigError(label, [each.removeprefix("chosen.") for each in explain(error)]) from None

@@ -17,7 +17,7 @@ from pydantic import (
 
 from monitor.config.alerts import AlertOptions
 from monitor.config.msprobe import MsprobeOptions
-from monitor.config.section import Section
+from monitor.config.section import Section, tidy_keys
 from monitor.config.trace import TraceOptions
 from monitor.config.values import (
     Count,
@@ -185,7 +185,7 @@ class Config(Section):
         given = cls.without_blanks(given)
         name = as_word(given.get("preset", "default"))
         preset = read_resource("yaml", f"{name}.yaml") if name in get_args(Preset) else {}
-        config = validate(preset | given)
+        config = validate(preset | {key: _over(preset.get(key), value) for key, value in given.items()})
         config._given = given
         return config
 
@@ -201,6 +201,12 @@ class Config(Section):
         """The keys that were set, without those that came from the preset."""
         return {name: getattr(self, name) for name in self._given}
 
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Config:
+        """The updated keys count as set."""
+        copy = super().model_copy(update=update, deep=deep)
+        copy._given = self._given | dict(update or {})
+        return copy
+
     def reserved_keys_set(self) -> list[str]:
         """Keys of the contract that this version checks but does not act on. There are none."""
         return []
@@ -208,3 +214,12 @@ class Config(Section):
     def warnings(self) -> list[str]:
         """About what is accepted, and has no effect."""
         return self.alerts.warnings() + ([] if self.msprobe is None else self.msprobe.warnings())
+
+
+def _over(of_preset: Any, given: Any) -> Any:
+    """A probe keeps those of its preset's options that the config does not mention."""
+    if not isinstance(of_preset, Mapping):
+        return given
+    if isinstance(given, Mapping):
+        return {**of_preset, **{key: value for key, value in tidy_keys(given).items() if value is not None}}
+    return of_preset if given is True else given

@@ -26,6 +26,12 @@ class StoredConfig(BaseModel):
     alerts: Any = None
     kernel: str = "auto"
     weights: Any = None
+    trace: Any = None
+
+    @property
+    def trace_filters(self) -> list[object]:
+        keys = "level", "targets", "exclude", "add"
+        return [self.trace.get(key) for key in keys] if isinstance(self.trace, dict) else []
 
     @property
     def update_sample(self) -> object:

@@ -10,7 +10,7 @@ from monitor.alerts import Alert, Phase
 from monitor.records import ROOT
 from monitor.traces.calls import Call, Seen, Trace
 
-_RULES = "nonfinite", "skipped_steps"
+ORIGIN_RULES = "nonfinite", "skipped_steps"
 #: How long after an alert a trace may come, and still be taken to show the same fault.
 MAX_STEPS_LATER = 20
 
@@ -18,7 +18,7 @@ MAX_STEPS_LATER = 20
 def with_origins(alerts: Sequence[Alert], find_traces: Callable[[], Mapping[tuple[int, int], Path]]) -> list[Alert]:
     """The first alert about a NaN or Inf gains the operation and line, if its step or one just after was traced."""
     found = list(alerts)
-    if (position := next((i for i, alert in enumerate(found) if alert.rule in _RULES), None)) is None:
+    if (position := next((i for i, alert in enumerate(found) if alert.rule in ORIGIN_RULES), None)) is None:
         return found
     if (alert := found[position]).phase == Phase.INPUT:
         return found  # it came with the batch
