@@ -146,7 +146,7 @@ class Attachment:
         stack.callback(multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=100).cancel)
         atexit.register(self._close_at_exit)
         stack.callback(atexit.unregister, self._close_at_exit)
-        self._until_written.enter_context(BEFORE_SIGTERM.joined(self._outflow.save_before_dying))
+        self._until_written.enter_context(BEFORE_SIGTERM.joined(self._outflow))
         for optimizer in self._target.optimizers.values():
             finalizer = weakref.finalize(optimizer, self._after_optimizer_is_freed)
             finalizer.atexit = False

@@ -78,6 +78,10 @@ class Outflow:
                 self._recorder.notes.keep(f"SIGTERM ended the process in step {self._recorder.step}.")
                 writer.save_before_dying()
 
+    def await_posts(self) -> None:
+        if (writer := self.writer) is not None:
+            writer.await_posts()
+
     def _retire(self) -> None:
         """This rank no longer records. Training does not wait for its last steps to be written."""
         pulse, writer, self._pulse, self.writer = self._pulse, self.writer, None, None

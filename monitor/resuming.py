@@ -48,7 +48,7 @@ def before_the_resume(attempt: Attempt) -> dict[str, float]:
 
 
 def _of_schedule(attempts: Sequence[StoredAttempt], end: int) -> dict[str, float]:
-    """The run's second rate, the last before the resume, and the second after it. None of a cyclic schedule."""
+    """The run's second rate, its peak, the last before the resume and the second after it. None if it is cyclic."""
     before = [each for each in attempts if each.first_step < end <= each.superseded_from]
     if not before or (start := attempts[0].first_step) > 1:
         return {}
@@ -56,9 +56,10 @@ def _of_schedule(attempts: Sequence[StoredAttempt], end: int) -> dict[str, float
     is_at_start = [math.isclose(rate, rates.get(start, math.nan), rel_tol=1e-6) for rate in rates.values()]
     if (False, True) in pairwise(is_at_start):
         return {}
+    peak = {"peak": max(rates.values())} if rates else {}
     rates |= _read(before, "scalars", range(end - 1, end + 2), _RATE.__eq__).get(_RATE, {})
     named = {"second": start + 1, "last": end - 1, "next": end + 1}
-    return {name: rates[step] for name, step in named.items() if step in rates}
+    return {name: rates[step] for name, step in named.items() if step in rates} | peak
 
 
 def _of_weights(found: _Series) -> dict[str, float]:

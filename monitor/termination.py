@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from importlib import import_module
-from typing import Any
+from typing import Any, Protocol
 
 from monitor.patching import SharedPatch
 
@@ -15,6 +14,13 @@ from monitor.patching import SharedPatch
 GRACE_SECONDS = 5
 
 _is_dying = False
+
+
+class Mortal(Protocol):
+    def save_before_dying(self) -> None: ...
+
+    def await_posts(self) -> None:
+        """Only once all have saved, as a webhook may take the rest of the time."""
 
 
 def halt_if_dying() -> None:
@@ -44,11 +50,13 @@ def _save_before_dying(sigterm: Any) -> None:
     if sigterm.wait(GRACE_SECONDS):
         _is_dying = True
         try:
-            for save in BEFORE_SIGTERM.members:
-                save()
+            for member in (members := BEFORE_SIGTERM.members):
+                member.save_before_dying()
+            for member in members:
+                member.await_posts()
         finally:
             sigterm.die()
 
 
 #: Its members are called on a thread of their own. A script that handles the signal itself is left to do so.
-BEFORE_SIGTERM: SharedPatch[Callable[[], None]] = SharedPatch(_install)
+BEFORE_SIGTERM: SharedPatch[Mortal] = SharedPatch(_install)

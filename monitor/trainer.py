@@ -171,6 +171,8 @@ class TrainerMon(MsprobeCalls):
         return self
 
     def __exit__(self, *exception: object) -> None:
+        if any(exception[:1]) and self._attachment is not None:
+            self._attachment.recorder.errors.note_escape()
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -8,14 +8,17 @@ import signal
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 from monitor import Alert, ConfigError, Finding, Rule, TrainerMon, TrainingStopped, delivery, open_run, rule
+from monitor.analysis.announcer import Announcer
+from monitor.analysis.following import update_or_say
 from monitor.analysis.verdicts import in_words
 from monitor.cli.main import main
 from monitor.notes import Notes
@@ -482,3 +485,27 @@ def test_a_lone_float32_parameter_is_no_master_of_a_16_bit_layer(record):
     model(torch.randn(4, model[0].in_features).bfloat16()).square().mean().backward()
     optimizer.step()
     assert recording.run.diagnose().rule == "not_optimized"
+
+
+def test_a_watcher_without_a_webhook_keeps_no_other_from_posting(run_of, capsys):
+    run = run_of(spiking_at(15))
+    (run.path / "merged").mkdir()
+    with closing(Announcer(run.path, Notes(), lambda alert: None, None)) as plain, webhook() as (url, posts):
+        plain.announce(run.alerts(), lambda alert: run.last_job or 0)
+        for _ in range(2):
+            assert main(["watch", str(run.path), "--once", "--webhook", url]) == 1
+        assert [each["alert"]["rule"] for each in posts] == ["spike"]
+
+
+def test_a_second_watch_tells_why_it_exits_with_1(run_of, said):
+    run = run_of(spiking_at(15))
+    assert [main(["watch", str(run.path), "--once"]) for _ in range(2)] == [1, 1]
+    assert sum("told before: warning: spike" in each for each in said()) == 1
+
+
+def test_watch_ends_when_nobody_reads_its_output():
+    def print_to_nobody():
+        raise BrokenPipeError
+
+    with pytest.raises(BrokenPipeError):
+        update_or_say(print_to_nobody, Path("run"), Notes())

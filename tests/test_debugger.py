@@ -191,3 +191,27 @@ def test_what_has_no_effect_is_said_and_a_mistake_is_refused(said):
 def test_its_config_is_named_as_such_where_a_monitors_is_expected():
     with pytest.raises(ConfigError, match="config of msprobe's PrecisionDebugger"):
         TrainerMon({"task": "statistics", "dump_path": "dump", "level": "L1"})
+
+
+def test_tensors_are_kept_after_the_first_stop_of_a_step(said):
+    debugger, model = PrecisionDebugger(task="tensor", dump_path="dump", level="L0"), mlp()
+    for part in range(2):
+        debugger.start(model)
+        model(data(part)).square().mean().backward()
+        debugger.stop()
+    debugger.step()
+    trace = open_run("dump").traced_calls(0)
+    outputs = [call.outputs[0] for call in trace.calls if (call.module, call.phase) == ("0", "forward")]
+    assert [trace.values(each).tolist() for each in outputs] == [model[0](data(part)).tolist() for part in range(2)]
+    assert not said()
+
+
+def test_a_static_method_stays_one_as_a_custom_api():
+    class Operations:
+        @staticmethod
+        def double(x):
+            return 2 * x
+
+    for change in (PrecisionDebugger.register_custom_api, PrecisionDebugger.restore_custom_api):
+        change(Operations, "double")
+        assert Operations().double(1) == 2

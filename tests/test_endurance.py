@@ -22,6 +22,7 @@ from monitor.shares import WHOLE
 from monitor.store import streams
 from monitor.store import writer as store_writer
 from monitor.store.gaps import UNFILED
+from monitor.store.home import Home
 from tests.generated import Rank
 from tests.harness import REPOSITORY, background, events_in, mlp, run_python, script, sgd, train, wait_for
 from tests.test_alerts import webhook
@@ -238,7 +239,7 @@ def test_a_job_that_an_earlier_ones_clock_hides_says_so(record, said):
     assert steps_of("run/rank0/attempt1") == [1, 2]
 
 
-@pytest.mark.parametrize("failing_steps", [range(-1, 0), range(-1, 2), range(2, 4)])
+@pytest.mark.parametrize("failing_steps", [range(-1, 0), range(-1, 4), range(2, 4)])
 def test_threads_that_cannot_start_for_a_while_lose_no_step_or_alert(monkeypatch, failing_steps):
     def refuse(_):
         raise RuntimeError("can't start new thread")
@@ -257,6 +258,30 @@ def test_threads_that_cannot_start_for_a_while_lose_no_step_or_alert(monkeypatch
     mon.close()
     assert (steps_of("run"), [alert.step for alert in heard]) == (list(range(6)), [2, 5])
     assert Path("run/rank0/heartbeat.json").exists()
+
+
+def test_without_any_thread_the_steps_are_written_on_closing(monkeypatch, said):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    with TrainerMon(output_dir="run").monitor(model := mlp(), optimizer := sgd(model)) as mon:
+        train(model, optimizer, 3)
+        mon.flush()
+    assert (steps_of("run"), len(said())) == ([0, 1, 2], 1)
+
+
+def test_a_folder_that_comes_back_before_another_could_be_made_has_no_gap(monkeypatch):
+    (rank := Rank(0, 1)).write(0, loss=1.0)
+    Path("run").rename("away")
+    with monkeypatch.context() as patch:
+        patch.setattr(Home, "describe", lambda *_: Path("/dev/full").write_text("x"))
+        with pytest.raises(OSError, match="space"):
+            rank.write(1, loss=1.0)
+    shutil.rmtree("run")
+    Path("away").rename("run")
+    rank.write(2, loss=1.0)
+    assert (steps_of("run"), gaps_of("run")) == ([0, 1, 2], [])
 
 
 @slow

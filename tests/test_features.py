@@ -254,3 +254,16 @@ def test_no_parametrization_is_run_by_looking_at_a_weight(record, config):
         return model
 
     assert_same_weights(trained(None), trained(config))
+
+
+def test_cross_attention_is_measured(record):
+    model = Function(lambda self, x: self.cross(x, *[data(1, 7, 2, 16)] * 2)[0], cross=nn.MultiheadAttention(16, 2))
+    recording = record(model, optimizer := sgd(model), features=True)
+    train(model, optimizer, 1, lambda model, _: model(data(0, 5, 2, 16)).sum())
+    assert recording.names("attention_logit") == ["cross"]
+
+
+def test_slow_features_fall_on_measured_steps(record):
+    recording = record(model := mlp(), optimizer := sgd(model), every=3, features={"slow_every": 5})
+    train(model, optimizer, 14)
+    assert recording.steps("stable_rank") == recording.steps("fp16_underflow") == [0, 6, 12]

@@ -359,3 +359,17 @@ def test_check_lists_mistakes_and_warnings(capsys):
     assert main(["config", "check", saved({"ur_distribution": True})]) == 0
     output = capsys.readouterr()
     assert "is valid" in output.out and "ur_distribution" in output.err
+
+
+def test_an_unreduced_gradient_is_listed_though_the_last_pass_did_not_reach_it():
+    model = torch.nn.ModuleDict({"a": mlp(), "b": mlp(1)})
+    optimizer = torch.optim.AdamW(model.parameters())
+    with TrainerMon({"wg_distribution": True, "format": "csv", "ops": ["norm"], "output_dir": "out"}) as mon:
+        mon.set_monitor(model, optimizer, grad_acc_steps=2)
+        for head in model.values():
+            head(data(0)).sum().backward()
+        optimizer.step()
+    unreduced, reduced = (
+        {line["name"]: line["norm"] for line in lines("out", f"grad_{each}")} for each in ("unr", "r")
+    )
+    assert unreduced == reduced and len(reduced) == 8

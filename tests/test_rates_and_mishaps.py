@@ -232,3 +232,20 @@ def test_an_optimizer_on_a_frozen_copy_trains_nothing(record, moves_weights):
     recording = record(frozen, optimizer)
     train(model, optimizer, 20, loss_of)
     assert [(each.rule, each.since) for each in recording.run.alerts()] == [("no_gradient", 0)] * (not moves_weights)
+
+
+def test_a_frozen_model_whose_input_is_learnt_is_no_fault(record):
+    model, prompt = mlp().requires_grad_(False), torch.nn.Parameter(data(0))
+    recording = record(model, optimizer := torch.optim.SGD([prompt], 0.1), alerts={"repeated_batch": False})
+    train(model, optimizer, 20, lambda model, _: model(prompt).square().mean())
+    assert recording.run.alerts() == []
+
+
+def test_a_schedule_that_is_extended_near_its_end_was_not_forgotten(record):
+    model = mlp()
+    for first, stop, total in ((0, 39, 40), (36, 40, 100)):
+        with (recording := record(model, optimizer := sgd(model), output_dir="run", step=first)).mon:
+            for step in range(first, stop):
+                optimizer.param_groups[0]["lr"] = 1e-3 * (1 - step / total)
+                train(model, optimizer, 1, lambda model, _, step=step: loss_of(model, step))
+    assert recording.run.alerts() == []

@@ -7,7 +7,7 @@ import torch
 
 from monitor import TrainerMon, open_run
 from monitor.store.heartbeats import read_heartbeats
-from tests.harness import Function, mlp, sgd, train
+from tests.harness import Function, background, mlp, script, sgd, train
 
 
 def run_out_of_memory():
@@ -60,6 +60,33 @@ def test_an_error_that_is_raised_again_after_a_last_step_is_blamed():
 
     with pytest.raises(torch.OutOfMemoryError), TrainerMon(output_dir="run", strict=True).monitor(model, optimizer):
         save_what_can_be_saved()
+    assert outcome() == ([("out_of_memory", "error")], "torch.OutOfMemoryError")
+
+
+@pytest.mark.parametrize("last_steps", [1, 3])
+def test_an_error_that_leaves_the_with_block_after_some_last_steps_is_blamed(last_steps):
+    model = mlp()
+    optimizer = sgd(model)
+    with pytest.raises(torch.OutOfMemoryError), TrainerMon(output_dir="run", strict=True).monitor(model, optimizer):
+        try:
+            run_out_of_memory()
+        finally:
+            train(model, optimizer, last_steps)
+    assert outcome() == ([("out_of_memory", "error")], "torch.OutOfMemoryError")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("last_lines", ["step(); step(); step()", "step(); mon.close()"])
+def test_an_error_that_ends_the_script_after_some_last_steps_is_blamed(last_lines):
+    body = f"""
+        mon = TrainerMon(output_dir="run").monitor(model, optimizer)
+        try:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        finally:
+            {last_lines}
+    """
+    with background(script(body)) as process:
+        assert process.wait() == 1
     assert outcome() == ([("out_of_memory", "error")], "torch.OutOfMemoryError")
 
 

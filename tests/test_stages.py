@@ -235,15 +235,16 @@ def test_a_loop_that_counts_from_one_has_not_lost_its_optimizer_state(record):
     assert recording.run.alerts() == []
 
 
+@pytest.mark.parametrize(("limit", "scale"), [(0.05, 4096), (0.5, 64)])
 @pytest.mark.parametrize(("is_scaled", "alerts"), [(True, []), (False, ["clip_before_unscale"])])
-def test_a_limit_that_falls_with_the_loss_scale_is_no_early_clipping(record, is_scaled, alerts):
+def test_a_limit_that_falls_with_the_loss_scale_is_no_early_clipping(record, limit, scale, is_scaled, alerts):
     model = mlp()
-    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.01), torch.amp.GradScaler("cpu", init_scale=512)
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.01), torch.amp.GradScaler("cpu", init_scale=scale)
     recording = record(model, optimizer)
     for step in range(5):
         optimizer.zero_grad()
         scaler.scale(model(data(step)).square().mean()).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 0.3 * (scaler.get_scale() if is_scaled or not step else 1))
+        nn.utils.clip_grad_norm_(model.parameters(), limit * (scaler.get_scale() if is_scaled or not step else 1))
         scaler.step(optimizer)
         scaler.update(scaler.get_scale() / 2)
     assert [each.rule for each in recording.run.alerts()] == alerts

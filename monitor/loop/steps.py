@@ -347,7 +347,7 @@ class StepTracker:
 
     def _after_updates(self) -> None:
         self._backward_passes = 0
-        self._recorder.errors.pass_over_current()
+        self._recorder.errors.note_step()
         if self._turns.stepped >= set(map(id, self._target.optimizers.values())):
             self._end_step()
         else:

@@ -258,6 +258,7 @@ class Target:
         for position, holding in enumerate(self.holdings):
             known[id(holding.parameter)].append(position)
         held: dict[int, list[int]] = {}
+        trains_others = False
         for optimizer in self.optimizers.values():
             own: list[Tensor] = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             held[id(optimizer)] = [position for parameter in own for position in known.get(id(parameter), ())]
@@ -269,4 +270,6 @@ class Target:
                     "Bare parameters can go in an nn.ParameterDict, and any tensor to watch().",
                     topic="foreign parameters",
                 )
+            trains_others |= any(parameter.requires_grad for parameter in foreign)
+        self._recorder.state("trains_others", "", trains_others)
         self.ownership = Ownership(held, len(self.holdings))

@@ -29,7 +29,8 @@ from monitor.paths import expanded
 from monitor.records import ROOT, Attempt, Frame, KeyTable
 from monitor.stats import Moments
 from monitor.store.writer import StoreWriter
-from monitor.tracing import Budget, Catalogue, TraceBuffer, Tracer, traced
+from monitor.tracing import Budget, Catalogue, TraceBuffer, Tracer
+from monitor.tracing.functions import rebound
 from monitor.tracing.visits import TracedModules
 from monitor.wording import some_of
 
@@ -42,7 +43,7 @@ class PrecisionDebugger:
     """
 
     _session: ClassVar[_Session | None] = None
-    _originals: ClassVar[dict[tuple[int, str], Any]] = {}
+    _custom_apis: ClassVar[dict[tuple[int, str], ExitStack]] = {}
 
     def __init__(
         self,
@@ -86,13 +87,15 @@ class PrecisionDebugger:
 
     @classmethod
     def register_custom_api(cls, module: Any, api: str, api_prefix: str | None = None) -> None:
-        function = cls._originals.setdefault((id(module), api), getattr(module, api))
-        setattr(module, api, traced(function, f"{api_prefix or getattr(module, '__name__', 'Custom')}.{api}"))
+        cls.restore_custom_api(module, api)
+        name, stack = f"{api_prefix or getattr(module, '__name__', 'Custom')}.{api}", ExitStack()
+        stack.enter_context(rebound(module, api, name, follows_imports=False))
+        cls._custom_apis[id(module), api] = stack
 
     @classmethod
     def restore_custom_api(cls, module: Any, api: str) -> None:
-        if (function := cls._originals.pop((id(module), api), None)) is not None:
-            setattr(module, api, function)
+        if (stack := cls._custom_apis.pop((id(module), api), None)) is not None:
+            stack.close()
 
     @classmethod
     def _current(cls) -> _Session:

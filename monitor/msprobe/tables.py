@@ -42,7 +42,9 @@ class TableProbe:
             return
         self.target, self.recorder, self.options = target, recorder, options
         self.is_v2, self.schedule = options.monitors is not None, recorder.schedule(None, KIND)
-        self._files, self._unreduced = Files(self._config, options, self._job), Rows(recorder)
+        self._files = Files(self._config, options, self._job)
+        #: By the parameter's position, and by the pass if each is kept. A pass may not reach every parameter.
+        self._unreduced: dict[tuple[int, int], Rows] = {}
         self._wants = _tables_of(options)
         self._keeps_each_pass = (options.monitor("weight_grad") or options).monitor_mbs_grad
         self.wants_structure = options.print_struct and not self._job.has_written_structure
@@ -108,7 +110,6 @@ class TableProbe:
     def _before_backward(self) -> None:
         """The hooks run before DDP or FSDP takes a gradient."""
         self._hooks.close()
-        self._latest = Rows(self.recorder)
         leaves: dict[Tensor, list[int]] = defaultdict(list)
         for position, (_, _, holding) in self._parameters.items():
             if self.schedule.due and "grad_unreduced" in self._wants and (leaf := holding.accumulator()) is not None:
@@ -122,7 +123,8 @@ class TableProbe:
         try:
             for position in positions:
                 gradient = self._parameters[position][2].local_gradient()
-                self._measure(self._latest, "grad_unreduced", position, gradient, micro_step, self.target.scaling.scale)
+                rows = self._unreduced[position, self._passes * self._keeps_each_pass] = Rows(self.recorder)
+                self._measure(rows, "grad_unreduced", position, gradient, micro_step, self.target.scaling.scale)
         except Exception as error:
             self.recorder.notes.failure(type(self).__name__, error)
 
@@ -130,10 +132,6 @@ class TableProbe:
         """Nothing says which pass is a step's last, so each is measured."""
         self._hooks.close()
         self._passes += 1
-        if self._keeps_each_pass:
-            self._unreduced.extend(self._latest)
-        else:
-            self._unreduced = self._latest
 
     def _before_update(self, optimizer: Optimizer) -> None:
         rows, job, scale = self.recorder.rows, self._job, self.target.scaling.on_gradients_of(optimizer)
@@ -168,8 +166,9 @@ class TableProbe:
         return found
 
     def _hand_over(self, is_finished: bool) -> None:
-        self.recorder.rows.extend(self._unreduced)
-        entries, self.entries, self._unreduced, self._passes = self.entries, {}, Rows(self.recorder), 0
+        for rows in self._unreduced.values():
+            self.recorder.rows.extend(rows)
+        entries, self.entries, self._unreduced, self._passes = self.entries, {}, {}, 0
         structure, self.structure = self.structure, {}
         self._modules.start_step()
         if self.schedule.due:

@@ -115,11 +115,12 @@ class Outlets:
             self.flush()
         self._tell_sinks("close")
 
-    def settle(self, is_final: bool) -> None:
-        """Waits for sinks that deliver from a thread of their own. Only a dying process waits for the network."""
+    def settle(self) -> None:
+        """Waits for sinks that deliver from a thread of their own, though not for the network."""
         self._tell_sinks("settle")
-        if is_final:
-            self._tell_sinks("await_posts")
+
+    def await_posts(self) -> None:
+        self._tell_sinks("await_posts")
 
     def _look_for_a_stop(self, judge: Judge, new: Sequence[Alert], step: int) -> None:
         """A reload may have named an alert that is still going on. Each stops training once."""

@@ -43,6 +43,10 @@ class _Final(threading.Event):
     """As for `flush`, but the process is about to die, so the rows that are held back go out too."""
 
 
+class _Posted(threading.Event):
+    """In the queue, it is set once the webhook has had the alerts before it."""
+
+
 class Writer:
     def __init__(
         self,
@@ -124,15 +128,17 @@ class Writer:
 
     def save_before_dying(self) -> None:
         """From another thread than training's. The process does not outlive its deadline, so this needs none."""
-        self._queue.append(saved := _Final())
-        self._wake_ups.put(None)
-        # A writer that is closing never gets to it.
-        while not (saved.wait(LONGEST_POLL_SECONDS) or self._stopped.is_set()):
-            pass
+        self._wait_while_dying(_Final())
+
+    def await_posts(self) -> None:
+        self._wait_while_dying(_Posted())
 
     def close(self) -> None:
         self._queue.append(None)
-        if self._wait_for(self._stopped) and self._thread is not None:
+        has_stopped = self._wait_for(self._stopped)
+        if self._thread is None:
+            self._run()
+        elif has_stopped:
             self._thread.join()
 
     def _start(self) -> None:
@@ -143,6 +149,13 @@ class Writer:
                 self._thread = thread
             except RuntimeError as error:
                 self._notes.say(f"the writer thread cannot start ({error}). Steps wait in memory until it can.")
+
+    def _wait_while_dying(self, request: threading.Event) -> None:
+        self._queue.append(request)
+        self._wake_ups.put(None)
+        # A writer that is closing never gets to it.
+        while self._thread is not None and not (request.wait(LONGEST_POLL_SECONDS) or self._stopped.is_set()):
+            pass
 
     def _drop(self, step: int) -> None:
         if step <= (self._dropping.last_step if self._dropping else self._submitted_step):
@@ -158,6 +171,8 @@ class Writer:
 
     def _wait_for(self, event: threading.Event) -> bool:
         self._start()
+        if self._thread is None:
+            return False
         self._wake_ups.put(None)
         taken = None
         while taken != self._rows_taken and not event.is_set():
@@ -199,10 +214,12 @@ class Writer:
                 continue
             if isinstance(item, _Final):
                 self._outlets.write_held_rows()
-            if not isinstance(item, _Judged):
+            if isinstance(item, _Posted):
+                self._outlets.await_posts()
+            elif not isinstance(item, _Judged):
                 self._outlets.flush(is_asked_for=True)
                 self._flush_at = time.monotonic() + FLUSH_SECONDS
-                self._outlets.settle(is_final=isinstance(item, _Final))
+                self._outlets.settle()
             item.set()
         self._outlets.close()
         self._stopped.set()

@@ -192,7 +192,8 @@ class NoGradient(Rule):
         """A rank of several may hold a frozen stage, and an optimizer may move weights without gradients."""
         norm = step.scalars.get("overview/weight_norm")
         since, first_norm = self._idle_from = self._idle_from or (step.number, norm)
-        is_idle = not (len(step.rows("grad")) or step.frame.portions) and norm == first_norm
+        is_elsewhere = step.frame.portions or step.subjects.fact_of("trains_others")
+        is_idle = not (len(step.rows("grad")) or is_elsewhere) and norm == first_norm
         self._idle_steps += 1 if is_idle else -math.inf
         if self._idle_steps >= self.options.steps:
             message = f"nothing is trained: no parameter of the optimizer has had a gradient since step {since}."

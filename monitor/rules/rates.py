@@ -74,15 +74,18 @@ class ScheduleReset(Rule):
         super().__init__(options)
         self._resumed_at: int | None = None
         self._earlier: dict[str, float] = {}
+        self._first_rate = math.inf
 
     def check(self, step: Step) -> Iterator[Finding]:
         if self._resumed_at is None:
             self._resumed_at, self._earlier = step.number, step.named_signals("earlier/schedule")
+            self._first_rate = step.scalars.get(RATE, math.inf)
         # The first step tells too little: the optimizer's own state_dict restores its rate, and many schedules end
         # at the rate that they began with.
         if step.number != self._resumed_at + 1 or not (rate := step.scalars.get(RATE)):
             return
         second, last = self._earlier.get("second", math.nan), self._earlier.get("last", rate)
+        usual = self._earlier.get("next", math.inf)
         # A warm restart is known by what the earlier attempt did next, if it got that far.
         is_sound = any(math.isclose(rate, each, rel_tol=ALIKE) for each in (last, self._earlier.get("next", last)))
         if math.isclose(rate, second, rel_tol=1e-6) and not is_sound:
@@ -92,7 +95,8 @@ class ScheduleReset(Rule):
             )
             yield Finding(message, "scalar", RATE, self._resumed_at, Phase.SETUP)
         # A warm-up that multiplies the optimizer's rate, as LinearLR does, now starts from the restored one.
-        elif rate > LEAP * max(last, usual := self._earlier.get("next", math.inf)):
+        # A longer schedule stays below its peak, and a rate that was raised by hand is there from the first step.
+        elif rate > max(LEAP * last, LEAP * usual, 2 * self._first_rate, 2 * self._earlier.get("peak", math.inf)):
             message = (
                 f"the resume has left the learning rate's schedule: the rate is {figure(rate)}, where the earlier "
                 f"job had {figure(usual)} in this step."

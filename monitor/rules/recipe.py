@@ -107,7 +107,7 @@ class ClipBeforeUnscale(Rule):
     advice = "Call scaler.unscale_(optimizer) before clipping, and scaler.step(optimizer) after it."
     explains = frozenset({"lost_update", "no_gradient", "discarded_gradient", "stale_moment", "vanishing_gradient"})
     precedence = 0
-    #: Some recipes multiply the limit by the scale instead. It then falls below 100 only as the scale does.
+    #: Some recipes multiply the limit by the scale instead. It then falls only as the scale does.
     _unscaled_limit = math.nan
 
     def check(self, step: Step) -> Iterator[Finding]:
@@ -116,7 +116,7 @@ class ClipBeforeUnscale(Rule):
             return
         if limit >= 100:
             self._unscaled_limit = limit / scale
-        if limit >= scale or math.isclose(limit / scale, self._unscaled_limit, rel_tol=1e-5):
+        if limit >= min(scale / 10, 100) or math.isclose(limit / scale, self._unscaled_limit, rel_tol=1e-5):
             return
         outcome = f"so the real limit is {figure(limit / scale)}"
         if "left_to_script" in step.signals:

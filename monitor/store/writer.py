@@ -127,13 +127,16 @@ class StoreWriter:
                 "again for the rest.",
                 topic="deleted",
             )
-        elif self._home.path is not None and (kept := last_step_in(self._home.path)) < self._last_stored_step:
-            self._write_anew_after(kept := max(kept, self._first_step - 1), "the folder went back to an earlier state")
-            self._attempt.notes.say(
-                f"{folder} has gone back to an earlier state, as after a remount or a restore. It lacks steps "
-                f"{kept + 1} to {self._first_waiting_step - 1}.",
-                topic="gone back",
-            )
+        elif self._home.path is not None:
+            kept = max(last_step_in(self._home.path), self._first_step - 1)
+            if kept < self._last_stored_step:
+                self._attempt.notes.say(
+                    f"{folder} has gone back to an earlier state, as after a remount or a restore. It lacks steps "
+                    f"{kept + 1} to {self._first_waiting_step - 1}.",
+                    topic="gone back",
+                )
+            if kept < self._last_stored_step or not was_there:
+                self._write_anew_after(kept, "the folder went back to an earlier state")
 
     def _write_anew_after(self, last_kept: int, cause: str) -> None:
         """The folder has lost what was written after this step."""

@@ -14,6 +14,7 @@ from monitor.torch_private import Wrap, is_backward_engine
 from monitor.torch_private.dispatch import MakeKernel, intercepted
 
 LOCAL_SGD = "post-local SGD"
+_JOINING = "torch.distributed.algorithms.join", "torch.nn.parallel.distributed"
 
 
 def intercept_wait_tensor(make_kernel: MakeKernel) -> AbstractContextManager[None]:
@@ -52,9 +53,11 @@ def is_in_comm_hook() -> bool:
 
 
 def withholds_handle(caller: Any) -> bool:
-    """Whether the script gets only the call's future, or torch has made the call for itself, as `Join` does."""
-    beyond_logger = caller.f_back and caller.f_back.f_back
-    is_torchs = beyond_logger is not None and str(beyond_logger.f_globals.get("__name__")).startswith("torch.")
+    """Whether the script gets only the call's future, or DDP has made the call for itself, under `Join`."""
+    holder = caller.f_back
+    if holder is not None and holder.f_globals.get("__name__") == "torch.distributed.c10d_logger":
+        holder = holder.f_back
+    is_torchs = holder is not None and str(holder.f_globals.get("__name__")).startswith(_JOINING)
     return is_torchs or caller.f_code.co_name in ("all_reduce_coalesced", "all_gather_coalesced")
 
 

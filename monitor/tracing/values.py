@@ -31,7 +31,9 @@ class Budget:
 class Copies:
     def __init__(self, budget: Budget, limit: int, notes: Notes) -> None:
         self._budget, self._limit, self._notes = budget, limit, notes
-        self._files: list[dict[str, Tensor]] = []
+        #: Those that are yet to be written, by their number.
+        self._files: dict[int, dict[str, Tensor]] = {}
+        self._number = -1
         self._room = 0
         self._known: dict[Hashable, str] = {}
         kept_in_children(self)
@@ -49,21 +51,20 @@ class Copies:
             return None
         self._budget.used += size
         if size > self._room:
-            self._files.append({})
-            self._room = FILE_BYTES
+            self._number, self._room = self._number + 1, FILE_BYTES
         self._room -= size
-        key = str(len(self._files[-1]))
+        key = str(len(file := self._files.setdefault(self._number, {})))
         with torch_private.unobserved():
             order = torch.contiguous_format
-            self._files[-1][key] = tensor.to("cpu", non_blocking=tensor.is_cuda, copy=True, memory_format=order)
-        place = self._known[identity] = f"{len(self._files) - 1}/{key}"
+            file[key] = tensor.to("cpu", non_blocking=tensor.is_cuda, copy=True, memory_format=order)
+        place = self._known[identity] = f"{self._number}/{key}"
         return place
 
     def write(self, attempt: Path, step: int) -> None:
         from safetensors.torch import save
 
-        for number, tensors in enumerate(self._files):
+        for number, tensors in self._files.items():
             with replacing(files.values_path(attempt, step, number)) as temporary:
                 # `save_file` has an error of its own for a full disk.
                 temporary.write_bytes(save(tensors))
-        self._files.clear()
+        self._files, self._room = {}, 0

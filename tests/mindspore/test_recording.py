@@ -124,7 +124,11 @@ def test_targets_every_inputs_histograms_and_evaluation(record):
     assert_row(recording.rows()[2, "input", "(root)"], data(2).astype(float).flatten())
 
 
-@pytest.mark.parametrize("clip", [ops.clip_by_global_norm, ops.clip_by_norm])
+def clip_by_value(grads, limit):
+    return ops.clip_by_value(grads, -limit, limit)
+
+
+@pytest.mark.parametrize("clip", [ops.clip_by_global_norm, ops.clip_by_norm, clip_by_value])
 def test_accumulated_gradients_are_recorded_before_and_after_clipping(record, clip):
     def accumulate(model, optimizer):
         (first, a), (second, b) = (gradients(model, optimizer, step) for step in range(2))
@@ -139,8 +143,8 @@ def test_accumulated_gradients_are_recorded_before_and_after_clipping(record, cl
     optimizer(clip(grads, 0.1))
     oracle.assert_matches(recording.rows())
     assert recording.scalar("overview/loss") == {0: pytest.approx(loss)}
-    assert recording.scalar("overview/grad_norm_applied")[0] == pytest.approx(0.1, rel=1e-4)
-    assert oracle.norm(0, "grad") > 1
+    assert recording.scalar("overview/grad_norm_applied")[0] == pytest.approx(oracle.norm(0, "grad_applied"), rel=1e-4)
+    assert oracle.norm(0, "grad") > 1.5 * oracle.norm(0, "grad_applied")
 
 
 def test_a_loss_scaler_is_undone_and_its_skipped_step_is_counted(record):

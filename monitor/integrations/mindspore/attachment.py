@@ -13,7 +13,7 @@ from monitor.config import Config
 from monitor.integrations.mindspore import probes, ranks
 from monitor.integrations.mindspore.cells import OPTIMIZERS
 from monitor.integrations.mindspore.disguise import DISGUISE
-from monitor.integrations.mindspore.pipeline import raise_what_was_met
+from monitor.integrations.mindspore.pipeline import raise_deferred_error
 from monitor.integrations.mindspore.steps import CellSteps
 from monitor.integrations.mindspore.target import CellTarget
 from monitor.loop.target import by_label
@@ -31,11 +31,11 @@ class CellAttachment(Attachment):
 
     def call_manual(self, method: str, *args: Any) -> None:
         super().call_manual(method, *args)
-        raise_what_was_met()
+        raise_deferred_error()
 
     def close(self, is_exiting: bool = False) -> None:
         super().close(is_exiting)
-        raise_what_was_met()
+        raise_deferred_error()
 
     def _probe_builders(self) -> list[tuple[str, Callable[[Config], Probe]]]:
         if keys := _unsupported_keys(self._config):

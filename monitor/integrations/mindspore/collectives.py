@@ -23,7 +23,7 @@ from monitor.collectives.operations import Description, Group, Operation
 from monitor.config import Config
 from monitor.integrations.mindspore import private
 from monitor.integrations.mindspore.disguise import DISGUISE
-from monitor.integrations.mindspore.pipeline import await_address, raise_what_was_met
+from monitor.integrations.mindspore.pipeline import await_address, raise_deferred_error
 from monitor.integrations.mindspore.target import CellTarget
 from monitor.loop.locator import Locator, Path, Phase
 from monitor.patching import SharedPatch, wrapped
@@ -104,7 +104,7 @@ def _wrap_primitive(operation: CellOperation, call: Callable[..., Any]) -> Calla
                 _depart(flight, operation, result, is_async, started)
         except Exception as error:
             failure = error
-        raise_what_was_met()
+        raise_deferred_error()
         for ledger in _COLLECTIVES.members[:1] if failure else ():
             ledger.notes.failure("recording a collective", cast(Exception, failure))
         return result
@@ -129,7 +129,7 @@ def _wrap_wait(original: Callable[..., Any]) -> Callable[..., Any]:
 
     def wait(handle: Any) -> Any:
         result = wait_and_land(handle)
-        raise_what_was_met()
+        raise_deferred_error()
         return result
 
     return wait
@@ -165,7 +165,7 @@ class CellLedger(StepLedger):
         stack.enter_context(_COLLECTIVES.joined(self))
 
     def _count(self, flight: Flight) -> None:
-        """Only these. Operators run behind the host, so a phase without a collective may still wait for one."""
+        """Only those in backward. Operators run behind the host, so any other phase may wait for a collective."""
         self._recorder.traffic.backward_calls += self._calls.is_in_backward
 
     def _measure(self, key_ids: Sequence[int], tensors: Sequence[Tensor | None]) -> None:

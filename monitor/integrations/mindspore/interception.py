@@ -15,7 +15,7 @@ from mindspore import amp, nn
 
 from monitor.integrations.mindspore import private
 from monitor.integrations.mindspore.disguise import DISGUISE
-from monitor.integrations.mindspore.pipeline import raise_what_was_met, was_handed_on
+from monitor.integrations.mindspore.pipeline import raise_deferred_error, was_handed_on
 from monitor.loop.interception import Reporting, guarded
 from monitor.patching import SharedPatch, wrapped
 
@@ -49,7 +49,8 @@ class StepListener(Reporting, Protocol):
     def before_adjusting(self, is_finite: Any) -> None:
         return
 
-    def before_norm_clipping(self, gradients: Any) -> None:
+    def before_plain_clipping(self, gradients: Any) -> None:
+        """By `clip_by_norm` or `clip_by_value`."""
         return
 
     def before_compiled(self, function: Any, owner: Any) -> None:
@@ -62,13 +63,13 @@ def _followed(run: Callable[[], Any], method: str, *args: Any) -> Any:
         for listener in INTERCEPTION.members:
             if (ending := guarded(listener, getattr(listener, method), *args)) is not None:
                 endings.append((listener, ending))
-        raise_what_was_met()
+        raise_deferred_error()
         result = run()
         return result
     finally:
         for listener, ending in reversed(endings):
             guarded(listener, ending, result)
-        raise_what_was_met()
+        raise_deferred_error()
 
 
 def _telling(method: str, choose: Callable[..., tuple[Any, ...]]) -> Callable[[Function], Function]:
@@ -170,7 +171,8 @@ def _install(stack: ExitStack) -> None:
         (private.ALL_FINITE, _telling("before_finite_check", _first)),
         ((amp.DynamicLossScaler, "adjust"), adjusting),
         ((amp.StaticLossScaler, "adjust"), adjusting),
-        (private.NORM_TO_CLIP_BY, _telling("before_norm_clipping", _first)),
+        (private.NORM_TO_CLIP_BY, _telling("before_plain_clipping", _first)),
+        (private.MAP_TO_CLIP_BY, _telling("before_plain_clipping", lambda args, kwargs: args[-1:])),
     ):
         stack.enter_context(DISGUISE.wrapped(owner, name, wrap))
     for (owner, name), wrap in (

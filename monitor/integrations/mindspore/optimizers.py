@@ -109,7 +109,9 @@ class CellOptimizer(ManagedOptimizer):
         for position, (parameter, source, decay) in enumerate(zip(optimizer.parameters, sources, decays, strict=True)):
             if (key := (id(source), decay if isinstance(decay, float) else id(decay))) not in groups:
                 rate = rates[position] if isinstance(rates, tuple) else rates
-                groups[key] = {"lr": number(rate), "weight_decay": number(decay), **common}, []
+                # It keeps the decay times its loss scale.
+                unscaled = scaled / self.loss_scale() if isinstance(scaled := number(decay), float) else scaled
+                groups[key] = {"lr": number(rate), "weight_decay": unscaled, **common}, []
             groups[key][1].append(parameter)
         return list(groups.values())
 
@@ -121,5 +123,5 @@ class CellOptimizer(ManagedOptimizer):
         if (holding := self._mirror.holdings.get(id(parameter))) is not None:
             return holding.parameter
         if id(parameter) not in self._foreign:
-            self._foreign[id(parameter)] = nn.Parameter(torch.empty(0))
+            self._foreign[id(parameter)] = nn.Parameter(torch.empty(()).expand(parameter.shape))
         return self._foreign[id(parameter)]

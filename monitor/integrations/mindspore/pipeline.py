@@ -35,7 +35,7 @@ def reading_after(tensor: Any) -> Iterator[bool]:
         _errors[:] = met or _errors
 
 
-def raise_what_was_met() -> None:
+def raise_deferred_error() -> None:
     """For where an exception reaches the script."""
     if _errors:
         error = _errors.pop()

@@ -31,6 +31,7 @@ FORWARD_PASS = _composite, "_pynative_forward_run"
 BACKWARD_PASS = _composite, "_pynative_func_grad_backward"
 SCALE, UNSCALE, ALL_FINITE = ((amp, name) for name in ("_grad_scale_map", "_grad_unscale_map", "_all_finite"))
 NORM_TO_CLIP_BY = _clipping, "_cal_total_norm"
+MAP_TO_CLIP_BY = _clipping, "hyper_map"
 COMPILED_FUNCTION = api._JitExecutor, "__call__"
 START_OF_BYTECODE, END_OF_BYTECODE = (_bytecode, "jit_mode_pi_enable"), (_bytecode, "jit_mode_pi_disable")
 START_OF_TRACE, END_OF_TRACE = (_tracing, "_jit_trace_begin"), (_tracing, "_jit_trace_end")

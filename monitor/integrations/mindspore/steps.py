@@ -39,7 +39,8 @@ class CellSteps(StepTracker):
         #: The parameters of the last backward pass, in the order of its gradients.
         self._weights: Sequence[Any] = ()
         self._has_overflowed = False
-        #: It counts only if a scaler then unscales them. A script's own division is not seen.
+        #: The limit that scaled gradients were clipped to. It counts only if a scaler then unscales them, as a
+        #: script's own division is not seen.
         self._limit_while_scaled: float | None = None
 
     def attach(self, stack: ExitStack) -> None:
@@ -110,7 +111,7 @@ class CellSteps(StepTracker):
         if self._viewer.number(is_finite) == 0:
             self._note_overflow(None)
 
-    def before_norm_clipping(self, gradients: Any) -> None:
+    def before_plain_clipping(self, gradients: Any) -> None:
         self._before_clipping(gradients, None)
 
     def before_compiled(self, function: Any, owner: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import ExitStack
 
 from monitor.config import Config
@@ -21,7 +22,9 @@ class FeatureProbe:
         options = self._options
         if not options.enabled:
             return
-        slow = options.model_copy(update={"every": options.slow_every})
+        # On measured steps only: the ranges are counted on the other probes' tensors.
+        every = options.every or recorder.config.every
+        slow = options.model_copy(update={"every": math.ceil(options.slow_every / every) * every})
         if options.attention:
             AttentionFeatures(options, target, recorder).attach(stack)
         if options.routers:

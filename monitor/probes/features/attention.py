@@ -67,7 +67,8 @@ class AttentionFeatures:
         started, self._is_measuring, key = perf_counter(), True, self._recorder.key
         try:
             with torch_private.unobserved(), torch.autocast(first.device.type, enabled=False):
-                for largest, entropy in (self._of_fused if family == "fused" else self._of_softmax)(arguments):
+                figures = self._of_fused(arguments) if family == "fused" else self._of_softmax(arguments, call.module)
+                for largest, entropy in figures:
                     # A row that is all masked has -inf, or the lowest number, as its largest logit.
                     call.rows.measure(key("attention_logit", name), largest.amax())
                     call.rows.measure(key("attention_entropy", name), entropy)
@@ -84,12 +85,13 @@ class AttentionFeatures:
                 query, key, mask, arguments.get("is_causal", False), arguments.get("scale")
             )
 
-    def _of_softmax(self, arguments: Mapping[str, Any]) -> Figures:
+    def _of_softmax(self, arguments: Mapping[str, Any], module: nn.Module) -> Figures:
         """Attention's scores have heads, or are square. A router's or a classifier's come straight from a layer."""
         logits = arguments["self"]
         if logits.dim() < 3 or arguments["dim"] not in (-1, logits.dim() - 1):
             return
-        if (logits.dim() > 3 or logits.shape[1] == logits.shape[2]) and logits.shape != self._last_output_size:
+        is_like_scores = logits.dim() > 3 or logits.shape[1] == logits.shape[2]
+        if isinstance(module, nn.MultiheadAttention) or (is_like_scores and logits.shape != self._last_output_size):
             maxima, self._maxima = self._maxima, None
             for largest, entropy in features.softmax_figures(logits):
                 if maxima is not None and maxima.shape[:-1] == logits.shape[:-1]:

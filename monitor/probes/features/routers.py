@@ -67,7 +67,7 @@ class RouterFeatures:
         target, self._routers = self._target, []
         names = {id(module): name for name, module in target.modules(self._options)}
         if globs := self._options.router_targets:
-            chosen = dict(target.modules(TargetedOptions(targets=globs, exclude=())))
+            chosen = dict(target.modules(TargetedOptions(targets=globs, exclude=self._options.exclude or ())))
             tops = {name: each for name, each in chosen.items() if name.rpartition(".")[0] not in chosen}
             for name, module in tops.items():
                 if (scorer := _scorer_in(module, None)) is not None:
