@@ -12,7 +12,16 @@ from monitor.alerts import Phase
 from monitor.records import ROOT
 from monitor.rules.base import LOSS, Finding
 from monitor.rules.history import Mask, Memory
-from monitor.rules.origins import FORWARD_KINDS, PHASES, WHAT, is_models_input, maker_in_backward
+from monitor.rules.origins import (
+    FORWARD_KINDS,
+    FROM_ANOTHER_RANK,
+    HANDED_BACK,
+    PHASES,
+    WHAT,
+    is_earlier_stage,
+    is_models_input,
+    maker_in_backward,
+)
 from monitor.rules.step import Rows, Step
 from monitor.stats.moments import Indices
 
@@ -96,7 +105,12 @@ class Origins:
             # A NaN that was made from a finite input owes nothing to an earlier Inf, which may be a masked score.
             row = first_nan if step.signals.get(f"nonfinite_input/{rows.subject(first_nan)}") == 0 else row
         finding = self._describe_forward(step, rows, row)
-        return replace(finding, phase=Phase.RECEIVED) if _was_received(step, rows.onsets[row]) else finding
+        if not _was_received(step, rows.onsets[row]):
+            return finding
+        if finding.phase == Phase.INPUT:
+            message = f"the input {rows.name(row)} already held {_word(rows, row)} when another rank sent it."
+            finding = replace(finding, message=message, advice=FROM_ANOTHER_RANK)
+        return replace(finding, phase=Phase.RECEIVED)
 
     def _describe_forward(self, step: Step, rows: Rows, row: int) -> Finding:
         word, name, evidence = _word(rows, row), rows.subject(row), [_share(rows, row)]
@@ -142,6 +156,9 @@ class Origins:
         if (row := rows.first(is_bad)) is None:
             return None
         word, evidence = _word(rows, row), [_share(rows, row)]
+        if is_bad[0] and is_earlier_stage(step):
+            message, name = f"the next stage sent back a gradient that held {word}.", rows.subject(row)
+            return Finding(message, "activation_grad", name, None, HANDED_BACK, 0, 1, evidence, FROM_ANOTHER_RANK)
         gradients = step.rows("grad_local") if len(step.rows("grad_local")) else step.rows("grad")
         maker = maker_in_backward(step, is_bad, row, gradients.names(np.flatnonzero(holds_nonfinite(gradients))))
         traced = next(iter(step.named_signals("backward_origin")), "").partition("/")

@@ -176,6 +176,9 @@ class NoGradient(Rule):
         peak = gradients.by_subject(gradients.peak + gradients.moments.nans, trained)
         # FSDP1, and DDP when it looks for unused parameters, leave zeros. So do a warm-up and a layer that starts at 0.
         lacks = np.isnan(peak) | ((peak == 0) & (step.scalars.get("overview/grad_norm", 0) > 0))
+        if lacks.any() and not len(step.rows("activation_grad")):
+            # Nothing then tells a shard of unused rows from one that is cut off.
+            lacks &= np.isnan(peak) | (gradients.by_subject(gradients.are_shards.astype(float), trained) != 1)
         checked = trained
         if lacks.any():
             is_checked = ~lacks | self._should_have_one(step, trained, np.isnan(peak))

@@ -43,6 +43,11 @@ def _is_all_in_frozen_weights(step: Step) -> bool:
     return bool(len(bad) and len(step.subjects.having("trained")) and not step.subjects.fact("trained", bad).any())
 
 
+def _is_only_the_loss(step: Step, bad_rows: int) -> bool:
+    norms = [step.scalars.get(tag, math.nan) for tag in _NORMS] + [step.scalars.get("overview/weight_norm", 0.0)]
+    return not (bad_rows or step.is_skipped) and math.isfinite(sum(norms))
+
+
 @rule
 class Nonfinite(Rule):
     severity = "error"
@@ -74,6 +79,10 @@ class Nonfinite(Rule):
         if finding is not None:
             # Once the weights hold NaN, every later step has it from its first layer on.
             self._ongoing = finding if not step.is_skipped else None
+            if _is_only_the_loss(step, bad_rows):
+                # As when all of a batch's labels are ignored.
+                message = f"{finding.message} Its gradient was finite, so the weights are unharmed."
+                finding, self._ongoing = replace(finding, message=message, severity="warning"), None
             yield replace(finding, findings=max(bad_rows, 1))
 
     def _in_statistics(self, step: Step) -> Iterator[Finding]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from monitor.alerts import Phase
 from monitor.records import owner_of
+from monitor.rules.base import LOSS
 from monitor.rules.history import Mask
 from monitor.rules.step import Rows, Step
 
@@ -20,6 +21,9 @@ PHASES = {
     "state": Phase.UPDATE,
     "weight": Phase.UPDATE,
 }
+#: After all that the sender can have found in its own backward pass, even from its parameters alone.
+HANDED_BACK = Phase.APPLIED_GRADIENT
+FROM_ANOTHER_RANK = "Look at the rank that sent it. `trainermon diagnose` compares the ranks."
 WHAT = {
     "input": "input",
     "activation": "output",
@@ -32,6 +36,11 @@ WHAT = {
 
 def is_models_input(rows: Rows, row: int) -> bool:
     return rows.kind(row) == "input" and rows.subject(row).endswith("(root)")
+
+
+def is_earlier_stage(step: Step) -> bool:
+    """Whether this rank of several has no loss, so that its backward pass begins with another's gradient."""
+    return LOSS not in step.scalars and bool(step.subjects.fact_of("stage"))
 
 
 def maker_in_backward(step: Step, flowing: Mask, first: int, parameters: list[str]) -> int | None:

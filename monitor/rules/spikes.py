@@ -17,7 +17,16 @@ from monitor.rules.base import LOSS, NUMERICAL_FAULTS, Factor, Finding, Rule, fi
 from monitor.rules.history import Mask, Memory, lined_up
 from monitor.rules.losses import LossHistory
 from monitor.rules.mishaps import Mishaps
-from monitor.rules.origins import FORWARD_KINDS, PHASES, WHAT, is_models_input, maker_in_backward
+from monitor.rules.origins import (
+    FORWARD_KINDS,
+    FROM_ANOTHER_RANK,
+    HANDED_BACK,
+    PHASES,
+    WHAT,
+    is_earlier_stage,
+    is_models_input,
+    maker_in_backward,
+)
 from monitor.rules.step import RATE, USUAL_STEPS, Rows, Step
 from monitor.stats import Column
 from monitor.stats.moments import Indices
@@ -109,8 +118,12 @@ class Spike(Rule):
         allowance = weight * (passes := self._share_of_usual_passes(step))
         has_jumped = math.isfinite(loss) and self._losses.is_jump(loss / allowance, self.options.deviations)
         jumps = self._jumps(step, weight) if self._has_usual_rows(step, passes) else None
+        arrivals = self._rises_in_messages(step)
         if (has_jumped or jumps) and (finding := self._origin(step, loss, has_jumped, jumps)):
-            if (mishap := self._mishaps.latest) and mishap.step == step.number:
+            if (phase := self._phase_if_received(step, finding, arrivals, jumps)) is not None:
+                message = f"{finding.message} It came from another stage."
+                finding = replace(finding, message=message, phase=phase, advice=FROM_ANOTHER_RANK)
+            elif (mishap := self._mishaps.latest) and mishap.step == step.number:
                 message = f"{finding.message.rstrip('.')}, after {mishap.in_words}."
                 finding = replace(finding, message=message, advice=mishap.advice)
             elif finding.phase == Phase.LOSS and self._has_just_climbed:
@@ -121,6 +134,28 @@ class Spike(Rule):
         self._has_just_climbed, self._highest_rate = rate > self._highest_rate > 0, max(self._highest_rate, rate)
         if math.isfinite(loss):
             self._losses.add(loss)
+
+    def _rises_in_messages(self, step: Step) -> Column:
+        """Of each `comm` row, the factor over its recent high."""
+        if not len(rows := step.rows("comm")):
+            return np.empty(0)
+        seen = self._seen[rows.ids]
+        self._seen[rows.ids] = seen + 1
+        return np.where(seen > 0, self._rms.exceeded(rows, rows.rms, seen < ENOUGH_STEPS)[0], 0)
+
+    def _phase_if_received(
+        self, step: Step, finding: Finding, arrivals: Column, jumps: tuple[Memory, Memory] | None
+    ) -> Phase | None:
+        """In a pipeline, the stages that a spike is passed on to must come after the one that has made it."""
+        raised = math.sqrt(self.options.factor)
+        if finding.phase <= Phase.FORWARD:
+            names = step.rows("comm").names(np.flatnonzero(arrivals >= raised))
+            first = step.rows(*FORWARD_KINDS).ids[:1]
+            is_from_the_start = jumps is not None and (jumps[0][first] >= raised).any()
+            return Phase.RECEIVED if is_from_the_start and any(name.startswith("recv/") for name in names) else None
+        first = step.rows("activation_grad").ids[:1]
+        is_handed_back = jumps is not None and is_earlier_stage(step) and (jumps[0][first] >= raised).any()
+        return HANDED_BACK if is_handed_back and finding.phase == Phase.BACKWARD else None
 
     def _weight_of_examples(self, step: Step) -> float:
         """How many times more than usual each example counts in a mean over this step's batch."""

@@ -89,6 +89,7 @@ class LostUpdate(Rule):
         wanted = gradients.by_subject(1 - gradients.moments.zeros / gradients.moments.count, updates.subjects)
         lost = 1 - (1 - updates.moments.zeros / updates.moments.count) / wanted
         is_checked = (wanted > 0) & (step.subjects.fact("trained", updates.subjects) > 0)
+        is_checked &= _cover_the_same(gradients, updates)
         rows: Indices = np.flatnonzero(is_checked & (step.subjects.fact("narrow", updates.subjects) > 0))
         holds = lost[rows] >= self.options.share
         rows = rows[self._streaks.update(updates.ids[rows], holds, step.number, self.options.steps)]
@@ -101,6 +102,13 @@ class LostUpdate(Rule):
             evidence = [f"{lost[rows[0]]:.1%} of {names[0]} did not move in this step", *listed("stuck", names)]
             since = self._streaks.since(updates.ids[rows])
             yield Finding(message, "update", names[0], since, Phase.UPDATE, 0, len(names), evidence)
+
+
+def _cover_the_same(gradients: Rows, rows: Rows) -> Mask:
+    """For each of `rows`. Under tensor parallelism, a shard of an embedding gets the whole embedding's gradient."""
+    is_whole = gradients.by_subject(gradients.are_shards.astype(float), rows.subjects) == 0
+    are_alike: Mask = ~(rows.are_shards & is_whole)
+    return are_alike
 
 
 class _SecondMoments(NamedTuple):
@@ -207,6 +215,7 @@ class StaleMoment(Rule):
         """Leaves out what has an innocent cause."""
         moments, ids, stale, factor = adam.rows, adam.rows.subjects, adam.staleness, self.options.factor
         is_stale &= np.isin(np.arange(len(ids)), heeded(self, np.flatnonzero(is_stale), moments.subject))
+        is_stale &= _cover_the_same(gradients, moments)
         # The mean leaves out what has overflowed.
         is_stale &= moments.moments.infs + moments.moments.nans == 0
         # An optimizer that clips or centres the gradient itself does not follow the recurrence.
@@ -214,9 +223,9 @@ class StaleMoment(Rule):
         has_shrunk = adam.have_shrunk(is_narrow=step.subjects.fact("narrow", ids) != 0)
         # A gradient that is only rounding noise, as a key's bias has, moves its weight by chance anyway.
         is_own = is_stale & (adam.squares >= 1e-6 * np.nanmedian(adam.squares))
-        # A shard of an embedding may hold only rare tokens, which the whole parameter's mean would drown.
-        is_sparse = gradients.moments.zeros >= gradients.moments.count / 2
-        is_own &= gradients.by_subject((is_sparse & gradients.are_shards).astype(float), ids) != 1
+        # A shard of an embedding or a head may hold only rare tokens, which the whole parameter's mean would drown.
+        is_sparse = gradients.by_subject(gradients.moments.zeros / gradients.moments.count, ids) >= 0.5
+        is_own &= ~(moments.are_shards & (is_sparse | (adam.before < 0.01 * np.nanmedian(adam.before))))
         # What an odd batch sends back to the module, on this rank or another, is gone with that batch.
         local, flowing = step.rows("grad_local"), step.rows("activation_grad")
         is_own &= ~(local.by_subject(local.norm, ids) < 0.3 * gradients.by_subject(gradients.norm, ids))

@@ -1,0 +1,92 @@
+"""Each rank's rules see one stage or shard. A fault is still placed where it began, and a healthy job is silent."""
+
+import math
+from collections import OrderedDict
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed import pipelining
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
+
+from monitor import TrainerMon, open_run
+from tests.harness import data, mlp, sgd, train
+from tests.ranks import on_ranks
+
+pytestmark = pytest.mark.slow
+
+STAGES, FAULTY_STEP = 3, 12
+#: Whether each is in backward, and its factor.
+FAULTS = {"spike": (False, 1e3), "nan": (False, math.nan), "spike_back": (True, 1e3), "nan_back": (True, math.nan)}
+
+
+def plant(module, is_in_backward, factor, is_now):
+    def change(_, args, output):
+        if is_now() and is_in_backward:
+            (output := output.clone()).register_hook(lambda gradient: gradient * factor)
+        return output * (factor if is_now() and not is_in_backward else 1)
+
+    module.register_forward_hook(change)
+
+
+def in_a_pipeline(rank):
+    for name, fault in FAULTS.items():
+        torch.manual_seed(rank)
+        model = nn.Sequential(OrderedDict((f"layer{3 * rank + each}", nn.Linear(16, 16)) for each in range(3)))
+        stage = pipelining.PipelineStage(model, rank, STAGES, torch.device("cpu"))
+        schedule, optimizer = pipelining.Schedule1F1B(stage, STAGES, loss_fn=nn.functional.mse_loss), sgd(model, 1e-6)
+        with TrainerMon(output_dir=name, strict=True, alerts={"straggler": False}).monitor(model, optimizer) as mon:
+            if rank == 1:
+                plant(model.layer4, *fault, lambda: mon.step == FAULTY_STEP)
+            for step in range(FAULTY_STEP + 2):
+                optimizer.zero_grad()
+                inputs = [data(step, 48, 16)] * (rank == 0)
+                schedule.step(*inputs, target=data(step + 99, 48, 16) if rank == STAGES - 1 else None)
+                optimizer.step()
+
+
+def test_a_fault_in_a_middle_stage_is_placed_there():
+    on_ranks(STAGES, in_a_pipeline)
+    for name in FAULTS:
+        verdict = open_run(name).diagnose()
+        assert (name, verdict.step, verdict.ranks, verdict.name) == (name, FAULTY_STEP, (1,), "layer4")
+
+
+def with_a_cut_vocabulary(rank):
+    """The second half of the vocabulary is never used."""
+    for name, config in (("rows", {}), ("narrow", {}), ("shards", {"activations": {"gradients": False}})):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(64, 8), nn.Linear(8, 8)).to(torch.bfloat16 if name == "narrow" else None)
+        mesh = init_device_mesh("cpu", (2,))
+        if name == "shards":
+            fully_shard(model, mesh=mesh)
+        else:
+            parallelize_module(model, mesh, {"0": RowwiseParallel(input_layouts=Replicate())})
+        optimizer = torch.optim.Adam(model.parameters(), 0.03, foreach=False)
+
+        def loss_of(model, step, own=rank * (name == "shards"), has_rare=name == "rows"):
+            generator = torch.Generator().manual_seed(2 * step + own)
+            tokens = torch.randint(32, (256,), generator=generator)
+            tokens[0] = 40 if has_rare and step % 5 == 0 else tokens[0]
+            return (model(tokens) - torch.randn(256, 8, generator=generator)).square().mean()
+
+        with TrainerMon(config, output_dir=name, strict=True).monitor(model, optimizer):
+            train(model, optimizer, 25, loss_of)
+
+
+def test_a_shard_of_unused_tokens_is_no_fault():
+    on_ranks(2, with_a_cut_vocabulary)
+    for name in ("rows", "narrow", "shards"):
+        assert [each.message for each in open_run(name).alerts() if each.rule != "straggler"] == []
+
+
+def test_a_loss_of_nan_that_harms_no_weight_is_a_warning(record):
+    def loss_of(model, step):
+        return nn.functional.cross_entropy(model(data(step)), torch.full((len(data(step)),), -100 * (step == 3)))
+
+    recording = record(model := mlp(), optimizer := sgd(model, 0.01))
+    train(model, optimizer, 6, loss_of)
+    assert [(each.rule, each.severity, each.step) for each in recording.run.alerts()] == [("nonfinite", "warning", 3)]
