@@ -6,6 +6,7 @@ import io
 import json
 import sys
 import time
+import traceback
 import warnings
 import weakref
 from contextlib import contextmanager, nullcontext
@@ -357,6 +358,32 @@ def test_calls_that_share_one_handle_land_when_that_is_waited_on():
     on_ranks(2, queue_as_nccl_does)
     assert [(call["op"], call["observed"]) for call in calls()] == [("send", True), ("recv", True)]
     assert_row(next(iter(comm_rows().values())), data(1, 3))
+
+
+def coalesce_and_wait_in_the_backend(rank):
+    dist.ProcessGroup._start_coalescing = dist.ProcessGroup._end_coalescing = lambda group, device: None
+    with monitored() as step:
+        with dist._coalescing_manager(None, torch.device("cpu")):
+            dist.broadcast(data(rank, 3), 0)
+        step()
+
+
+def test_calls_that_end_without_a_handle_land_then():
+    on_ranks(2, coalesce_and_wait_in_the_backend)
+    assert [(call["op"], call["observed"]) for call in calls(1)] == [("broadcast", True)]
+    assert_row(next(iter(comm_rows(1).values())), data(0, 3))
+
+
+def test_the_stack_that_started_backward_outlasts_its_frames():
+    def start():
+        flights.start_backward()
+
+    flights = in_flight.InFlight()
+    start()
+    names = [frame.f_code.co_name for frame, _ in traceback.walk_stack(flights.backward_frame)]
+    flights.end_backward(has_failed=False)
+    assert names[1:3] == ["start", "test_the_stack_that_started_backward_outlasts_its_frames"]
+    assert flights.backward_frame is None
 
 
 def library_helper():

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 import io
 import math
 from collections import namedtuple
@@ -341,3 +342,15 @@ def test_on_cuda_every_step_is_true_and_none_waits_for_the_device(record, mode):
             # Inductor's kernels round in their own way, which the extremes of a gradient show first.
             assert rows[key]["count"] == values.size, key
             assert rows[key]["norm"] == pytest.approx(math.hypot(*values), rel=1e-4), key
+
+
+def test_the_eager_backend_keeps_no_activation_alive(record):
+    def alive():
+        gc.collect()
+        return sum(type(each) is torch.Tensor and each.shape == (3, 7, 61) for each in gc.get_objects())
+
+    model = nn.Sequential(nn.Linear(6, 61), nn.ReLU(), nn.Linear(61, 1))
+    record(model, optimizer := torch.optim.SGD(model.parameters(), 0.1), activations={"compiled": True})
+    (loss := torch.compile(model, backend="eager")(torch.ones(3, 7, 6)).sum()).backward()
+    optimizer.step()
+    assert loss.grad_fn is not None and not alive()

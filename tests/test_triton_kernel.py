@@ -10,8 +10,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from monitor import Config
 from monitor.kernels import DeviceRows, Kernels, on_gpu, selection
-from monitor.recording import measurements
+from monitor.kernels.device_rows import LAUNCH_SECONDS
+from monitor.notes import Notes
+from monitor.recording import Recorder, Rows, measurements
 from monitor.recording.measurements import InTransit
 from monitor.stats import STATISTICS, compute
 from tests.awkward import FLOATS, INTEGERS, filled, strided
@@ -167,3 +170,24 @@ def test_results_do_not_depend_on_which_program_finishes_first():
     gpu, tensor = kernel(), torch.randn(LONGEST).to(DEVICE)
     rows = [arrived(gpu.measure(tensor, 1.0)) for _ in range(EXAMPLES)]
     np.testing.assert_equal(rows, rows[:1] * EXAMPLES)
+
+
+def test_the_time_of_gradients_that_a_later_pass_replaces_is_counted():
+    recorder = Recorder(Config(), Notes(strict=True), 0, pytest.fail)
+    earlier, rows, key = Rows(recorder), Rows(recorder), recorder.key("grad", "weight")
+    for each, value in ((earlier, 1.0), (earlier, 2.0), (rows, 3.0)):
+        each.measure(key, torch.full((4,), value, device=DEVICE))
+    rows.supersede(earlier)
+    measured = measurements.combine(rows.send())
+    assert (measured.moments.count.tolist(), measured.moments.min.tolist()) == ([4], [3])
+    assert measured.device_seconds[key] >= 2.99 * LAUNCH_SECONDS
+
+
+def test_a_self_check_that_runs_out_of_memory_is_tried_again(monkeypatch):
+    def run_out(device):
+        raise torch.OutOfMemoryError
+
+    gpu = kernel()
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(on_gpu, "_checked_launcher", run_out) or gpu.serves(DEVICE)
+    assert gpu.serves(DEVICE)

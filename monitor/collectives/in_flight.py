@@ -11,6 +11,7 @@ from collections import defaultdict, deque
 from functools import partial
 from threading import get_ident
 from time import perf_counter
+from types import FrameType
 from typing import Any
 
 from torch import Tensor
@@ -34,6 +35,8 @@ class InFlight:
     def __init__(self) -> None:
         #: The thread that started the running backward pass.
         self.backward_thread: int | None = None
+        #: Its stack. `sys._current_frames` could tell, but may deadlock in Python 3.11 if a collection starts in it.
+        self.backward_frame: FrameType | None = None
         #: By the handle's id.
         self.by_handle: dict[int, list[Flight]] = {}
         self._by_storage: dict[int, deque[Flight]] = defaultdict(partial(deque, maxlen=MAX_CALLS_ON_A_STORAGE))
@@ -80,10 +83,14 @@ class InFlight:
     def start_coalescing(self) -> None:
         self._coalescing[get_ident()] = []
 
-    def end_coalescing(self, handle: Any) -> None:
-        if (flights := self._coalescing.pop(thread := get_ident(), None)) and handle is not None:
+    def end_coalescing(self, handle: Any, has_failed: bool = False) -> None:
+        """A backend that has waited by itself returns no handle."""
+        if (flights := self._coalescing.pop(thread := get_ident(), [])) and handle is not None:
             self.loosen(thread)
             self.by_handle[id(handle)], self._newest[thread] = flights, handle
+        elif not has_failed:
+            for flight in (each for each in flights if each.is_blocking):
+                flight.land()
 
     def loosen(self, thread: int | None = None) -> None:
         """From here on the thread's last handle, or every thread's, lives only as long as the script keeps it."""
@@ -94,12 +101,12 @@ class InFlight:
                 flights[0].weak_handle = weakref.ref(handle, partial(self._after_handle_died, id(handle)))
 
     def start_backward(self) -> None:
-        self.backward_thread = get_ident()
+        self.backward_thread, self.backward_frame = get_ident(), torch_private.frame_above(0)
         self.loosen()
 
     def end_backward(self, has_failed: bool) -> None:
         """By now DDP has waited for its buckets, and for the futures of a communication hook."""
-        self.backward_thread = None
+        self.backward_thread = self.backward_frame = None
         self.loosen()
         reducing, self._reducing = self._reducing, []
         for flight in reducing:
@@ -121,7 +128,7 @@ class InFlight:
         self._by_storage.clear()
         self._reducing.clear()
         self._coalescing.clear()
-        self.backward_thread = None
+        self.backward_thread = self.backward_frame = None
 
     def _index_by_storage(self, flight: Flight) -> None:
         """A functional send is waited for through its input."""

@@ -121,11 +121,11 @@ def _wrap_start_of_coalescing(start: Kernel) -> Kernel:
 
 def _wrap_end_of_coalescing(end: Kernel) -> Kernel:
     def end_followed(*args: Any, **kwargs: Any) -> Any:
-        handle = None
+        handle, has_failed = None, True
         try:
-            handle = end(*args, **kwargs)
+            handle, has_failed = end(*args, **kwargs), False
         finally:
-            IN_FLIGHT.end_coalescing(handle)
+            IN_FLIGHT.end_coalescing(handle, has_failed)
         return handle
 
     return end_followed

@@ -54,7 +54,7 @@ class Ledger(ABC):
         thread, outer_frame = IN_FLIGHT.backward_thread, None
         if thread is not None and thread != get_ident() and torch_private.graph_task_id() >= 0:
             # A device's backward runs on a thread of its own, while the user's stack waits on another.
-            outer_frame = torch_private.top_frame_of(thread)
+            outer_frame = IN_FLIGHT.backward_frame
         if (site := self.sites.find(caller, outer_frame)) is None:
             return None
         path, phase = self.locator.locate()

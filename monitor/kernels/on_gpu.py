@@ -43,7 +43,11 @@ class GpuKernel:
             return False
         if device not in self._launchers:
             self._launchers[device] = None
-            self._launchers[device] = self._attempt(device, _checked_launcher, device)
+            try:
+                self._launchers[device] = self._attempt(device, _checked_launcher, device)
+            except torch.OutOfMemoryError:
+                del self._launchers[device]  # there may be room next time
+                raise
         return self._launchers[device] is not None
 
     def measure(self, tensor: Tensor, scale: float | Tensor, only_if: DeviceRows | None = None) -> DeviceRows | None:

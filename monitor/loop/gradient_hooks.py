@@ -86,7 +86,7 @@ class GradientHooks:
                 self._whole_views.add(number)
             is_known = (is_same and is_new) or number in self._whole_views
             fallback = receiver if is_known or callable(receiver) else _Lost(self.recorder, receiver)
-            is_overwritten = _overwrite_detector(tensor)
+            is_overwritten = overwrite_detector(tensor)
             node.register_prehook(_NodeHook(self, receiver, tensor.output_nr, lambda: not is_overwritten()))
             base_node.register_prehook(_NodeHook(self, fallback, base.output_nr, is_overwritten))
 
@@ -177,7 +177,7 @@ class _Lost:
         )
 
 
-def _overwrite_detector(tensor: Tensor) -> Callable[[], bool]:
+def overwrite_detector(tensor: Tensor) -> Callable[[], bool]:
     """Shares the tensor's version counter, but not its memory."""
     with torch_private.unobserved():
         if type(tensor) is not Tensor or tensor.is_nested or tensor.layout != torch.strided:

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from monitor import torch_private
+from monitor.loop.gradient_hooks import overwrite_detector
 from monitor.loop.tensors import MAX_DEPTH, MAX_TENSORS
 from monitor.patching import SharedPatch, wrapped
 from monitor.recording.signals import SUSPECT_INPUT
@@ -245,8 +246,14 @@ def _follow(number: Tensor, tensor: Tensor, kind: str, path: str) -> None:
     base = torch_private.view_base(tensor)
     if base is not None and base.grad_fn is not None and tracing.is_whole_view(tensor, base):
         # Writing to a view, as an in-place ReLU does, cuts its node out of the graph and leaves the base's.
-        witness, version = tensor.detach(), torch_private.version(tensor)
-        base.register_hook(lambda gradient: report(gradient) if torch_private.version(witness) != version else None)
+        is_overwritten = overwrite_detector(tensor) if _is_real(number) else _fake_overwrite_detector(tensor)
+        base.register_hook(lambda gradient: report(gradient) if is_overwritten() else None)
+
+
+def _fake_overwrite_detector(tensor: Tensor) -> Callable[[], bool]:
+    """While a graph is traced, its tensors have no memory that a hook could keep alive."""
+    witness, version = tensor.detach(), torch_private.version(tensor)
+    return lambda: torch_private.version(witness) != version
 
 
 @torch_private.never_compiled

@@ -21,6 +21,7 @@ class GpuProbe:
         self._properties: Any = None
         self._driver: Driver | None = None
         self._survey_at = 0.0
+        self._next_count = 0
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
         self._target, self._recorder, self._schedule = target, recorder, recorder.schedule(self._options)
@@ -39,7 +40,8 @@ class GpuProbe:
         if not self._schedule.due or (device := self._target.cuda_device) is None:
             return
         self._properties = self._properties or torch.cuda.get_device_properties(device)
-        if self._recorder.step % MEMORY_STEPS == 0:
+        if self._recorder.step >= self._next_count:
+            self._next_count = self._recorder.step + MEMORY_STEPS
             rows, counts = self._recorder.rows, torch.cuda.memory_stats_as_nested_dict(device)
             allocated = counts["allocated_bytes"]["all"]
             rows.set("system/device_bytes", allocated["current"])

@@ -174,6 +174,8 @@ class GradientProbe:
     ) -> None:
         pending = _Unclipped(reached=reached, marks=marks or [holding.mark() for holding in reached.values()])
         self._measure_parts(pending, list(reached), scale)
+        for part in self._unclipped[id(owner)].parts.values() if id(owner) in self._unclipped else ():
+            self._recorder.rows.supersede(part)
         self._unclipped[id(owner)] = pending
 
     def _measure_parts(self, pending: _Unclipped, positions: list[int], scale: Value) -> None:

@@ -78,6 +78,7 @@ class InTransit:
         blocks: list[tuple[Sequence[int], Block]],
         scalars: list[tuple[str, Value | Stretch, bool]],
         histograms: list[tuple[int, Tensor]],
+        superseded: Sequence[tuple[int, DeviceRows]] = (),
     ) -> None:
         self._key_ids = list(map(itemgetter(0), blocks))
         #: The type stands in for a block that is on its way.
@@ -87,9 +88,10 @@ class InTransit:
         on_devices = [value for _, value, _ in scalars if isinstance(value, Tensor)]
         on_devices += [counts for _, counts in histograms]
         self._windows = Windows()
-        if set(map(type, self._blocks)) - {bytes}:
+        self._superseded_ids = [key_id for key_id, _ in superseded]
+        if superseded or set(map(type, self._blocks)) - {bytes}:
             self._blocks = [block if type(block) is bytes else type(block) for block in self._blocks]
-            on_devices += self._windows.cut([block for _, block in blocks if type(block) is DeviceRows])
+            on_devices += self._windows.cut([block for _, block in [*blocks, *superseded] if type(block) is DeviceRows])
             on_devices += [block for _, block in blocks if isinstance(block, Tensor)]
         self._transfer = Transfer(on_devices) if on_devices else None
         self.is_on_host = all(each.is_cpu for each in on_devices)
@@ -127,6 +129,8 @@ class InTransit:
                 device_seconds[self._key_ids[position][0]] += seconds
             elif type(block) is not bytes:
                 blocks[position] = next(arrived).tobytes()
+        for key_id, (_, seconds) in zip(self._superseded_ids, launches, strict=True):
+            device_seconds[key_id] += seconds
         rows = b"".join(blocks)
         key_ids = np.fromiter(chain.from_iterable(self._key_ids), np.int32, len(rows) // (8 * len(COLUMNS)))
         parts = Moments.from_bytes(rows)

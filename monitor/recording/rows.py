@@ -26,6 +26,10 @@ _ROW_BYTES = 8 * len(COLUMNS)
 COMPACT_AFTER = 50_000
 
 
+def _launches_in(blocks: list[tuple[Sequence[int], Block]]) -> list[tuple[int, DeviceRows]]:
+    return [(key_ids[0], block) for key_ids, block in blocks if type(block) is DeviceRows]
+
+
 class Rows:
     """Measurements in order of execution. It holds results only, never the measured tensors.
 
@@ -40,6 +44,8 @@ class Rows:
         self._blocks: list[tuple[Sequence[int], Block]] = []
         self._scalars: list[tuple[str, Value | Stretch, bool]] = []
         self._histograms: list[tuple[int, Tensor]] = []
+        #: Launches whose rows later ones have replaced, each with its first key. The device's time still counts.
+        self._superseded: list[tuple[int, DeviceRows]] = []
         self._moved_to: Rows | None = None
 
     def __bool__(self) -> bool:
@@ -116,25 +122,32 @@ class Rows:
         self._blocks += later._blocks
         self._scalars += later._scalars
         self._histograms += later._histograms
+        self._superseded += later._superseded
         self.collectives += later.collectives
         later._moved_to = self
+
+    def supersede(self, earlier: Rows) -> None:
+        """Takes over the cost of measurements that are no longer wanted."""
+        self._superseded += earlier._superseded + _launches_in(earlier._blocks)
 
     def keep_latest(self, final: Container[int], finished: Rows) -> None:
         """Of the tensors that `measure` got under one key, drops all but the last. Those of `final` keys move on."""
         latest = {key_ids[0]: (key_ids, block) for key_ids, block in self._blocks if key_ids}
+        kept = {id(block) for _, block in latest.values()}
+        finished._superseded += [each for each in _launches_in(self._blocks) if id(each[1]) not in kept]
         finished._blocks += [entry for key_id, entry in latest.items() if key_id in final]
         finished.compact()
         self._blocks = [entry for key_id, entry in latest.items() if key_id not in final]
 
     def compact(self) -> None:
-        if len(self._blocks) + len(self._scalars) + 16 * len(self._histograms) > COMPACT_AFTER:
+        if len(self._blocks) + len(self._superseded) + len(self._scalars) + 16 * len(self._histograms) > COMPACT_AFTER:
             # This waits only for the transfer before last, which ended long ago.
             self._earlier = [combine(self._earlier)] if self._earlier else []
             self._earlier = self.send()
 
     def send(self) -> list[Measurements | InTransit]:
         """Starts the transfer to the host, and empties the buffer."""
-        contents = self._blocks, self._scalars, self._histograms
+        contents, self._superseded = (self._blocks, self._scalars, self._histograms, self._superseded), []
         earlier, self._earlier, self._blocks, self._scalars, self._histograms = self._earlier, [], [], [], []
         return [*earlier, InTransit(*contents)]
 

@@ -45,9 +45,14 @@ class _Workspace:
         self._device = device
         self._taking = threading.Lock()
         self._taken = self._rows = self._parts = self._tensors = 0
+        #: The last loss scale, and its copy here. A copy between devices makes their streams wait for each other.
+        self.scales: tuple[Tensor, Tensor] | None = None
 
-    def take(self, rows: int, parts: int) -> tuple[DeviceRows, int, int]:
-        """Rows for the result, and the addresses of room for the parts' rows and of a zero for each tensor."""
+    def take(self, rows: int, parts: int) -> tuple[DeviceRows, int, int, Tensor]:
+        """Rows for the result, and the addresses of room for the parts' rows and of a zero for each tensor.
+
+        The caller must keep their tensor until it has launched, as another thread may replace it with a larger one.
+        """
         with self._taking:
             if self._taken + rows > self._rows:
                 self._taken, self._rows = 0, max(rows, SLAB_ROWS)
@@ -60,7 +65,7 @@ class _Workspace:
             first = self._taken
             self._taken = first + rows
             taken = DeviceRows(self._slab, first, rows, self._slab_at + 8 * ROW_WIDTH * first)
-            return taken, self._scratch_at, self._scratch_at + 64 * self._parts
+            return taken, self._scratch_at, self._scratch_at + 64 * self._parts, self._scratch
 
     def _zeros(self, *shape: int) -> Tensor:
         with torch_private.unobserved():
@@ -85,8 +90,8 @@ class Launcher:
         stream, workspace = self._workspace()
         part_size = self._part_size(span[2])
         parts = -(-span[2] // part_size) or 1
-        row, partials, tickets = workspace.take(1, parts)
-        divisor, scale = self._divisor(scale)
+        row, partials, tickets, _scratch = workspace.take(1, parts)
+        divisor, scale = self._divisor(scale, workspace)
         condition = only_if.address if only_if is not None and only_if.slab is row.slab else 0
         self._measure_tensor(
             parts, stream, *span, condition, part_size, _bits(eps), *divisor, row.address, partials, tickets
@@ -124,8 +129,8 @@ class Launcher:
         part_size = self._part_size(int(table[:, 2].sum()) // 8)
         parts = np.maximum(-(-table[:, 2] // part_size), 1)
         uploaded, all_parts = self._upload(np.column_stack([table, parts.cumsum() - parts, parts])), int(parts.sum())
-        rows, partials, tickets = workspace.take(len(table), all_parts)
-        divisor, scale = self._divisor(scale)
+        rows, partials, tickets, _scratch = workspace.take(len(table), all_parts)
+        divisor, scale = self._divisor(scale, workspace)
         arguments = uploaded.data_ptr(), len(table), part_size, _bits(eps), *divisor, rows.address, partials, tickets
         self._measure_list(all_parts, stream, *arguments)
         return rows
@@ -133,13 +138,15 @@ class Launcher:
     def _part_size(self, count: int) -> int:
         return _TILE * min(-(-count // (_TILE * self._programs)) or 1, MAX_TILES)
 
-    def _divisor(self, scale: float | Tensor) -> tuple[tuple[int, int], float | Tensor]:
+    def _divisor(self, scale: float | Tensor, workspace: _Workspace) -> tuple[tuple[int, int], float | Tensor]:
         """The two arguments, and what the caller must keep until it has launched."""
         if not isinstance(scale, Tensor):
             return (_bits(scale), 0), scale
         if scale.dtype is not torch.float64 or scale.device != self._device:
-            with torch_private.unobserved():
-                scale = scale.to(self._device, torch.float64, non_blocking=True)
+            if (scales := workspace.scales) is None or scales[0] is not scale:
+                with torch_private.unobserved():
+                    scales = workspace.scales = scale, scale.to(self._device, torch.float64, non_blocking=True)
+            scale = scales[1]
         return (0, scale.data_ptr()), scale
 
     def _workspace(self) -> tuple[int, _Workspace]:
