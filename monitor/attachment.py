@@ -194,9 +194,9 @@ class Attachment:
         if not (self.is_open and self._steps.is_at_edge):
             return
         step, edited = self.recorder.step, self._edits.pop()
-        if (config := settled(edited, self._first_step, step, len(self._target.models))) == self._config:
+        config = settled(edited, self._first_step, step, len(self._target.models))
+        if not (changed := ", ".join(key for key, value in config if value != getattr(self._config, key))):
             return
-        changed = ", ".join(key for key, value in config if value != getattr(self._config, key))
         self._config = config
         self._owner.on_config_change(edited)
         self.recorder.reconfigure(config)
@@ -239,7 +239,7 @@ class Attachment:
 
     def _find_place(self) -> Attempt:
         owner, place, step = self._owner, rank_and_size(), self._first_step
-        job = job_number(folder := owner.folder.settle(), step)
+        job = job_number(folder := owner.folder.settle(is_for_writing=True), step)
         attempt = Attempt(self._config, folder, *place, step, self._notes, owner.summary_writer, job, owner.callbacks)
         return replace(attempt, kernel=self.recorder.kernels.name)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections import Counter
+from contextlib import suppress
 from datetime import timedelta
 from itertools import count
 from pathlib import Path
@@ -46,7 +47,7 @@ class RunFolder:
         if can_agree():
             self.settle()
 
-    def settle(self) -> Path:
+    def settle(self, is_for_writing: bool = False) -> Path:
         """Late where need be, as the process group may be made after the monitor."""
         if not self._is_settled and _world_size() > 1:
             if (name := _agree_on_folder(self._path.name)) is not None:
@@ -57,8 +58,21 @@ class RunFolder:
                     f"the ranks have no store through which to agree on a folder, so this one writes to "
                     f"{quoted(self._path)} and others may not. Set output_dir."
                 )
+        elif is_for_writing and not self._is_settled:
+            self._reserve()
         self._is_settled = True
         return self._path
+
+    def _reserve(self) -> None:
+        """The scripts of a sweep may all start in one second."""
+        name = self._path.name
+        with suppress(OSError):  # the writer tells of a folder that cannot be made
+            self._path.parent.mkdir(exist_ok=True)
+            for number in count(2):
+                with suppress(FileExistsError):
+                    self._path.mkdir()
+                    return
+                self._path = self._path.with_name(f"{name}_{number}")
 
 
 def job_number(folder: Path, first_step: int) -> int:

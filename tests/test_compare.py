@@ -453,3 +453,14 @@ def test_the_rate_of_a_later_group_is_compared(compare):
             train(model, optimizer, 2)
     assert place(result := compare("a", "b")) == (0, "optimizer", None)
     assert "overview/lr/1" in result["text"]
+
+
+def test_groups_in_another_order_are_no_difference(compare):
+    for folder, order in (("a", 1), ("b", -1)):
+        model = mlp()
+        groups = [{"params": model[0].parameters(), "lr": 0.1}, {"params": model[2].parameters(), "lr": 0.2}]
+        with TrainerMon(output_dir=folder, preset="light").monitor(
+            model, optimizer := torch.optim.SGD(groups[::order])
+        ):
+            train(model, optimizer, 2)
+    assert compare("a", "b", "--tolerance", "1e-9")["first_difference"] is None

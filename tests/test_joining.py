@@ -24,6 +24,7 @@ from monitor.analysis.merged_run import MergedRun
 from monitor.cli import watch
 from monitor.cli.main import main
 from monitor.notes import Notes
+from monitor.records import Gap
 from monitor.shares import OWN, Share
 from tests import strategies
 from tests.generated import Rank
@@ -339,3 +340,43 @@ def test_the_demo_on_two_ranks_shows_its_collectives_and_a_merged_run(capsys, sa
     assert "- reduce_scatter_tensor" in capsys.readouterr().out
     assert len(curve("overview/grad_norm")) == len(curve("weight.norm/head.weight")) == 12
     assert (len(open_run("run").notes()), said()) == (0, [])
+
+
+def test_a_rank_that_a_reload_adds_brings_back_no_superseded_step():
+    for rank, first, stop, job in [*((rank, 0, 30, 1) for rank in range(3)), (0, 10, 25, 2), (1, 20, 25, 2)]:
+        writer = Rank(rank, 3, first, job)
+        for step in range(first, stop):
+            writer.write(step, loss=float(job))
+    assert open_run("run").scalars(steps=15).select(["rank", "value"]).to_pylist() == [{"rank": 0, "value": 2}]
+
+
+def test_retention_does_not_excuse_a_step_that_a_rank_has_lost():
+    for rank in range(2):
+        writer = Rank(rank, 2, retention="20GiB")
+        writer.writer.note_gap(Gap(1, 1, "writing could not keep up")) if rank else None
+        for step in (0, 2) if rank else range(3):
+            writer.write(step, [("weight", "w", Share(0, 1), [1.0])], loss=1.0)
+    with pytest.warns(IncompleteWarning, match="rank 1 is missing from step 1"):
+        assert open_run("run").stats(merged=True)["step"].to_pylist() == [0, 1, 2]
+
+
+def log_the_norm(rank):
+    with TrainerMon(output_dir="run", every=5, strict=True).monitor(model := mlp(), optimizer := sgd(model)) as mon:
+        for step in range(4):
+            train(model, optimizer, 1)
+            if step == 3:
+                mon.flush()
+            if step:
+                mon.log(grad_norm=7.0)
+
+
+def test_a_norm_that_is_logged_on_steps_without_a_measurement_is_joined_as_it_is():
+    on_ranks(2, log_the_norm)
+    joined = open_run("run").scalars("overview/grad_norm", steps=range(1, 4), merged=True)
+    assert joined["value"].to_pylist() == [7.0] * 3
+
+
+def test_an_earlier_job_has_only_its_own_ranks():
+    for rank, ranks, job in [(0, 1, 1), (0, 2, 2), (1, 2, 2)]:
+        Rank(rank, ranks, job=job).write(0, loss=1.0)
+    assert (open_run("run").ranks(), open_run("run/rank0/attempt0").ranks()) == ([0, 1], [0])

@@ -7,9 +7,10 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
-from monitor import TrainerMon, open_run
+from monitor import TrainerMon, launch, open_run
 from tests.harness import REPOSITORY, mlp, run_python, sgd, train
 from tests.ranks import SAID, on_ranks
 
@@ -111,3 +112,15 @@ def test_a_job_resumed_on_fewer_ranks_hides_the_later_steps_of_those_it_lacks():
     on_ranks(2, train_from, 2, 3)
     losses = open_run("run").scalars("overview/loss").to_pylist()
     assert [(row["step"], row["rank"]) for row in losses] == [(s, r) for s in range(3) for r in range(3 - s // 2)]
+
+
+def test_scripts_that_start_in_one_second_get_a_folder_each(monkeypatch):
+    monkeypatch.setattr(launch, "DEFAULT_NAME", "now")
+    monitors = []
+    for _ in range(3):
+        monkeypatch.setattr(launch, "_folders_in_use", set())  # as in another process
+        monitors.append(TrainerMon())
+    for each in monitors:
+        with each.monitor(model := torch.nn.Linear(1, 1), optimizer := torch.optim.SGD(model.parameters())):
+            optimizer.step()
+    assert [each.output_dir.name for each in monitors] == ["now", "now_2", "now_3"]

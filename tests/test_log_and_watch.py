@@ -145,3 +145,18 @@ def test_steps_that_count_from_the_end_get_a_hint(record, said):
     assert not said()
     assert recording.steps(steps=-1) == []
     assert "run.last_step()" in said()[0]
+
+
+def test_rows_that_never_come_in_a_written_step_are_written_too(record):
+    model = mlp()
+    recording = record(model, optimizer := sgd(model, 1e-4), alerts=False)
+    for step in range(260):
+        recording.mon.watch("always", torch.ones(1))
+        if step % 50 == 25:
+            recording.mon.watch("rare", torch.ones(1))
+        if step % 5 == 4:
+            recording.mon.watch("often", torch.ones(1))
+        train(model, optimizer, 1)
+    assert recording.steps(name="rare") == list(range(25, 260, 50))
+    assert recording.steps(name="often", steps=range(100, 250)) == list(range(124, 250, 30))
+    assert len(recording.steps("weight", steps=range(100, 250))) == 15 + 3 + 5

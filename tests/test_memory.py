@@ -287,7 +287,11 @@ def test_autocast_reaches_a_step_that_calls_the_parts_itself():
     def by_parts(model, optimizer):
         step(nn.Sequential(*model), optimizer)
 
+    def checkpointed(model, optimizer):
+        step(partial(torch.utils.checkpoint.checkpoint, model, use_reentrant=False), optimizer)
+
     plan = Plan(autocast=torch.bfloat16)
+    assert len({estimate_memory(builder(), checkpointed, each).peak_bytes for each in (plan, None)}) == 2
     cases = (by_parts, plan), (step, plan), (step, None)
     parts, whole, wide = (estimate_memory(builder(), *case).most_by_category["activations"] for case in cases)
     assert parts == whole != wide
@@ -316,3 +320,13 @@ def test_a_config_that_names_one_expert_and_no_type_is_no_obstacle():
         return model, torch.optim.SGD(model.parameters())
 
     assert "zero shards nothing, as data_parallel is 1." in estimate_memory(build, step, Plan(zero=3)).notes
+
+
+def test_autocast_leaves_a_part_that_the_model_keeps_in_float32():
+    def forward(self, x):
+        with torch.autocast("cpu", enabled=False):
+            return self.head(x)
+
+    build = builder(lambda: Function(forward, head=layers()))
+    plain, planned = (estimate_memory(build, step, plan) for plan in (None, Plan(autocast=torch.bfloat16)))
+    assert planned.peak_bytes == plain.peak_bytes

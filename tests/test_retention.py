@@ -4,6 +4,7 @@ import os
 import shutil
 import warnings
 from contextlib import closing
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from monitor.shares import Share
 from monitor.sinks.retention import RetentionSink
 from monitor.store import rewriting, windows
 from monitor.store.alerted import AlertedSteps
+from monitor.store.quota import Quota
 from tests.generated import Rank
 from tests.harness import data, sgd
 
@@ -183,3 +185,7 @@ def test_what_is_left_is_evenly_spread_whichever_steps_were_measured(first, ever
         sink.flush()
     kept = [first, *stored_steps()]
     assert len(kept) < 150 and max(later - earlier for earlier, later in pairwise(kept)) < stop / 20
+
+
+def test_merged_has_a_share_though_only_one_rank_records():
+    assert Quota.of(replace(Rank(0, 4).attempt, config=Config(ranks=[0], retention=CAP))).folder_bytes == CAP // 2

@@ -369,7 +369,7 @@ def test_tensors_stay_within_the_budget_over_all_steps(record, said):
 
 def test_own_functions_can_be_added_and_operations_and_modules_left_out(record, monkeypatch):
     layers, user = types.ModuleType("own_layers"), types.ModuleType("own_user")
-    layers.swish = user.renamed = swish = lambda x: x * x.sigmoid()
+    layers.swish = user.swish = swish = lambda x: x * x.sigmoid()
     monkeypatch.setitem(sys.modules, "own_layers", layers), monkeypatch.setitem(sys.modules, "own_user", user)
 
     @traced
@@ -378,13 +378,13 @@ def test_own_functions_can_be_added_and_operations_and_modules_left_out(record, 
 
     def forward(self, x):
         (loader := threading.Thread(target=halve, args=[x])).start(), loader.join()
-        return halve(user.renamed(self.fc(x))).i0()
+        return halve(user.swish(self.fc(x))).i0()
 
     options = {"add": ["own_layers.swish", "Tensor.i0"], "exclude": ["sigmoid", "functional.*", "Tensor.m*"]}
     run = traced_run(record, Function(forward, fc=mlp()), **options)
     calls = [row["op"] for row in rows_of(run, phase="forward") if row["kind"] != "module"]
     assert calls == ["torch.tanh", "own_layers.swish", "halve", "Tensor.div", "Tensor.i0", "Tensor.square"]
-    assert rows_of(run, op="own_layers.swish", phase="backward") and layers.swish is user.renamed is swish
+    assert rows_of(run, op="own_layers.swish", phase="backward") and layers.swish is user.swish is swish
     chosen = traced_run(record, Function(forward, fc=mlp()), targets="fc.2").trace()
     assert set(chosen["module"].to_pylist()) == {"fc.2"} and len(set(chosen["phase"].to_pylist())) == 3
 

@@ -230,7 +230,7 @@ def test_comm_and_comm_debug_mode_give_one_table(capsys):
     ]
     at = next(index for index, line in enumerate(lines) if line.startswith("      blocks.2.down "))
     # Each of 6 micro-batches sums 6 rows of 6 float64 values.
-    assert lines[at + 1].split()[:5] == ["-", "all_reduce", "forward", "6", f"{6 * 288 / 1024:.1f}"]
+    assert lines[at + 1].split()[:5] == ["-", "all_reduce", "forward", "6", f"{6 * 288 / 1024:.3g}"]
     assert "strategies.py[" in lines[at + 1]
 
     assert main(["comm", "run", "--op", "gather"]) == 0

@@ -99,7 +99,10 @@ class Findings:
                 f"the ranks are not compared by {', '.join(lacking)}, which this process has not defined. In Python, "
                 "import the module that does, and call open_run(...).alerts()."
             )
-        self._jobs = {key: self._jobs.get(key) or _Job(self._judge_for(each[0])) for key, each in by_job.items()}
+        # A restart from the same checkpoint may get the same number, and has run those steps again.
+        folders = {attempt.folder for own in by_job.values() for attempt in own}
+        known = {key: job for key, job in self._jobs.items() if job.folders <= folders}
+        self._jobs = {key: known.get(key) or _Job(self._judge_for(each[0])) for key, each in by_job.items()}
         for key, job in self._jobs.items():
             job.catch_up(by_job[key], ready)
         return [alert for job in self._jobs.values() for alert in job.judge.alerts]

@@ -82,6 +82,7 @@ class MergedRun:
         self._progress: Progress | None = None
         self._file: EventFile | None = None
         self._key_table = KeyTable()
+        self._statistics: list[str] = []
         self._encoder = SummaryEncoder([])
         #: The tags already written for step `progress.scalars`, to which some rank may still add.
         self._written_tags: set[str] = set()
@@ -115,7 +116,7 @@ class MergedRun:
             return Status(newest.world_size, len(current), -1, has_ended, is_taken=True)
         state = ready, has_ended, newest.job, sum(stat.st_size for stat in files)
         assert self._file is not None
-        quota = Quota(newest.config.retention, len({each.rank for each in attempts} | expected))
+        quota = Quota(newest.config.retention, len({each.rank for each in attempts} | expected), has_merged=True)
         self._file.max_file_bytes = quota.file_bytes
         if state != self._joined_state or self._awaits_rows:
             self._join(attempts, sorted(last_steps.values()), ready, has_ended)
@@ -160,9 +161,11 @@ class MergedRun:
             start = min([progress.scalars, *(each.first_step for each in later)])
             self._progress = Progress(newest.job, most_attempts, start, min(progress.rows, start))
             self._file = EventFile(self._folder, start)
-            self._encoder = SummaryEncoder([name for name in newest.config.stats if name in STATISTICS])
             self._written_tags, self._overdue_step = set(), -1
             self._sightings.clear()
+        if newest.config.stats != self._statistics:
+            self._statistics = newest.config.stats
+            self._encoder = SummaryEncoder([name for name in self._statistics if name in STATISTICS])
         return True
 
     def _overdue(self, newest_step: int) -> int:

@@ -72,7 +72,8 @@ class Run:
         return f"open_run({str(self.address)!r})"
 
     def ranks(self) -> list[int]:
-        return list(layout.numbered_folders(self.path, "rank"))
+        ranks = list(layout.numbered_folders(self.path, "rank"))
+        return ranks if self.last_job is None else sorted({attempt.rank for attempt in self._attempts(None)})
 
     def stats(
         self,

@@ -74,7 +74,7 @@ class FollowedRun:
     def with_origins(self, alerts: Sequence[Alert]) -> list[Alert]:
         """As `diagnose` tells them. Traces are read again only once there is another alert, or another trace."""
         traces = find_traces(self._attempts) if any(each.rule in ORIGIN_RULES for each in alerts) else {}
-        if (key := ([each.identity for each in alerts], len(traces))) != self._origins[0]:
+        if (key := ([(each.identity, each.message, each.evidence) for each in alerts], traces)) != self._origins[0]:
             with suppress(RunError):  # a damaged trace
                 told = zip(alerts, with_origins(alerts, lambda: traces), strict=True)
                 self._origins = key, {new.identity: new for old, new in told if new is not old}

@@ -111,6 +111,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _judge(arguments: argparse.Namespace) -> _Verdict:
     from monitor.memory.advice import Setting, cheapest_changes, largest_micro_batch
+    from monitor.memory.errors import EstimateError
     from monitor.memory.estimate import estimate_memory
 
     script, _, function = arguments.model.rpartition(":")
@@ -137,8 +138,13 @@ def _judge(arguments: argparse.Namespace) -> _Verdict:
     verdict = _Verdict(replace(found, notes=(*batch, *found.notes)), limit)
     if limit is None or arguments.no_advice:
         return verdict
-    largest = None if setting.micro_batch is None else largest_micro_batch(estimate, setting, limit)
-    return replace(verdict, largest=largest, changes=[] if verdict.fits else cheapest_changes(estimate, setting, limit))
+    try:
+        largest = None if setting.micro_batch is None else largest_micro_batch(estimate, setting, limit)
+        changes = [] if verdict.fits else cheapest_changes(estimate, setting, limit)
+    except EstimateError as error:
+        notes = *batch, *found.notes, f"There is no advice, as another micro-batch fails: {error}"
+        return _Verdict(replace(found, notes=notes), limit)
+    return replace(verdict, largest=largest, changes=changes)
 
 
 def _plan(arguments: argparse.Namespace, is_script: bool) -> Plan:

@@ -72,6 +72,12 @@ class RowComparison:
         with np.errstate(all="ignore"):
             sizes = np.nan_to_num(np.abs(a - b) / np.maximum(np.abs(a), np.abs(b)), nan=np.inf)
         sizes[(a == b) | (np.isnan(a) & np.isnan(b))] = 0
+        # Groups may be listed in another order.
+        at, is_rate = pairs["step"].to_numpy(), np.array([each.startswith(_RATE) for each in pairs["name"].to_pylist()])
+        for step in np.unique(at[(sizes > 0) & is_rate]) if len(pairs) else ():
+            groups = (at == step) & is_rate
+            if set(a[groups]) == set(b[groups]):
+                sizes[groups] = 0
         for row in _of_first_step(pairs, sizes, sizes > self._limit):
             place, phase, words = _SCALARS.get(row["name"]) or (*_SCALARS[_RATE][:2], f"the rate {row['name']}")
             message = f"{words} is {row['value']:.9g} in A and {row['value_b']:.9g} in B."

@@ -222,4 +222,4 @@ def _over(of_preset: Any, given: Any) -> Any:
         return given
     if isinstance(given, Mapping):
         return {**of_preset, **{key: value for key, value in tidy_keys(given).items() if value is not None}}
-    return of_preset if given is True else given
+    return {**of_preset, "enabled": given} if isinstance(given, int | str) else given

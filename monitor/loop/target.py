@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from monitor import torch_private
@@ -263,9 +264,10 @@ class Target:
             own: list[Tensor] = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             held[id(optimizer)] = [position for parameter in own for position in known.get(id(parameter), ())]
             if foreign := [parameter for parameter in own if id(parameter) not in known]:
+                shape = "" if is_lazy(foreign[0]) else f"The first has the shape {tuple(foreign[0].shape)}. "
                 self._recorder.notes.say(
                     f"{len(foreign)} of the optimizer's parameters are not in the monitored model and are not "
-                    f"recorded. The first has the shape {tuple(foreign[0].shape)}. "
+                    f"recorded. {shape}"
                     'If another module holds them, pass both: monitor({"model": model, "other": other}, optimizer). '
                     "Bare parameters can go in an nn.ParameterDict, and any tensor to watch().",
                     topic="foreign parameters",

@@ -46,11 +46,9 @@ def largest_micro_batch(estimate: Estimator, setting: Setting, limit: int) -> in
         try:
             found = estimate(replace(setting, micro_batch=batch))
         except EstimateError:
-            if batch == setting.micro_batch:
+            if not batch == 1 < setting.micro_batch:
                 raise
-            # The model refuses this size, as a batch norm does 1.
-            refused, fails = (batch, fails) if batch < setting.micro_batch and not fits else (refused, batch)
-            batch = (max(fits, refused) + fails) // 2
+            refused, batch = 1, 2  # as a batch norm does
             continue
         peak = found.peak_bytes
         fits, fails = (batch, fails) if peak <= limit else (fits, batch)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
@@ -73,10 +73,7 @@ class Job:
         if plan.fused_optimizer:
             self._fuse_optimizers()
         if plan.autocast and not plan.is_sharded:
-            for model in self.models.values():
-                # A step may call the parts itself, as Lightning's `training_step` does.
-                for module in _outermost_callables(model):
-                    module.forward = torch.autocast("cpu", plan.autocast)(module.forward)
+            _autocast(self.models.values(), plan.autocast)
         if plan.pipeline_parallel > 1:
             self._cut(plan, layers)
         if plan.tensor_parallel > 1 or plan.is_sharded:
@@ -199,7 +196,7 @@ class Job:
         for optimizer in self.optimizers:
             _restart(optimizer)
         for model in self.models.values() if had_buckets and not plan.is_sharded else ():
-            self._buckets.add(model)
+            self._buckets.add(model, self._buckets.were_views)
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
@@ -223,6 +220,28 @@ def _fake_like(real: Tensor) -> Tensor:
     return nn.Parameter(fake, real.requires_grad) if isinstance(real, nn.Parameter) else fake
 
 
+def _autocast(models: Iterable[nn.Module], dtype: torch.dtype) -> None:
+    """A step may call a model's parts itself, as Lightning's does. Inside a call, the model may turn autocast off."""
+    is_inside = False
+    was_outermost: dict[Callable[..., Any], bool] = {}
+
+    def run(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal is_inside
+        if torch_private.graph_task_id() < 0:  # a checkpoint's second run has to do as its first did
+            was_outermost[forward] = not is_inside
+        if is_inside or not was_outermost.get(forward):
+            return forward(*args, **kwargs)
+        is_inside = True
+        try:
+            with torch.autocast("cpu", dtype):
+                return forward(*args, **kwargs)
+        finally:
+            is_inside = False
+
+    for module in {each: None for model in models for each in _outermost_callables(model)}:
+        module.forward = wraps(module.forward)(partial(run, module.forward))
+
+
 def _outermost_callables(model: nn.Module) -> list[nn.Module]:
     """The model and its children, with the members of a list or dict in its place."""
     found, waiting = [model], list(model.children())
@@ -231,7 +250,7 @@ def _outermost_callables(model: nn.Module) -> list[nn.Module]:
             waiting += each.children()
         else:
             found.append(each)
-    return list(dict.fromkeys(found))
+    return found
 
 
 def _checkpoint(layer: nn.Module) -> None:

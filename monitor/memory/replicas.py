@@ -25,6 +25,8 @@ ZERO_NOTE = "ZeRO 1 is by formula: ZeroRedundancyOptimizer's largest share of wh
 class Buckets:
     def __init__(self) -> None:
         self._by_parameter: dict[int, Tensor] = {}
+        self._hooks = ExitStack()
+        self.were_views = False
 
     def __bool__(self) -> bool:
         return bool(self._by_parameter)
@@ -32,12 +34,15 @@ class Buckets:
     def add(self, model: nn.Module, are_views: bool = False) -> None:
         for parameter in model.parameters():
             if parameter.requires_grad and id(parameter) not in self._by_parameter:
-                bucket = self._by_parameter[id(parameter)] = torch.empty_like(torch_private.local_values(parameter))
+                bucket = torch.empty_like(parameter)
+                self._by_parameter[id(parameter)] = torch_private.local_values(bucket)
                 if are_views:
-                    parameter.register_post_accumulate_grad_hook(partial(_move_gradient, bucket))
+                    self.were_views, move = True, partial(_move_gradient, bucket)
+                    self._hooks.enter_context(parameter.register_post_accumulate_grad_hook(move))
 
     def clear(self) -> None:
         self._by_parameter.clear()
+        self._hooks.close()
 
     def label(self, ledger: Ledger, owner_of: Callable[[int], tuple[str, str] | None]) -> None:
         for parameter, bucket in self._by_parameter.items():
@@ -81,7 +86,7 @@ def step_only(optimizer: Optimizer, share: Callable[[], set[int]], stack: ExitSt
         for group in optimizer.param_groups:
             group["params"] = [each for each in group["params"] if id(each) in own]
         # Some, such as Adagrad, have made state for all when they were built.
-        for parameter in [each for each in optimizer.state if id(each) not in own]:
+        for parameter in [each for each in optimizer.state if isinstance(each, Tensor) and id(each) not in own]:
             del optimizer.state[parameter]
         try:
             return step(*args, **kwargs)

@@ -30,7 +30,7 @@ from monitor.records import ROOT, Attempt, Frame, KeyTable
 from monitor.stats import Moments
 from monitor.store.writer import StoreWriter
 from monitor.tracing import Budget, Catalogue, TraceBuffer, Tracer
-from monitor.tracing.functions import rebound
+from monitor.tracing.functions import rebound, traced
 from monitor.tracing.visits import TracedModules
 from monitor.wording import some_of
 
@@ -89,7 +89,11 @@ class PrecisionDebugger:
     def register_custom_api(cls, module: Any, api: str, api_prefix: str | None = None) -> None:
         cls.restore_custom_api(module, api)
         name, stack = f"{api_prefix or getattr(module, '__name__', 'Custom')}.{api}", ExitStack()
-        stack.enter_context(rebound(module, api, name, follows_imports=False))
+        if isinstance(module, type):  # it may be a static method
+            stack.enter_context(rebound(module, api, name))
+        else:
+            stack.callback(setattr, module, api, function := getattr(module, api))
+            setattr(module, api, traced(function, name))
         cls._custom_apis[id(module), api] = stack
 
     @classmethod

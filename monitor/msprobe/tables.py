@@ -123,7 +123,8 @@ class TableProbe:
         try:
             for position in positions:
                 gradient = self._parameters[position][2].local_gradient()
-                rows = self._unreduced[position, self._passes * self._keeps_each_pass] = Rows(self.recorder)
+                self._unreduced.pop(key := (position, self._passes * self._keeps_each_pass), None)
+                rows = self._unreduced[key] = Rows(self.recorder)
                 self._measure(rows, "grad_unreduced", position, gradient, micro_step, self.target.scaling.scale)
         except Exception as error:
             self.recorder.notes.failure(type(self).__name__, error)
@@ -138,6 +139,8 @@ class TableProbe:
         micro_step = max(self._passes, 1) if self.is_v2 else None
         for position, holding, moments in self._stepped_by(optimizer):
             gradient, is_cut = _gradient_of(holding), getattr(holding.parameter, "tensor_model_parallel", False)
+            if gradient is None and type(holding) is Holding and not self._keeps_each_pass:
+                self._unreduced.pop((position, 0), None)  # it has been cleared since
             is_duplicate = (job.is_data_duplicate and type(holding) is Holding) or (
                 job.is_tensor_duplicate and not is_cut
             )

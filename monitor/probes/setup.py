@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from monitor.config import Config
@@ -99,12 +100,14 @@ class SetupProbe:
         self._left_out = sorted({*left_out, *self._left_out})
         known = set(map(id, self._parameters))
         orphans = [each for one in target.optimizers.values() for each in _parameters_of(one) if id(each) not in known]
+        orphans = [each for each in orphans if not is_lazy(each)]
         # The script may have an optimizer that it did not pass to monitor(). This is too slow to do on a hunch.
         others = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
         elsewhere = {id(each): each for one in others for each in _parameters_of(one)}
         # An optimizer of master copies holds none of the model's own parameters, and has gradients copied over.
         shapes, taken = {self._parameters[at].shape for at in left_out}, known | set(map(id, orphans))
-        alike = [each for key, each in elsewhere.items() if key not in taken and each.shape in shapes]
+        rest = (each for key, each in elsewhere.items() if key not in taken and not is_lazy(each))
+        alike = [each for each in rest if each.shape in shapes]
         is_split = any(each.shape in shapes for each in orphans)  # over this optimizer and others
         mastered = self._with_masters(left_out, orphans + alike if is_split else orphans)
         names = [each.name for each in target.named_parameters()]

@@ -20,7 +20,7 @@ from monitor.recording.measurements import Measurements
 from monitor.recording.pieces import LocalPieces
 from monitor.recording.rows import Rows
 from monitor.recording.traffic import Traffic
-from monitor.records import FACT, KeyTable
+from monitor.records import FACT, KINDS, KeyTable
 from monitor.script_errors import ScriptErrors
 
 #: Takes each section's seconds on the training thread, the sections that were due, and the step's results.
@@ -147,7 +147,7 @@ class Recorder:
                 self.rows.set(tag, value)
                 self._logged.add(tag)
         if late and self._is_recorded(self.step - 1):
-            self._submit(PendingStep(self.step - 1, time.time(), self.key_table, late.send()))
+            self._submit(PendingStep(self.step - 1, time.time(), self.key_table, late.send(), KINDS))
 
     def has_logged(self, tag: str) -> bool:
         return tag in self._ever_logged

@@ -13,6 +13,7 @@ from operator import attrgetter
 import numpy as np
 
 from monitor.records import Frame
+from monitor.rules.history import Memory
 
 FIRST_STEPS = 100
 LAST_STEPS = 10
@@ -22,6 +23,10 @@ HOLD_SECONDS = 60.0
 MAX_HELD_BYTES = 64_000_000
 #: What a step takes besides its columns.
 STEP_BYTES = 1500
+#: A row that has not been written for so many windows brings its step along, and so many steps of a window can.
+STARVED_WINDOWS, MAX_EXTRA_TURNS = 3, 2
+#: Other rows follow a rank's own data, and a step that only some ranks have written cannot be joined.
+_ALIKE_ON_RANKS = "grad", "watched"
 
 
 @dataclass(slots=True)
@@ -43,6 +48,9 @@ class Thinning:
         self._begins_at = self._dense_until = first_step + FIRST_STEPS
         self._window = -1
         self._written_in_window: set[int] = set()
+        #: The window in which each was last written.
+        self._windows_of_keys = Memory(-np.inf)
+        self._extra_turns, self._has_other_ranks = 0, has_other_ranks
         self._hold_seconds = HOLD_SECONDS * has_other_ranks
         # A rank that is ending cannot wait to hear whether one of its last steps has an alert elsewhere.
         self._last_steps = LAST_STEPS + STEPS_BEFORE_AN_ALERT * has_other_ranks
@@ -62,14 +70,26 @@ class Thinning:
             return frame
         window = frame.step // self.write_every
         if window != self._window:
-            self._window, self._written_in_window = window, set()
+            self._window, self._written_in_window, self._extra_turns = window, set(), 0
         kinds = set(np.flatnonzero(np.bincount(frame.key_table.kind_codes(frame.key_ids))).tolist())
-        if kinds - self._written_in_window or frame.step < self._dense_until or frame.histograms:
+        is_due = kinds - self._written_in_window or frame.step < self._dense_until or frame.histograms
+        if is_due or self._takes_an_extra_turn(frame):
             self._written_in_window |= kinds
+            self._windows_of_keys[frame.key_ids] = window
             self._remember(frame.step, None)
             return frame
         self._remember(frame.step, frame.only_rows())
         return frame.without_rows()
+
+    def _takes_an_extra_turn(self, frame: Frame) -> bool:
+        """For rows that never come in a window's first step, as those of a GAN's generator may not."""
+        is_starved = self._windows_of_keys[frame.key_ids] <= self._window - STARVED_WINDOWS
+        if self._extra_turns >= MAX_EXTRA_TURNS or not is_starved.any():
+            return False
+        kinds = {frame.key_table.keys[key_id].kind for key_id in frame.key_ids[is_starved].tolist()}
+        is_taken = not (self._has_other_ranks and kinds.isdisjoint(_ALIKE_ON_RANKS))
+        self._extra_turns += is_taken
+        return is_taken
 
     def keep_around(self, step: int) -> bool:
         """Notes an alert, for `release_alerted`. False if it comes so late that some of its steps were let go."""

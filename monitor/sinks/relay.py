@@ -10,12 +10,16 @@ from monitor.store.alerted import AlertedSteps
 class AlertRelay:
     def __init__(self, attempt: Attempt) -> None:
         self._unposted: set[int] = set()
+        self._needs: object = None
+        self._heard = AlertedSteps(attempt.folder, attempt.job)
         self.reconfigure(attempt)
 
     def reconfigure(self, attempt: Attempt) -> None:
         is_needed = attempt.world_size > 1 and (attempt.config.write_every > 1 or attempt.config.retention)
-        self._alerted = AlertedSteps(attempt.folder, attempt.job) if is_needed else None
-        self._lookout = Lookout(attempt) if is_needed else None
+        self._alerted = self._heard if is_needed else None
+        # A new one reads all of the job's steps again.
+        if (needs := (bool(is_needed), attempt.config.alerts, attempt.config.ranks)) != self._needs:
+            self._needs, self._lookout = needs, Lookout(attempt) if is_needed else None
 
     def write(self, frame: Frame) -> None:
         if frame.alerts and self._alerted is not None:

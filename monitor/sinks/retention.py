@@ -43,6 +43,6 @@ class RetentionSink:
                 Retention(layout.rank_folder(attempt.folder, rank), attempt.notes, rank == attempt.rank) for rank in own
             ]
             self._all_folders = len(ranks)
-        share = Quota(config.retention, self._all_folders).folder_bytes
+        share = Quota(config.retention, self._all_folders, attempt.world_size > 1).folder_bytes
         for each in self._folders:
             each.enforce(share, config.write_every, seconds / len(self._folders), is_last)

@@ -48,6 +48,10 @@ class Portions:
         elif name != PARTIAL.cut and abs(value - first) > REPLICA_TOLERANCE * first:
             self._disagreeing.add(kind)
 
+    def is_only_logged(self, tag: str) -> bool:
+        """Whether no rank has measured it in this step, so that the value is the script's own."""
+        return self.wall_time is not None and not any(self._ranks[kind] for kind in _KINDS_OF_TAGS[tag])
+
     def whole(self, tag: str, world_size: int, gaps: JoinGaps) -> float | None:
         """None, with the reason in `gaps`, if the figure cannot be given for the whole model."""
         whole = {}
@@ -84,7 +88,7 @@ def join_scalars(
     for group, count, mean, top in zip(*(each.tolist() for each in (groups, ranks, means, largest)), strict=True):
         step, tag = group // len(tags), tags[group % len(tags)]
         value = top if is_worst_case(tag) else mean
-        if tag in _KINDS_OF_TAGS and window.world_sizes[step] > 1:
+        if tag in _KINDS_OF_TAGS and window.world_sizes[step] > 1 and not portions[step].is_only_logged(tag):
             value = portions[step].whole(tag, window.world_sizes[step], gaps)
         if value is not None:
             joined[step].values[tag] = value

@@ -102,7 +102,10 @@ class Surveyor:
                         by_rank[rank].append(attempt)
         except OSError as error:
             raise RunError(f"{quoted(error.filename or self._run)} cannot be read: {error.strerror}.") from None
-        jobs = {each.job: each.first_step for attempts in by_rank.values() for each in attempts}
+        # A reload may add a rank later.
+        jobs: dict[int, int] = {}
+        for each in (each for attempts in by_rank.values() for each in attempts):
+            jobs[each.job] = min(jobs.get(each.job, sys.maxsize), each.first_step)
         for attempts in by_rank.values():
             if len({each.world_size for each in attempts}) == 1 and all(each.job for each in attempts):
                 # Two jobs that run at once can claim their folders in another order on each rank.
@@ -110,7 +113,10 @@ class Surveyor:
             # A later job also supersedes ranks that it does not have, or that have yet to write.
             others = [(job, jobs[job]) for job in jobs.keys() - {each.job for each in attempts}]
             for index, attempt in enumerate(attempts):
-                starts = [later.first_step for later in attempts[index + 1 :]]
+                starts = [
+                    later.first_step if later.job in (0, attempt.job) else jobs[later.job]
+                    for later in attempts[index + 1 :]
+                ]
                 starts += [first_step for job, first_step in others if job > attempt.job > 0]
                 attempt.superseded_from = min(starts, default=sys.maxsize)
         return [attempt for attempts in by_rank.values() for attempt in attempts]

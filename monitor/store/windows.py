@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from monitor.store.batches import Buffer, Integers
 from monitor.store.filters import NumberFilter
+from monitor.store.gaps import stored_gaps
 from monitor.store.index import Stream
 from monitor.store.labels import Labels
 from monitor.store.layout import KEYED_TABLES
@@ -123,6 +124,10 @@ def _without_half_thinned(window: Window, attempts: Sequence[StoredAttempt]) -> 
         return window
     reached = {each.rank: each.last_step() for each in attempts if each.config.retention}
     gone = {step for step in lacking if all(step < reached.get(rank, -1) for rank in window.missing_ranks(step))}
+    for attempt in (each for each in attempts if each.has_gaps):
+        for gap in stored_gaps(attempt.folder):
+            lost = range(gap.first_step, min(gap.last_step + 1, attempt.superseded_from))
+            gone -= {step for step in gone if step in lost and attempt.rank in window.missing_ranks(step)}
     rows = np.flatnonzero(~np.isin(window.columns["step"], list(gone)))
     ranks = {step: each for step, each in window.ranks.items() if step not in gone}
     return Window(_rows_of(window.columns, rows), ranks, window.world_sizes) if gone else window

@@ -33,23 +33,23 @@ def traced(function: Function, name: str | None = None) -> Function:
 
 
 @contextmanager
-def rebound(owner: Any, attribute: str, name: str, follows_imports: bool = True) -> Iterator[None]:
-    """Makes a function `traced` where it was defined, and in each module that has imported it, under any name."""
+def rebound(owner: Any, attribute: str, name: str) -> Iterator[None]:
+    """Makes a function `traced` where it was defined, and in each module that has imported it by name."""
     original = inspect.getattr_static(owner, attribute)
     replacement: Any
     if isinstance(original, staticmethod | classmethod):
         replacement = type(original)(traced(original.__func__, name))
     else:
         replacement = traced(original if isinstance(owner, type) else getattr(owner, attribute), name)
-    is_inherited, places = attribute not in vars(owner), [(owner, attribute)]
-    if follows_imports and isinstance(owner, ModuleType):
+    is_inherited, owners = attribute not in vars(owner), [owner]
+    if isinstance(owner, ModuleType):
         modules = (each for each in list(sys.modules.values()) if type(each) is ModuleType and each is not owner)
-        places += [(each, key) for each in modules for key, value in list(vars(each).items()) if value is original]
-    for each, key in places:
-        setattr(each, key, replacement)
+        owners += [each for each in modules if vars(each).get(attribute) is original]
+    for each in owners:
+        setattr(each, attribute, replacement)
     try:
         yield
     finally:
-        for each, key in places:
-            if vars(each).get(key) is replacement:
-                delattr(each, key) if is_inherited and each is owner else setattr(each, key, original)
+        for each in owners:
+            if vars(each).get(attribute) is replacement:
+                delattr(each, attribute) if is_inherited else setattr(each, attribute, original)

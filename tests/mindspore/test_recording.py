@@ -344,3 +344,12 @@ def test_a_cell_that_is_differentiated_itself_has_its_inputs_and_no_metric_in_it
 def test_seed_all_seeds_dropout():
     masks = [seed_all(seed) or to_numpy(ops.dropout(ops.ones(64), 0.5)).tolist() for seed in (1, 1, 2)]
     assert masks[0] == masks[1] != masks[2]
+
+
+@pytest.mark.parametrize("clip", [ops.clip_by_norm, clip_by_value])
+def test_gradients_that_are_clipped_before_they_are_added_up_count_as_their_sum(record, clip):
+    recording = record(model := net(), optimizer := sgd(model))
+    a, b = (clip(gradients(model, optimizer, step)[1], 0.01) for step in range(2))
+    optimizer(total := tuple(x + y for x, y in zip(a, b, strict=True)))
+    norm = sum((each.asnumpy().astype(float) ** 2).sum() for each in total) ** 0.5
+    assert recording.scalar("overview/grad_norm") == {0: pytest.approx(norm)}

@@ -54,7 +54,7 @@ class CellFlight(Flight):
     def __init__(self, operation: CellOperation, arguments: dict[str, Any]) -> None:
         described, name = operation.description, arguments["group"]
         self.operation, self.followers, self.weak_outputs, self.strong_handle = operation, (), (), None
-        self.is_scripts, self.is_reducer, self.peer = True, False, -1
+        self.is_scripts, self.is_withheld, self.is_reducer, self.peer = True, False, False, -1
         self.is_blocking, self.after_wait = True, None  # unless it returns a handle
         self.inputs, self.outputs = (
             _tensors(arguments.get(each or "")) for each in (described.inputs, described.outputs)

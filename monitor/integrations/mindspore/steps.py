@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from time import perf_counter
@@ -38,6 +39,8 @@ class CellSteps(StepTracker):
         self._calls, self._viewer = target.calls, target.viewer
         #: The parameters of the last backward pass, in the order of its gradients.
         self._weights: Sequence[Any] = ()
+        #: The last of that pass's gradients.
+        self._last_gradient: Callable[[], Any] = lambda: None
         self._has_overflowed = False
         #: The limit that scaled gradients were clipped to. It counts only if a scaler then unscales them, as a
         #: script's own division is not seen.
@@ -143,6 +146,8 @@ class CellSteps(StepTracker):
             self.after_backward(started, (), result is FAILED)
             return
         self._weights, losses = weights, [self._viewer.number(each) for each in roots]
+        if result is not FAILED:
+            self._last_gradient = weakref.ref(_leaves(result)[-1])
         factor = target.scaling.scale if is_scaled else 1.0
         tensors = [torch.tensor(each, dtype=torch.float64) * factor for each in losses if each is not None]
         with self._showing(weights, _leaves(result)[-len(weights) :], is_new=True):
@@ -160,6 +165,8 @@ class CellSteps(StepTracker):
                 self._events.gradients_reduced.emit(True)
 
     def _before_clipping(self, gradients: Any, limit: float | None) -> None:
+        if self._backward_passes > 1 and any(each is self._last_gradient() for each in _leaves(gradients)[-1:]):
+            return  # one micro-batch's, which the script has yet to add to the others
         with self._showing(self._parameters_for(gradients), gradients) as is_shown:
             if is_shown and self._recorder.is_recording:
                 if not self._backward_passes:
