@@ -33,7 +33,7 @@ def plant(module, is_in_backward, factor, is_now):
 
 
 def in_a_pipeline(rank):
-    for name, fault in FAULTS.items():
+    for name, fault in (FAULTS | {"batch": (False, 1)}).items():
         torch.manual_seed(rank)
         model = nn.Sequential(OrderedDict((f"layer{3 * rank + each}", nn.Linear(16, 16)) for each in range(3)))
         stage = pipelining.PipelineStage(model, rank, STAGES, torch.device("cpu"))
@@ -43,7 +43,7 @@ def in_a_pipeline(rank):
                 plant(model.layer4, *fault, lambda: mon.step == FAULTY_STEP)
             for step in range(FAULTY_STEP + 2):
                 optimizer.zero_grad()
-                inputs = [data(step, 48, 16)] * (rank == 0)
+                inputs = [data(step, 48, 16) * (1e3 if (name, step) == ("batch", FAULTY_STEP) else 1)] * (rank == 0)
                 schedule.step(*inputs, target=data(step + 99, 48, 16) if rank == STAGES - 1 else None)
                 optimizer.step()
 
@@ -53,6 +53,8 @@ def test_a_fault_in_a_middle_stage_is_placed_there():
     for name in FAULTS:
         verdict = open_run(name).diagnose()
         assert (name, verdict.step, verdict.ranks, verdict.name) == (name, FAULTY_STEP, (1,), "layer4")
+    verdict = open_run("batch").diagnose()
+    assert (verdict.ranks, "this step's batch" in verdict.advice) == ((0,), True)
 
 
 def with_a_cut_vocabulary(rank):
@@ -90,3 +92,13 @@ def test_a_loss_of_nan_that_harms_no_weight_is_a_warning(record):
     recording = record(model := mlp(), optimizer := sgd(model, 0.01))
     train(model, optimizer, 6, loss_of)
     assert [(each.rule, each.severity, each.step) for each in recording.run.alerts()] == [("nonfinite", "warning", 3)]
+
+
+def test_a_harmless_nan_is_not_the_verdict_on_a_harmful_one(record):
+    def loss_of(model, step):
+        labels = torch.full((len(data(step)),), -100 * (step == 3))
+        return nn.functional.cross_entropy(model(data(step) * (math.nan if step == 5 else 1)), labels)
+
+    recording = record(model := mlp(), optimizer := sgd(model, 0.01))
+    train(model, optimizer, 7, loss_of)
+    assert (recording.run.diagnose().severity, recording.run.diagnose().step) == ("error", 5)

@@ -238,4 +238,4 @@ def test_advice_goes_on_past_a_batch_that_the_model_refuses(memory):
 def test_the_verdict_stands_if_the_model_takes_only_some_batches(memory):
     Path("job.py").write_text(JOB.replace("nn.Tanh()", "nn.Unflatten(0, (64, -1)), nn.Flatten(0, 1)"))
     status, text = memory("job.py:build", "--device-memory", "200MiB")
-    assert status == 1 and "There is no advice" in text
+    assert status == 1 and "largest micro-batch is unknown" in " ".join(text.split()) and "checkpoint each" in text

@@ -140,11 +140,10 @@ def _judge(arguments: argparse.Namespace) -> _Verdict:
         return verdict
     try:
         largest = None if setting.micro_batch is None else largest_micro_batch(estimate, setting, limit)
-        changes = [] if verdict.fits else cheapest_changes(estimate, setting, limit)
     except EstimateError as error:
-        notes = *batch, *found.notes, f"There is no advice, as another micro-batch fails: {error}"
-        return _Verdict(replace(found, notes=notes), limit)
-    return replace(verdict, largest=largest, changes=changes)
+        notes = *batch, *found.notes, f"The largest micro-batch is unknown, as another one fails: {error}"
+        verdict, largest = _Verdict(replace(found, notes=notes), limit), None
+    return replace(verdict, largest=largest, changes=[] if verdict.fits else cheapest_changes(estimate, setting, limit))
 
 
 def _plan(arguments: argparse.Namespace, is_script: bool) -> Plan:

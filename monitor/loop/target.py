@@ -30,6 +30,7 @@ from monitor.recording import Recorder
 from monitor.recording.pieces import lowest_rank_along
 from monitor.shares import OWN, PARAMETER_KINDS, Share
 from monitor.torch_private import graphs
+from monitor.wording import quoted
 
 Models = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
 Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
@@ -189,6 +190,11 @@ class Target:
             modules = [name for each in self.named_modules() for name in each.names]
             parameters = [name for each in self.named_parameters() for name in each.names]
             check_globs(self._recorder.config, modules, parameters, self._recorder.notes)
+            if odd := next((name for name in [*modules, *parameters] if ":" in name), None):
+                self._recorder.notes.say(
+                    f"the name {quoted(odd)} has a colon, which elsewhere begins an output's or a state's key. It is "
+                    "recorded, but alerts cut it short there, and some rules pass it over. Rename it."
+                )
         self.events.model_changed.emit()
 
     def recount(self) -> None:

@@ -128,13 +128,15 @@ def _recomputing(setting: Setting, found: MemoryEstimate, estimate: Estimator, l
 
 
 def _smaller_batch(setting: Setting, found: MemoryEstimate, estimate: Estimator, limit: int) -> Iterator[Maker]:
-    if (setting.micro_batch or 1) > 1 and (batch := largest_micro_batch(estimate, setting, limit)):
-        yield _of_batch(batch)
+    with suppress(EstimateError):  # the model takes only some sizes
+        if (setting.micro_batch or 1) > 1 and (batch := largest_micro_batch(estimate, setting, limit)):
+            yield _of_batch(batch)
 
 
 def _smallest_batch(setting: Setting, found: MemoryEstimate, estimate: Estimator, limit: int) -> Iterator[Maker]:
-    if (setting.micro_batch or 1) > 1:
-        yield _of_batch(largest_micro_batch(estimate, setting, limit) or _least_batch(estimate, setting))
+    with suppress(EstimateError):
+        if (setting.micro_batch or 1) > 1:
+            yield _of_batch(largest_micro_batch(estimate, setting, limit) or _least_batch(estimate, setting))
 
 
 def _least_batch(estimate: Estimator, setting: Setting) -> int:

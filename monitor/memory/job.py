@@ -223,13 +223,13 @@ def _fake_like(real: Tensor) -> Tensor:
 def _autocast(models: Iterable[nn.Module], dtype: torch.dtype) -> None:
     """A step may call a model's parts itself, as Lightning's does. Inside a call, the model may turn autocast off."""
     is_inside = False
-    was_outermost: dict[Callable[..., Any], bool] = {}
+    outermost: set[Callable[..., Any]] = set()
 
     def run(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         nonlocal is_inside
-        if torch_private.graph_task_id() < 0:  # a checkpoint's second run has to do as its first did
-            was_outermost[forward] = not is_inside
-        if is_inside or not was_outermost.get(forward):
+        if not is_inside and torch_private.graph_task_id() < 0:  # a checkpoint's second run does as its first did
+            outermost.add(forward)
+        if is_inside or forward not in outermost:
             return forward(*args, **kwargs)
         is_inside = True
         try:

@@ -34,7 +34,9 @@ class ActivationProbe:
         origins = NonfiniteOrigins(target, recorder)
 
         def tap_modules() -> None:
-            for name, module in target.modules(self._options):
+            chosen = target.modules(self._options)
+            recorder.state("some_unmeasured", "", len(chosen) < len(target.named_modules()))
+            for name, module in chosen:
                 tap = Tap("activation", name, target, recorder, schedule, self._options.gradients, origins)
                 recorder.state("rectifier", name, isinstance(module, _RECTIFIERS) - isinstance(module, nn.Dropout))
                 # For more than two dimensions, Linear returns a view of a product that nothing else sees.

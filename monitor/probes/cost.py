@@ -29,7 +29,7 @@ class CostProbe:
     """While a GPU has work queued, the host's time is free and the kernels' time is the cost."""
 
     def __init__(self, config: Config) -> None:
-        self._limit = config.max_overhead
+        self._config, self._limit = config, config.max_overhead
         self._budget: Budget | None = None
         self._is_device_behind = self._may_be_behind = False
         self._writer_seconds = 0.0
@@ -81,7 +81,9 @@ class CostProbe:
             costs = self._on_device(measured) if is_device_behind else self._with_writing(on_host, measured)
             sections = {name: costs.pop(name, 0.0) for name in due if name != FIXED}
             self._budget = self._budget or Budget(self._limit, self._recorder.every_by_section())
-            if plan := self._budget.observe(StepCost(seconds - spent, sum(costs.values()), sections)):
+            plan = self._budget.observe(StepCost(seconds - spent, sum(costs.values()), sections))
+            # This step may have waited in the queue through a reload.
+            if plan and self._recorder.config is self._config:
                 self._follow(plan, self._limit)
             every = self._recorder.every_by_section()
             figures |= {

@@ -79,6 +79,8 @@ def _explains(cause: Alert, effect: Alert) -> bool:
     is_prompt = effect.rule in _rule_of(cause).explains_at_once and effect.since <= cause.since + 2
     if not (is_prompt or effect.rule in _rule_of(cause).explains) or cause.severity == "note":
         return False
+    if (cause.rule, cause.severity, effect.severity) == ("nonfinite", "warning", "error"):
+        return False  # it has harmed nothing
     if cause.rule == "straggler":
         return effect.ranks == cause.ranks and abs(effect.since - cause.since) <= TIMING_SLACK_STEPS
     return _onset(cause)[:4] < _onset(effect)[:4] and effect.since <= cause.last_step + REACH_STEPS

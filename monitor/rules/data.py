@@ -38,7 +38,8 @@ class RepeatedBatch(Rule):
             return
         self._repeats += 1
         if self._repeats >= self.options.steps:
-            message = f"the model has had the same batch at every step since step {self._since}."
+            steps = "step" if step.number - self._since == self._repeats else "measured step"
+            message = f"the model has had the same batch at every {steps} since step {self._since}."
             yield Finding(message, "input", "(root)", self._since, Phase.INPUT)
 
 

@@ -130,6 +130,8 @@ class Origins:
                 advice = f"{_IN_BATCH} Then check what the script computes before it calls that module."
                 return Finding(message, "activation", maker, phase=Phase.FORWARD, advice=advice, **place)
             message = f"{maker} produced the first {word} in its own code, before it called {name}."
+            if step.subjects.fact_of("some_unmeasured"):
+                message += " Or a module that `targets` or `exclude` leaves out did."
             return Finding(message, "activation", maker, phase=Phase.FORWARD, advice=_IN_FORWARD, **place)
         for owned, count in step.named_signals("nonfinite_weight").items():
             owner, _, attribute = owned.rpartition("/")
@@ -156,7 +158,7 @@ class Origins:
         if (row := rows.first(is_bad)) is None:
             return None
         word, evidence = _word(rows, row), [_share(rows, row)]
-        if is_bad[0] and is_earlier_stage(step):
+        if is_bad[0] and is_earlier_stage(step) and _was_received(step, rows.onsets[0]):
             message, name = f"the next stage sent back a gradient that held {word}.", rows.subject(row)
             return Finding(message, "activation_grad", name, None, HANDED_BACK, 0, 1, evidence, FROM_ANOTHER_RANK)
         gradients = step.rows("grad_local") if len(step.rows("grad_local")) else step.rows("grad")

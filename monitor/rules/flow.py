@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from monitor.alerts import Phase
-from monitor.records import owner_of
+from monitor.records import ROOT, owner_of
 from monitor.rules import base
 from monitor.rules.base import (
     NUMERICAL_FAULTS,
@@ -154,7 +154,8 @@ class NoGradient(Rule):
         super().__init__(options)
         self._streaks = Streaks()
         self._owners = Memory(-1)
-        self._has_had_gaps = Memory()
+        self._has_had_one, self._has_had_gaps = Memory(), Memory()
+        self._was_lacking, self._has_run = Memory(), Memory()
         self._steps_seen = 0
         #: Since the run began: its first step, the weights' norm then, and the steps without any gradient.
         self._idle_from: tuple[int, float | None] | None = None
@@ -177,9 +178,15 @@ class NoGradient(Rule):
         # FSDP1, and DDP when it looks for unused parameters, leave zeros. So do a warm-up and a layer that starts at 0.
         lacks = np.isnan(peak) | ((peak == 0) & (step.scalars.get("overview/grad_norm", 0) > 0))
         if lacks.any() and not len(step.rows("activation_grad")):
-            # Nothing then tells a shard of unused rows from one that is cut off.
-            lacks &= np.isnan(peak) | (gradients.by_subject(gradients.are_shards.astype(float), trained) != 1)
-        checked = trained
+            # Only its past then tells a shard of unused rows from one that is cut off.
+            is_shard = gradients.by_subject(gradients.are_shards.astype(float), trained) == 1
+            is_seldom_used = (self._has_had_one[trained] == 0) | (self._has_had_gaps[trained] > 0)
+            lacks &= np.isnan(peak) | ~(is_shard & is_seldom_used)
+        self._has_had_one[trained[peak > 0]] = 1
+        self._has_run[step.rows("activation").subjects] = 1
+        # One that has come back is used only now and then, as an expert is.
+        self._has_had_gaps[trained[(self._was_lacking[trained] > 0) & (peak > 0)]] = 1
+        self._was_lacking[trained], checked = ~(peak > 0), trained
         if lacks.any():
             is_checked = ~lacks | self._should_have_one(step, trained, np.isnan(peak))
             self._has_had_gaps[trained[~is_checked]] = 1
@@ -188,7 +195,8 @@ class NoGradient(Rule):
         if len(found := heeded(self, found, step.subjects.names.__getitem__)):
             names = [step.subjects.names[each] for each in found.tolist()]
             since = self._streaks.since(found)
-            message = f"{and_others(names)} got no gradient since step {since}, though in use and trainable."
+            use = "in use and trainable" if len(step.rows("activation")) > 1 else "each step had given one before"
+            message = f"{and_others(names)} got no gradient since step {since}, though {use}."
             yield Finding(message, "grad", names[0], since, Phase.GRADIENT, 0, len(names), listed("cut off", names))
 
     def _if_nothing_trains(self, step: Step) -> Iterator[Finding]:
@@ -206,7 +214,10 @@ class NoGradient(Rule):
     def _should_have_one(self, step: Step, trained: Indices, is_absent: Mask) -> Mask:
         """Its module has run. An expert that got no token has not."""
         if len(new := trained[self._owners[trained] < 0]):
-            self._owners[new] = step.subjects.ids_of([owner_of(step.subjects.names[each]) for each in new.tolist()])
+            names, known = [owner_of(step.subjects.names[each]) for each in new.tolist()], set(step.subjects.names)
+            # Each of several models is the `(root)` of its key.
+            names = [root if (root := f"{each}.{ROOT}") in known else each for each in names]
+            self._owners[new] = step.subjects.ids_of(names)
         owners, outputs = self._owners[trained].astype(np.intp), step.rows("activation")
         has_run = outputs.by_subject(outputs.moments.count, owners, 0) > 0
         flowing = step.rows("activation_grad")
@@ -217,4 +228,6 @@ class NoGradient(Rule):
         else:
             # Without activations, only a parameter that has had a gradient at every step is known to be in use.
             should = is_absent & (self._has_had_gaps[trained] == 0) & (self._steps_seen > 5)
+            if not len(outputs):
+                should &= self._has_run[owners] == 0  # it is judged in the steps that do measure its module
         return should

@@ -29,8 +29,8 @@ class Judge:
     def __init__(self, options: Mapping[str, Options], on_failure: OnFailure) -> None:
         self._on_failure = on_failure
         self._rules: dict[str, Rule] = {}
-        self.reconfigure(options)
         self._past = Past()
+        self.reconfigure(options)
         self._last_step = -1
         self._alerts: list[Alert] = []
         self._latest: dict[tuple[object, ...], int] = {}
@@ -39,6 +39,7 @@ class Judge:
 
     def reconfigure(self, options: Mapping[str, Options]) -> None:
         """A rule whose options stay the same keeps what it has learnt."""
+        self._past.forget_the_head()
         kept = {name: each for name, each in self._rules.items() if each.options == options.get(name)}
         self._rules = {}
         for name in (name for name, each in options.items() if each.enabled):

@@ -45,7 +45,7 @@ def _is_all_in_frozen_weights(step: Step) -> bool:
 
 def _is_only_the_loss(step: Step, bad_rows: int) -> bool:
     norms = [step.scalars.get(tag, math.nan) for tag in _NORMS] + [step.scalars.get("overview/weight_norm", 0.0)]
-    return not (bad_rows or step.is_skipped) and math.isfinite(sum(norms))
+    return not (bad_rows or step.is_skipped or step.subjects.fact_of("trains_others")) and math.isfinite(sum(norms))
 
 
 @rule

@@ -39,8 +39,13 @@ def is_models_input(rows: Rows, row: int) -> bool:
 
 
 def is_earlier_stage(step: Step) -> bool:
-    """Whether this rank of several has no loss, so that its backward pass begins with another's gradient."""
-    return LOSS not in step.scalars and bool(step.subjects.fact_of("stage"))
+    """Whether this rank has no loss and gets messages, so that its backward pass begins with another's gradient."""
+    return LOSS not in step.scalars and bool(are_received(step.rows("comm")).any())
+
+
+def are_received(rows: Rows) -> Mask:
+    """Of `comm` rows: those of a message from one other rank."""
+    return np.array([rows.name(row).startswith("recv/") for row in range(len(rows))], bool)
 
 
 def maker_in_backward(step: Step, flowing: Mask, first: int, parameters: list[str]) -> int | None:

@@ -23,6 +23,7 @@ from monitor.rules.origins import (
     HANDED_BACK,
     PHASES,
     WHAT,
+    are_received,
     is_earlier_stage,
     is_models_input,
     maker_in_backward,
@@ -149,10 +150,11 @@ class Spike(Rule):
         """In a pipeline, the stages that a spike is passed on to must come after the one that has made it."""
         raised = math.sqrt(self.options.factor)
         if finding.phase <= Phase.FORWARD:
-            names = step.rows("comm").names(np.flatnonzero(arrivals >= raised))
-            first = step.rows(*FORWARD_KINDS).ids[:1]
-            is_from_the_start = jumps is not None and (jumps[0][first] >= raised).any()
-            return Phase.RECEIVED if is_from_the_start and any(name.startswith("recv/") for name in names) else None
+            messages, forward = step.rows("comm"), step.rows(*FORWARD_KINDS)
+            if jumps is None or not (jumps[0][forward.ids[:1]] >= raised).any():
+                return None
+            is_cause = (arrivals >= raised) & are_received(messages) & (messages.onsets < forward.onsets[0])
+            return Phase.RECEIVED if is_cause.any() else None
         first = step.rows("activation_grad").ids[:1]
         is_handed_back = jumps is not None and is_earlier_stage(step) and (jumps[0][first] >= raised).any()
         return HANDED_BACK if is_handed_back and finding.phase == Phase.BACKWARD else None

@@ -27,6 +27,14 @@ class StoredConfig(BaseModel):
     kernel: str = "auto"
     weights: Any = None
     trace: Any = None
+    targets: Any = None
+    exclude: Any = None
+    gradients: Any = None
+
+    @property
+    def lists_all_gradients(self) -> bool:
+        own = self.gradients if isinstance(self.gradients, dict) else {}
+        return not (self.targets or self.exclude or own.get("targets") or own.get("exclude"))
 
     @property
     def trace_filters(self) -> list[object]:

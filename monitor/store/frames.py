@@ -31,7 +31,8 @@ def stored_frames(attempt: StoredAttempt) -> Iterator[Frame]:
         by_step = attrgetter("step")
         for step, frames in groupby(merge(_rows(attempt, steps, blank), bare, key=by_step), by_step):
             frame = next(frames)
-            if not len(frame.key_ids):
+            # Else a row that was not stored would pass for a missing gradient.
+            if not (len(frame.key_ids) and attempt.config.lists_all_gradients):
                 signals[step].pop("gradients_measured", None)
             wall_time = signals[step].get(layout.WALL_TIME, 0.0)
             yield replace(frame, wall_time=wall_time, scalars=scalars[step], signals=signals[step])

@@ -88,8 +88,10 @@ def join_scalars(
     for group, count, mean, top in zip(*(each.tolist() for each in (groups, ranks, means, largest)), strict=True):
         step, tag = group // len(tags), tags[group % len(tags)]
         value = top if is_worst_case(tag) else mean
-        if tag in _KINDS_OF_TAGS and window.world_sizes[step] > 1 and not portions[step].is_only_logged(tag):
-            value = portions[step].whole(tag, window.world_sizes[step], gaps)
+        if tag in _KINDS_OF_TAGS and window.world_sizes[step] > 1:
+            # A script's own norms differ where each rank has logged that of its part.
+            is_agreed = math.isclose(mean, top, rel_tol=REPLICA_TOLERANCE) and portions[step].is_only_logged(tag)
+            value = mean if is_agreed else portions[step].whole(tag, window.world_sizes[step], gaps)
         if value is not None:
             joined[step].values[tag] = value
         if count < len(window.ranks[step]):

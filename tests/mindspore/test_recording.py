@@ -353,3 +353,11 @@ def test_gradients_that_are_clipped_before_they_are_added_up_count_as_their_sum(
     optimizer(total := tuple(x + y for x, y in zip(a, b, strict=True)))
     norm = sum((each.asnumpy().astype(float) ** 2).sum() for each in total) ** 0.5
     assert recording.scalar("overview/grad_norm") == {0: pytest.approx(norm)}
+
+
+def test_a_second_pass_that_alone_is_clipped_and_applied_is_recorded_before_clipping(record):
+    recording = record(model := net(), optimizer := sgd(model))
+    _, last = (gradients(model, optimizer, step)[1] for step in range(2))
+    optimizer(ops.clip_by_global_norm(last, 0.01))
+    norm = sum((each.asnumpy().astype(float) ** 2).sum() for each in last) ** 0.5
+    assert recording.scalar("overview/grad_norm") == {0: pytest.approx(norm)}

@@ -41,6 +41,8 @@ class CellSteps(StepTracker):
         self._weights: Sequence[Any] = ()
         #: The last of that pass's gradients.
         self._last_gradient: Callable[[], Any] = lambda: None
+        #: Whether the step's first pass was clipped by itself.
+        self._clips_each_pass = False
         self._has_overflowed = False
         #: The limit that scaled gradients were clipped to. It counts only if a scaler then unscales them, as a
         #: script's own division is not seen.
@@ -146,6 +148,7 @@ class CellSteps(StepTracker):
             self.after_backward(started, (), result is FAILED)
             return
         self._weights, losses = weights, [self._viewer.number(each) for each in roots]
+        self._clips_each_pass &= self._backward_passes > 0
         if result is not FAILED:
             self._last_gradient = weakref.ref(_leaves(result)[-1])
         factor = target.scaling.scale if is_scaled else 1.0
@@ -165,8 +168,10 @@ class CellSteps(StepTracker):
                 self._events.gradients_reduced.emit(True)
 
     def _before_clipping(self, gradients: Any, limit: float | None) -> None:
-        if self._backward_passes > 1 and any(each is self._last_gradient() for each in _leaves(gradients)[-1:]):
-            return  # one micro-batch's, which the script has yet to add to the others
+        if any(each is self._last_gradient() for each in _leaves(gradients)[-1:]):
+            if self._backward_passes > 1 and self._clips_each_pass:
+                return  # one micro-batch's, which the script has yet to add to the others
+            self._clips_each_pass = self._backward_passes == 1
         with self._showing(self._parameters_for(gradients), gradients) as is_shown:
             if is_shown and self._recorder.is_recording:
                 if not self._backward_passes:
