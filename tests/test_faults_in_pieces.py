@@ -10,7 +10,7 @@ from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate
-from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from monitor import TrainerMon, open_run
 from tests.harness import data, mlp, sgd, train
@@ -55,6 +55,48 @@ def test_a_fault_in_a_middle_stage_is_placed_there():
         assert (name, verdict.step, verdict.ranks, verdict.name) == (name, FAULTY_STEP, (1,), "layer4")
     verdict = open_run("batch").diagnose()
     assert (verdict.ranks, "this step's batch" in verdict.advice) == ((0,), True)
+
+
+def in_chunks(rank):
+    """Each rank has two stages, and logs a loss."""
+    for name, fault in FAULTS.items():
+        torch.manual_seed(rank)
+        chunks = {f"s{at}": nn.Sequential(*(nn.Linear(16, 16) for _ in range(3))) for at in (rank, rank + 2)}
+        stages = [pipelining.PipelineStage(each, int(key[1]), 4, torch.device("cpu")) for key, each in chunks.items()]
+        schedule = pipelining.ScheduleInterleaved1F1B(stages, 2, loss_fn=nn.functional.mse_loss)
+        optimizer = sgd(nn.ModuleDict(chunks), 1e-6)
+        with TrainerMon(output_dir=name, strict=True, alerts={"straggler": False}).monitor(chunks, optimizer) as mon:
+            if rank == 1:
+                plant(chunks["s1"][1], *fault, lambda: mon.step == FAULTY_STEP)
+            for step in range(FAULTY_STEP + 2):
+                optimizer.zero_grad()
+                schedule.step(*[data(step, 48, 16)] * (rank == 0), target=data(step + 99, 48, 16) if rank else None)
+                mon.log(loss=1.0)
+                optimizer.step()
+
+
+def test_a_fault_in_an_interleaved_pipeline_is_placed_in_its_chunk():
+    on_ranks(2, in_chunks)
+    for name in FAULTS:
+        verdict = open_run(name).diagnose()
+        assert (name, verdict.step, verdict.ranks, verdict.name) == (name, FAULTY_STEP, (1,), "s1.1")
+
+
+def with_a_root_of_zero_on_one_rank(rank):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 8), nn.Linear(8, 2))
+    parallelize_module(model, init_device_mesh("cpu", (2,)), {"1": ColwiseParallel(), "2": RowwiseParallel()})
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3, foreach=False)
+    with TrainerMon(output_dir="run", strict=True).monitor(model, optimizer) as mon:
+        model[1].register_forward_hook(lambda _, args, out: out + (out * 0 + ((rank, mon.step) != (1, 2))).sqrt())
+        train(model, optimizer, 4)
+
+
+def test_a_nan_in_one_tensor_parallel_ranks_backward_names_that_rank_and_operation():
+    on_ranks(2, with_a_root_of_zero_on_one_rank)
+    verdict = open_run("run").diagnose()
+    assert (verdict.step, verdict.ranks, verdict.name) == (2, (1,), "1")
+    assert "SqrtBackward0" in verdict.message
 
 
 def with_a_cut_vocabulary(rank):

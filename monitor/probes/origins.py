@@ -22,10 +22,11 @@ from monitor.stats import Moments
 _PASSIVE = re.compile(
     r"(Add|Sub|Neg|T|Transpose|Permute|View|UnsafeView|Reshape\w*|Squeeze|Unsqueeze|Expand|Clone|Alias|Select|Slice"
     r"|Cat|Stack|Split\w*|Unbind|Sum|Mean|Where|MaskedFill)Backward\d"
+    r"|(_(From|To)TorchTensor|Redistribute|_\w+ParallelRegion)Backward"
 )
 _TAME = re.compile(
     r"(Mul|Addmm|Mm|Bmm|Convolution|Relu|Gelu|Silu|Tanh|Sigmoid|Abs|Clamp|ToCopy|Native\w+|ScaledDot\w+|Index\w*"
-    r"|\w*Softmax|\w*Pool\w*)Backward\d"
+    r"|\w*Softmax|\w*Pool\w*)Backward\d|LinearWithGradAccumulation\w+"
 )
 _RISKY = 2
 

@@ -14,14 +14,12 @@ from monitor.rules.base import LOSS, Finding
 from monitor.rules.history import Mask, Memory
 from monitor.rules.origins import (
     FORWARD_KINDS,
-    FROM_ANOTHER_RANK,
-    HANDED_BACK,
     PHASES,
     WHAT,
-    is_earlier_stage,
     is_models_input,
     maker_in_backward,
 )
+from monitor.rules.stages import FROM_ANOTHER_RANK, HANDED_BACK, came_by_message
 from monitor.rules.step import Rows, Step
 from monitor.stats.moments import Indices
 
@@ -158,7 +156,10 @@ class Origins:
         if (row := rows.first(is_bad)) is None:
             return None
         word, evidence = _word(rows, row), [_share(rows, row)]
-        if is_bad[0] and is_earlier_stage(step) and _was_received(step, rows.onsets[0]):
+        # An Inf in a message may be a mask's, unless the stage has no loss and its first gradient is faulty.
+        messages, is_at_the_start = step.rows("comm"), is_bad[0] and LOSS not in step.scalars
+        is_faulty = holds_nonfinite(messages) if is_at_the_start else messages.moments.nans > 0
+        if came_by_message(step, is_faulty, rows.onsets[row]):
             message, name = f"the next stage sent back a gradient that held {word}.", rows.subject(row)
             return Finding(message, "activation_grad", name, None, HANDED_BACK, 0, 1, evidence, FROM_ANOTHER_RANK)
         gradients = step.rows("grad_local") if len(step.rows("grad_local")) else step.rows("grad")
@@ -178,7 +179,8 @@ class Origins:
             f"the backward of {name} produced the first {word}{f', in {node}' * bool(node)} (the forward pass and "
             "the gradient of its output were finite)."
         )
-        is_received = _was_received(step, rows.onsets[row])
+        # A layer may reduce its input's gradient before the next row, also on the rank that has made the fault.
+        is_received = maker is None and _was_received(step, rows.onsets[row])
         return Finding(
             message,
             "activation_grad",

@@ -6,7 +6,6 @@ import numpy as np
 
 from monitor.alerts import Phase
 from monitor.records import owner_of
-from monitor.rules.base import LOSS
 from monitor.rules.history import Mask
 from monitor.rules.step import Rows, Step
 
@@ -21,9 +20,6 @@ PHASES = {
     "state": Phase.UPDATE,
     "weight": Phase.UPDATE,
 }
-#: After all that the sender can have found in its own backward pass, even from its parameters alone.
-HANDED_BACK = Phase.APPLIED_GRADIENT
-FROM_ANOTHER_RANK = "Look at the rank that sent it. `trainermon diagnose` compares the ranks."
 WHAT = {
     "input": "input",
     "activation": "output",
@@ -36,16 +32,6 @@ WHAT = {
 
 def is_models_input(rows: Rows, row: int) -> bool:
     return rows.kind(row) == "input" and rows.subject(row).endswith("(root)")
-
-
-def is_earlier_stage(step: Step) -> bool:
-    """Whether this rank has no loss and gets messages, so that its backward pass begins with another's gradient."""
-    return LOSS not in step.scalars and bool(are_received(step.rows("comm")).any())
-
-
-def are_received(rows: Rows) -> Mask:
-    """Of `comm` rows: those of a message from one other rank."""
-    return np.array([rows.name(row).startswith("recv/") for row in range(len(rows))], bool)
 
 
 def maker_in_backward(step: Step, flowing: Mask, first: int, parameters: list[str]) -> int | None:

@@ -19,15 +19,12 @@ from monitor.rules.losses import LossHistory
 from monitor.rules.mishaps import Mishaps
 from monitor.rules.origins import (
     FORWARD_KINDS,
-    FROM_ANOTHER_RANK,
-    HANDED_BACK,
     PHASES,
     WHAT,
-    are_received,
-    is_earlier_stage,
     is_models_input,
     maker_in_backward,
 )
+from monitor.rules.stages import FROM_ANOTHER_RANK, HANDED_BACK, came_by_message, gradients_handed_in
 from monitor.rules.step import RATE, USUAL_STEPS, Rows, Step
 from monitor.stats import Column
 from monitor.stats.moments import Indices
@@ -98,7 +95,7 @@ class Spike(Rule):
         super().__init__(options)
         self._losses = LossHistory()
         self._rms, self._peak, self._seen = _Highs(), _Highs(), Memory()
-        self._has_returned = Memory()
+        self._has_returned, self._messages = Memory(), Memory(np.nan)
         self._attacked_at = -math.inf
         self._mishaps = Mishaps()
         #: Whether the last step's learning rate was the highest yet, as in a warm-up.
@@ -126,7 +123,10 @@ class Spike(Rule):
                 finding = replace(finding, message=message, phase=phase, advice=FROM_ANOTHER_RANK)
             elif (mishap := self._mishaps.latest) and mishap.step == step.number:
                 message = f"{finding.message.rstrip('.')}, after {mishap.in_words}."
-                finding = replace(finding, message=message, advice=mishap.advice)
+                # It comes before what the other ranks, which share these weights, find in the same module.
+                is_shared = finding.phase == Phase.FORWARD and step.subjects.fact_of("stage")
+                phase = Phase.INPUT if is_shared else finding.phase
+                finding = replace(finding, message=message, advice=mishap.advice, phase=phase)
             elif finding.phase == Phase.LOSS and self._has_just_climbed:
                 peak = f"The learning rate has just climbed to {figure(self._highest_rate)}, which may be too high."
                 finding = replace(finding, advice=f"{peak} {finding.advice}")
@@ -137,27 +137,23 @@ class Spike(Rule):
             self._losses.add(loss)
 
     def _rises_in_messages(self, step: Step) -> Column:
-        """Of each `comm` row, the factor over its recent high."""
+        """Of each `comm` row, the factor over its last. Its high may be that of the shapes that came in step 0."""
         if not len(rows := step.rows("comm")):
             return np.empty(0)
-        seen = self._seen[rows.ids]
-        self._seen[rows.ids] = seen + 1
-        return np.where(seen > 0, self._rms.exceeded(rows, rows.rms, seen < ENOUGH_STEPS)[0], 0)
+        last, self._messages[rows.ids] = self._messages[rows.ids], rows.rms
+        return rows.rms / last
 
     def _phase_if_received(
         self, step: Step, finding: Finding, arrivals: Column, jumps: tuple[Memory, Memory] | None
     ) -> Phase | None:
         """In a pipeline, the stages that a spike is passed on to must come after the one that has made it."""
         raised = math.sqrt(self.options.factor)
+        is_sent = came_by_message(step, arrivals >= raised, finding.position)
         if finding.phase <= Phase.FORWARD:
-            messages, forward = step.rows("comm"), step.rows(*FORWARD_KINDS)
-            if jumps is None or not (jumps[0][forward.ids[:1]] >= raised).any():
-                return None
-            is_cause = (arrivals >= raised) & are_received(messages) & (messages.onsets < forward.onsets[0])
-            return Phase.RECEIVED if is_cause.any() else None
-        first = step.rows("activation_grad").ids[:1]
-        is_handed_back = jumps is not None and is_earlier_stage(step) and (jumps[0][first] >= raised).any()
-        return HANDED_BACK if is_handed_back and finding.phase == Phase.BACKWARD else None
+            return Phase.RECEIVED if is_sent else None
+        # One call site may receive both ways, and the activations then drown the gradients.
+        is_sent |= jumps is not None and bool((jumps[0][gradients_handed_in(step, finding.name)] >= raised).any())
+        return HANDED_BACK if is_sent and finding.phase == Phase.BACKWARD else None
 
     def _weight_of_examples(self, step: Step) -> float:
         """How many times more than usual each example counts in a mean over this step's batch."""
@@ -281,7 +277,8 @@ class Spike(Rule):
             if not is_models_input(rows, row):
                 return of_row(rows, row)
             finding = replace(of_row(rows, row), advice=_BAD_BATCH)
-            of_loss = replace(of_loss, phase=Phase.INPUT, evidence=[finding.message.rstrip(".")])
+            of_loss = replace(of_loss, phase=Phase.INPUT, position=finding.position)
+            of_loss = replace(of_loss, evidence=[finding.message.rstrip(".")])
             return replace(of_loss, message=f"{self._loss_in_words(loss)}.") if is_up else finding
         rows, is_spike = spiking("activation_grad")
         row = rows.first(is_spike)
