@@ -55,6 +55,11 @@ def owner_of(name: str) -> str:
     return name.rpartition(".")[0] or ROOT
 
 
+def is_within(name: str, module: str) -> bool:
+    """Whether it is that module, or a part of it. Each of several models has a root, as in `student.(root)`."""
+    return f"{name}.".startswith(f"{module}.".removesuffix(f"{ROOT}."))
+
+
 class Key(NamedTuple):
     """What a row measures, such as `Key("grad", "blocks.0.up.weight")`."""
 

@@ -1,6 +1,7 @@
 """Pins what each private name of torch does, so that an upgrade fails here first."""
 
 import ast
+import gc
 import re
 import sys
 import threading
@@ -154,6 +155,36 @@ def test_the_running_node_its_callbacks_and_its_frames():
     assert seen == [True, True, True, None]
     assert not private.is_in_module_call()
     assert private.top_frame_of(threading.get_ident()).f_back is sys._getframe()
+
+
+@pytest.mark.parametrize("was_enabled", [True, False])
+def test_no_collection_starts_while_the_threads_frames_are_listed(was_enabled):
+    """Each thread's frame object is made in that call. A finalizer that then needs the interpreter's lock hangs."""
+    done, is_listing, collections = threading.Event(), [False], []
+    threads = [threading.Thread(target=done.wait) for _ in range(20)]
+    for thread in threads:
+        thread.start()
+
+    def follow(frame, event, function):
+        is_listing[0] = event == "c_call" and function is sys._current_frames
+
+    gc.callbacks.append(lambda *_: collections.append(is_listing[0]))
+    thresholds = gc.get_threshold()
+    try:
+        gc.enable() if was_enabled else gc.disable()
+        gc.set_threshold(1)
+        sys.setprofile(follow)
+        frame = private.top_frame_of(threads[0].ident)
+        is_enabled = gc.isenabled()
+    finally:
+        sys.setprofile(None)
+        gc.set_threshold(*thresholds)
+        gc.callbacks.pop()
+        gc.enable()
+        done.set()
+    assert frame is not None
+    assert is_enabled == was_enabled
+    assert sys.version_info >= (3, 12) or not any(collections)
 
 
 def test_an_intercepted_operator_still_runs_and_a_missing_one_is_passed_over():

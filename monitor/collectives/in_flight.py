@@ -35,7 +35,7 @@ class InFlight:
     def __init__(self) -> None:
         #: The thread that started the running backward pass.
         self.backward_thread: int | None = None
-        #: Its stack. `sys._current_frames` could tell, but may deadlock in Python 3.11 if a collection starts in it.
+        #: Its stack. `top_frame_of` could tell, but has to pause the garbage collector.
         self.backward_frame: FrameType | None = None
         #: By the handle's id.
         self.by_handle: dict[int, list[Flight]] = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from monitor import torch_private
 from monitor.kernels import streams
@@ -14,6 +14,13 @@ _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
 class Unmeasurable(Exception):
     """A tensor has no values that can be read. The message is a plural noun, such as "meta tensors"."""
+
+
+def is_plain(tensor: object) -> bool:
+    """Whether it is a dense tensor with values, and of no subclass whose code an operation would run."""
+    if not isinstance(tensor, Tensor) or type(tensor) not in (Tensor, nn.Parameter):
+        return False
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
 
 
 def plain_pieces(tensor: Tensor) -> list[Tensor]:
@@ -75,5 +82,5 @@ def computable(tensor: Tensor, whole_dim: int | None = None) -> Tensor | None:
         return None if is_cut or any(each.is_partial() for each in distributed[2]) else computable(distributed[0])
     if awaited := torch_private.as_awaited(tensor):
         return computable(awaited[0]) if awaited[1] else None
-    is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not (tensor.is_meta or tensor.is_nested)
-    return tensor if is_plain and tensor.layout == torch.strided else None
+    is_dense = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)
+    return tensor if is_dense and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ else None

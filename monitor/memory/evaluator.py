@@ -14,10 +14,9 @@ from torch import Tensor, nn
 
 from monitor.memory.errors import EstimateError
 from monitor.memory.plans import Plan
-from monitor.memory.results import is_within
 from monitor.memory.timeline import Block, Timeline
 from monitor.memory.tracer import Router, Tracer
-from monitor.records import ROOT
+from monitor.records import ROOT, is_within
 from monitor.sizes import CATEGORIES
 from monitor.torch_private import fakes
 from monitor.wording import did_you_mean, quoted, some_of

@@ -9,7 +9,7 @@ from torch import nn
 from monitor.loop.names import unwrap
 from monitor.memory.errors import EstimateError
 from monitor.memory.evaluator import modules_matching
-from monitor.memory.results import is_within
+from monitor.records import is_within
 
 _CONTAINERS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 #: Of the model's parameters. Less is a head or a stem, and no stack of layers.

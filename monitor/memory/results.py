@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from monitor.memory.timeline import Moment, Timeline
-from monitor.records import ROOT
+from monitor.records import is_within
 from monitor.sizes import CATEGORIES, size_in_words
 
 
@@ -69,7 +69,3 @@ class MemoryEstimate(Peak):
         from monitor.memory.printing import in_words
 
         return in_words(self)
-
-
-def is_within(name: str, module: str) -> bool:
-    return name == module or name.startswith(module.removesuffix(ROOT) if module.endswith(ROOT) else f"{module}.")

@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from monitor import torch_private
-from monitor.kernels import DeviceRows
+from monitor.kernels import DeviceRows, is_plain
 from monitor.loop import Backward, Call, Target
 from monitor.recording import Recorder, Rows
 from monitor.recording.signals import SUSPECT_BUFFER, SUSPECT_INPUT, SUSPECT_WEIGHT
@@ -91,7 +91,7 @@ class NonfiniteOrigins:
             (SUSPECT_BUFFER, torch_private.own_buffers(call.module)),
         ):
             for attribute, tensor in owned.items():
-                if tensor is not None and _is_plain(local := torch_private.local_values(tensor), output.device):
+                if tensor is not None and _is_readable(local := torch_private.local_values(tensor), output.device):
                     key_id = self._recorder.key(kind, f"{call.watched.name}/{attribute}", False)
                     _measure(call.rows, key_id, local, only_if)
 
@@ -140,10 +140,9 @@ def _version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else torch_private.version(tensor)
 
 
-def _is_plain(tensor: Tensor, device: torch.device) -> bool:
+def _is_readable(tensor: Tensor, device: torch.device) -> bool:
     """One that is quantized or offloaded cannot be read, and that is not worth a note."""
-    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return is_dense and tensor.device == device and tensor.is_floating_point()
+    return is_plain(tensor) and tensor.device == device and tensor.is_floating_point()
 
 
 def _riskiness(node: Any) -> int:

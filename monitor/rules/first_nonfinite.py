@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from monitor.alerts import Phase
-from monitor.records import ROOT
+from monitor.records import ROOT, is_within
 from monitor.rules.base import LOSS, Finding
 from monitor.rules.history import Mask, Memory
 from monitor.rules.origins import (
@@ -72,8 +72,7 @@ def _last_reached(rows: Rows, among: Indices) -> str:
     """A parent and its last child get the same gradient, and the child is the more exact. So do a sum's two terms."""
     last = int(among[rows.onsets[among].argmax()])
     same = among[(rows.moments.matrix[among] == rows.moments.matrix[last]).all(axis=1)]
-    prefix = f"{rows.subject(last)}.".removesuffix(f"{ROOT}.")
-    inside = (name for name in map(rows.subject, same.tolist()) if f"{name}.".startswith(prefix))
+    inside = (name for name in map(rows.subject, same.tolist()) if is_within(name, rows.subject(last)))
     return max(inside, key=lambda name: (not name.endswith(ROOT), len(name)))
 
 

@@ -5,6 +5,7 @@ A name that is missing has a stand-in here, and `needs` tells which feature must
 
 from __future__ import annotations
 
+import gc
 import operator
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -181,7 +182,15 @@ def modules_in(trace: TracebackType | None) -> list[nn.Module]:
 
 
 def top_frame_of(thread_id: int) -> FrameType | None:
-    return sys._current_frames().get(thread_id)
+    # Before Python 3.12 a collection can start in this call, under a lock, and deadlock the process (CPython 106883).
+    is_paused = sys.version_info < (3, 12) and gc.isenabled()
+    if is_paused:
+        gc.disable()
+    try:
+        return sys._current_frames().get(thread_id)
+    finally:
+        if is_paused:
+            gc.enable()
 
 
 def _frames() -> Iterator[FrameType]:

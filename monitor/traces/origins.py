@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from monitor.alerts import Alert, Phase
-from monitor.records import ROOT
+from monitor.records import is_within
 from monitor.traces.calls import Call, Seen, Trace
 
 ORIGIN_RULES = "nonfinite", "skipped_steps"
@@ -55,7 +55,8 @@ def first_nonfinite(trace: Trace, place: str, is_in_forward: bool = False) -> Se
     candidates = [each for each in nans if each not in removed] or [each for each in infs if each not in removed]
     # Yet one was not, as where a script only logs its loss through `nan_to_num`. The last with a graph is nearest.
     candidates = candidates or sorted(nans or infs, key=lambda each: each.requires_grad)[-1:]
-    seen = next((each for each in candidates if _is_within(each.call.module, place)), next(iter(candidates), None))
+    inside = [each for each in candidates if is_within(each.call.module, place.partition(":")[0])]
+    seen = next(iter(inside or candidates), None)
     while seen is not None and (given := next((each for each in seen.call.inputs if each.infs), None)):
         maker = next((each for each in reversed(made) if each.order < given.order and each.has_values_of(given)), None)
         if maker is None or "inf" in maker.call.arguments:
@@ -97,10 +98,6 @@ def _has_nan_loss(trace: Trace) -> bool:
 def _is_leaf(call: Call) -> bool:
     """A call that has others inside it has only passed on what one of those made."""
     return not any(each.nans or each.infs for child in call.children for each in child.outputs) and not call.recompute
-
-
-def _is_within(module: str, place: str) -> bool:
-    return place == ROOT or f"{module}.".startswith(f"{place.partition(':')[0]}.")
 
 
 def _evidence(seen: Seen) -> list[str]:

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from monitor import torch_private
-from monitor.kernels import reference, streams
+from monitor.kernels import is_plain, reference, streams
 from monitor.torch_private import modes
 from monitor.tracing.arguments import results_of, tensors_among
 from monitor.tracing.catalogue import listing
@@ -58,7 +58,7 @@ class StabilityCheck:
         inputs = [each for _, each in tensors_among([*enumerate(args), *kwargs.items()])]
         outputs = [each for _, each in results_of(result) if each.dtype in _FLOATS]
         floats = [each for each in inputs if each.dtype in _FLOATS]
-        if not (floats and outputs) or not all(map(_is_plain, inputs + outputs)) or streams.is_capturing():
+        if not (floats and outputs) or not all(map(is_plain, inputs + outputs)) or streams.is_capturing():
             return {}
         rounding, scores = max(torch.finfo(each.dtype).eps for each in floats + outputs), {}
         changes: dict[str, Callable[[Tensor], Tensor]] = {
@@ -84,11 +84,6 @@ class StabilityCheck:
         goes_up = torch.rand(tensor.shape, generator=generator, device=tensor.device) < 0.5
         moved = torch.nextafter(tensor, torch.where(goes_up, math.inf, -math.inf).to(tensor.dtype))
         return torch.where((tensor != 0) & tensor.isfinite() & moved.isfinite(), moved, tensor)
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
-    return type(tensor) in (Tensor, nn.Parameter) and is_dense
 
 
 def _rerun(

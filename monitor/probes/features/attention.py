@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from monitor import torch_private
 from monitor.config.schema import FeatureOptions
-from monitor.kernels import features
+from monitor.kernels import features, is_plain
 from monitor.loop import Call, Target
 from monitor.patching import SharedPatch
 from monitor.recording import Recorder
@@ -56,7 +56,7 @@ class AttentionFeatures:
         call, name = calls[-1], self._names.get(id(calls[-1].module))
         if name is None or call.rows is None or call.watched is None or call.is_recomputed:
             return
-        if not _is_plain(first := next(iter(arguments.values()))):
+        if not (is_plain(first := next(iter(arguments.values()))) and first.numel()):
             return
         if family == "maximum":
             maxima = result if isinstance(result, Tensor) else result[0]
@@ -97,10 +97,6 @@ class AttentionFeatures:
                 if maxima is not None and maxima.shape[:-1] == logits.shape[:-1]:
                     largest = torch.where(largest.any(), largest, maxima.amax())
                 yield largest, entropy
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and not (tensor.is_nested or tensor.is_meta) and tensor.numel() > 0
 
 
 def _kernel(family: str, schema: Any, run: Callable[..., Any], below: Callable[[Any], Any]) -> Callable[..., Any]:

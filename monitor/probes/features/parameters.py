@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from monitor import torch_private
 from monitor.config.schema import FeatureOptions
-from monitor.kernels import features
+from monitor.kernels import features, is_plain
 from monitor.loop import Call, Target
 from monitor.loop.holdings import Holding
 from monitor.loop.optimizers import state_of
@@ -21,9 +21,8 @@ from monitor.wording import some_of
 _MOMENTA = ("exp_avg", "momentum_buffer")
 
 
-def _is_plain(tensor: Any) -> bool:
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
-    return is_plain and tensor.is_floating_point() and tensor.numel() > 0
+def _has_floats(tensor: Any) -> bool:
+    return is_plain(tensor) and tensor.is_floating_point() and tensor.numel() > 0
 
 
 def _is_never_whole(parameter: Tensor, is_split: bool) -> bool:
@@ -73,7 +72,7 @@ class Spectra:
         self._measured.clear()
 
     def _measure(self, rows: Rows, name: str, weight: Any) -> None:
-        if _is_plain(weight) and weight.dim() > 1 and 1 < len(weight) < weight.numel():
+        if _has_floats(weight) and weight.dim() > 1 and 1 < len(weight) < weight.numel():
             self._measured.add(name)
             with torch_private.unobserved(), torch.autocast(weight.device.type, enabled=False):
                 for kind, figure in zip(self._schedule.kinds, features.spectrum(weight.detach()), strict=True):
@@ -101,7 +100,7 @@ class SignAgreement:
                 continue
             both = [each for each in (holding.gradient(), holding.state(momentum)) if each is not None]
             pieces = list(map(torch_private.local_values, both))
-            if len(pieces) == 2 and all(map(_is_plain, pieces)) and pieces[0].numel() == pieces[1].numel():
+            if len(pieces) == 2 and all(map(_has_floats, pieces)) and pieces[0].numel() == pieces[1].numel():
                 with torch_private.unobserved():
                     hits = features.same_signs(pieces[0], pieces[1].to(pieces[0].device).reshape(pieces[0].shape))
                 self._recorder.rows.add_share(self._recorder.key("sign_agreement", name), hits, pieces[0].numel())
