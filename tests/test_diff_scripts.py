@@ -345,6 +345,16 @@ def test_options_become_keys_with_typed_values():
         ("ssh node1 'cd /x; python t.py --lr 2' #", "ssh python", "ssh", ["node1"]),
         ("sbatch <<EOF\n#SBATCH -N 3\npython t.py --lr 2\nEOF\n#", "sbatch python", "nodes", 3),
         ("swift sft --backend deepspeed --model m", None, "script", "swift"),
+        ("swift sft --output_dir out/deepspeed --task tune", None, "script", "swift"),
+        ("conda run --no-capture-output torchrun --nnodes 2 t.py", "conda torchrun", "nnodes", 2),
+        ("bash -eou pipefail -c 'python t.py --lr 2' #", "python", "script", "t.py"),
+        ("sbatch --wrap 'python t.py --lr 2 --plugin a.py' #", "sbatch python", "script", "t.py"),
+        ("sbatch --wait -pgpu job.slurm", "sbatch", "partition", "gpu"),
+        ("J=$(sbatch --parsable -N 4 job.sh --lr 2) #", "sbatch", "nodes", 4),
+        ("deepspeed --venv_script env.sh --num_gpus 8 t.py", "deepspeed", "num_gpus", 8),
+        ("srun --task-prolog first.sh -N 2 python t.py", "srun python", "nodes", 2),
+        ("uv run --python python3.11 t.py", "uv", "python", "python3.11"),
+        ("mpirun -env A 1 -genv B=2 deepspeed t.py", "mpirun deepspeed", "env", ["A 1"]),
     ],
 )
 def test_a_launchers_options_are_told_from_the_programs(start, command, key, value):
@@ -377,6 +387,12 @@ def test_a_launchers_options_are_told_from_the_programs(start, command, key, val
         ("if [ -f a ]; then X=1; else X=1; fi", "$X", 1),
         ('X=${1:-}; Y=${Y:-2}; [ -n "$X" ] || exit 1', "$X/$Y", "<unresolved: $1>/2"),
         ('main() { X=${1:-5}; }; main "$@"', "$X", 5),
+        ("set -eou pipefail", "${1:-5}", 5),
+        ("", "`# a remark`", True),
+        ("X=1; source mamba_8b.sh", "$X", "<unresolved: 1 if mamba_8b.sh leaves it, else $X>"),
+        ('X=1; eval "$(micromamba shell hook)"', "$X", 1),
+        ("X=1; export $(cat .env)", "$X", "<unresolved: 1 if export $(cat .env) leaves it, else $X>"),
+        ("if [ -f a ]; then f() { X=1; }; else f() { X=2; }; fi; f", "$X", "<unresolved: 2 if not [ -f a ], else 1>"),
     ],
 )
 def test_what_only_running_could_tell_is_unresolved_and_the_rest_is_known(before, word, shown):
@@ -416,6 +432,57 @@ def test_options_added_in_an_unknown_branch_leave_the_others_known(script):
         "z": True,
         "unresolved": ["<unresolved: $@>"],
     }
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        (
+            'C="torchrun --nnodes 8 t.py"; if [ -f c ]; then C="$C resume=true"; fi; $C',
+            {"launcher.nnodes": 8, "resume": "<unresolved: true if [ -f c ]>"},
+        ),
+        (
+            'A=(--config-name a); if [ -f c ]; then A+=(run.resume=1); fi; python t.py "${A[@]}"',
+            {"config_name": "a", "run.resume": "<unresolved: 1 if [ -f c ]>"},
+        ),
+        (
+            'if [ -f c ]; then C="torchrun --nnodes 8 a.py"; else C="torchrun --nnodes 8 b.py"; fi; $C --x 1',
+            {"launcher.script": "<unresolved: a.py if [ -f c ], else b.py>", "x": 1},
+        ),
+        ('C="python t.py --a 1"; if [ -f c ]; then C="$C | tee log"; fi; eval $C --b 2', {"b": 2}),
+    ],
+)
+def test_what_follows_an_option_in_an_unknown_branch_is_not_taken_for_its_value(script, expected):
+    setup = setup_of(script)
+    assert {key: setup.get(key) for key in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("start", "expected"),
+    [
+        ("PATH=/env/bin; python t.py", {"env.A": 1, "env.PATH": "/env/bin"}),
+        ("env -u A B=2 python t.py", {"env.B": 2}),
+        ("ssh node 'B=2 python t.py'", {"env.B": 2}),
+        ("echo 'lr: 1' > c.json; B=c.json python t.py", {"env.A": 1, "env.B": "c.json", "env.B.lr": 1}),
+    ],
+)
+def test_a_program_has_the_environment_that_reaches_it(start, expected):
+    assert {key: each for key, each in setup_of(f"export A=1; {start}").items() if "env." in key} == expected
+
+
+@pytest.mark.parametrize(
+    ("script", "note"),
+    [
+        ("python t.py lr=1 \\\n  # wd=1 \\\n  size=4", "from line 3 on"),
+        ("python t.py \\\n  # wd=1 \\\n  a.x=1 a.y=1 a.z=1 a.w=1", "from line 3 on"),
+        ("echo 'lr: 1' > conf/c.yaml; python t.py --config-path conf --config-name c", "conf/c.yaml"),
+        ("python t.py; tmux new -d 'torchrun u.py --lr 1'", "tmux"),
+    ],
+)
+def test_what_is_left_out_has_a_note(script, note):
+    reading = read_script(saved(script))
+    assert reading.setup["launcher.script"] == "t.py"
+    assert [note in each for each in reading.notes] == [True]
 
 
 def test_launches_on_both_sides_of_an_unknown_branch_are_one_and_a_lone_one_has_its_condition():
@@ -474,6 +541,15 @@ WRITTEN = {
     "echo Tr0ub4dor > .vault; gpg --passphrase-file .vault -d c.gpg > c.json": {"config.edited_by": "gpg"},
     "cp t.json out; date >> log; python t.py --output out --log log": {},
     "python make.py --lr $LR --a --b > c.json": {},
+    'echo "wd: 1" > c.json; rm -f c.json; cat >> c.json <<EOF\nlr: $LR\nEOF': {"config.lr": 3},
+    'echo "lr: $LR" >> c.json': {"config.lr": 3},
+    '{ echo -e "lr: $LR\\nwd: 0"; echo a > b; mkdir d; } > c.json; echo "z: 1"': {"config.lr": 3, "config.wd": 0},
+    'echo "lr: 1" > c.json; for k in a; do echo -n "$k: "; echo $LR; done >> c.json': {"config.lr": 1, "config.a": 3},
+    'echo "lr: $LR" > d.json; echo "inner: d.json" > c.json': {"config.inner": "d.json", "config.inner.lr": 3},
+    'A=$(mktemp); B=$(mktemp); echo "lr: $LR" > $A; echo "lr: 0" > $B; python t.py --config $A': {"config.lr": 3},
+    "yq -i .lr=$LR c.json; perl -pi -e s/a/b/ c.json": {
+        "config.edited_by": "yq -i .lr=3 c.json; perl -pi -e s/a/b/ c.json"
+    },
 }
 
 
@@ -503,6 +579,7 @@ def test_a_script_that_is_piped_to_sbatch_is_followed():
         ("conda activate a; conda activate b; conda activate a", {"software": "conda activate b; conda activate a"}),
         ("cd /code; cd v2", {"directory": "/code/v2"}),
         ("for i in 1 2; do cd $WORK; done", {"directory": "<unresolved: $WORK>"}),
+        ("cd $WORK/a/../..", {"directory": "<unresolved: $WORK>/.."}),
         ("if [ -d v2 ]; then cd v2; fi", {"directory": "<unresolved: v2 if [ -d v2 ], else nothing>"}),
         ('python() { /envs/new/bin/python3 "$@"; }', {"binaries": "/envs/new/bin"}),
     ],

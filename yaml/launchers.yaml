@@ -2,6 +2,7 @@
 
 # A launcher's own options come first, and then what it starts. An option takes one value, unless it is listed:
 #   switches: take none.   pairs: take two.   repeats: may be given several times.
+#   values: take the next word even if it looks like a program.   attaches: `-pgpu` is `-p gpu`.
 #   short: the long name of each letter.   modules: what stands for the launcher after `python -m`.
 #   subcommand: the one that starts a program.   groups: the words that may come before it.
 launchers:
@@ -20,6 +21,7 @@ launchers:
       module, no_python, no_local_rank, no_ssh, no_ssh_check, force_multi, save_pid, elastic_training,
       bind_cores_to_rank, quiet,
     ]
+    values: [venv_script]
     short: {H: hostfile, i: include, e: exclude, q: quiet}
   accelerate:
     subcommand: launch
@@ -37,6 +39,8 @@ launchers:
       no_container_mount_home, container_mount_home, container_remap_root, no_container_remap_root, container_writable,
       container_readonly, container_entrypoint, no_container_entrypoint,
     ]
+    values: [wrap, job_name, prolog, epilog, task_prolog, task_epilog]
+    attaches: true
     short: {
       A: account, a: array, C: constraint, c: cpus_per_task, D: chdir, d: dependency, e: error, G: gpus, J: job_name,
       K: kill_on_bad_exit, k: no_kill, l: label, m: distribution, N: nodes, n: ntasks, O: overcommit, o: output,
@@ -46,7 +50,7 @@ launchers:
   sbatch: *slurm
   mpirun: &mpi
     switches: [allow_run_as_root, oversubscribe, tag_output, report_bindings, display_map, l, v]
-    pairs: [mca, gmca, genv]
+    pairs: [mca, gmca, genv, env]
     repeats: [x, mca, gmca, genv, env]
     short: {n: np, H: host}
   mpiexec: *mpi
@@ -57,6 +61,7 @@ launchers:
       no_sync, frozen, locked, active, isolated, no_project, offline, no_dev, all_extras, all_groups, exact, no_cache,
       quiet, verbose, module, script,
     ]
+    values: [python]
     repeats: [with, extra, group]
     short: {m: module, p: python, q: quiet, v: verbose, n: no_cache, s: script, w: with}
   trainermon:
@@ -84,15 +89,17 @@ asking: [
   awk, aws, cmake, curl, dd, find, git, grep, gsutil, hash, hf, kill, killall, make, nvidia-smi, pgrep, pkill, ps, pytest,
   rsync, ruff, scontrol, sed, sysctl, tar, type, wget, which,
 ]
+# These run a text in a terminal of their own, which is not followed.
+terminals: [tmux, screen]
 # What these make of a file is compared by their arguments. Of any other command, only the name is.
 text_filters: [awk, cat, cut, envsubst, grep, head, jq, perl, printf, sed, sort, tail, tr, yq]
 # How the commands begin that choose the software which a program runs on.
 choosing_software: [
   conda activate, mamba activate, micromamba activate, module load, module add, module swap, ml, spack load,
-  spack env activate, conda deactivate, module unload,
+  spack env activate, conda deactivate, module unload, module switch,
 ]
 
 # A regex for the sourced files that only prepare an environment. Any other may change the script's variables.
-environment_files: 'activate|conda|mamba|bashrc|profile|modules?\b|lmod|spack|set_?env|setvars'
+environment_files: 'activate|conda|mamba(\.sh| shell|forge)|bashrc|profile\b|modules?\b|lmod|spack|set_?env|setvars'
 # A regex for the variables that are always set, so that `${NAME:-default}` does not give the default.
 always_set: 'HOME|PATH|PWD|USER|LOGNAME|SHELL|HOSTNAME|E?UID|PPID|RANDOM|SECONDS|LINENO|OSTYPE|FUNCNAME|PIPESTATUS|BASH.*'

@@ -28,6 +28,10 @@ def is_override(word: str) -> bool:
     return _OVERRIDE.fullmatch(word) is not None
 
 
+def is_program(word: str) -> bool:
+    return word.endswith((".py", ".sh", ".slurm", ".sbatch")) and not word.startswith("-")
+
+
 def value_of(words: Sequence[str]) -> Any:
     values = [typed(word) for word in words] or [True]
     return values[0] if len(values) == 1 else values

@@ -8,6 +8,7 @@ from typing import Any
 
 from monitor.config import ConfigError
 from monitor.config.files import MAX_BYTES, NOT_TEXT, TOO_LARGE
+from monitor.setups.shell.files import configs_never_passed
 from monitor.setups.shell.flow import Shell
 from monitor.setups.shell.launchers import directives_in
 from monitor.setups.shell.launches import of_environment
@@ -19,6 +20,8 @@ from monitor.setups.values import Reading, Setup, are_same, under
 from monitor.wording import some_of
 
 _BROKEN_CONTINUATION = re.compile(r"^[^#\n]*[ \t]\\[ \t]+$", re.MULTILINE)
+#: bash takes `lr=1` for a variable there, and says nothing.
+_COMMENT_BEFORE_AN_OVERRIDE = re.compile(r"^[^#\n]*\\\n(?:[ \t]*#.*\\\n)+(?=[ \t]+\w+=)", re.MULTILINE)
 _OTHER_SCHEDULER = re.compile(r"^#(?:PBS|BSUB|\$)(?= +-)", re.MULTILINE)
 
 
@@ -60,6 +63,8 @@ def _read(script: str) -> Reading:
         setup["launcher.sourced"] = list(shell.commands.sourced)
     if passed_over := [state.redactor.text(state.unknowns.shown(name)) for name in shell.commands.passed_over]:
         notes.append(f"Not taken for training, and so not compared: {some_of(passed_over, 8)}.")
+    if unread := [state.redactor.text(state.unknowns.shown(path)) for path in configs_never_passed(state)]:
+        notes.append(f"Written, but named in no command, and so not compared: {some_of(unread, 8)}.")
     if scheduler := _OTHER_SCHEDULER.search(script):
         notes.append(f"The {scheduler[0]} lines are not compared.")
     if state.defaulted:
@@ -67,8 +72,8 @@ def _read(script: str) -> Reading:
         notes.append(f"Read with the defaults of {names}, which a caller may override.")
     if broken := _BROKEN_CONTINUATION.search(script):
         notes.append(f"Line {line_of(script, broken.start())} has a space after its \\, so bash does not continue it.")
-    elif shell.commands.cut_off:
-        line = line_of(script, shell.commands.cut_off[0])
+    elif cut_off := shell.commands.cut_off + [each.end() for each in _COMMENT_BEFORE_AN_OVERRIDE.finditer(script)]:
+        line = line_of(script, min(cut_off))
         notes.append(f"The options from line {line} on reach no program. Is a \\ missing above, or a comment between?")
     shown = {state.unknowns.shown(key): _shown(value, state.unknowns) for key, value in setup.items()}
     return Reading(state.redactor.setup(shown), tuple(notes))

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from monitor.setups.shell.arithmetic import calculate
+from monitor.setups.shell.launchers import take_shell_options
 from monitor.setups.shell.parameters import key_in
 from monitor.setups.shell.state import ARGUMENTS, NAME, Status, Variable
 from monitor.setups.shell.tokens import tokens
@@ -16,6 +18,7 @@ from monitor.setups.shell.words import Expander, Piece
 ASSIGNMENT = re.compile(rf"({NAME.pattern})(?:\[(.{{1,200}}?)\])?(\+?)=(.*)", re.DOTALL)
 DECLARING = frozenset({"export", "local", "declare", "typeset", "readonly"})
 
+_MAKES_A_FILE = re.compile(r"(?<=[(`])mktemp\b[^()`]{0,200}(?=[)`])")
 _KEYED = re.compile(r"\[(.{1,200}?)\]=(.*)", re.DOTALL)
 
 
@@ -33,7 +36,8 @@ class Assignment:
     def of(cls, expander: Expander, word: re.Match[str]) -> Assignment:
         name, subscript, plus, source = word.groups()
         if not (source.startswith("(") and source.endswith(")")):
-            return cls(name, subscript, bool(plus), expander.text(source))
+            # Each call makes another file, though all are written alike.
+            return cls(name, subscript, bool(plus), expander.text(_MAKES_A_FILE.sub(rf"\g<0> for {name}", source)))
         elements: list[tuple[str | None, str]] = []
         for token in tokens(source[1:-1]):
             if keyed := _KEYED.fullmatch(token.text):
@@ -82,7 +86,7 @@ def declare(expander: Expander, builtin: str, words: list[str]) -> Status:
             elif NAME.fullmatch(field):
                 items.append(field)
             elif not is_known(field):
-                state.has_sourced = True  # as in `export $(cat .env)`
+                state.let_anything_be_set(f"{builtin} {field}")  # as in `export $(cat .env)`
     if set(flags) & set("fFp"):
         return state.described(f"{builtin} {' '.join(words)}")
     is_unexported = "+x" in flags or (builtin == "export" and "n" in flags)
@@ -119,14 +123,11 @@ def _unset(expander: Expander, arguments: list[str]) -> Status:
 
 
 def _set(expander: Expander, arguments: list[str]) -> Status:
-    state, words = expander.state, arguments[::-1]
-    while words and words[-1].startswith(("-", "+")) and words[-1] != "--":
-        flags = words.pop()
-        option = words.pop() if flags.endswith("o") and words else ""
-        if "a" in flags or option == "allexport":
-            state.exports_all = flags[0] == "-"
+    state, words = expander.state, deque(arguments)
+    options = take_shell_options(words)
+    state.exports_all = options.get("a", options.get("allexport", state.exports_all))
     if words:
-        state.put(ARGUMENTS, Variable.of_words(words[::-1][words[-1] == "--" :]))
+        state.put(ARGUMENTS, Variable.of_words(list(words)[words[0] == "--" :]))
     return True
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from monitor.setups.arguments import is_override
 from monitor.setups.shell import assignments, surroundings
 from monitor.setups.shell.assignments import ASSIGNMENT, BUILTINS, DECLARING, Assignment, status_of
 from monitor.setups.shell.conditions import evaluate_double_brackets, evaluate_test
@@ -14,14 +15,17 @@ from monitor.setups.shell.files import TEXT, Files, written_file
 from monitor.setups.shell.launchers import Launcher, Start, directives_in, known_commands, take_apart
 from monitor.setups.shell.launches import setup_of
 from monitor.setups.shell.limits import MAX_DEPTH, TOO_DEEP, NotShell, Refused
+from monitor.setups.shell.paths import Action
 from monitor.setups.shell.state import ARGUMENTS, DEFAULT_SEPARATORS, NAME, Status, Variable
-from monitor.setups.shell.syntax import Command, Statement, parse
+from monitor.setups.shell.syntax import Command, parse
 from monitor.setups.shell.unknowns import is_known, is_loose
 
 if TYPE_CHECKING:
     from monitor.setups.shell.flow import Shell
 
 _JUMPS = "break", "continue", "return", "exit"
+#: Scripts keep a job's number in this way, to make another job wait for it.
+_SUBMISSION = re.compile(r'"?\$\((\s*sbatch\s[^()]*)\)"?')
 
 
 class Commands:
@@ -52,6 +56,8 @@ class Commands:
             return assignments.declare(expander, words[0], words[1:])
         if not (fields := expander.fields(words)):
             for assignment in assigned:
+                if submission := _SUBMISSION.fullmatch(assignment[4]):
+                    self._shell.apart(partial(self._run_text, submission[1]))
                 Assignment.of(expander, assignment).apply(expander)
             last = assigned[-1][0] if assigned else ""
             return state.described(last) if re.search(r"`|\$\((?!\()", last) else True
@@ -85,7 +91,7 @@ class Commands:
             return self._source(text) if is_loose(text) and " " not in text else self._run_text(text)
         if name == "printf" and arguments[:1] == ["-v"] and NAME.fullmatch(variable := "".join(arguments[1:2])):
             self._state.forget(variable, " ".join(fields))
-        elif name.startswith("--") and not self._depth:
+        elif (name.startswith("--") or is_override(name)) and not self._depth:
             self.cut_off.append(command.start)
             return False
         status = self._start(fields, command)
@@ -98,12 +104,12 @@ class Commands:
             return self._shell.jump(kind, self._state.unknowns.description(f"{argument} is 0"))
         return self._shell.jump(kind, argument == "0" if argument else self._state.status)
 
-    def _call(self, body: Statement, arguments: list[str]) -> Status:
+    def _call(self, body: Action, arguments: list[str]) -> Status:
         state = self._state
         with state.frame():
             state.make_local(ARGUMENTS)
             self._pass(arguments)
-            return self._shell.up_to("return", partial(self._shell.run, body))
+            return self._shell.up_to("return", body)
 
     def _pass(self, arguments: list[str]) -> None:
         """After `main "$@"`, the arguments are still the caller's, and so have their defaults."""
@@ -113,14 +119,10 @@ class Commands:
             self._state.put(ARGUMENTS, Variable.of_words(arguments))
 
     def _source(self, file: str) -> Status:
-        state, description = self._state, self._state.unknowns.description(file)
+        state = self._state
         self.sourced[state.unknowns.value(file)] = None
-        if not re.search(known_commands().environment_files, description):
-            state.has_sourced = True
-            for name, variable in state.snapshot().items():
-                if variable is not None and NAME.fullmatch(name) and name != "IFS":
-                    changed = replace(variable, elements=state.of_caller(name).elements)
-                    state.merge(f"{description} leaves it", name, variable, changed)
+        if not re.search(known_commands().environment_files, state.unknowns.description(file)):
+            state.let_anything_be_set(file)
         return True
 
     def _run_text(self, text: str) -> Status:
@@ -161,7 +163,7 @@ class Commands:
     def _run_in_new_shell(self, start: Start, script: str) -> Status:
         state, around = self._state, self._around
         state.budget.spend(len(variables := state.snapshot()) // 16)
-        inherited = state.exported() | start.environment
+        inherited = start.environment_from(state.exported())
         state.variables.update({name: None for name in variables if NAME.fullmatch(name)})
         state.variables.update({name: Variable({0: text}, is_exported=True) for name, text in inherited.items()})
         state.put("IFS", Variable({0: DEFAULT_SEPARATORS}))

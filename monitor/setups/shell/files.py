@@ -3,25 +3,45 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from monitor.setups.redaction import HIDDEN, names_a_secret
-from monitor.setups.shell.launchers import known_commands
+from monitor.setups.shell.launchers import CONFIG_SUFFIXES, known_commands
 from monitor.setups.shell.state import FILE, State, Variable
 from monitor.setups.shell.surroundings import located
 from monitor.setups.shell.syntax import Command
-from monitor.setups.shell.words import Expander
+from monitor.setups.shell.tokens import Token
+from monitor.setups.shell.words import Expander, unescaped
 
 #: A file's variable has its text, if that is known, and the commands that made or changed it.
 TEXT, EDITS = 0, 1
 #: Beyond this, a checksum stands for most of a file's edits.
 MAX_EDITS = 2000
 
+_IN_PLACE = re.compile(r"-[pnEr]*i|--in-?place")
 _SUFFIX = re.compile(r"\.[A-Za-z]\w*$")
 
 
 def written_file(path: str, state: State) -> Variable | None:
     """What the script has written to it."""
     return next(filter(None, map(state.get, _variables_of(path, state))), None)
+
+
+def note_passed(path: str, state: State) -> None:
+    if file := written_file(path, state):
+        state.passed_files.update(_variables_of(path, state), [file.elements.get(TEXT, "")])
+
+
+def configs_never_passed(state: State) -> list[str]:
+    """Those whose text the script has written, by the paths that it has spelt."""
+    files = {name: file for name, file in state.snapshot().items() if file and name.startswith(FILE * 2)}
+    return [
+        name.removeprefix(FILE * 2)
+        for name, file in files.items()
+        if name.endswith(CONFIG_SUFFIXES) and file.elements.get(TEXT)
+        if state.passed_files.isdisjoint([name, file.elements[TEXT]])
+    ]
 
 
 def _variables_of(path: str, state: State) -> tuple[str, str]:
@@ -35,6 +55,20 @@ class Files:
         #: By the id of a pipeline's command: what is piped to it, and the id of the next.
         self._piped: dict[int, Variable] = {}
         self._readers: dict[int, int] = {}
+        #: The configs that take what the running block prints.
+        self._collecting: list[str] = []
+
+    @contextmanager
+    def collecting(self, redirections: list[Token]) -> Iterator[None]:
+        """For a block's own redirections. Any other file than a config is most often a log."""
+        targets = [each for each in self._targets(redirections) if each[0].endswith(CONFIG_SUFFIXES)]
+        for path, operator in targets:
+            self._write(path, operator, Variable())
+        outer, self._collecting = self._collecting, [path for path, _ in targets] or self._collecting
+        try:
+            yield
+        finally:
+            self._collecting = outer
 
     def pipe(self, writer: Command, reader: Command) -> None:
         self._readers[id(writer)] = id(reader)
@@ -47,16 +81,20 @@ class Files:
         """For a command that starts no program."""
         name, *arguments = fields
         paths = [each for each in arguments if not each.startswith("-")]
-        if name == "sed" and any(each.startswith(("-i", "--in-place")) for each in arguments):
+        if name in ("sed", "yq", "perl") and any(map(_IN_PLACE.match, arguments)):
             for path in dict.fromkeys([*filter(self._file, paths), *paths[-1:]]):
                 self._put(path, self._changed(self._file(path), fields))
         # Without a suffix, the second is most often a folder.
         elif name in ("cp", "mv") and len(paths) == 2 and _SUFFIX.search(paths[1]):
             self._put(paths[1], self._file(paths[0]) or self._changed(self._file(paths[1]), fields))
-        targets = [(each.target, each.text) for each in command.redirections if each.text in (">", ">>")]
-        targets = [(self._expander.text(path), operator) for path, operator in targets]
+        elif name == "rm":
+            for path in filter(self._file, paths):
+                self._put(path, Variable())
+        targets = self._targets(command.redirections)
         targets += [(path, ">>" if "-a" in arguments else ">") for path in paths if name == "tee"]
         reader = self._readers.pop(id(command), None)
+        if not (targets or reader) and (name == "echo" or name in known_commands().text_filters):
+            targets = [(path, ">>") for path in self._collecting]
         if (targets or reader) and (printed := self._printed(fields, paths, command)):
             if reader:
                 self._piped[reader] = printed
@@ -66,6 +104,9 @@ class Files:
     def end_pipeline(self) -> None:
         self._piped.clear()
         self._readers.clear()
+
+    def _targets(self, redirections: list[Token]) -> list[tuple[str, str]]:
+        return [(self._expander.text(each.target), each.text) for each in redirections if each.text in (">", ">>")]
 
     def _file(self, path: str) -> Variable | None:
         return written_file(path, self._state)
@@ -88,7 +129,9 @@ class Files:
     def _printed(self, fields: list[str], paths: list[str], command: Command) -> Variable | None:
         name = fields[0]
         if name == "echo":
-            return Variable({TEXT: " ".join(fields[1:]) + "\n"})
+            flags = fields[1] if fields[1:] and re.fullmatch("-[neE]+", fields[1]) else ""
+            text = " ".join(fields[1 + bool(flags) :])
+            return Variable({TEXT: (unescaped(text) if "e" in flags else text) + "\n" * ("n" not in flags)})
         if name == "tee" or (name == "cat" and not paths):
             return self._input_of(command)
         if name not in known_commands().text_filters:
@@ -111,7 +154,7 @@ class Files:
         if operator == ">":
             self._put(path, printed)
         # What is added to a file from elsewhere is most often a line of a log.
-        elif earlier := self._file(path):
+        elif earlier := self._file(path) or (Variable() if path.endswith(CONFIG_SUFFIXES) else None):
             text = earlier.elements.get(TEXT, "") + printed.elements.get(TEXT, "")
             file = Variable(earlier.elements | ({TEXT: text} if text else {}))
             edits = printed.elements.get(EDITS)

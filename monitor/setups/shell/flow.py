@@ -24,7 +24,9 @@ class Shell:
         self.expander = Expander(self.state)
         self.paths = Paths(self.state)
         self.commands = Commands(self)
-        self.functions: dict[str, Statement] = {}
+        self.functions: dict[str, Action] = {}
+        #: Every body that a function has been given, by its id.
+        self._bodies: dict[int, Statement] = {}
         self._places: list[Place] = []
 
     def run(self, statement: Statement) -> Status:
@@ -101,8 +103,19 @@ class Shell:
             case syntax.For():
                 return self.up_to("break", partial(self._for, statement))
             case syntax.Function(name, body):
-                self.functions[name] = body
+                self._define(name, body)
+            case syntax.Redirected(inner, redirections):
+                with self.commands.files.collecting(redirections):
+                    return self.run(inner)
         return status
+
+    def _define(self, name: str, body: Statement) -> None:
+        """In an undecided branch, it may or may not replace an earlier one."""
+        earlier, self.functions[name] = self.functions.get(name), partial(self.run, body)
+        if earlier and self.paths.conditions:
+            either = partial(self.paths.branch, " and ".join(self.paths.conditions), self.functions[name], earlier)
+            self.functions[name] = earlier if id(body) in self._bodies else either
+        self._bodies[id(body)] = body
 
     def _pipeline(self, statements: Sequence[Statement]) -> Status:
         status: Status = True

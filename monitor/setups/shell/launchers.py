@@ -10,21 +10,24 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from monitor.resources import read_resource
-from monitor.setups.arguments import split_option, value_of
+from monitor.setups.arguments import is_override, is_program, split_option, value_of
 from monitor.setups.shell.unknowns import GUARD, is_loose
 
 #: The key of the condition under which a command runs, and that of unknown words which may hold any options.
 ONLY_IF, STRAY = "launcher.only_if", "unresolved"
 #: With this many, a command that is not known counts as a program.
 MIN_OPTIONS = 3
+CONFIG_SUFFIXES = ".json", ".yaml", ".yml", ".toml"
 
 _PYTHON = re.compile(r"python[0-9.]*")
 _VARIABLE = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
-_OVERRIDE = re.compile(r"\+{0,2}[A-Za-z_][\w.]*=")
-_ATTACHED = re.compile(r"-([A-Za-z])([0-9].*)")
+_ATTACHED = re.compile(r"-([A-Za-z])([^=].*)")
+#: Launchers whose names are common as an option's value, or as the last part of a path.
+_ALSO_VALUES = "deepspeed", "accelerate", "torchrun", "tune", "uv", "trainermon"
 _HEADER = re.compile(r"(?:[ \t]*(?:#.*)?\n)*")
 
 
@@ -33,7 +36,9 @@ class _Syntax:
     switches: list[str] = field(default_factory=list)
     pairs: list[str] = field(default_factory=list)
     repeats: list[str] = field(default_factory=list)
+    values: list[str] = field(default_factory=list)
     short: dict[str, str] = field(default_factory=dict)
+    attaches: bool = False
     modules: list[str] = field(default_factory=list)
     subcommand: str | None = None
     groups: list[str] = field(default_factory=list)
@@ -47,6 +52,7 @@ class KnownCommands:
     shells: list[str]
     preparing: list[str]
     asking: list[str]
+    terminals: list[str]
     text_filters: list[str]
     choosing_software: list[str]
     environment_files: str
@@ -73,12 +79,19 @@ class Start:
     #: Outermost first.
     launchers: list[Launcher] = field(default_factory=list)
     environment: dict[str, str] = field(default_factory=dict)
+    #: The exported variables that it does not get.
+    unset: set[str] = field(default_factory=set)
+    is_remote: bool = False
     #: Whether a shell is started, and the text that it is given with `-c`.
     reads_a_script: bool = False
     script: str | None = None
     is_module: bool = False
     #: The folder that the innermost launcher is taken from, if one is given.
     binaries: str = ""
+
+    def environment_from(self, exported: dict[str, str]) -> dict[str, str]:
+        given = {name: text for name, text in exported.items() if name not in self.unset} | self.environment
+        return {} if self.is_remote else given
 
     @property
     def name(self) -> str:
@@ -95,15 +108,17 @@ class Start:
             return False
         known = known_commands()
         is_known = self.name in known.trainers or any(each.name in known.launchers for each in self.launchers)
-        return is_known or self.is_module or self._options >= MIN_OPTIONS or _is_program(self.words[0])
+        return is_known or self.is_module or self._options >= MIN_OPTIONS or is_program(self.words[0])
 
     @property
     def is_unknown_with_options(self) -> bool:
-        return self.may_train and (self._options > 0 or self.words[-1].endswith((".py", ".yaml", ".yml", ".toml")))
+        if self.name in known_commands().terminals:
+            return any(" " in word or is_program(word) for word in self.words)
+        return self.may_train and (self._options > 0 or self.words[-1].endswith((".py", *CONFIG_SUFFIXES)))
 
     @property
     def _options(self) -> int:
-        return sum(word.startswith("--") or bool(_OVERRIDE.match(word)) for word in self.words)
+        return sum(word.startswith("--") or is_override(word) for word in self.words)
 
 
 def in_short(value: Any) -> str:
@@ -140,10 +155,10 @@ def take_apart(command: list[str], spend: Callable[[int], None]) -> Start:
         elif name in known.launchers or (is_loose(name) and leads_on(words)):
             _enter_launcher(words, start, leads_on)
         elif name in ("ssh", "pdsh") and " " in words[-1]:
-            start.script, start.reads_a_script = words.pop(), True
+            start.script, start.reads_a_script, start.is_remote = words.pop(), True, True
             start.launchers.append(Launcher(words.popleft(), [(name, list(words))]))
             words.clear()
-        elif name in (*known.preparing, *known.asking) or _is_program(name) or (at := _next_command(words)) is None:
+        elif name in (*known.preparing, *known.asking) or is_program(name) or (at := _next_command(words)) is None:
             break
         else:
             # Such as `singularity exec`, `numactl` or `nsys profile`.
@@ -159,10 +174,6 @@ def _name_of(word: str) -> str:
     return "python" if _PYTHON.fullmatch(name) else name
 
 
-def _is_program(word: str) -> bool:
-    return word.endswith((".py", ".sh")) and not word.startswith("-")
-
-
 def _is_command(word: str) -> bool:
     known = known_commands()
     return not word.startswith("-") and (_name_of(word) in known.launchers or _name_of(word) in known.shells)
@@ -170,13 +181,15 @@ def _is_command(word: str) -> bool:
 
 def _next_command(words: Iterable[str], or_program: bool = False) -> int | None:
     """After the first word. `--backend deepspeed` and `--config a.py` are not commands."""
-    previous = ""
-    for position, word in enumerate(words):
+    doubtful = None
+    for position, (previous, word) in enumerate(pairwise(words), 1):
         is_value = previous.startswith("--") and previous != "--" and "=" not in previous
-        is_command = _is_command(word) and not (is_value and word in ("deepspeed", "accelerate", "torchrun"))
-        if position and (is_command or (or_program and _is_program(word) and not is_value)):
+        if is_value and _name_of(word) in _ALSO_VALUES:
+            doubtful = position
+        elif _is_command(word):
             return position
-        previous = word
+        elif is_program(word) and not is_value and (or_program or doubtful):
+            return doubtful or position
     return None
 
 
@@ -188,20 +201,30 @@ def _pass_through(words: deque[str], start: Start) -> None:
             start.environment[variable[1]] = variable[2]
         elif name == "command" and word in ("-v", "-V"):
             words.clear()
-        elif word in ("-u", "-C", "-a", "-f", "-o") and name != "setsid" and words:
+        elif name == "env" and word == "-u" and words:
+            start.unset.add(words.popleft())
+        elif word in ("-C", "-a", "-f", "-o") and name != "setsid" and words:
             words.popleft()
 
 
 def _enter_shell(words: deque[str], start: Start) -> None:
     words.popleft()
-    start.reads_a_script, has_text = True, False
-    while words and words[0].startswith("-"):
-        flags = words.popleft()
-        has_text |= "c" in flags and not flags.startswith("--")
-        if flags.endswith("o") and words:
-            words.popleft()
+    start.reads_a_script = True
+    has_text = "c" in take_shell_options(words)
+    if words and words[0] == "--":
+        words.popleft()
     if has_text and words:
         start.script = words.popleft()
+
+
+def take_shell_options(words: deque[str]) -> dict[str, bool]:
+    """Whether each letter, or name after an `o`, is turned on. They end at `--`, which is left."""
+    options = {}
+    while words and words[0].startswith(("-", "+")) and words[0] != "--":
+        flags = words.popleft()
+        for letter in "" if flags.startswith("--") else flags[1:]:
+            options[words.popleft() if letter in "oO" and words else letter] = flags[0] == "-"
+    return options
 
 
 def _enter_launcher(words: deque[str], start: Start, leads_on: Callable[[deque[str]], bool]) -> None:
@@ -225,7 +248,7 @@ def _enter_launcher(words: deque[str], start: Start, leads_on: Callable[[deque[s
         start.is_module = inner is None
     start.launchers.append(Launcher(name, options))
     if name == "sbatch":
-        start.reads_a_script, start.script = True, dict(options).get("wrap")
+        start.reads_a_script, start.script = True, in_short(dict(options).get("wrap")) or None
         options[:] = [option for option in options if option[0] != "wrap"]
 
 
@@ -251,8 +274,7 @@ def _take_options(words: deque[str], syntax: _Syntax, leads_on: Callable[[deque[
         if words[0] == "-um":
             words.popleft()
             words.extendleft(["-m", "-u"])
-        attached = _ATTACHED.fullmatch(words[0])
-        if not (option := (attached[1], attached[2]) if attached else split_option(words[0])):
+        if not (option := _attached(words[0], syntax) or split_option(words[0])):
             if words[0] == "--":
                 words.popleft()
             elif is_loose(words[0]) and leads_on(words):
@@ -263,8 +285,9 @@ def _take_options(words: deque[str], syntax: _Syntax, leads_on: Callable[[deque[
         spelt = GUARD.sub("", option[0])
         key, values = syntax.short.get(spelt, spelt), [] if option[1] is None else [option[1]]
         count = 0 if values or key in syntax.switches else 1 + (key in syntax.pairs)
-        while len(values) < count and words and _is_value(words[0]):
+        while len(values) < count and words and (key in syntax.values or _is_value(words[0])):
             values.append(words.popleft())
+            count -= "=" in values[0]  # a pair in one word
         if key in syntax.repeats and spelt == option[0]:
             repeated.setdefault(key, []).append(" ".join(values))
         else:
@@ -274,6 +297,13 @@ def _take_options(words: deque[str], syntax: _Syntax, leads_on: Callable[[deque[
     return [*options, *repeated.items()]
 
 
+def _attached(word: str, syntax: _Syntax) -> tuple[str, str] | None:
+    if (found := _ATTACHED.fullmatch(word)) is None:
+        return None
+    takes_text = syntax.attaches and found[1] in syntax.short and syntax.short[found[1]] not in syntax.switches
+    return (found[1], found[2]) if takes_text or found[2][0].isdecimal() else None
+
+
 def _is_value(word: str) -> bool:
     """A switch that is not listed must not take the program for its value."""
-    return not (split_option(word) or _is_program(word) or _name_of(word) in ("python", "torchrun", "bash"))
+    return not (split_option(word) or is_program(word) or _name_of(word) in ("python", "torchrun", "bash"))

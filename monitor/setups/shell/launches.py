@@ -9,11 +9,11 @@ from typing import Any
 from monitor.config import ConfigError
 from monitor.config.files import parse_config
 from monitor.setups import foreign_yaml
-from monitor.setups.arguments import read_arguments, split_option
+from monitor.setups.arguments import is_override, read_arguments, split_option
 from monitor.setups.configs import flattened
 from monitor.setups.shell import surroundings
-from monitor.setups.shell.files import EDITS, TEXT, written_file
-from monitor.setups.shell.launchers import STRAY, Start, in_short
+from monitor.setups.shell.files import EDITS, TEXT, note_passed, written_file
+from monitor.setups.shell.launchers import CONFIG_SUFFIXES, STRAY, Start, in_short
 from monitor.setups.shell.state import State
 from monitor.setups.shell.unknowns import GUARD, is_loose
 from monitor.setups.values import Setup, typed, under
@@ -31,17 +31,28 @@ def setup_of(start: Start, state: State) -> Setup:
             setup[f"launcher.{launcher.name}.{key}" if f"launcher.{key}" in setup else f"launcher.{key}"] = value
     arguments, stray = _without_stray(start.words[1:], state)
     setup |= _settled(read_arguments(arguments), state) | ({STRAY: stray} if stray else {})
-    for key, value in list(setup.items()):
+    environment = of_environment(start.environment_from(state.exported()))
+    named = {key: path for key, path in environment.items() if str(path).endswith(CONFIG_SUFFIXES)}
+    setup |= (inside := _of_files_in(setup | named, state))
+    # A launcher's config may name another, as Accelerate's names DeepSpeed's.
+    setup |= _of_files_in({key: each for key, each in inside.items() if str(each).endswith(CONFIG_SUFFIXES)}, state)
+    return setup | surroundings.setup_in(state, start.binaries) | environment
+
+
+def _of_files_in(setup: Setup, state: State) -> Setup:
+    """What the script has written to the files that these settings name."""
+    found: Setup = {}
+    for key, value in setup.items():
         words = [] if _IS_WRITTEN_TO.search(key) else value if isinstance(value, list) else [value]
-        files = [file for each in words if isinstance(each, str) and (file := written_file(each, state))]
-        for number, file in enumerate(files, 1):
+        files = [(each, file) for each in words if isinstance(each, str) and (file := written_file(each, state))]
+        for number, (path, file) in enumerate(files, 1):
+            note_passed(path, state)
             prefix = key if number == 1 else f"{key}.file{number}"
             if TEXT in file.elements:
-                setup |= _of_file(prefix, file.elements[TEXT], state)
+                found |= _of_file(prefix, file.elements[TEXT], state)
             if edits := file.elements.get(EDITS):
-                setup[f"{prefix}.edited_by"] = edits
-    setup |= surroundings.setup_in(state, start.binaries)
-    return setup | of_environment(state.exported() | start.environment)
+                found[f"{prefix}.edited_by"] = edits
+    return found
 
 
 def of_environment(variables: dict[str, str]) -> Setup:
@@ -57,7 +68,7 @@ def _without_stray(words: list[str], state: State) -> tuple[list[str], list[str]
     for word in words:
         option = split_option(kept[-1]) if kept else None
         is_value = option is not None and option[1] is None and word not in lists
-        if is_loose(word) and not is_value and not word.startswith("-"):
+        if is_loose(word) and not is_value and not (word.startswith("-") or is_override(word)):
             stray.append(word)
         else:
             kept.append(word)

@@ -52,6 +52,8 @@ class Paths:
     def __init__(self, state: State) -> None:
         self._state = state
         self.launches: list[Setup] = []
+        #: Those of the ways that are being followed, outermost first.
+        self.conditions: list[str] = []
         self._parked: list[_Parked] = []
 
     def launch(self, setup: Setup) -> None:
@@ -131,11 +133,13 @@ class Paths:
 
     def _follow(self, condition: str, action: Action) -> _Way:
         earlier, self.launches, jump = self.launches, [], None
+        self.conditions.append(condition)
         with self._state.layer() as changes:
             try:
                 status = action()
             except Jump as taken:
                 status, jump = taken.status, taken
+        self.conditions.pop()
         launches, self.launches = self.launches, earlier
         return _Way(condition, changes, launches, status, jump)
 

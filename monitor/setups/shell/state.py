@@ -66,6 +66,8 @@ class State:
         self.has_sourced = False
         #: The caller's variables whose defaults were taken, each with its default as it was written.
         self.defaulted: dict[str, str] = {}
+        #: The written files that a program was given, each by its variable's name and by its text.
+        self.passed_files: set[str] = set()
         self._frames: list[Variables] = []
 
     def get(self, name: str) -> Variable | None:
@@ -84,13 +86,20 @@ class State:
         self.budget.hold(len(text) * (old.is_array or key != 0))
         if isinstance(key, int) and key not in old.elements and not old.is_associative and key < old.last_index:
             elements = dict(sorted(elements.items()))
-        is_exported = old.is_exported or self.exports_all
+        is_exported = old.is_exported or self.exports_all or name in ("PATH", "HOME")
         self.put(name, replace(old, elements=elements, is_array=old.is_array or key != 0, is_exported=is_exported))
 
     def forget(self, name: str, description: str) -> None:
         """It gets a value that only running could tell."""
         is_exported = (self.get(name) or Variable()).is_exported
         self.put(name, Variable({0: self.unknowns.value(description)}, is_exported=is_exported))
+
+    def let_anything_be_set(self, by: str) -> None:
+        """By a file that is not read, or a text that is not known."""
+        self.has_sourced, condition = True, f"{self.unknowns.description(by)} leaves it"
+        for name, variable in self.snapshot().items():
+            if variable is not None and NAME.fullmatch(name) and name != "IFS":
+                self.merge(condition, name, variable, replace(variable, elements=self.of_caller(name).elements))
 
     def of_caller(self, name: str) -> Variable:
         return Variable({0: self.unknowns.value(f"${name}")}, is_array=name == ARGUMENTS)

@@ -26,7 +26,12 @@ def follow(fields: list[str], state: State) -> None:
 def located(path: str, state: State) -> str:
     """From the folder in which the script began. What begins with an unknown value is taken to be absolute."""
     is_absolute = path.startswith("~") or not is_known(path[:1])
-    return posixpath.normpath(posixpath.join("" if is_absolute else _text(DIRECTORY, state), path))
+    path = posixpath.join("" if is_absolute else _text(DIRECTORY, state), path)
+    first, _, rest = path.partition("/")
+    if is_known(first):
+        return posixpath.normpath(path)
+    # It may stand for several folders, so `..` cannot take it away.
+    return f"{first}/{posixpath.normpath(rest.lstrip('/'))}".removesuffix("/.")
 
 
 def _change_directory(command: str, path: str, state: State) -> None:

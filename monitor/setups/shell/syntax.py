@@ -9,7 +9,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, takewhile
 
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
@@ -19,6 +19,7 @@ from monitor.setups.shell.tokens import CLOSING_WORDS, LEADING_WORDS, NAMING_WOR
 
 _BASH = Language(tree_sitter_bash.language())
 _KEYWORDS = LEADING_WORDS | NAMING_WORDS | {"in"}
+_COMPOUND = "compound_statement", "subshell", "if_statement", "for_statement", "case_statement"
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,15 @@ class Function:
     body: Statement
 
 
-Statement = Command | Block | Apart | Chain | Not | If | While | For | Case | Function
+@dataclass(frozen=True)
+class Redirected:
+    """As in `{ echo a; echo b; } > file`."""
+
+    statement: Statement
+    redirections: list[Token]
+
+
+Statement = Command | Block | Apart | Chain | Not | If | While | For | Case | Function | Redirected
 
 
 def parse(text: str) -> Statement:
@@ -164,11 +173,18 @@ class _Builder:
     def _statement(self, node: Node, depth: int) -> Statement:
         if depth > MAX_DEPTH:
             raise Refused(TOO_DEEP)
-        start = self._tokens[first_token := self._position(node)].start
+        start = self._tokens[self._position(node)].start
         if node.type != "list" and start in self._negated:
             self._negated.remove(start)
             return Not(self._statement(node, depth))
-        children = node.children
+        statement, end = self._bare(node, depth), bisect_left(self._starts, node.end_byte)
+        following = (self._tokens[at] for at in range(end, len(self._tokens)))
+        redirections = list(takewhile(lambda token: token.kind == "redirection", following))
+        return Redirected(statement, redirections) if redirections and node.type in _COMPOUND else statement
+
+    def _bare(self, node: Node, depth: int) -> Statement:
+        """Without a `!` before it, or the redirections after its closing word."""
+        start, children = self._tokens[first_token := self._position(node)].start, node.children
         match node.type:
             case "command":
                 found = self._within(node)

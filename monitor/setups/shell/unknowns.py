@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Sequence
 from itertools import chain
 
+from monitor.setups.arguments import is_override, is_program
 from monitor.setups.redaction import Redactor
 from monitor.setups.shell.limits import Budget, Refused
 from monitor.setups.values import UNRESOLVED
@@ -21,6 +22,7 @@ MAX_DESCRIPTION = 300
 
 _FIRST_VALUE, _FIRST_GUARD, _MARKS = 0xF0000, 0x100000, 0xFFFE
 _ONLY_MARKS = re.compile(f"{MARK.pattern}+")
+_OPERATOR = re.compile(r"[12&]?>|[|;]|&&?$")
 _OPTION_NAME = re.compile(r"--?[A-Za-z][^\s=]*")
 
 
@@ -92,6 +94,15 @@ class Unknowns:
 
     def either_words(self, condition: str, a: Sequence[str], b: Sequence[str]) -> list[str]:
         self._budget.spend((len(a) + len(b)) // 16)
+        (a, tail_a), (b, tail_b) = _cut_at(a, _first_operator(a)), _cut_at(b, _first_operator(b))
+        tail = list(tail_a) if tail_a == tail_b else [self.one_of(condition, " ".join(tail_a), " ".join(tail_b))]
+        programs = _program_after_options(a), _program_after_options(b)
+        if None in programs:
+            return self._either_options(condition, a, b) + tail
+        parts = zip(_cut_at(a, programs[0]), _cut_at(b, programs[1]), strict=True)
+        return [word for pair in parts for word in self._either_options(condition, *pair)] + tail
+
+    def _either_options(self, condition: str, a: Sequence[str], b: Sequence[str]) -> list[str]:
         (head_a, options_a), (head_b, options_b) = _grouped(a), _grouped(b)
         if len(head_a) == len(head_b):
             head = [self.one_of(condition, *pair) for pair in zip(head_a, head_b, strict=True)]
@@ -130,9 +141,34 @@ class Unknowns:
         return marks[description]
 
 
+def _cut_at(words: Sequence[str], position: int | None) -> tuple[Sequence[str], Sequence[str]]:
+    return (words, []) if position is None else (words[:position], words[position:])
+
+
+def _first_operator(words: Sequence[str]) -> int | None:
+    """Of a text for `eval`. What follows is no option of the program."""
+    return next((at for at, word in enumerate(words) if at and _OPERATOR.match(word)), None)
+
+
+def _awaits_a_value(word: str) -> bool:
+    return _OPTION_NAME.fullmatch(word) is not None
+
+
+def _program_after_options(words: Sequence[str]) -> int | None:
+    """It is no value of a launcher's last option."""
+    found = next((at for at, word in enumerate(words) if is_program(word)), None)
+    is_after_options = found and any(map(_OPTION_NAME.match, words[:found])) and not _awaits_a_value(words[found - 1])
+    return found if is_after_options else None
+
+
 def _grouped(words: Sequence[str]) -> tuple[list[str], list[tuple[str, ...]]]:
-    """The words before any option, and each option with its values."""
-    starts = [at for at, word in enumerate(words) if _OPTION_NAME.match(word)]
+    """The words before any option, and each option with its values. Before a program, `A=1` is a variable."""
+    starts: list[int] = []
+    for at, word in enumerate(words):
+        # As in `--set a=1 b=2`.
+        is_value = starts and _awaits_a_value(words[starts[-1]]) and is_override(words[min(starts[-1] + 1, at)])
+        if _OPTION_NAME.match(word) or (is_override(word) and (starts or is_program(words[0])) and not is_value):
+            starts.append(at)
     ends = [*starts[1:], len(words)]
     options = [tuple(words[start:end]) for start, end in zip(starts, ends, strict=False)]
     return list(words[: starts[0]] if starts else words), options

@@ -24,6 +24,7 @@ _SPECIAL_IN_QUOTES = {"quoted": re.compile(r"[\\\"`$]"), "document": re.compile(
 _ESCAPED_IN_QUOTES = {"quoted": '\\"`$', "document": "\\`$"}
 _C_ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{1,2})|u([0-9a-cA-C]?[0-9a-fA-F]{1,3})|([0-7]{1,3})|(.))", re.DOTALL)
 _C_LETTERS = dict(zip("abefnrtv\\'\"", "\a\b\x1b\f\n\r\t\v\\'\"", strict=True))
+_ONLY_A_COMMENT = re.compile(r"`[ \t]*#.*`")
 _EXTENDED_GLOB = re.compile(r"[@?*+!]\(")
 
 
@@ -135,9 +136,11 @@ class Expander:
         elif part[0] == '"':
             yield from self.pieces(part[1:-1], "quoted") if part[1:-1].replace("\\\n", "") else [Piece("", "quoted")]
         elif part.startswith("$'"):
-            yield Piece(_C_ESCAPE.sub(_unescaped, part[2:-1]), "quoted")
+            yield Piece(unescaped(part[2:-1]), "quoted")
         elif part.startswith("$[") or (part.startswith("$((") and part.endswith("))")):
             yield Piece(str(self.number(part[2:-1] if part[1] == "[" else part[3:-2])), kind)
+        elif _ONLY_A_COMMENT.fullmatch(part):
+            yield Piece("", kind)
         elif part.startswith(("`", "$(")):
             yield Piece(self.unknown(part if part[0] == "$" else f"$({part[1:-1]})"), kind)
         elif part == "$":
@@ -153,7 +156,11 @@ class Expander:
                 yield from [Piece(" ", "gap"), Piece(text, kind)][position == 0 :]
 
 
-def _unescaped(escape: re.Match[str]) -> str:
+def unescaped(text: str) -> str:
+    return _C_ESCAPE.sub(_character_of, text)
+
+
+def _character_of(escape: re.Match[str]) -> str:
     if escape[4]:
         return _C_LETTERS.get(escape[4], escape[0])
     return chr(int(escape[3], 8) if escape[3] else int(escape[1] or escape[2], 16))
