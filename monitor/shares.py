@@ -36,6 +36,8 @@ PARTIAL = Share(0, -1, "partial")
 
 #: Kinds with the shape of a parameter. All others come from the rank's own data.
 PARAMETER_KINDS = frozenset({"grad", "grad_applied", "weight", "update", "state"})
+#: The label of the norm of a rank that has no row of some kind.
+NO_PORTION = "none"
 #: The tag of each kind's norm over the whole model.
 NORM_TAGS = {
     "grad": "overview/grad_norm",

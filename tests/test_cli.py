@@ -136,7 +136,8 @@ def test_mistaken_arguments_are_bad_input(record, capsys):
         assert cause in capsys.readouterr().err
 
 
-def test_a_demo_that_stops_on_its_fault_tells_the_diagnosis(capsys):
+@pytest.mark.parametrize("more", ["", "--ranks 2", "--fault nan_on_one_rank"])
+def test_a_demo_that_stops_on_its_fault_tells_the_diagnosis(capsys, more):
     Path("stop.yaml").write_text("alerts: {stop_on: threshold, thresholds: {overview/loss: {above: 0}}}")
-    main(["demo", "--steps", "9", "--no-serve", "-c", "stop.yaml"])
+    assert main(["demo", "--steps", "9", "--no-serve", "-c", "stop.yaml", *more.split()]) == 0
     assert "above the limit" in capsys.readouterr().out

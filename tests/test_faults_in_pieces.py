@@ -33,12 +33,13 @@ def plant(module, is_in_backward, factor, is_now):
 
 
 def in_a_pipeline(rank):
-    for name, fault in (FAULTS | {"batch": (False, 1)}).items():
+    for name, fault in (FAULTS | {"batch": (False, 1), "unheard": FAULTS["nan_back"]}).items():
+        config = {"collectives": {"every": 5 if name == "unheard" else 1}, "alerts": {"straggler": False}}
         torch.manual_seed(rank)
         model = nn.Sequential(OrderedDict((f"layer{3 * rank + each}", nn.Linear(16, 16)) for each in range(3)))
         stage = pipelining.PipelineStage(model, rank, STAGES, torch.device("cpu"))
         schedule, optimizer = pipelining.Schedule1F1B(stage, STAGES, loss_fn=nn.functional.mse_loss), sgd(model, 1e-6)
-        with TrainerMon(output_dir=name, strict=True, alerts={"straggler": False}).monitor(model, optimizer) as mon:
+        with TrainerMon(config, output_dir=name, strict=True).monitor(model, optimizer) as mon:
             if rank == 1:
                 plant(model.layer4, *fault, lambda: mon.step == FAULTY_STEP)
             for step in range(FAULTY_STEP + 2):
@@ -50,7 +51,7 @@ def in_a_pipeline(rank):
 
 def test_a_fault_in_a_middle_stage_is_placed_there():
     on_ranks(STAGES, in_a_pipeline)
-    for name in FAULTS:
+    for name in (*FAULTS, "unheard"):
         verdict = open_run(name).diagnose()
         assert (name, verdict.step, verdict.ranks, verdict.name) == (name, FAULTY_STEP, (1,), "layer4")
     verdict = open_run("batch").diagnose()
@@ -100,7 +101,7 @@ def test_a_nan_in_one_tensor_parallel_ranks_backward_names_that_rank_and_operati
 
 
 def with_a_cut_vocabulary(rank):
-    """The second half of the vocabulary is never used."""
+    """The second half of the vocabulary is seldom or never used."""
     for name, config in (("rows", {}), ("narrow", {}), ("shards", {"activations": {"gradients": False}})):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Embedding(64, 8), nn.Linear(8, 8)).to(torch.bfloat16 if name == "narrow" else None)
@@ -114,7 +115,7 @@ def with_a_cut_vocabulary(rank):
         def loss_of(model, step, own=rank * (name == "shards"), has_rare=name == "rows"):
             generator = torch.Generator().manual_seed(2 * step + own)
             tokens = torch.randint(32, (256,), generator=generator)
-            tokens[0] = 40 if has_rare and step % 5 == 0 else tokens[0]
+            tokens[0] = 40 if (has_rare and step % 5 == 0) or (own and not step) else tokens[0]
             return (model(tokens) - torch.randn(256, 8, generator=generator)).square().mean()
 
         with TrainerMon(config, output_dir=name, strict=True).monitor(model, optimizer):

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import duckdb
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -374,6 +375,24 @@ def test_a_norm_that_is_logged_on_steps_without_a_measurement_is_joined_as_it_is
     on_ranks(2, log_the_norm)
     joined = open_run("run").scalars("overview/grad_norm", steps=range(1, 4), merged=True)
     assert joined["value"].to_pylist() == [7.0] * 3
+
+
+def watch_in_odd_steps(rank):
+    """DDP broadcasts the batch norm's buffers, and is no pipeline for that."""
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(mlp(), torch.nn.BatchNorm1d(3)))
+    with TrainerMon(output_dir="run", gradients=False, strict=True).monitor(model, optimizer := sgd(model, 0)) as mon:
+        for step in range(160):
+            for name in ["often", "odd"][: 1 + step % 2]:
+                mon.watch(name, torch.ones(1))
+            mon.log(grad_norm=7.0 if step else float("nan"))
+            train(model, optimizer, 1)
+
+
+def test_a_rare_row_is_written_under_ddp_and_a_logged_norm_stands_without_gradients():
+    on_ranks(2, watch_in_odd_steps)
+    assert len(open_run("run").stats("watched", "odd", steps=range(101, 145))) > 0
+    joined = open_run("run").scalars("overview/grad_norm", steps=range(2), merged=True)
+    assert str(joined["value"].to_pylist()) == "[nan, 7.0]"
 
 
 def test_an_earlier_job_has_only_its_own_ranks():

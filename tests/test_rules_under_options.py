@@ -32,6 +32,35 @@ def test_a_head_that_is_left_between_two_measurements_was_not_cut_off(record):
     assert recording.run.alerts() == []
 
 
+@pytest.mark.parametrize(
+    ("config", "edit", "found_at"),
+    [({"activations": {"every": 50}}, {}, 50), ({}, {"activations": False}, 44), ({"preset": "light"}, {}, 44)],
+)
+def test_a_cut_is_found_with_few_activations_and_after_a_batch_of_no_weight(record, config, edit, found_at):
+    def forward(self, x, is_cut):
+        return self.head(self.body(x).detach() if is_cut else self.body(x))
+
+    model = Function(forward, body=nn.Linear(6, 6), head=mlp())
+    recording = record(model, optimizer := sgd(model, 1e-3), **config)
+    train(model, optimizer, 20, lambda model, step: model(data(step), False).square().mean() * (step != 10))
+    recording.mon._change_config(load_config(recording.mon.config, **edit))
+    train(model, optimizer, 35, lambda model, step: model(data(step), step >= 10).square().mean())
+    assert [(each.rule, each.step) for each in recording.run.alerts()] == [("no_gradient", found_at)]
+
+
+@pytest.mark.parametrize("steps_before", [40, 41])
+def test_a_reload_does_not_judge_one_task_by_anothers_loss(record, steps_before):
+    recording = record(model := two_heads(), optimizer := sgd(model, 1e-4))
+
+    def loss_of(model, step):
+        return model(data(step), task := recording.mon.step % 2).square().mean() + 5 * task
+
+    train(model, optimizer, steps_before, loss_of)
+    recording.mon._change_config(load_config(recording.mon.config, write_every=7))
+    train(model, optimizer, 40, loss_of)
+    assert recording.run.alerts() == []
+
+
 def test_a_replay_misses_no_gradient_that_was_only_not_stored(record):
     recording = record(model := mlp(), optimizer := sgd(model, 1e-3), exclude=["*.bias"])
     train(model, optimizer, 25)

@@ -93,6 +93,8 @@ def _run(arguments: argparse.Namespace, stack: ExitStack) -> None:
         trial = Trial(fault.name, fault.workloads[0], mon.config.given() | {"output_dir": mon.output_dir})
         steps, training = trial.steps, trial.losses()
         console.print(f"Planting {fault.name} in step {fault.at} of {steps}: {fault.summary}")
+        if arguments.ranks not in (1, ranks):
+            console.print(f"--ranks does not apply: this fault runs on {ranks}.")
     elif ranks > 1:
         training = train_on_ranks(mon.config, mon.output_dir, steps, ranks)
     else:
@@ -106,10 +108,13 @@ def _run(arguments: argparse.Namespace, stack: ExitStack) -> None:
             losses.append(loss)
             progress.update(task, advance=1, description=f"loss {loss:.3f}")
 
-    console.print(f"The loss went from {losses[0]:.2f} to {losses[-1]:.2f}. Kernel: {mon.kernel}.")
+    first, last = (losses[0], losses[-1]) if losses else (math.nan, math.nan)  # another rank has stopped first
+    console.print(f"The loss went from {first:.2f} to {last:.2f}. Kernel: {mon.kernel}.")
     diagnosis = diagnose(open_run(mon.output_dir).alerts())
     if fault is not None or diagnosis.verdict is not None:
         console.print(f"\nAs `trainermon diagnose` tells it:\n\n{in_words(diagnosis, min(console.width, 120))}\n")
+        if diagnosis.verdict is None and arguments.config:
+            console.print("The config may have turned off the rule that finds this fault, or what that rule reads.\n")
     elif ranks > 1:
         summary = CommSummary()
         summary.add_table(open_run(mon.output_dir).collectives(ranks=0))
@@ -118,7 +123,7 @@ def _run(arguments: argparse.Namespace, stack: ExitStack) -> None:
         result = {
             "output_dir": str(mon.output_dir),
             "steps": len(losses),
-            "loss": losses[-1] if math.isfinite(losses[-1]) else None,
+            "loss": last if math.isfinite(last) else None,
             "verdict": diagnosis.verdict and diagnosis.verdict.as_json(),
             "kernel": mon.kernel,
         }

@@ -20,6 +20,7 @@ import torch.distributed as dist
 from monitor import TrainerMon, open_run
 from monitor.demo import rank_faults
 from monitor.demo.faults import FAULTS, Fault
+from monitor.demo.ranks import next_news, telling_of_a_stop
 from monitor.demo.recipe import Recipe
 from monitor.demo.workloads import WORKLOADS
 
@@ -81,7 +82,7 @@ class Trial:
             last_news, is_planted = time.monotonic(), False
             while any(process.is_alive() for process in processes) or not news.empty():
                 try:
-                    item = news.get(timeout=0.5)
+                    item = next_news(news)
                 except queue.Empty:
                     if self.fault.hangs and is_planted and self._is_hang_named(last_news):
                         return
@@ -125,8 +126,9 @@ def _train_rank(trial: Trial, rank: int, store: str, news: Any) -> None:
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=trial.fault.ranks)
     tell = news.put if rank == 0 else lambda _: None
     try:
-        for loss in trial.train_here(tell):
-            tell(loss)
+        with telling_of_a_stop(news):
+            for loss in trial.train_here(tell):
+                tell(loss)
     except RuntimeError:
         if not trial.fault.hangs:
             raise

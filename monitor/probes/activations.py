@@ -26,6 +26,7 @@ class ActivationProbe:
         self._options = config.activations
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
+        recorder.state("no_activations", "", not self._options.enabled)
         if not self._options.enabled:
             return
         schedule = recorder.schedule(self._options, "activation", "activation_grad")

@@ -20,7 +20,7 @@ from monitor.recording.signals import (
     suspect_signals,
 )
 from monitor.records import SKIPPED, Collective, Frame, KeyTable
-from monitor.shares import NORM_TAGS, overview_of
+from monitor.shares import NO_PORTION, NORM_TAGS, overview_of
 from monitor.stats import Moments, compute
 
 Reader = Callable[[Frame], Frame]
@@ -71,7 +71,8 @@ def build_frame(
                 indices, labels = pending.key_table.shares.portions(measured.key_ids[is_of_kind])
                 portions |= {labels[index]: _whole_norm(rows[indices == index]) for index in set(indices.tolist())}
         elif has_other_ranks and kind not in pending.kinds_not_due and not has_failed:
-            portions[f"{kind}/none"] = 0.0  # as on a frozen stage. Without this, the kind counts as missing here.
+            # As on a frozen stage. Without this, the kind counts as missing here.
+            portions[f"{kind}/{NO_PORTION}"] = 0.0
     totals = overview_of(norms) | counts
     if SKIPPED in measured.sums:
         # A sum over optimizers and devices.

@@ -88,7 +88,7 @@ class Thinning:
             return False
         kinds = {frame.key_table.keys[key_id].kind for key_id in frame.key_ids[is_starved].tolist()}
         # The stages of a pipeline have nothing alike.
-        is_one_stage = bool(frame.collectives) and all(call.place.peer < 0 for call in frame.collectives)
+        is_one_stage = bool(ops := {call.place.op for call in frame.collectives}) and ops.isdisjoint(("send", "recv"))
         is_taken = not self._has_other_ranks or (is_one_stage and not kinds.isdisjoint(_ALIKE_ON_RANKS))
         self._extra_turns += is_taken
         return is_taken

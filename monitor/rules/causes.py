@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from monitor.alerts import SEVERITIES, Alert
-from monitor.rules.base import RULES, Rule
+from monitor.rules.base import NUMERICAL_FAULTS, RULES, Rule
 
 #: An effect begins at most this many steps after its cause was last seen.
 REACH_STEPS = 20
@@ -14,6 +14,7 @@ REACH_STEPS = 20
 TIMING_SLACK_STEPS = 30
 #: The only notes that are a verdict. The others tell of something that is no fault.
 _VERDICT_NOTES = ("repeated_batch",)
+_HARMLESS_BEFORE_ERROR = "nonfinite", "warning", "error"
 
 
 @dataclass(frozen=True)
@@ -79,8 +80,8 @@ def _explains(cause: Alert, effect: Alert) -> bool:
     is_prompt = effect.rule in _rule_of(cause).explains_at_once and effect.since <= cause.since + 2
     if not (is_prompt or effect.rule in _rule_of(cause).explains) or cause.severity == "note":
         return False
-    if (cause.rule, cause.severity, effect.severity) == ("nonfinite", "warning", "error"):
-        return False  # it has harmed nothing
+    if (cause.rule, cause.severity, effect.severity) == _HARMLESS_BEFORE_ERROR and effect.rule in NUMERICAL_FAULTS:
+        return False  # it has harmed no number, though a script may give up over it
     if cause.rule == "straggler":
         return effect.ranks == cause.ranks and abs(effect.since - cause.since) <= TIMING_SLACK_STEPS
     return _onset(cause)[:4] < _onset(effect)[:4] and effect.since <= cause.last_step + REACH_STEPS

@@ -154,7 +154,7 @@ class NoGradient(Rule):
         super().__init__(options)
         self._streaks = Streaks()
         self._owners = Memory(-1)
-        self._has_had_one, self._has_had_gaps = Memory(), Memory()
+        self._steps_with_one, self._has_had_gaps = Memory(), Memory()
         self._was_lacking, self._has_run = Memory(), Memory()
         self._steps_seen = 0
         #: Since the run began: its first step, the weights' norm then, and the steps without any gradient.
@@ -177,21 +177,24 @@ class NoGradient(Rule):
         peak = gradients.by_subject(gradients.peak + gradients.moments.nans, trained)
         # FSDP1, and DDP when it looks for unused parameters, leave zeros. So do a warm-up and a layer that starts at 0.
         lacks = np.isnan(peak) | ((peak == 0) & (step.scalars.get("overview/grad_norm", 0) > 0))
+        # One that has come back is used only now and then, as an expert is.
+        self._has_had_gaps[trained[(self._was_lacking[trained] > 0) & (peak > 0)]] = 1
+        self._was_lacking[trained] = lacks
         if lacks.any() and not len(step.rows("activation_grad")):
             # Only its past then tells a shard of unused rows from one that is cut off.
             is_shard = gradients.by_subject(gradients.are_shards.astype(float), trained) == 1
-            is_seldom_used = (self._has_had_one[trained] == 0) | (self._has_had_gaps[trained] > 0)
+            is_seldom_used = (self._steps_with_one[trained] < self.options.steps) | (self._has_had_gaps[trained] > 0)
             lacks &= np.isnan(peak) | ~(is_shard & is_seldom_used)
-        self._has_had_one[trained[peak > 0]] = 1
-        self._has_run[step.rows("activation").subjects] = 1
-        # One that has come back is used only now and then, as an expert is.
-        self._has_had_gaps[trained[(self._was_lacking[trained] > 0) & (peak > 0)]] = 1
-        self._was_lacking[trained], checked = ~(peak > 0), trained
+        self._steps_with_one[trained] += peak > 0
+        self._has_run[step.rows("activation").subjects], checked = 1, trained
         if lacks.any():
             is_checked = ~lacks | self._should_have_one(step, trained, np.isnan(peak))
             self._has_had_gaps[trained[~is_checked]] = 1
             checked, lacks = trained[is_checked], lacks[is_checked]
         found = checked[self._streaks.update(checked, lacks, step.number, self.options.steps)]
+        if len(found) and not (len(step.rows("activation")) or step.subjects.fact_of("no_activations")):
+            # The next step that measures its module tells whether that still runs.
+            found = found[self._has_run[self._owners[found].astype(np.intp)] == 0]
         if len(found := heeded(self, found, step.subjects.names.__getitem__)):
             names = [step.subjects.names[each] for each in found.tolist()]
             since = self._streaks.since(found)
@@ -228,6 +231,4 @@ class NoGradient(Rule):
         else:
             # Without activations, only a parameter that has had a gradient at every step is known to be in use.
             should = is_absent & (self._has_had_gaps[trained] == 0) & (self._steps_seen > 5)
-            if not len(outputs):
-                should &= self._has_run[owners] == 0  # it is judged in the steps that do measure its module
         return should

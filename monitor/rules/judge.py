@@ -30,8 +30,8 @@ class Judge:
         self._on_failure = on_failure
         self._rules: dict[str, Rule] = {}
         self._past = Past()
-        self.reconfigure(options)
         self._last_step = -1
+        self.reconfigure(options)
         self._alerts: list[Alert] = []
         self._latest: dict[tuple[object, ...], int] = {}
         self._counts: Counter[tuple[str, str]] = Counter()
@@ -39,7 +39,7 @@ class Judge:
 
     def reconfigure(self, options: Mapping[str, Options]) -> None:
         """A rule whose options stay the same keeps what it has learnt."""
-        self._past.forget_the_head()
+        self._past.forget_a_lone_head(self._last_step)
         kept = {name: each for name, each in self._rules.items() if each.options == options.get(name)}
         self._rules = {}
         for name in (name for name, each in options.items() if each.enabled):

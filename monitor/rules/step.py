@@ -267,13 +267,14 @@ class Past:
             layout = self._layouts[has_rows] = _Layout(frame, self._subjects, self._of_keys)
         return Step(frame, layout, self)
 
-    def forget_the_head(self) -> None:
-        """Other `targets` make another module the first that backward is seen to reach."""
-        self._heads, self._other_head_at = _Usual(), -USUAL_STEPS - 1
+    def forget_a_lone_head(self, step: int) -> None:
+        """Other `targets` give it another name. Where tasks take turns, the next head may be another task's."""
+        if step > self._other_head_at + USUAL_STEPS:
+            self._heads = _Usual()
 
     def _forget_the_usual(self) -> None:
-        self._passes = _Usual()
-        self.forget_the_head()
+        self._passes, self._heads = _Usual(), _Usual()
+        self._other_head_at: int = -USUAL_STEPS - 1
 
     def take_change(self) -> bool:
         has_changed = self._passes.has_changed or self._heads.has_changed

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from monitor.shares import NORM_TAGS, PARTIAL, overview_of
+from monitor.shares import NO_PORTION, NORM_TAGS, PARTIAL, overview_of
 from monitor.store.join_gaps import JoinGaps
 from monitor.store.joining import REPLICA_TOLERANCE
 from monitor.store.layout import WALL_TIME
@@ -50,7 +50,10 @@ class Portions:
 
     def is_only_logged(self, tag: str) -> bool:
         """Whether no rank has measured it in this step, so that the value is the script's own."""
-        return self.wall_time is not None and not any(self._ranks[kind] for kind in _KINDS_OF_TAGS[tag])
+        return self.wall_time is not None and not any(map(self._is_measured, _KINDS_OF_TAGS[tag]))
+
+    def _is_measured(self, kind: str) -> bool:
+        return bool(self._norms[kind].keys() - {NO_PORTION})
 
     def whole(self, tag: str, world_size: int, gaps: JoinGaps) -> float | None:
         """None, with the reason in `gaps`, if the figure cannot be given for the whole model."""
@@ -61,7 +64,7 @@ class Portions:
                 gaps.unreduced[tag] = None
             elif kind in self._disagreeing:
                 gaps.disagreeing[tag] = None
-            elif len(self._ranks[kind]) < world_size:
+            elif len(self._ranks[kind]) < world_size or not self._is_measured(kind):
                 gaps.lacking[tag] = None
             else:
                 whole[kind] = math.nan if any(map(math.isnan, norms.values())) else math.hypot(*norms.values())
@@ -90,8 +93,9 @@ def join_scalars(
         value = top if is_worst_case(tag) else mean
         if tag in _KINDS_OF_TAGS and window.world_sizes[step] > 1:
             # A script's own norms differ where each rank has logged that of its part.
-            is_agreed = math.isclose(mean, top, rel_tol=REPLICA_TOLERANCE) and portions[step].is_only_logged(tag)
-            value = mean if is_agreed else portions[step].whole(tag, window.world_sizes[step], gaps)
+            is_agreed = math.isnan(mean) or math.isclose(mean, top, rel_tol=REPLICA_TOLERANCE)
+            is_own = is_agreed and portions[step].is_only_logged(tag)
+            value = mean if is_own else portions[step].whole(tag, window.world_sizes[step], gaps)
         if value is not None:
             joined[step].values[tag] = value
         if count < len(window.ranks[step]):
