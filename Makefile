@@ -52,7 +52,7 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev $(VENV)/.peer $(VENV)/.browser $(VENV)/.mindspore
 	$(BIN)/python -m benchmarks --peer $(PEER) $(BENCH)
 
-bench-gpu: $(VENV)/.peer
+bench-gpu: $(VENV)/.dev $(VENV)/.peer
 	$(BIN)/python -m benchmarks.gpu --peer $(PEER) $(BENCH)
 
 bench-faults: $(VENV)/.peer $(VENV)/.dev

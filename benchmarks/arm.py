@@ -27,6 +27,15 @@ PEER_DUMP = "msprobe's L1 dump"
 PROGRAM = sys.executable, "-m", "benchmarks.arm"
 
 
+def attach_peer(model: Any, optimizer: Any, config: Path) -> None:
+    """Writes that config, and has msprobe record beside it."""
+    os.environ["MONITOR_OUTPUT_DIR"] = str(config.parent)
+    from msprobe.pytorch import TrainerMon as Peer
+
+    config.write_text(json.dumps(PEER_CONFIG))
+    Peer(str(config), params_have_main_grad=False).set_monitor(model, optimizer)
+
+
 class Trainer:
     """The child's side. Its methods are what the parent can ask for.
 
@@ -64,11 +73,7 @@ class Trainer:
 
     def attach(self) -> None:
         if self._kind == "msprobe":
-            os.environ["MONITOR_OUTPUT_DIR"] = str(self._folder)
-            from msprobe.pytorch import TrainerMon as Peer
-
-            (config := self._folder / f"config{self._rank}.json").write_text(json.dumps(PEER_CONFIG))
-            Peer(str(config), params_have_main_grad=False).set_monitor(self._model, self._optimizer)
+            attach_peer(self._model, self._optimizer, self._folder / f"config{self._rank}.json")
         elif self._kind == PEER_DUMP:
             from msprobe.pytorch import PrecisionDebugger
 

@@ -113,3 +113,4 @@ def report_steps(arguments: argparse.Namespace) -> None:
                 peer.ask("attach")
                 peer.ask("train", 2)
                 summarise("compute", f"msprobe, {strategy}", *take_turns([peer, jobs[0]], 1, 4).T)
+                peer.ask("check")

@@ -1,12 +1,12 @@
-"""Prints the GPU figures of docs/performance.md: `make bench-gpu`. Run it on an otherwise idle GPU."""
+"""The kernel, the step time and the memory estimates: `make bench-gpu`. Run it on an otherwise idle GPU."""
 
 import argparse
-import json
-import os
+import gc
+import math
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
@@ -16,8 +16,9 @@ import numpy as np
 import torch
 
 from benchmarks import estimates
-from benchmarks.arm import CONFIGS, PEER_CONFIG
+from benchmarks.arm import CONFIGS, attach_peer
 from benchmarks.kernel import peer_statistics
+from benchmarks.processes import in_own_process
 from benchmarks.tables import heading, row, spread, verdict
 from monitor import TrainerMon, open_run
 from monitor.demo import gpt
@@ -31,10 +32,11 @@ TARGETS = {("1B", "default"): 0.03}
 TURNS = {"1B": (2, 10), "launch": (FIRST_STEPS, 50)}
 #: `max_overhead` has chosen its spacings by then.
 SETTLING_STEPS = 20
+LARGEST_MEBIBYTES = 2048
 
 
 def device_seconds(function: Callable[[], object], calls: int) -> float:
-    """Of one call. They are all queued behind other work, so that the host's time does not count."""
+    """Of one call. They are queued behind 5 ms of other work, so the host's time counts only beyond that."""
     function()
     timings = []
     for _ in range(5):
@@ -47,6 +49,11 @@ def device_seconds(function: Callable[[], object], calls: int) -> float:
         end.synchronize()
         timings.append(start.elapsed_time(end) / 1000 / calls)
     return float(np.median(timings))
+
+
+def on_each(function: Callable[[torch.Tensor], object], lists: Iterator[Sequence[torch.Tensor]]) -> None:
+    for tensor in next(lists):
+        function(tensor)
 
 
 def rated_bandwidth() -> float:
@@ -62,15 +69,18 @@ def report_kernel(arguments: argparse.Namespace) -> None:
     rated, gpu = rated_bandwidth(), Kernels(1e-8, say=sys.exit).gpu
     columns = "tensors", "GB/s", "of the rated", "Triton kernel", "torch-ops kernel", "msprobe", "target"
     heading(f"All statistics, against a rated {rated / 1e9:,.0f} GB/s, and in times one `torch.sum`", *columns)
-    cases = [(dtype, 1, 2048) for dtype in (torch.float32, torch.bfloat16, torch.float16)]
+    cases = [(dtype, 1, LARGEST_MEBIBYTES) for dtype in (torch.float32, torch.bfloat16, torch.float16)]
     cases += [(torch.bfloat16, 1, 256), (torch.bfloat16, 1, 64), (torch.float32, 128, 16)]
     for dtype, count, mebibytes in cases:
-        whole = torch.randn((count * mebibytes << 20) // dtype.itemsize, dtype=dtype, device="cuda")
-        ours = partial(gpu.measure, whole, 1.0) if count == 1 else partial(gpu.measure_many, whole.chunk(count), 1.0)
-        seconds, base = device_seconds(ours, 5), device_seconds(whole.sum, 5)
-        others = [partial(Kernels(1e-8, use_native=False).measure, whole)]
-        others += [partial(peer_statistics, whole)] * bool(arguments.peer)
-        cells = [f"{device_seconds(other, 1) / base:.0f}" for other in others] + ["not run"]
+        # Each call reads another part, so that none finds its tensor in the L2 cache.
+        memory = torch.randn((LARGEST_MEBIBYTES << 20) // dtype.itemsize, dtype=dtype, device="cuda")
+        wholes = memory.split((count * mebibytes << 20) // dtype.itemsize)
+        whole, lists = wholes[0], cycle([each.chunk(count) for each in wholes])
+        ours = partial(on_each, partial(gpu.measure, scale=1.0), lists)
+        seconds = device_seconds(ours if count == 1 else lambda lists=lists: gpu.measure_many(next(lists), 1.0), 5)
+        base = device_seconds(partial(on_each, torch.sum, cycle([each] for each in wholes)), 5)
+        others = [Kernels(1e-8, use_native=False).measure, *[peer_statistics] * bool(arguments.peer)]
+        cells = [f"{device_seconds(partial(on_each, other, lists), 1) / base:.0f}" for other in others] + ["not run"]
         share = whole.nbytes / seconds / rated
         label = f"{str(dtype).removeprefix('torch.')}, {f'{count} of ' * (count > 1)}{mebibytes:,} MiB"
         target = f"at least 80%: {'met' if share >= 0.8 else 'MISSED'}" if whole.nbytes > 1 << 30 else ""
@@ -108,19 +118,19 @@ class Training:
         with tempfile.TemporaryDirectory() as folder:
             with TrainerMon(config, output_dir=folder, strict=True).monitor(self.model, self.optimizer) as mon:
                 self.step_seconds(untimed, mon)
+                spacings = open_run(folder).scalars("system/every/*")["value"].to_pylist()
+                # Whole rounds, or the dearest steps could be left out.
+                longest = int(max(spacings, default=1))
+                steps = math.ceil(steps / longest) * longest
                 seconds = self.step_seconds(steps, mon if is_host_bound else None)
             run = open_run(folder)
             assert len(run.scalars("overview/step_seconds")) == mon.step and len(run.stats("grad")) > 0
-            assert all("max_overhead" in note for note in run.notes()["message"].to_pylist()), run.notes()
+            assert not any("Triton" in note for note in run.notes()["message"].to_pylist()), run.notes()
             return seconds, float(np.mean(run.scalars("overview/monitor_overhead")["value"].to_numpy()[-steps:]))
 
     def under_peer(self) -> float:
-        from msprobe.pytorch import TrainerMon as Peer
-
         with tempfile.TemporaryDirectory() as folder:
-            os.environ["MONITOR_OUTPUT_DIR"] = folder
-            (config := Path(folder, "config.json")).write_text(json.dumps(PEER_CONFIG))
-            Peer(str(config), params_have_main_grad=False).set_monitor(self.model, self.optimizer)
+            attach_peer(self.model, self.optimizer, Path(folder, "config.json"))
             self.step_seconds(1)
             seconds = self.step_seconds(2)
             assert any(Path(folder).rglob("actv_grad*.csv"))
@@ -145,9 +155,19 @@ def report_steps(arguments: argparse.Namespace) -> None:
             row(
                 workload, label, spread(added, "+.1%"), f"{np.median(reported):+.1%}", f"{1000 * plain:.0f} ms", outcome
             )
-        # msprobe cannot be taken off again, so it comes last.
         if arguments.peer:
-            row(workload, "msprobe", f"{training.under_peer() / plain - 1:+.0%}", "", f"{1000 * plain:.0f} ms", "")
+            del training
+            gc.collect()
+            torch.cuda.empty_cache()
+            # msprobe cannot be taken off again.
+            in_own_process(report_peer, workload, start_method="spawn")
+
+
+def report_peer(workload: str) -> None:
+    training = Training(SHAPES[workload])
+    training.step_seconds(5)
+    plain = training.step_seconds(TURNS[workload][1])
+    row(workload, "msprobe", f"{training.under_peer() / plain - 1:+.0%}", "", f"{1000 * plain:.0f} ms", "")
 
 
 def main() -> None:

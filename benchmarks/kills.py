@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.soak import in_own_process
+from benchmarks.processes import in_own_process
 from benchmarks.tables import heading, row
 from monitor import TrainerMon, open_run
 
@@ -48,7 +48,7 @@ class Tally:
 
 def kill_and_resume(folder: Path, kills: int, number: signal.Signals, longest_seconds: float) -> Tally:
     """For a process with one thread, as it forks."""
-    chance, tally, first_step = random.Random(0), Tally(), 0
+    chance, tally, first_step, ever_stored = random.Random(0), Tally(), 0, set()
     torch.optim.Adam([torch.zeros(1, requires_grad=True)])  # which imports much, once for all the children
     for _ in range(kills):
         reading, writing = os.pipe()
@@ -65,9 +65,9 @@ def kill_and_resume(folder: Path, kills: int, number: signal.Signals, longest_se
         values = run.scalars("overview/number").to_pylist() if run else []
         stored = {each["step"] for each in values}
         tally.lost_seconds.append(max([0, *(killed_at - at for step, at in ended.items() if step not in stored)]))
-        if stored:
+        if ever_stored := ever_stored | stored:
             gaps = {step for gap, _ in run.find_gaps() for step in range(gap.first_step, gap.last_step + 1)}
-            tally.unaccounted += len(set(range(min(stored), max(stored))) - stored - gaps) + len(stored & gaps)
+            tally.unaccounted += len(set(range(min(ever_stored), max(stored))) - stored - gaps) + len(stored & gaps)
             tally.unaccounted += len(values) - len(stored) + sum(each["step"] != each["value"] for each in values)
             rows = run.stats("grad", "0.weight")["step"].to_pylist()
             tally.unaccounted += len(rows) - len(set(rows)) + (max(stored) not in rows)
@@ -86,4 +86,4 @@ def report_signal(number: signal.Signals) -> None:
 def report(arguments: argparse.Namespace) -> None:
     heading(f"{KILLS} kills", "signal", "steps", "kills that lost a step", "most lost", "unaccounted for")
     for number in (signal.SIGKILL, signal.SIGTERM):
-        in_own_process(report_signal, number)
+        in_own_process(report_signal, number, start_method="spawn")

@@ -70,7 +70,10 @@ def compare(workload: str, kind: str) -> None:
             own.append(arms[0].ask("own_figure", OWN_FIGURE_STEPS))
     if first:
         summarise(workload, f"{kind}, first 100 steps", *np.concatenate(first).T, FIRST_STEPS_TARGETS[workload])
-    summarise(workload, kind, *np.concatenate(steady).T, TARGETS[workload][kind], f"{np.mean(own):+.1%}")
+    # Else the median would be that of a step which is not measured.
+    turns = max(1, CONFIGS[kind].get("every", 1) // steps)
+    rounds = np.concatenate(steady).reshape(-1, turns, 2).mean(axis=1)
+    summarise(workload, kind, *rounds.T, TARGETS[workload][kind], f"{np.mean(own):+.1%}")
 
 
 def compare_peer(workload: str) -> None:

@@ -1,7 +1,6 @@
 """A long run, and a wide model: what must stay flat, and what may grow no faster than the modules."""
 
 import argparse
-import multiprocessing
 import tempfile
 import time
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 import psutil
 import torch
 
+from benchmarks.processes import in_own_process
 from benchmarks.tables import heading, row
 from monitor import TrainerMon, open_run
 
@@ -100,19 +100,13 @@ def widen(modules: int) -> None:
     row(f"{count:,}", f"{attaching:.2f}", f"{first:.2f}", *costs)
 
 
-def in_own_process(function: object, *args: object) -> None:
-    (process := multiprocessing.get_context("spawn").Process(target=function, args=args)).start()
-    process.join()
-    assert process.exitcode == 0
-
-
 def report_soak(arguments: argparse.Namespace) -> None:
     heading(f"A soak, with retention: {RETENTION}", "step", "MiB", "threads", "open files", "step time", "MB on disk")
-    in_own_process(soak, STEPS, RETENTION)
+    in_own_process(soak, STEPS, RETENTION, start_method="spawn")
 
 
 def report_width(arguments: argparse.Namespace) -> None:
     columns = "attaching, s", "first step, s", "plain step, µs a module", "added, µs a module", "MB added"
     heading("Wide models, with every step written", "modules", *columns)
     for modules in MODULES:
-        in_own_process(widen, modules)
+        in_own_process(widen, modules, start_method="spawn")

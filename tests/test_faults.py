@@ -7,7 +7,8 @@ import torch
 
 import tests.ranks  # noqa: F401  It chooses what the fork server preloads.
 from benchmarks import healthy
-from benchmarks.faults import in_own_process, run_trial
+from benchmarks.faults import run_trial
+from benchmarks.processes import in_own_process
 from monitor import open_run
 from monitor.demo.recipe import Recipe
 from monitor.demo.trial import FAULTS, Trial
