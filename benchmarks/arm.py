@@ -24,7 +24,8 @@ PEER_CONFIG = {
 CONFIGS: dict[str, dict[str, Any]] = {"default": {}, "`light`": {"preset": "light"}, "`every: 10`": {"every": 10}}
 TRACES = {f"`{level}`": {"trace": {"steps": "0-999", "level": level}} for level in ("modules", "ops", "aten")}
 PEER_DUMP = "msprobe's L1 dump"
-PROGRAM = sys.executable, "-m", "benchmarks.arm"
+#: Not with `-m`: msprobe inspects the stack in each hook, and runpy's frames would more than double its time.
+PROGRAM = sys.executable, __file__
 
 
 def attach_peer(model: Any, optimizer: Any, config: Path) -> None:
@@ -189,4 +190,5 @@ def serve(workload: str, kind: str, folder: str, strategy: str, rank: str, model
 
 
 if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).parents[1])  # this folder's names would hide `trace` and `mindspore`
     serve(*sys.argv[1:])

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
@@ -167,7 +168,10 @@ def report_peer(workload: str) -> None:
     training = Training(SHAPES[workload])
     training.step_seconds(5)
     plain = training.step_seconds(TURNS[workload][1])
-    row(workload, "msprobe", f"{training.under_peer() / plain - 1:+.0%}", "", f"{1000 * plain:.0f} ms", "")
+    # msprobe inspects the stack in each hook, which the frames that have started this process would slow down.
+    with ThreadPoolExecutor(1) as pool:
+        seconds = pool.submit(training.under_peer).result()
+    row(workload, "msprobe", f"{seconds / plain - 1:+.0%}", "", f"{1000 * plain:.0f} ms", "")
 
 
 def main() -> None:
