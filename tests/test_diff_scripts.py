@@ -347,6 +347,9 @@ def test_options_become_keys_with_typed_values():
         ("swift sft --backend deepspeed --model m", None, "script", "swift"),
         ("swift sft --output_dir out/deepspeed --task tune", None, "script", "swift"),
         ("conda run --no-capture-output torchrun --nnodes 2 t.py", "conda torchrun", "nnodes", 2),
+        ("conda run --no-capture-output tune run --nnodes 2 lora", "conda tune", "script", "lora"),
+        ("conda run --no-capture-output /bin/torchrun -m pkg.train", "conda torchrun", "script", "pkg.train"),
+        ("NEXT=$(sbatch --parsable -N 2 -t 60 $0); python t.py", "python", "script", "t.py"),
         ("bash -eou pipefail -c 'python t.py --lr 2' #", "python", "script", "t.py"),
         ("sbatch --wrap 'python t.py --lr 2 --plugin a.py' #", "sbatch python", "script", "t.py"),
         ("sbatch --wait -pgpu job.slurm", "sbatch", "partition", "gpu"),
@@ -387,6 +390,8 @@ def test_a_launchers_options_are_told_from_the_programs(start, command, key, val
         ("if [ -f a ]; then X=1; else X=1; fi", "$X", 1),
         ('X=${1:-}; Y=${Y:-2}; [ -n "$X" ] || exit 1', "$X/$Y", "<unresolved: $1>/2"),
         ('main() { X=${1:-5}; }; main "$@"', "$X", 5),
+        ("X=1; export DEVICE_$RANK=1", "$X", 1),
+        ("X=$(mktemp -d)", "$X", "<unresolved: $(mktemp -d)>"),
         ("set -eou pipefail", "${1:-5}", 5),
         ("", "`# a remark`", True),
         ("X=1; source mamba_8b.sh", "$X", "<unresolved: 1 if mamba_8b.sh leaves it, else $X>"),
@@ -450,6 +455,8 @@ def test_options_added_in_an_unknown_branch_leave_the_others_known(script):
             {"launcher.script": "<unresolved: a.py if [ -f c ], else b.py>", "x": 1},
         ),
         ('C="python t.py --a 1"; if [ -f c ]; then C="$C | tee log"; fi; eval $C --b 2', {"b": 2}),
+        ('C="cd /w && python t.py --a 1"; if [ -f c ]; then C="$C --load c"; fi; eval $C', {"a": 1}),
+        ('A=(--prompt "> hi" --a 1); if [ -f c ]; then A+=(--load c); fi; python t.py "${A[@]}"', {"a": 1}),
     ],
 )
 def test_what_follows_an_option_in_an_unknown_branch_is_not_taken_for_its_value(script, expected):
@@ -461,6 +468,7 @@ def test_what_follows_an_option_in_an_unknown_branch_is_not_taken_for_its_value(
     ("start", "expected"),
     [
         ("PATH=/env/bin; python t.py", {"env.A": 1, "env.PATH": "/env/bin"}),
+        ("echo Tr0ub4dor > c.json; B=c.json python t.py", {"env.A": 1, "env.B": "c.json"}),
         ("env -u A B=2 python t.py", {"env.B": 2}),
         ("ssh node 'B=2 python t.py'", {"env.B": 2}),
         ("echo 'lr: 1' > c.json; B=c.json python t.py", {"env.A": 1, "env.B": "c.json", "env.B.lr": 1}),
@@ -476,7 +484,10 @@ def test_a_program_has_the_environment_that_reaches_it(start, expected):
         ("python t.py lr=1 \\\n  # wd=1 \\\n  size=4", "from line 3 on"),
         ("python t.py \\\n  # wd=1 \\\n  a.x=1 a.y=1 a.z=1 a.w=1", "from line 3 on"),
         ("echo 'lr: 1' > conf/c.yaml; python t.py --config-path conf --config-name c", "conf/c.yaml"),
-        ("python t.py; tmux new -d 'torchrun u.py --lr 1'", "tmux"),
+        (
+            "echo a: 1 > m.json; cp m.json out; python t.py; echo b: 1 > done.json; tmux new 'torchrun u.py'",
+            "tmux",
+        ),
     ],
 )
 def test_what_is_left_out_has_a_note(script, note):
@@ -542,6 +553,12 @@ WRITTEN = {
     "cp t.json out; date >> log; python t.py --output out --log log": {},
     "python make.py --lr $LR --a --b > c.json": {},
     'echo "wd: 1" > c.json; rm -f c.json; cat >> c.json <<EOF\nlr: $LR\nEOF': {"config.lr": 3},
+    '{ echo "lr: $LR"; echo writing >&2; } > c.json': {"config.lr": 3},
+    "{ printf 'token: %s' Tr0ub4dor; } > c.json": {"config.edited_by": "printf <secret>"},
+    "echo 'password: CHANGEME' > c.json; perl -pi -e 's{CHANGEME}{Tr0ub4dor}' c.json": {
+        "config.password": "<secret>",
+        "config.edited_by": "perl -pi -e s{<secret>}{<secret>} c.json",
+    },
     'echo "lr: $LR" >> c.json': {"config.lr": 3},
     '{ echo -e "lr: $LR\\nwd: 0"; echo a > b; mkdir d; } > c.json; echo "z: 1"': {"config.lr": 3, "config.wd": 0},
     'echo "lr: 1" > c.json; for k in a; do echo -n "$k: "; echo $LR; done >> c.json': {"config.lr": 1, "config.a": 3},

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from monitor.setups.shell.arithmetic import calculate
 from monitor.setups.shell.launchers import take_shell_options
 from monitor.setups.shell.parameters import key_in
-from monitor.setups.shell.state import ARGUMENTS, NAME, Status, Variable
+from monitor.setups.shell.state import ARGUMENTS, NAME, State, Status, Variable
 from monitor.setups.shell.tokens import tokens
 from monitor.setups.shell.unknowns import is_known, is_loose
 from monitor.setups.shell.words import Expander, Piece
@@ -36,8 +36,7 @@ class Assignment:
     def of(cls, expander: Expander, word: re.Match[str]) -> Assignment:
         name, subscript, plus, source = word.groups()
         if not (source.startswith("(") and source.endswith(")")):
-            # Each call makes another file, though all are written alike.
-            return cls(name, subscript, bool(plus), expander.text(_MAKES_A_FILE.sub(rf"\g<0> for {name}", source)))
+            return cls(name, subscript, bool(plus), expander.text(_with_files_apart(source, name, expander.state)))
         elements: list[tuple[str | None, str]] = []
         for token in tokens(source[1:-1]):
             if keyed := _KEYED.fullmatch(token.text):
@@ -70,6 +69,14 @@ class Assignment:
         return state.set_text(self.name, text, key)
 
 
+def _with_files_apart(source: str, name: str, state: State) -> str:
+    """Each `$(mktemp)` is another file, though all are written alike."""
+    if not _MAKES_A_FILE.search(source):
+        return source
+    number = state.temporaries.setdefault(name, len(state.temporaries) + 1)
+    return _MAKES_A_FILE.sub(rf"\g<0>, number {number}", source) if number > 1 else source
+
+
 def declare(expander: Expander, builtin: str, words: list[str]) -> Status:
     """`words` are not yet expanded. All are, before the first is assigned."""
     state, flags = expander.state, "-x" * (builtin == "export")
@@ -85,8 +92,10 @@ def declare(expander: Expander, builtin: str, words: list[str]) -> Status:
                 items.append(Assignment(given[1], given[2], bool(given[3]), given[4]))
             elif NAME.fullmatch(field):
                 items.append(field)
-            elif not is_known(field):
+            elif is_loose(field):
                 state.let_anything_be_set(f"{builtin} {field}")  # as in `export $(cat .env)`
+            elif not is_known(field):
+                state.has_sourced = True
     if set(flags) & set("fFp"):
         return state.described(f"{builtin} {' '.join(words)}")
     is_unexported = "+x" in flags or (builtin == "export" and "n" in flags)

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from monitor.setups.shell.flow import Shell
 
 _JUMPS = "break", "continue", "return", "exit"
-#: Scripts keep a job's number in this way, to make another job wait for it.
-_SUBMISSION = re.compile(r'"?\$\((\s*sbatch\s[^()]*)\)"?')
+#: Scripts keep a job's number in this way, to make another job wait for it. One that submits itself adds nothing.
+_SUBMISSION = re.compile(r'(?!.*\$\{?0)"?\$\((\s*sbatch\s[^()]*)\)"?')
 
 
 class Commands:

@@ -93,7 +93,10 @@ class Files:
         targets = self._targets(command.redirections)
         targets += [(path, ">>" if "-a" in arguments else ">") for path in paths if name == "tee"]
         reader = self._readers.pop(id(command), None)
-        if not (targets or reader) and (name == "echo" or name in known_commands().text_filters):
+        if name not in ("echo", "tee", *known_commands().text_filters):
+            for path in paths:
+                note_passed(path, self._state)
+        elif not (targets or reader or any(each.target == "2" for each in command.redirections)):
             targets = [(path, ">>") for path in self._collecting]
         if (targets or reader) and (printed := self._printed(fields, paths, command)):
             if reader:
@@ -159,10 +162,14 @@ class Files:
             file = Variable(earlier.elements | ({TEXT: text} if text else {}))
             edits = printed.elements.get(EDITS)
             self._put(path, self._changed(file, edits.split(" ")) if edits else file)
+        if self._state.has_launched:
+            note_passed(path, self._state)  # it is most often a result
 
 
 def _without_secrets(fields: list[str]) -> list[str]:
     """As in `jq --arg password ...` and `sed /api_key/s/.../.../`."""
     is_named = [any(map(names_a_secret, re.findall(r"[\w-]{1,100}", each))) for each in fields]
+    if fields[0] == "printf" and any(is_named):
+        return [fields[0], HIDDEN]
     is_value = [False, *(named and each.isidentifier() for each, named in zip(fields, is_named, strict=True))]
     return [HIDDEN if any(marks) else each for each, *marks in zip(fields, is_named, is_value, strict=False)]

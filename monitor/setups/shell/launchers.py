@@ -188,6 +188,8 @@ def _next_command(words: Iterable[str], or_program: bool = False) -> int | None:
             doubtful = position
         elif _is_command(word):
             return position
+        elif doubtful and (word in ("-m", "--module") or (position == doubtful + 1 and word in ("run", "launch"))):
+            return doubtful
         elif is_program(word) and not is_value and (or_program or doubtful):
             return doubtful or position
     return None

@@ -32,11 +32,17 @@ def setup_of(start: Start, state: State) -> Setup:
     arguments, stray = _without_stray(start.words[1:], state)
     setup |= _settled(read_arguments(arguments), state) | ({STRAY: stray} if stray else {})
     environment = of_environment(start.environment_from(state.exported()))
-    named = {key: path for key, path in environment.items() if str(path).endswith(CONFIG_SUFFIXES)}
-    setup |= (inside := _of_files_in(setup | named, state))
+    state.has_launched = True
+    setup |= (inside := _of_files_in(setup, state) | _of_configs_in(environment, state))
     # A launcher's config may name another, as Accelerate's names DeepSpeed's.
-    setup |= _of_files_in({key: each for key, each in inside.items() if str(each).endswith(CONFIG_SUFFIXES)}, state)
+    setup |= _of_configs_in(inside, state)
     return setup | surroundings.setup_in(state, start.binaries) | environment
+
+
+def _of_configs_in(setup: Setup, state: State) -> Setup:
+    """Without the files that hold no settings, as one with a bare credential does."""
+    paths = {key: each for key, each in setup.items() if str(each).endswith(CONFIG_SUFFIXES)}
+    return {key: each for key, each in _of_files_in(paths, state).items() if key.removesuffix(".text") not in paths}
 
 
 def _of_files_in(setup: Setup, state: State) -> Setup:

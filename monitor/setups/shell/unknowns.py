@@ -22,7 +22,8 @@ MAX_DESCRIPTION = 300
 
 _FIRST_VALUE, _FIRST_GUARD, _MARKS = 0xF0000, 0x100000, 0xFFFE
 _ONLY_MARKS = re.compile(f"{MARK.pattern}+")
-_OPERATOR = re.compile(r"[12&]?>|[|;]|&&?$")
+_OPERATOR = re.compile(r"[12&]?>\S*|[|;&]{1,2}")
+_VARIABLE = re.compile(r"[A-Z0-9_]+=")
 _OPTION_NAME = re.compile(r"--?[A-Za-z][^\s=]*")
 
 
@@ -94,8 +95,8 @@ class Unknowns:
 
     def either_words(self, condition: str, a: Sequence[str], b: Sequence[str]) -> list[str]:
         self._budget.spend((len(a) + len(b)) // 16)
-        (a, tail_a), (b, tail_b) = _cut_at(a, _first_operator(a)), _cut_at(b, _first_operator(b))
-        tail = list(tail_a) if tail_a == tail_b else [self.one_of(condition, " ".join(tail_a), " ".join(tail_b))]
+        (a, tail_a), (b, tail_b) = _cut_at(a, _added_operator(a, b)), _cut_at(b, _added_operator(b, a))
+        tail = [self.one_of(condition, " ".join(tail_a), " ".join(tail_b))] if tail_a or tail_b else []
         programs = _program_after_options(a), _program_after_options(b)
         if None in programs:
             return self._either_options(condition, a, b) + tail
@@ -145,9 +146,10 @@ def _cut_at(words: Sequence[str], position: int | None) -> tuple[Sequence[str], 
     return (words, []) if position is None else (words[:position], words[position:])
 
 
-def _first_operator(words: Sequence[str]) -> int | None:
-    """Of a text for `eval`. What follows is no option of the program."""
-    return next((at for at, word in enumerate(words) if at and _OPERATOR.match(word)), None)
+def _added_operator(words: Sequence[str], others: Sequence[str]) -> int | None:
+    """Where a text for `eval` goes on after all of the other, as with `| tee log`. That is no option's value."""
+    is_longer = 0 < len(others) < len(words) and words[: len(others)] == others
+    return len(others) if is_longer and _OPERATOR.fullmatch(words[len(others)]) else None
 
 
 def _awaits_a_value(word: str) -> bool:
@@ -162,12 +164,13 @@ def _program_after_options(words: Sequence[str]) -> int | None:
 
 
 def _grouped(words: Sequence[str]) -> tuple[list[str], list[tuple[str, ...]]]:
-    """The words before any option, and each option with its values. Before a program, `A=1` is a variable."""
+    """The words before any option, and each option with its values. `A=1` is a variable, and no override."""
     starts: list[int] = []
     for at, word in enumerate(words):
         # As in `--set a=1 b=2`.
         is_value = starts and _awaits_a_value(words[starts[-1]]) and is_override(words[min(starts[-1] + 1, at)])
-        if _OPTION_NAME.match(word) or (is_override(word) and (starts or is_program(words[0])) and not is_value):
+        is_setting = is_override(word) and not (is_value or _VARIABLE.match(word))
+        if _OPTION_NAME.match(word) or (is_setting and (starts or is_program(words[0]))):
             starts.append(at)
     ends = [*starts[1:], len(words)]
     options = [tuple(words[start:end]) for start, end in zip(starts, ends, strict=False)]
