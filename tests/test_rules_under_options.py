@@ -34,7 +34,7 @@ def test_a_head_that_is_left_between_two_measurements_was_not_cut_off(record):
 
 @pytest.mark.parametrize(
     ("config", "edit", "found_at"),
-    [({"activations": {"every": 50}}, {}, 50), ({}, {"activations": False}, 44), ({"preset": "light"}, {}, 44)],
+    [({"activations": {"every": 2}}, {}, 58), ({}, {"activations": False}, 44), ({"preset": "light"}, {}, 44)],
 )
 def test_a_cut_is_found_with_few_activations_and_after_a_batch_of_no_weight(record, config, edit, found_at):
     def forward(self, x, is_cut):
@@ -44,7 +44,7 @@ def test_a_cut_is_found_with_few_activations_and_after_a_batch_of_no_weight(reco
     recording = record(model, optimizer := sgd(model, 1e-3), **config)
     train(model, optimizer, 20, lambda model, step: model(data(step), False).square().mean() * (step != 10))
     recording.mon._change_config(load_config(recording.mon.config, **edit))
-    train(model, optimizer, 35, lambda model, step: model(data(step), step >= 10).square().mean())
+    train(model, optimizer, 40, lambda model, step: model(data(step), step >= 10).square().mean())
     assert [(each.rule, each.step) for each in recording.run.alerts()] == [("no_gradient", found_at)]
 
 

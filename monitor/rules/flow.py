@@ -192,9 +192,6 @@ class NoGradient(Rule):
             self._has_had_gaps[trained[~is_checked]] = 1
             checked, lacks = trained[is_checked], lacks[is_checked]
         found = checked[self._streaks.update(checked, lacks, step.number, self.options.steps)]
-        if len(found) and not (len(step.rows("activation")) or step.subjects.fact_of("no_activations")):
-            # The next step that measures its module tells whether that still runs.
-            found = found[self._has_run[self._owners[found].astype(np.intp)] == 0]
         if len(found := heeded(self, found, step.subjects.names.__getitem__)):
             names = [step.subjects.names[each] for each in found.tolist()]
             since = self._streaks.since(found)
@@ -231,4 +228,6 @@ class NoGradient(Rule):
         else:
             # Without activations, only a parameter that has had a gradient at every step is known to be in use.
             should = is_absent & (self._has_had_gaps[trained] == 0) & (self._steps_seen > 5)
+            if not (len(outputs) or step.subjects.fact_of("no_activations")):
+                should &= self._has_run[owners] == 0  # it is judged in the steps that do measure its module
         return should
