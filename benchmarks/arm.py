@@ -23,26 +23,30 @@ PEER_CONFIG = {
 #: The benchmarked configs, by the label that they have in tables.
 CONFIGS: dict[str, dict[str, Any]] = {"default": {}, "`light`": {"preset": "light"}, "`every: 10`": {"every": 10}}
 TRACES = {f"`{level}`": {"trace": {"steps": "0-999", "level": level}} for level in ("modules", "ops", "aten")}
-PEER_DUMP = "msprobe's L1 dump"
+PEER_DUMP, PEER_IMPORTED = "msprobe's L1 dump", "msprobe imported"
 #: Not with `-m`: msprobe inspects the stack in each hook, and runpy's frames would more than double its time.
 PROGRAM = sys.executable, __file__
+
+
+def import_peer() -> Any:
+    # The tests install these. msprobe would load them, and take the training for theirs.
+    sys.modules.update(dict.fromkeys(["megatron", "deepspeed"]))
+    return import_module("msprobe.pytorch")
 
 
 def attach_peer(model: Any, optimizer: Any, config: Path) -> None:
     """Writes that config, and has msprobe record beside it."""
     os.environ["MONITOR_OUTPUT_DIR"] = str(config.parent)
-    from msprobe.pytorch import TrainerMon as Peer
-
     config.write_text(json.dumps(PEER_CONFIG))
-    Peer(str(config), params_have_main_grad=False).set_monitor(model, optimizer)
+    import_peer().TrainerMon(str(config), params_have_main_grad=False).set_monitor(model, optimizer)
 
 
 class Trainer:
     """The child's side. Its methods are what the parent can ask for.
 
     Args:
-        kind: `plain`; `imported`, which is plain with the monitor's libraries loaded; `msprobe`; `PEER_DUMP`; or one
-            of `CONFIGS` or `TRACES`.
+        kind: `plain`; `imported`, which is plain with the monitor's libraries loaded; `msprobe`; `PEER_DUMP`;
+            `PEER_IMPORTED`; or one of `CONFIGS` or `TRACES`.
         models: The module that builds and trains the workloads.
     """
 
@@ -76,9 +80,9 @@ class Trainer:
         if self._kind == "msprobe":
             attach_peer(self._model, self._optimizer, self._folder / f"config{self._rank}.json")
         elif self._kind == PEER_DUMP:
-            from msprobe.pytorch import PrecisionDebugger
-
-            self._debugger = PrecisionDebugger(task="statistics", dump_path=str(self._folder), level="L1")
+            self._debugger = import_peer().PrecisionDebugger(task="statistics", dump_path=str(self._folder), level="L1")
+        elif self._kind == PEER_IMPORTED:
+            import_peer()
         elif self._kind != "plain":
             from monitor import TrainerMon
 

@@ -1,13 +1,17 @@
 """All statistics of one tensor, against one `torch.sum` of it."""
 
 import argparse
+import os
 import timeit
 from collections.abc import Callable
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import torch
 
+from benchmarks.overhead import STEADY_MALLOC
+from benchmarks.processes import in_own_process
 from benchmarks.tables import heading, row, spread, verdict
 from monitor.kernels import Kernels
 
@@ -41,6 +45,12 @@ def peer_statistics(tensor: torch.Tensor) -> object:
 
 
 def report(arguments: argparse.Namespace) -> None:
+    # Else the others' temporary tensors would be mapped afresh in each call, and page faults be most of their time.
+    with mock.patch.dict(os.environ, STEADY_MALLOC):
+        in_own_process(report_here, arguments, start_method="spawn")
+
+
+def report_here(arguments: argparse.Namespace) -> None:
     columns = "tensor", "C kernel", "torch-ops kernel", "msprobe", "target"
     heading("All statistics of one tensor, in times one `torch.sum`: median (quartiles)", *columns)
     for dtype, size, target in CASES:

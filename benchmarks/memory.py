@@ -4,7 +4,7 @@ import argparse
 
 import numpy as np
 
-from benchmarks.arm import start
+from benchmarks.arm import PEER_IMPORTED, start
 from benchmarks.tables import heading, row, verdict
 
 #: Every tensor gets pages of its own and gives them back, so the peak is what was alive, not how the heap lay.
@@ -22,7 +22,7 @@ def peak(kind: str) -> int:
 
 
 def report(arguments: argparse.Namespace) -> None:
-    kinds = ["plain", "imported", "default"] + ["msprobe"] * bool(arguments.peer)
+    kinds = ["plain", "imported", "default"] + [PEER_IMPORTED, "msprobe"] * bool(arguments.peer)
     peaks = {kind: [peak(kind) for _ in range(REPEATS)] for kind in kinds}
     heading("Peak resident memory on `compute`", "arm", "MiB: median (range)", "against", "added", "target")
 
@@ -36,4 +36,6 @@ def report(arguments: argparse.Namespace) -> None:
     compare("default", "default", "imported", 0.02)
     compare("default", "default", "plain", 0.02)
     if arguments.peer:
+        compare(PEER_IMPORTED, PEER_IMPORTED, "plain")
+        compare("msprobe", "msprobe", PEER_IMPORTED)
         compare("msprobe", "msprobe", "plain")
