@@ -177,8 +177,8 @@ def test_the_methods_work_on_the_class_and_several_starts_make_one_step():
 
 
 def test_what_has_no_effect_is_said_and_a_mistake_is_refused(said):
-    dumped(task="acc_check", load={"path": "x"}, async_dump=True)
-    assert len(said()) == 2 and "no effect here: load." in said()[0]
+    dumped(task="acc_check", load={"path": "x"}, async_dump=True, extra_info=False, risk_level="ALL")
+    assert len(said()) == 2 and "no effect here: load, extra_info." in said()[0]
     assert main(["trace", "dump", "--unstable"]) == 0
     with pytest.raises(ConfigError, match=r'task: .* Did you mean "statistics"'):
         PrecisionDebugger(task="statistic")

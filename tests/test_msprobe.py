@@ -373,3 +373,8 @@ def test_an_unreduced_gradient_is_listed_though_the_last_pass_did_not_reach_it()
         {line["name"]: line["norm"] for line in lines("out", f"grad_{each}")} for each in ("unr", "r")
     )
     assert unreduced == reduced and len(reduced) == 8
+
+
+def test_steps_that_are_counted_by_hand_are_said_to_have_no_effect():
+    (warning,) = load_config({"monitors": {"module": {}}, "patch_optimizer_step": False, "ndigits": 0}).warnings()
+    assert "patch_optimizer_step" in warning

@@ -20,7 +20,9 @@ Task = Literal["statistics", "tensor", "structure", "acc_check", "nan_check", "d
 _LEVELS = {"l0": "modules", "l1": "ops", "mix": "ops", "l2": "aten", "debug": "modules"}
 _MODES = {"tensor": "tensors", "structure": "structure"}
 #: They change how msprobe works, and not what it gives.
-_WITHOUT_MEANING = "async_dump", "extra_info", "precision", "risk_level", "custom_op_namespaces", "error_data_path"
+_WITHOUT_MEANING = "async_dump", "precision", "error_data_path"
+#: The values with which msprobe dumps all, as is done here whatever they are.
+_AS_HERE = {"extra_info": True, "risk_level": "ALL"}
 _INSTEAD = {
     "acc_check": "`trainermon trace --unstable` ranks the operations",
     "nan_check": "the dump is that of statistics",
@@ -65,7 +67,11 @@ class DebuggerOptions(Section):
 
     def warnings(self) -> list[str]:
         others = {**(self.model_extra or {}), **(self.chosen.model_extra or {})}
-        ignored = [key for key, value in others.items() if value and key not in _WITHOUT_MEANING]
+        ignored = [
+            key
+            for key, value in others.items()
+            if (value not in (None, _AS_HERE[key]) if key in _AS_HERE else value and key not in _WITHOUT_MEANING)
+        ]
         said = [f"PrecisionDebugger: these keys have no effect here: {', '.join(ignored)}."] * bool(ignored)
         return said + [f"PrecisionDebugger: for the task {self.task}, {_INSTEAD.get(self.task)}."] * (
             self.task in _INSTEAD

@@ -114,7 +114,7 @@ class MsprobeOptions(Section):
     step_interval: Count = 1
     collect_times: Step = FOREVER
     format: Annotated[Literal["csv", "tensorboard", "api"], BeforeValidator(as_word)] = "csv"
-    ndigits: int = Field(default=6, ge=1, le=20)
+    ndigits: int = Field(default=6, ge=0, le=20)
     step_count_per_record: Count = 1
     squash_name: bool = False
     print_struct: bool = False
@@ -142,6 +142,8 @@ class MsprobeOptions(Section):
         unknown = self.all_ops() - {*OPS, "shape", "dtype"}
         parts = [*self.ignored, *(f"{quoted(op)} in ops (unknown)" for op in sorted(unknown))]
         parts += ['format "api" (TensorBoard and the store are written)'] * (self.format == "api")
+        if not self.patch_optimizer_step:
+            parts.append("patch_optimizer_step (each step of an optimizer that start() was given is a step here)")
         return [f"these parts of msprobe's config have no effect: {', '.join(parts)}."] if parts else []
 
 
