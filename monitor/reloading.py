@@ -63,8 +63,9 @@ class ConfigWatcher:
                 raise ConfigError(str(path), ["is empty."])
             config = load_config(path, **self._file.overrides)
         except ConfigError as error:
-            problems = " ".join(error.problems)
-            self._notes.say(f"{quoted(path)} is not reloaded, so the old config stays: {problems}", ("edit", stamp))
+            if stamp_of(path) == stamp:
+                problems = " ".join(error.problems)
+                self._notes.say(f"{quoted(path)} is not reloaded, so the old config stays: {problems}", ("edit", stamp))
             return
         if stamp_of(path) != stamp:
             return  # it is being written again

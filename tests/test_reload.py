@@ -22,9 +22,15 @@ def quick_polls(monkeypatch):
     monkeypatch.setattr(reloading, "POLL_SECONDS", 0.02)
 
 
+def save(file, text):
+    """In one move. A busy disk can leave a rewritten file empty for longer than these quick polls."""
+    (new := file.with_suffix(".new")).write_text(text)
+    new.replace(file)
+
+
 def edit(mon, text, file=FILE):
     """Returns once the edit is waiting for a step to end."""
-    file.write_text(text)
+    save(file, text)
     wait_for(lambda: mon._attachment._edits)
 
 
@@ -85,7 +91,7 @@ def test_rules_change_and_the_stored_config_with_them(training):
 )
 def test_a_bad_file_leaves_the_old_config_with_one_message_and_a_good_one_still_works(training, said, text, cause):
     recording, steps, _ = training
-    FILE.unlink() if text is None else FILE.write_text(text)
+    FILE.unlink() if text is None else save(FILE, text)
     wait_for(said)
     time.sleep(5 * reloading.POLL_SECONDS)
     steps(2)
