@@ -166,7 +166,8 @@ def test_no_collection_starts_while_the_threads_frames_are_listed(was_enabled):
         thread.start()
 
     def follow(frame, event, function):
-        is_listing[0] = event == "c_call" and function is sys._current_frames
+        if function is sys._current_frames:
+            is_listing[0] = event == "c_call"
 
     gc.callbacks.append(lambda *_: collections.append(is_listing[0]))
     thresholds = gc.get_threshold()
