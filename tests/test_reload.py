@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from monitor import TrainerMon, TrainingStopped, open_run, reloading
+from monitor.store.files import replacing
 from monitor.store.heartbeats import read_heartbeats
 from tests.harness import Recording, assert_same_weights, data, events_in, mlp, sgd, train, wait_for
 from tests.ranks import SAID, on_ranks
@@ -24,8 +25,8 @@ def quick_polls(monkeypatch):
 
 def save(file, text):
     """In one move. A busy disk can leave a rewritten file empty for longer than these quick polls."""
-    (new := file.with_suffix(".new")).write_text(text)
-    new.replace(file)
+    with replacing(file) as temporary:
+        temporary.write_text(text)
 
 
 def edit(mon, text, file=FILE):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from monitor.alerts import Phase
-from monitor.records import ROOT
+from monitor.records import ROOT, is_within
 from monitor.rules.base import LOSS
 from monitor.rules.history import Mask
 from monitor.rules.step import Step
@@ -28,7 +28,7 @@ def gradients_handed_in(step: Step, name: str) -> Indices:
         return rows.ids[:0]
     # Each chunk's backward begins at its root. On the rank with the loss, the first of them is the loss's own.
     roots = [row for row in range(len(rows)) if rows.subject(row).endswith(ROOT)]
-    starts = [row for row in roots[1:] if name.startswith(rows.subject(row).removesuffix(ROOT))]
+    starts = [row for row in roots[1:] if is_within(name, rows.subject(row))]
     return rows.ids[starts if LOSS in step.scalars else [0, *starts]]
 
 

@@ -177,10 +177,14 @@ class _Builder:
         if node.type != "list" and start in self._negated:
             self._negated.remove(start)
             return Not(self._statement(node, depth))
-        statement, end = self._bare(node, depth), bisect_left(self._starts, node.end_byte)
-        following = (self._tokens[at] for at in range(end, len(self._tokens)))
-        redirections = list(takewhile(lambda token: token.kind == "redirection", following))
-        return Redirected(statement, redirections) if redirections and node.type in _COMPOUND else statement
+        statement = self._bare(node, depth)
+        if node.type in _COMPOUND and (redirections := self._redirections_after(node)):
+            return Redirected(statement, redirections)
+        return statement
+
+    def _redirections_after(self, node: Node) -> list[Token]:
+        following = (self._tokens[at] for at in range(bisect_left(self._starts, node.end_byte), len(self._tokens)))
+        return list(takewhile(lambda token: token.kind == "redirection", following))
 
     def _bare(self, node: Node, depth: int) -> Statement:
         """Without a `!` before it, or the redirections after its closing word."""
