@@ -77,7 +77,7 @@ class KeyTable:
         self._kind_codes: dict[str, int] = {}
         self._adding = threading.Lock()
         self._traits: list[tuple[int, bool]] = []
-        self._columns = np.empty((2, 0), np.int16)
+        self._columns: NDArray[np.int16] = np.empty((2, 0), np.int16)
 
     def id_of(self, kind: str, name: str, is_listed: bool = True) -> int:
         """A row that is not listed counts towards whole-model figures, and is not written itself."""

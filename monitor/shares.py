@@ -63,7 +63,7 @@ class ShareTable:
         #: For each cut: a name that is the same on just those ranks that hold the same pieces of trained parameters.
         self.replica_groups: dict[str, str] = {}
         self._version = 0
-        self._columns = self._version, np.empty((0, 2), np.int32)
+        self._columns: tuple[int, NDArray[np.int32]] = self._version, np.empty((0, 2), np.int32)
         self._portions = self._version, np.empty(0, np.int32), list[str]()
 
     def __getitem__(self, key_id: int) -> Share:

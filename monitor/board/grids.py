@@ -29,8 +29,9 @@ class Grid:
         self._columns = max(steps.stop - 1, steps.start) // self._width - self._start + 1
         self._first = np.full(self._columns, np.iinfo(np.int64).max)
         self._last = np.full(self._columns, -1, np.int64)
-        self._low = self._high = np.empty(0, np.float32)
-        self._is_bad = np.empty(0, bool)
+        self._low: Values = np.empty(0, np.float32)
+        self._high: Values = self._low
+        self._is_bad: NDArray[np.bool_] = np.empty(0, bool)
 
     def add(self, rows: Indices, steps: Indices, values: Values, is_bad: NDArray[np.bool_] | None = None) -> None:
         is_bad = ~np.isfinite(values) if is_bad is None else is_bad

@@ -87,7 +87,8 @@ def layer_grids(
 
 def _written_steps(attempts: Sequence[StoredAttempt], steps: range, keys: Labels) -> tuple[Indices, float]:
     """The steps that have rows, and what reading the wanted ones would cost, in rows."""
-    found, cost = [np.empty(0, np.int64)], 0.0
+    found: list[Indices] = [np.empty(0, np.int64)]
+    cost = 0.0
     for attempt in attempts:
         for _, stream in attempt.streams_of("stats", as_filter(steps)):
             if stream.texts:

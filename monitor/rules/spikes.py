@@ -224,7 +224,7 @@ class Spike(Rule):
                 driven, is_large = before, rows.rms >= np.median(rows.rms)
             else:
                 is_explained = len(flowing) > 3 and (kind == "grad_local" or not has_other_ranks)
-                of_others = 3 * max(np.percentile(own, 75), 1)
+                of_others = 3 * max(float(np.percentile(own, 75)), 1)
                 driven = np.full(len(rows), before.max(where=before < np.inf, initial=1) if is_explained else of_others)
                 if is_explained:
                     # What rises further down the backward pass is an effect of this module, and no cause.

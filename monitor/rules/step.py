@@ -124,7 +124,8 @@ class Rows:
 
     @cached_property
     def norm(self) -> Column:
-        return self.rms * np.sqrt(self.moments.finite)
+        norm: Column = self.rms * np.sqrt(self.moments.finite)
+        return norm
 
     @cached_property
     def onsets(self) -> Indices:
@@ -223,7 +224,8 @@ class Step:
 
     @cached_property
     def peak(self) -> Column:
-        return np.maximum(np.maximum(self.frame.moments.max, -self.frame.moments.min), 0)
+        peak: Column = np.maximum(np.maximum(self.frame.moments.max, -self.frame.moments.min), 0)
+        return peak
 
     def release(self) -> None:
         """Rows and their step refer to each other, and should not have to wait for the garbage collector."""

@@ -77,7 +77,8 @@ def std(moments: Moments) -> Column:
 @statistic
 def norm(moments: Moments) -> Column:
     """L2 norm of the finite values."""
-    return np.hypot(moments.mean, moments.std) * np.sqrt(moments.finite)
+    norms: Column = np.hypot(moments.mean, moments.std) * np.sqrt(moments.finite)
+    return norms
 
 
 @statistic

@@ -28,7 +28,8 @@ class Block:
     def __init__(self, first_step: int, last_step: int) -> None:
         self.first_step, self.last_step = first_step, last_step
         #: By key id and statistic. NaN where there was no value.
-        self.low = self.high = np.empty((0, len(EXTREME_STATISTICS)), np.float32)
+        self.low: NDArray[np.float32] = np.empty((0, len(EXTREME_STATISTICS)), np.float32)
+        self.high: NDArray[np.float32] = self.low
 
     def add(self, frame: Frame) -> None:
         if missing := len(frame.key_table.keys) - len(self.low):

@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
 
@@ -39,8 +40,8 @@ class _RowEncoder:
 
     def __init__(self, statistics: Sequence[str]) -> None:
         self._statistics = list(dict.fromkeys(statistics))
-        self._templates = np.empty((0, len(self._statistics)), object)
-        self._lengths = np.empty((0, len(self._statistics)), np.int64)
+        self._templates: NDArray[np.object_] = np.empty((0, len(self._statistics)), object)
+        self._lengths: NDArray[np.int64] = np.empty((0, len(self._statistics)), np.int64)
 
     def encode(self, frame: Frame) -> bytes:
         if not (len(frame.key_ids) and self._statistics):
