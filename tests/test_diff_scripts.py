@@ -345,6 +345,8 @@ def test_options_become_keys_with_typed_values():
         ("ssh node1 'cd /x; python t.py --lr 2' #", "ssh python", "ssh", ["node1"]),
         ("sbatch <<EOF\n#SBATCH -N 3\npython t.py --lr 2\nEOF\n#", "sbatch python", "nodes", 3),
         ("swift sft --backend deepspeed --model m", None, "script", "swift"),
+        ("swift sft --backend deepspeed -m a", None, "script", "swift"),
+        ("J=$(sbatch --job-name=${0##*/} -N 2 job.slurm --lr 2) #", "sbatch", "nodes", 2),
         ("swift sft --output_dir out/deepspeed --task tune", None, "script", "swift"),
         ("conda run --no-capture-output torchrun --nnodes 2 t.py", "conda torchrun", "nnodes", 2),
         ("conda run --no-capture-output tune run --nnodes 2 lora", "conda tune", "script", "lora"),
@@ -391,7 +393,8 @@ def test_a_launchers_options_are_told_from_the_programs(start, command, key, val
         ('X=${1:-}; Y=${Y:-2}; [ -n "$X" ] || exit 1', "$X/$Y", "<unresolved: $1>/2"),
         ('main() { X=${1:-5}; }; main "$@"', "$X", 5),
         ("X=1; export DEVICE_$RANK=1", "$X", 1),
-        ("X=$(mktemp -d)", "$X", "<unresolved: $(mktemp -d)>"),
+        ("X=1; source profile_7b.env", "$X", "<unresolved: 1 if profile_7b.env leaves it, else $X>"),
+        ("T=$(mktemp); X=$(mktemp -d)", "$X", "<unresolved: $(mktemp -d)>"),
         ("set -eou pipefail", "${1:-5}", 5),
         ("", "`# a remark`", True),
         ("X=1; source mamba_8b.sh", "$X", "<unresolved: 1 if mamba_8b.sh leaves it, else $X>"),
@@ -456,6 +459,18 @@ def test_options_added_in_an_unknown_branch_leave_the_others_known(script):
         ),
         ('C="python t.py --a 1"; if [ -f c ]; then C="$C | tee log"; fi; eval $C --b 2', {"b": 2}),
         ('C="cd /w && python t.py --a 1"; if [ -f c ]; then C="$C --load c"; fi; eval $C', {"a": 1}),
+        (
+            'if [ -f c ]; then C="python t.py --a 1 | tee f"; else C="python t.py --b 2 | tee f"; fi; eval $C',
+            {"a": "<unresolved: 1 if [ -f c ]>", "b": "<unresolved: 2 if not [ -f c ]>"},
+        ),
+        (
+            'if [ -f c ]; then C="cd a && python t.py --a 1 --b 2"; else C="cd b && python t.py --a 1"; fi; eval $C',
+            {"a": 1, "b": "<unresolved: 2 if [ -f c ]>"},
+        ),
+        (
+            'A="--a 1"; if [ -f c ]; then A="$A RESUME=1"; fi; python t.py $A',
+            {"a": 1, "RESUME": "<unresolved: 1 if [ -f c ]>"},
+        ),
         ('A=(--prompt "> hi" --a 1); if [ -f c ]; then A+=(--load c); fi; python t.py "${A[@]}"', {"a": 1}),
     ],
 )
@@ -469,6 +484,10 @@ def test_what_follows_an_option_in_an_unknown_branch_is_not_taken_for_its_value(
     [
         ("PATH=/env/bin; python t.py", {"env.A": 1, "env.PATH": "/env/bin"}),
         ("echo Tr0ub4dor > c.json; B=c.json python t.py", {"env.A": 1, "env.B": "c.json"}),
+        (
+            "printf '[a]\\nlr = 1' > c.toml; B=c.toml python t.py",
+            {"env.A": 1, "env.B": "c.toml", "env.B.text": "[a] lr = 1"},
+        ),
         ("env -u A B=2 python t.py", {"env.B": 2}),
         ("ssh node 'B=2 python t.py'", {"env.B": 2}),
         ("echo 'lr: 1' > c.json; B=c.json python t.py", {"env.A": 1, "env.B": "c.json", "env.B.lr": 1}),
@@ -484,10 +503,8 @@ def test_a_program_has_the_environment_that_reaches_it(start, expected):
         ("python t.py lr=1 \\\n  # wd=1 \\\n  size=4", "from line 3 on"),
         ("python t.py \\\n  # wd=1 \\\n  a.x=1 a.y=1 a.z=1 a.w=1", "from line 3 on"),
         ("echo 'lr: 1' > conf/c.yaml; python t.py --config-path conf --config-name c", "conf/c.yaml"),
-        (
-            "echo a: 1 > m.json; cp m.json out; python t.py; echo b: 1 > done.json; tmux new 'torchrun u.py'",
-            "tmux",
-        ),
+        ("python a.py; echo 'lr: 1' > c.yaml; chmod a+r c.yaml; python t.py --config-name c --a --b --c", "c.yaml"),
+        ("python t.py; tmux new -d 'torchrun u.py --lr 1'", "tmux"),
     ],
 )
 def test_what_is_left_out_has_a_note(script, note):
@@ -554,10 +571,12 @@ WRITTEN = {
     "python make.py --lr $LR --a --b > c.json": {},
     'echo "wd: 1" > c.json; rm -f c.json; cat >> c.json <<EOF\nlr: $LR\nEOF': {"config.lr": 3},
     '{ echo "lr: $LR"; echo writing >&2; } > c.json': {"config.lr": 3},
-    "{ printf 'token: %s' Tr0ub4dor; } > c.json": {"config.edited_by": "printf <secret>"},
-    "echo 'password: CHANGEME' > c.json; perl -pi -e 's{CHANGEME}{Tr0ub4dor}' c.json": {
+    "{ printf 'lr: %d\\nkey: ' $LR; printf %s Tr0ub4dor; } > c.json": {"config.lr": 3, "config.key": "<secret>"},
+    "printf 'lr: %5s\\nkey: %s' $LR Tr0ub4dor > c.json": {"config.edited_by": "printf <secret>"},
+    "printf '%s: %s\\n' lr $LR hf_token Tr0ub4dor > c.json": {"config.lr": 3, "config.hf_token": "<secret>"},
+    "echo 'password: CHANGEME' > c.json; perl -pi -e 's{CHANGEME} {Tr0ub4dor}' c.json": {
         "config.password": "<secret>",
-        "config.edited_by": "perl -pi -e s{<secret>}{<secret>} c.json",
+        "config.edited_by": "perl -pi -e s{<secret>} {<secret>} c.json",
     },
     'echo "lr: $LR" >> c.json': {"config.lr": 3},
     '{ echo -e "lr: $LR\\nwd: 0"; echo a > b; mkdir d; } > c.json; echo "z: 1"': {"config.lr": 3, "config.wd": 0},
@@ -577,6 +596,14 @@ def test_a_file_that_the_script_makes_is_compared_where_it_is_passed(lines, expe
     )
     of_files = r"(command2\.)?(config|positional|output|log)\."
     assert {key: value for key, value in setup.items() if re.match(of_files, key)} == expected
+
+
+@needs_bash
+@pytest.mark.parametrize("arguments", [r"'[%s %d]\n' a 1 b 2", r"'[%s|%s]' 'a\n%s' b c", r"'[a\tb]' c", "'[%s]'"])
+def test_printf_writes_what_it_does_in_bash(arguments):
+    printed = subprocess.run([BASH, "-c", f"printf {arguments}"], capture_output=True, text=True, check=True).stdout
+    setup = setup_of(f"printf {arguments} > c.txt; python t.py --config c.txt")
+    assert setup["config.text"] == " ".join(printed.split())
 
 
 def test_a_script_that_is_piped_to_sbatch_is_followed():

@@ -100,6 +100,6 @@ choosing_software: [
 ]
 
 # A regex for the sourced files that only prepare an environment. Any other may change the script's variables.
-environment_files: 'activate|conda|(micro|init_)mamba|mamba(\.sh| shell|forge)|bashrc|profile(?!s)|modules?\b|lmod|spack|set_?env|setvars'
+environment_files: 'activate|conda|(micro|init_)mamba|mamba(\.sh| shell|forge)|bashrc|profile\b|\.\w*profile|modules?\b|lmod|spack|set_?env|setvars'
 # A regex for the variables that are always set, so that `${NAME:-default}` does not give the default.
 always_set: 'HOME|PATH|PWD|USER|LOGNAME|SHELL|HOSTNAME|E?UID|PPID|RANDOM|SECONDS|LINENO|OSTYPE|FUNCNAME|PIPESTATUS|BASH.*'

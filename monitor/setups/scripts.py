@@ -64,7 +64,7 @@ def _read(script: str) -> Reading:
     if passed_over := [state.redactor.text(state.unknowns.shown(name)) for name in shell.commands.passed_over]:
         notes.append(f"Not taken for training, and so not compared: {some_of(passed_over, 8)}.")
     if unread := [state.redactor.text(state.unknowns.shown(path)) for path in configs_never_passed(state)]:
-        notes.append(f"Written, but named in no command, and so not compared: {some_of(unread, 8)}.")
+        notes.append(f"Written, but given to no program, and so not compared: {some_of(unread, 8)}.")
     if scheduler := _OTHER_SCHEDULER.search(script):
         notes.append(f"The {scheduler[0]} lines are not compared.")
     if state.defaulted:

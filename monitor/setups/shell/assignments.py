@@ -10,15 +10,14 @@ from dataclasses import dataclass, replace
 from monitor.setups.shell.arithmetic import calculate
 from monitor.setups.shell.launchers import take_shell_options
 from monitor.setups.shell.parameters import key_in
-from monitor.setups.shell.state import ARGUMENTS, NAME, State, Status, Variable
+from monitor.setups.shell.state import ARGUMENTS, NAME, Status, Variable
 from monitor.setups.shell.tokens import tokens
-from monitor.setups.shell.unknowns import is_known, is_loose
+from monitor.setups.shell.unknowns import MAKES_A_FILE, is_known, is_loose
 from monitor.setups.shell.words import Expander, Piece
 
 ASSIGNMENT = re.compile(rf"({NAME.pattern})(?:\[(.{{1,200}}?)\])?(\+?)=(.*)", re.DOTALL)
 DECLARING = frozenset({"export", "local", "declare", "typeset", "readonly"})
 
-_MAKES_A_FILE = re.compile(r"(?<=[(`])mktemp\b[^()`]{0,200}(?=[)`])")
 _KEYED = re.compile(r"\[(.{1,200}?)\]=(.*)", re.DOTALL)
 
 
@@ -36,7 +35,10 @@ class Assignment:
     def of(cls, expander: Expander, word: re.Match[str]) -> Assignment:
         name, subscript, plus, source = word.groups()
         if not (source.startswith("(") and source.endswith(")")):
-            return cls(name, subscript, bool(plus), expander.text(_with_files_apart(source, name, expander.state)))
+            text = expander.text(source)
+            if MAKES_A_FILE.search(source):
+                text = expander.state.unknowns.with_files_apart(text, name)
+            return cls(name, subscript, bool(plus), text)
         elements: list[tuple[str | None, str]] = []
         for token in tokens(source[1:-1]):
             if keyed := _KEYED.fullmatch(token.text):
@@ -67,14 +69,6 @@ class Assignment:
         state.budget.copy(len(before) + len(self.value))
         text = str(calculate(state, f"{before or 0}+({self.value or 0})")) if old.is_integer else before + self.value
         return state.set_text(self.name, text, key)
-
-
-def _with_files_apart(source: str, name: str, state: State) -> str:
-    """Each `$(mktemp)` is another file, though all are written alike."""
-    if not _MAKES_A_FILE.search(source):
-        return source
-    number = state.temporaries.setdefault(name, len(state.temporaries) + 1)
-    return _MAKES_A_FILE.sub(rf"\g<0>, number {number}", source) if number > 1 else source
 
 
 def declare(expander: Expander, builtin: str, words: list[str]) -> Status:

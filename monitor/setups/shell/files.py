@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +21,8 @@ TEXT, EDITS = 0, 1
 MAX_EDITS = 2000
 
 _IN_PLACE = re.compile(r"-[pnEr]*i|--in-?place")
+_PLACE = re.compile(r"%[sd]")
+_PLAIN_FORMAT = re.compile(r"(?!-)(?:[^%]|%[sd])*")
 _SUFFIX = re.compile(r"\.[A-Za-z]\w*$")
 
 
@@ -93,10 +96,8 @@ class Files:
         targets = self._targets(command.redirections)
         targets += [(path, ">>" if "-a" in arguments else ">") for path in paths if name == "tee"]
         reader = self._readers.pop(id(command), None)
-        if name not in ("echo", "tee", *known_commands().text_filters):
-            for path in paths:
-                note_passed(path, self._state)
-        elif not (targets or reader or any(each.target == "2" for each in command.redirections)):
+        is_redirected = targets or reader or any(each.target == "2" for each in command.redirections)
+        if not is_redirected and name in ("echo", *known_commands().text_filters):
             targets = [(path, ">>") for path in self._collecting]
         if (targets or reader) and (printed := self._printed(fields, paths, command)):
             if reader:
@@ -135,12 +136,21 @@ class Files:
             flags = fields[1] if fields[1:] and re.fullmatch("-[neE]+", fields[1]) else ""
             text = " ".join(fields[1 + bool(flags) :])
             return Variable({TEXT: (unescaped(text) if "e" in flags else text) + "\n" * ("n" not in flags)})
+        if name == "printf" and fields[1:] and _PLAIN_FORMAT.fullmatch(fields[1]):
+            return Variable({TEXT: self._formatted(unescaped(fields[1]), fields[2:])})
         if name == "tee" or (name == "cat" and not paths):
             return self._input_of(command)
         if name not in known_commands().text_filters:
             return self._changed(None, [name])  # the rest may hold a password, in ways that only that command knows
         source = next(filter(None, map(self._file, paths)), None) or self._input_of(command)
         return source if name == "cat" and len(paths) == 1 and source else self._changed(source, fields)
+
+    def _formatted(self, form: str, values: list[str]) -> str:
+        """printf uses its format again while any value is left."""
+        places, left = len(_PLACE.findall(form)), iter(values)
+        rounds = max(1, math.ceil(len(values) / places)) if places else 1
+        self._state.budget.copy(rounds * len(form) + sum(map(len, values)))
+        return _PLACE.sub(lambda _: next(left, ""), form * rounds)
 
     def _changed(self, file: Variable | None, fields: list[str]) -> Variable:
         elements = file.elements if file else {}
@@ -162,13 +172,11 @@ class Files:
             file = Variable(earlier.elements | ({TEXT: text} if text else {}))
             edits = printed.elements.get(EDITS)
             self._put(path, self._changed(file, edits.split(" ")) if edits else file)
-        if self._state.has_launched:
-            note_passed(path, self._state)  # it is most often a result
 
 
 def _without_secrets(fields: list[str]) -> list[str]:
     """As in `jq --arg password ...` and `sed /api_key/s/.../.../`."""
-    is_named = [any(map(names_a_secret, re.findall(r"[\w-]{1,100}", each))) for each in fields]
+    is_named = [any(map(names_a_secret, re.findall(r"[\w-]{1,100}", unescaped(each)))) for each in fields]
     if fields[0] == "printf" and any(is_named):
         return [fields[0], HIDDEN]
     is_value = [False, *(named and each.isidentifier() for each, named in zip(fields, is_named, strict=True))]

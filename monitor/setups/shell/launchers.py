@@ -141,6 +141,7 @@ def directives_in(script: str) -> list[tuple[str, Any]]:
 
 def take_apart(command: list[str], spend: Callable[[int], None]) -> Start:
     known, start, words = known_commands(), Start(), deque(command)
+    ends = *known.preparing, *known.asking, *known.trainers
 
     def leads_on(words: deque[str]) -> bool:
         spend(len(words) // 4)
@@ -158,7 +159,7 @@ def take_apart(command: list[str], spend: Callable[[int], None]) -> Start:
             start.script, start.reads_a_script, start.is_remote = words.pop(), True, True
             start.launchers.append(Launcher(words.popleft(), [(name, list(words))]))
             words.clear()
-        elif name in (*known.preparing, *known.asking) or is_program(name) or (at := _next_command(words)) is None:
+        elif name in ends or is_program(name) or (at := _next_command(words)) is None:
             break
         else:
             # Such as `singularity exec`, `numactl` or `nsys profile`.

@@ -19,6 +19,7 @@ from monitor.setups.shell.unknowns import GUARD, is_loose
 from monitor.setups.values import Setup, typed, under
 
 _IS_WRITTEN_TO = re.compile(r"(?:(?:\b|_)log|\b(?:output|error))(?:_?(?:file|path|dir))?$")
+_SETTING = re.compile(r"[:=]\s*[^\s=]")
 
 
 def setup_of(start: Start, state: State) -> Setup:
@@ -32,7 +33,6 @@ def setup_of(start: Start, state: State) -> Setup:
     arguments, stray = _without_stray(start.words[1:], state)
     setup |= _settled(read_arguments(arguments), state) | ({STRAY: stray} if stray else {})
     environment = of_environment(start.environment_from(state.exported()))
-    state.has_launched = True
     setup |= (inside := _of_files_in(setup, state) | _of_configs_in(environment, state))
     # A launcher's config may name another, as Accelerate's names DeepSpeed's.
     setup |= _of_configs_in(inside, state)
@@ -42,7 +42,12 @@ def setup_of(start: Start, state: State) -> Setup:
 def _of_configs_in(setup: Setup, state: State) -> Setup:
     """Without the files that hold no settings, as one with a bare credential does."""
     paths = {key: each for key, each in setup.items() if str(each).endswith(CONFIG_SUFFIXES)}
-    return {key: each for key, each in _of_files_in(paths, state).items() if key.removesuffix(".text") not in paths}
+    return _of_files_in({key: each for key, each in paths.items() if not _is_bare(str(each), state)}, state)
+
+
+def _is_bare(path: str, state: State) -> bool:
+    file = written_file(path, state)
+    return file is not None and TEXT in file.elements and not _SETTING.search(file.elements[TEXT])
 
 
 def _of_files_in(setup: Setup, state: State) -> Setup:

@@ -61,15 +61,13 @@ class State:
         self.variables: ChainMap[str, Variable | None] = ChainMap({"IFS": Variable({0: DEFAULT_SEPARATORS})})
         self.variables.update(dict.fromkeys((DIRECTORY, SOFTWARE), Variable({0: ""})))
         self.status: Status = True
-        self.exports_all = self.is_under_slurm = self.has_launched = False
+        self.exports_all = self.is_under_slurm = False
         #: Whether a file that was not read may have set any variable.
         self.has_sourced = False
         #: The caller's variables whose defaults were taken, each with its default as it was written.
         self.defaulted: dict[str, str] = {}
         #: The written files that a program was given, each by its variable's name and by its text.
         self.passed_files: set[str] = set()
-        #: The variables that were given a temporary file, each with its number.
-        self.temporaries: dict[str, int] = {}
         self._frames: list[Variables] = []
 
     def get(self, name: str) -> Variable | None:

@@ -18,6 +18,7 @@ from monitor.setups.values import UNRESOLVED
 
 MARK = re.compile("[\U000f0000-\U0010ffff]")
 GUARD = re.compile("[\U00100000-\U0010ffff]")
+MAKES_A_FILE = re.compile(r"(?:\$\(|`) ?mktemp\b")
 MAX_DESCRIPTION = 300
 
 _FIRST_VALUE, _FIRST_GUARD, _MARKS = 0xF0000, 0x100000, 0xFFFE
@@ -44,12 +45,21 @@ class Unknowns:
     def __init__(self, budget: Budget, redactor: Redactor) -> None:
         self._budget, self._redactor = budget, redactor
         self._descriptions: dict[str, str] = {}
-        self._marks: dict[int, dict[str, str]] = {_FIRST_VALUE: {}, _FIRST_GUARD: {}}
+        self._marks: dict[int, dict[tuple[str, str], str]] = {_FIRST_VALUE: {}, _FIRST_GUARD: {}}
         #: For a mark that stands for one of several texts: those texts.
         self._choices: dict[str, frozenset[str]] = {}
 
     def value(self, description: str) -> str:
         return self._mark(_FIRST_VALUE, description)
+
+    def with_files_apart(self, text: str, variable: str) -> str:
+        """Each variable's `$(mktemp)` is another file, though all are written alike."""
+
+        def own(mark: re.Match[str]) -> str:
+            description = self._descriptions[mark[0]]
+            return self._mark(_FIRST_VALUE, description, variable) if MAKES_A_FILE.match(description) else mark[0]
+
+        return MARK.sub(own, text)
 
     def description(self, text: str) -> str:
         """On one line, free of marks, and short. A checksum stands for what is cut, so that a change there shows."""
@@ -95,8 +105,12 @@ class Unknowns:
 
     def either_words(self, condition: str, a: Sequence[str], b: Sequence[str]) -> list[str]:
         self._budget.spend((len(a) + len(b)) // 16)
-        (a, tail_a), (b, tail_b) = _cut_at(a, _added_operator(a, b)), _cut_at(b, _added_operator(b, a))
-        tail = [self.one_of(condition, " ".join(tail_a), " ".join(tail_b))] if tail_a or tail_b else []
+        shared = _shared_length(a, b)
+        (a, tail_a), (b, tail_b) = _cut_at(a, _operator_from(shared, a)), _cut_at(b, _operator_from(shared, b))
+        if tail_a and tail_a[:1] == tail_b[:1]:
+            tail = [tail_a[0], *self.either_words(condition, tail_a[1:], tail_b[1:])]
+        else:
+            tail = [self.one_of(condition, " ".join(tail_a), " ".join(tail_b))] if tail_a or tail_b else []
         programs = _program_after_options(a), _program_after_options(b)
         if None in programs:
             return self._either_options(condition, a, b) + tail
@@ -108,13 +122,11 @@ class Unknowns:
         if len(head_a) == len(head_b):
             head = [self.one_of(condition, *pair) for pair in zip(head_a, head_b, strict=True)]
         else:
-            shared = next((at for at, pair in enumerate(zip(head_a, head_b, strict=False)) if len(set(pair)) > 1), None)
-            shared = min(len(head_a), len(head_b)) if shared is None else shared
+            shared = _shared_length(head_a, head_b)
             rests = [" ".join(word or "''" for word in each[shared:]) for each in (head_a, head_b)]
             mark = self.one_of(condition, *rests)
             head = [*head_a[:shared], mark if is_loose(mark) else self.value(f"the words of {mark}")]
-        pairs = zip(options_a, options_b, strict=False)
-        alike = next((at for at, (x, y) in enumerate(pairs) if x != y), min(len(options_a), len(options_b)))
+        alike = _shared_length(options_a, options_b)
         rest_a, rest_b = options_a[alike:], options_b[alike:]
         both = set(rest_a) & set(rest_b)
         options = options_a[:alike] + [each if each in both else self._guarded(each, condition) for each in rest_a]
@@ -132,24 +144,27 @@ class Unknowns:
             return f" (if {description})"
         return f"({description})" if mark[0] in self._choices else description
 
-    def _mark(self, first: int, description: str) -> str:
+    def _mark(self, first: int, description: str, owner: str = "") -> str:
         description, marks = self.description(description), self._marks[first]
-        if description not in marks:
+        if (key := (description, owner)) not in marks:
             if len(marks) == _MARKS:
                 raise Refused(f"has more than {_MARKS:,} things that only running could tell.")
-            marks[description] = chr(first + len(marks))
-            self._descriptions[marks[description]] = description
-        return marks[description]
+            marks[key] = chr(first + len(marks))
+            self._descriptions[marks[key]] = description
+        return marks[key]
 
 
 def _cut_at(words: Sequence[str], position: int | None) -> tuple[Sequence[str], Sequence[str]]:
     return (words, []) if position is None else (words[:position], words[position:])
 
 
-def _added_operator(words: Sequence[str], others: Sequence[str]) -> int | None:
-    """Where a text for `eval` goes on after all of the other, as with `| tee log`. That is no option's value."""
-    is_longer = 0 < len(others) < len(words) and words[: len(others)] == others
-    return len(others) if is_longer and _OPERATOR.fullmatch(words[len(others)]) else None
+def _shared_length(a: Sequence[object], b: Sequence[object]) -> int:
+    return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+def _operator_from(start: int, words: Sequence[str]) -> int | None:
+    """In a text for `eval`, as of `| tee log`. What follows it is no option's value."""
+    return next((at for at in range(max(start, 1), len(words)) if _OPERATOR.fullmatch(words[at])), None)
 
 
 def _awaits_a_value(word: str) -> bool:
@@ -164,12 +179,13 @@ def _program_after_options(words: Sequence[str]) -> int | None:
 
 
 def _grouped(words: Sequence[str]) -> tuple[list[str], list[tuple[str, ...]]]:
-    """The words before any option, and each option with its values. `A=1` is a variable, and no override."""
+    """The words before any option, and each option with its values. Before a program, `A=1` is a variable."""
     starts: list[int] = []
+    last_program = max((at for at, word in enumerate(words) if is_program(word)), default=0)
     for at, word in enumerate(words):
         # As in `--set a=1 b=2`.
         is_value = starts and _awaits_a_value(words[starts[-1]]) and is_override(words[min(starts[-1] + 1, at)])
-        is_setting = is_override(word) and not (is_value or _VARIABLE.match(word))
+        is_setting = is_override(word) and not (is_value or (at < last_program and _VARIABLE.match(word)))
         if _OPTION_NAME.match(word) or (is_setting and (starts or is_program(words[0]))):
             starts.append(at)
     ends = [*starts[1:], len(words)]
