@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -81,6 +81,33 @@ def test_a_fault_in_an_interleaved_pipeline_is_placed_in_its_chunk():
     for name in FAULTS:
         verdict = open_run(name).diagnose()
         assert (name, verdict.step, verdict.ranks, verdict.name) == (name, FAULTY_STEP, (1,), "s1.1")
+
+
+WRAPPERS = {
+    "ddp": nn.parallel.DistributedDataParallel,
+    "fsdp1": lambda model: FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True),
+    "fsdp2": lambda model: fully_shard(model, mesh=init_device_mesh("cpu", (2,))),
+}
+
+
+def from_a_given_gradient(rank):
+    for name, wrap in WRAPPERS.items():
+        torch.manual_seed(0)
+        optimizer = sgd(model := wrap(mlp()), 1e-3)
+        with TrainerMon(output_dir=name, collectives=False, strict=True).monitor(model, optimizer):
+            for step in range(4):
+                output = model(data(2 * step + rank))
+                output.backward(output.detach() * (math.nan if (rank, step) == (1, 2) else 1))
+                optimizer.step()
+                optimizer.zero_grad()
+
+
+def test_a_data_parallel_rank_without_a_loss_is_not_taken_for_a_stage():
+    on_ranks(2, from_a_given_gradient)
+    for name in WRAPPERS:
+        verdict = open_run(name).diagnose()
+        assert (name, verdict.step, verdict.ranks) == (name, 2, (1,))
+        assert "stage" not in verdict.message
 
 
 def with_a_root_of_zero_on_one_rank(rank):

@@ -21,7 +21,7 @@ from monitor.loop.holdings import Holding
 from monitor.loop.ranks import rank_and_size
 from monitor.recording import Recorder
 from monitor.shares import OUTSIDE_DDP, WHOLE
-from monitor.torch_private import distributed
+from monitor.torch_private import distributed, fsdp
 
 
 @dataclass
@@ -142,8 +142,16 @@ class ReplicaProbe:
         wrappers = [each for root in roots for each in root.wrappers if isinstance(each, DistributedDataParallel)]
         return len(roots) == len(wrappers) == 1
 
+    def _sizes_of_groups(self) -> set[int]:
+        """The numbers of ranks that are known to have the same modules as this one."""
+        meshes = (getattr(each.parameter, "device_mesh", None) for each in self._target.holdings)
+        units = (each for named in self._target.named_modules() for each in named.wrappers if fsdp.is_flat_unit(each))
+        sizes = {mesh.size() for mesh in meshes if mesh is not None}
+        return {*self._ddp_sizes, *sizes, *(vars(each)["world_size"] for each in units)}
+
     def _state_facts(self) -> None:
         state, named = self._recorder.state, self._target.named_parameters()
         state("stage", "", 1 + zlib.crc32(ascii([each.name for each in named]).encode()))
+        state("may_be_stage", "", self._world_size not in self._sizes_of_groups())
         state("follows_data", "", self._recorder.key_table.shares.of_own_data.shard not in (-1, self._rank))
         state("data_parallel", "", any(type(each.item) is not Holding for each in named))

@@ -158,7 +158,7 @@ class Origins:
         # An Inf in a message may be a mask's, unless the stage has no loss and its first gradient is faulty.
         messages, is_at_the_start = step.rows("comm"), is_bad[0] and LOSS not in step.scalars
         is_faulty = holds_nonfinite(messages) if is_at_the_start else messages.moments.nans > 0
-        is_unseen = is_at_the_start and not len(messages) and step.subjects.fact_of("stage")
+        is_unseen = is_at_the_start and not len(messages) and step.subjects.fact_of("may_be_stage")
         if is_unseen or came_by_message(step, is_faulty, rows.onsets[row]):
             message, name = f"the next stage sent back a gradient that held {word}.", rows.subject(row)
             return Finding(message, "activation_grad", name, None, HANDED_BACK, 0, 1, evidence, FROM_ANOTHER_RANK)
