@@ -182,14 +182,14 @@ def _is_command(word: str) -> bool:
 
 def _next_command(words: Iterable[str], or_program: bool = False) -> int | None:
     """After the first word. `--backend deepspeed` and `--config a.py` are not commands."""
-    doubtful = None
+    doubtful = subcommand = None
     for position, (previous, word) in enumerate(pairwise(words), 1):
         is_value = previous.startswith("--") and previous != "--" and "=" not in previous
         if is_value and _name_of(word) in _ALSO_VALUES:
-            doubtful = position
+            doubtful, subcommand = position, known_commands().launchers[_name_of(word)].subcommand
         elif _is_command(word):
             return position
-        elif doubtful and (word in ("-m", "--module") or (position == doubtful + 1 and word in ("run", "launch"))):
+        elif doubtful and (word in ("-m", "--module") or (position == doubtful + 1 and word == subcommand)):
             return doubtful
         elif is_program(word) and not is_value and (or_program or doubtful):
             return doubtful or position
