@@ -2,13 +2,11 @@
 
 import itertools
 import math
-import multiprocessing
-import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import partial
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -18,6 +16,7 @@ from torch import nn
 
 from monitor import TrainerMon
 from monitor.demo import gpt
+from monitor.demo.ranks import run_job
 from monitor.demo.recipe import Recipe
 from monitor.demo.workloads import CLASSES, SHAPE, WORKLOADS, Batch, Workload, patterns, text
 
@@ -276,32 +275,16 @@ def tensor_parallel(seed: int, steps: int) -> Recipe:
     return recipe
 
 
-def train(name: str, seed: int, steps: int, config: dict[str, Any], context: Any = None) -> None:
-    """With a `multiprocessing` context for the runs that have several ranks."""
+def train(name: str, seed: int, steps: int, config: dict[str, Any], start_method: str = "spawn") -> None:
+    work = partial(_train, name, seed, steps, config)
     if RUNS[name].ranks == 1:
-        _train(name, seed, steps, config)
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        arguments = Path(folder, "store").as_uri(), name, seed, steps, config
-        start = (context or multiprocessing.get_context("spawn")).Process
-        processes = [start(target=_train_rank, args=(rank, *arguments)) for rank in range(RUNS[name].ranks)]
-        for process in processes:
-            process.start()
-        for process in processes:
-            process.join()
-        assert not any(process.exitcode for process in processes)
+        work()
+    else:
+        list(run_job(work, RUNS[name].ranks, start_method))
 
 
-def _train(name: str, seed: int, steps: int, config: dict[str, Any]) -> None:
+def _train(name: str, seed: int, steps: int, config: dict[str, Any], *_: object) -> None:
     recipe = RUNS[name].build(seed, steps)
     with TrainerMon({"preset": RUNS[name].preset, **config}).monitor(recipe.network, recipe.optimizer):
         for _ in range(steps):
             recipe.train_step()
-
-
-def _train_rank(rank: int, store: str, name: str, *arguments: Any) -> None:
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=RUNS[name].ranks)
-    _train(name, *arguments)
-    dist.destroy_process_group()

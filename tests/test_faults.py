@@ -1,7 +1,5 @@
 """Each fault, planted in real training, is the verdict. Healthy training has none. `make bench-faults` runs longer."""
 
-import multiprocessing
-
 import pytest
 import torch
 
@@ -66,7 +64,7 @@ def test_every_rule_has_a_planted_fault():
 def test_a_healthy_run_raises_nothing(name, tmp_path):
     steps = 12 if healthy.RUNS[name].is_pretrained else 100
     config = {"output_dir": tmp_path / "run", "strict": True}
-    healthy.train(name, 3, steps, config, multiprocessing.get_context("forkserver"))
+    healthy.train(name, 3, steps, config, "forkserver")
 
     run = open_run(tmp_path / "run")
     assert run.last_step() == steps - 1

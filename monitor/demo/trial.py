@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import multiprocessing
-import os
-import queue
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from monitor import TrainerMon, open_run
+from monitor import TrainerMon, TrainingStopped, open_run
 from monitor.demo import rank_faults
 from monitor.demo.faults import FAULTS, Fault
-from monitor.demo.ranks import next_news, telling_of_a_stop
+from monitor.demo.ranks import Tell, run_job
 from monitor.demo.recipe import Recipe
 from monitor.demo.workloads import WORKLOADS
 
@@ -61,7 +55,7 @@ class Trial:
         """Runs it, and yields each step's loss on rank 0."""
         return self.train_here() if self.fault.ranks == 1 else self._train_on_ranks()
 
-    def train_here(self, tell_place: Callable[[str], object] = len) -> Iterator[float]:
+    def train_here(self, tell_place: Tell = len) -> Iterator[float]:
         fault, recipe = self.fault, Recipe(WORKLOADS[self.workload], self.seed)
         fault.prepare(recipe)
         if fault.ranks > 1:
@@ -78,13 +72,11 @@ class Trial:
                 yield recipe.train_step()
 
     def _train_on_ranks(self) -> Iterator[float]:
-        with _job(self) as (processes, news):
-            last_news, is_planted = time.monotonic(), False
-            while any(process.is_alive() for process in processes) or not news.empty():
-                try:
-                    item = next_news(news)
-                except queue.Empty:
-                    if self.fault.hangs and is_planted and self._is_hang_named(last_news):
+        last_news, is_planted, hangs = time.monotonic(), False, self.fault.hangs
+        with closing(run_job(self._train_rank, self.fault.ranks, self.start_method, hangs)) as news:
+            for item in news:
+                if item is None:
+                    if hangs and is_planted and self._is_hang_named(last_news):
                         return
                     continue
                 last_news = time.monotonic()
@@ -92,45 +84,20 @@ class Trial:
                     self.place, is_planted = item, True
                 else:
                     yield item
-            if self.fault.hangs:
-                self.hang_seconds = time.monotonic() - last_news
-            elif any(process.exitcode for process in processes):
-                raise RuntimeError("a rank of the demo has failed.")
+        if hangs:
+            self.hang_seconds = time.monotonic() - last_news
+
+    def _train_rank(self, tell: Tell) -> None:
+        try:
+            for loss in self.train_here(tell):
+                tell(loss)
+        except RuntimeError as error:
+            if isinstance(error, TrainingStopped) or not self.fault.hangs:
+                raise
+            sys.exit(1)  # the collective has failed, as it was meant to
 
     def _is_hang_named(self, since: float) -> bool:
         self.hang_seconds = time.monotonic() - since
         return self.hang_seconds > HANG_SECONDS or any(
             alert.rule == self.fault.rule for alert in open_run(self.config["output_dir"]).alerts()
         )
-
-
-@contextmanager
-def _job(trial: Trial) -> Iterator[tuple[list[Any], Any]]:
-    context: Any = multiprocessing.get_context(trial.start_method)
-    news = context.Queue()
-    with tempfile.TemporaryDirectory() as folder:
-        store, ranks = Path(folder, "store").as_uri(), range(trial.fault.ranks)
-        processes = [context.Process(target=_train_rank, args=(trial, rank, store, news)) for rank in ranks]
-        try:
-            for process in processes:
-                process.start()
-            yield processes, news
-        finally:
-            for process in filter(lambda each: each.pid, processes):
-                process.kill()
-                process.join()
-
-
-def _train_rank(trial: Trial, rank: int, store: str, news: Any) -> None:
-    torch.set_num_threads(max(1, (os.cpu_count() or 1) // trial.fault.ranks))
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=trial.fault.ranks)
-    tell = news.put if rank == 0 else lambda _: None
-    try:
-        with telling_of_a_stop(news):
-            for loss in trial.train_here(tell):
-                tell(loss)
-    except RuntimeError:
-        if not trial.fault.hangs:
-            raise
-        sys.exit(1)  # the collective has failed, as it was meant to
-    dist.destroy_process_group()
