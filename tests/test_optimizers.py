@@ -550,3 +550,23 @@ def test_a_critic_that_steps_more_often_than_its_generator_raises_no_alert(recor
     losses = list(recording.scalar("overview/loss").values())
     assert min(losses[1::2]) > 4 * max(losses[::2])
     assert not recording.run.alerts()
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
+def test_the_step_with_which_a_distributed_checkpoint_makes_state_is_none(record, kind):
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+
+    model, losses, saved = mlp(), [], None
+    for first in (0, 10):
+        optimizer = kind(model.parameters(), 1e-2)
+        with (recording := record(model, optimizer, output_dir="run", step=first)).mon:
+            if saved:
+                set_optimizer_state_dict(model, optimizer, saved)
+            for _ in range(2):
+                optimizer.zero_grad()
+                get_optimizer_state_dict(model, optimizer)
+                losses += train(model, optimizer, 5)
+            saved = get_optimizer_state_dict(model, optimizer)
+            optimizer.zero_grad()
+    assert recording.scalar("overview/loss") == dict(enumerate(losses))
+    assert recording.run.alerts() == recording.run.notes().to_pylist() == []

@@ -19,7 +19,7 @@ from monitor.kernels import Value, streams
 from monitor.loop.events import Backward, Clipping
 from monitor.loop.interception import BACKWARD_PASSES, INTERCEPTION, guarded
 from monitor.loop.managed import ManagedOptimizer
-from monitor.loop.optimizers import members
+from monitor.loop.optimizers import members, state_of
 from monitor.loop.target import Target
 from monitor.loop.turns import Turns
 from monitor.recording import Recorder
@@ -250,7 +250,7 @@ class StepTracker:
         if self._call is not None:
             self._call.depth += 1
             return None
-        if self._is_capturing():
+        if self._is_capturing() or (not state_of(optimizer) and torch_private.is_making_optimizer_state()):
             return None
         self._start_call(optimizer)
         # args[0] is the optimizer itself.

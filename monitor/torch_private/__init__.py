@@ -261,6 +261,11 @@ def is_in_outermost_step() -> bool:
     return sum(frame.f_code is _STEP_WRAPPER_CODE for frame in _frames()) == 1
 
 
+def is_making_optimizer_state() -> bool:
+    """torch.distributed.checkpoint steps an optimizer without state at a rate of 0, before it saves or loads any."""
+    return any(frame.f_code.co_name.endswith("init_optim_state") for frame in _frames())
+
+
 def run_hook_last(handle: Any) -> None:
     """For an optimizer's hook. Does nothing within a step, where torch may be going through the table."""
     table: Any = handle.hooks_dict_ref() or {}
