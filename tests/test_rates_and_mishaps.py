@@ -1,15 +1,19 @@
 """Learning rates that teach nothing, and what a divergence is put down to."""
 
 import copy
+import math
 
 import pytest
 import torch
+from torch import nn
 
-from tests.harness import data, mlp, sgd, train
+from tests.harness import Function, data, mlp, sgd, train
 
 SCHEDULES = {
     "too short": (lambda step: max(1 - step / 10, 0), [(59, 10)]),
     "never stepped past its warm-up's start": (lambda step: 0, [(49, 0)]),
+    "decays by steps, not epochs": (lambda step: 0.02**step, [(57, 8)]),
+    "ends a long cosine": (lambda step: math.sin(math.pi / 2e6 * (70 - step)) ** 2 if step else 1, []),
     "runs past its end": (lambda step: 1 - step / 60, [(61, 61)]),
     "ends below zero by rounding": (lambda step: max(1 - step / 60, -1e-16), []),
     "rests now and then": (lambda step: float(step % 40 == 0), []),
@@ -249,3 +253,33 @@ def test_a_schedule_that_is_extended_near_its_end_was_not_forgotten(record):
                 optimizer.param_groups[0]["lr"] = 1e-3 * (1 - step / total)
                 train(model, optimizer, 1, lambda model, _, step=step: loss_of(model, step))
     assert recording.run.alerts() == []
+
+
+@pytest.mark.parametrize(("limit", "rule", "words"), [(0, "discarded_gradient", "of 0"), (-1, "divergence", "of -1")])
+def test_a_limit_that_was_meant_to_turn_clipping_off_is_named(record, limit, rule, words):
+    recording = record(model := mlp(), optimizer := sgd(model))
+    for step in range(60):
+        optimizer.zero_grad()
+        loss_of(model, step).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), limit)
+        optimizer.step()
+    verdict = recording.run.diagnose()
+    assert verdict.rule == rule and f"a norm {words}" in verdict.message and "clip_grad_norm_" in verdict.advice
+
+
+@pytest.mark.parametrize("factor", [1, 100])
+def test_a_warm_up_by_epochs_makes_no_spike_of_a_layer_that_began_at_zero(record, factor):
+    def forward(self, x, factor):
+        return self.head((hidden := self.stem(x) * factor) + self.gate(self.branch(hidden)))
+
+    torch.manual_seed(0)
+    layers = {name: nn.Linear(6, 6) for name in ("stem", "branch", "gate")}
+    for parameter in layers["gate"].parameters():
+        nn.init.zeros_(parameter)
+    recording = record(model := Function(forward, **layers, head=nn.Linear(6, 3)), optimizer := sgd(model, 1e-7))
+    optimizer.register_step_post_hook(
+        lambda *_: optimizer.param_groups[0].update(lr=1e-7 if recording.mon.step < 30 else 1e-3)
+    )
+    train(model, optimizer, 40, lambda model, step: loss_of(lambda x: model(x, factor ** (step == 33)), step))
+    verdict = recording.run.diagnose()
+    assert (verdict and (verdict.step, verdict.name)) == ((33, "branch") if factor > 1 else None)

@@ -444,6 +444,18 @@ def test_without_the_graph_the_other_term_of_a_sum_is_not_blamed(record, monkeyp
     assert recording.run.diagnose().name == "body.1"
 
 
+def test_a_nan_from_one_of_several_operations_of_a_module_names_them_all(record):
+    def distances(self, x):
+        unit = nn.functional.normalize(self.linear(x))
+        return (unit[:, None] - unit).square().sum(-1).sqrt()
+
+    recording = record(
+        model := nn.Sequential(mlp(), Function(distances, linear=nn.Linear(3, 3))), optimizer := sgd(model)
+    )
+    train(model, optimizer, 1)
+    assert recording.run.diagnose().name == "1" and "in one of SqrtBackward0, " in recording.run.diagnose().message
+
+
 @pytest.mark.parametrize("name", ["self_attn.o_proj", "input_layernorm", "self_attn.v_proj", "mlp.up_proj"])
 def test_a_nan_from_the_backward_of_a_llamas_module_is_traced_past_its_residual(record, name):
     from transformers import LlamaConfig, LlamaForCausalLM

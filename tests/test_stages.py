@@ -195,7 +195,7 @@ def test_diagnose_says_that_no_step_has_finished_if_another_optimizer_stepped(re
     recording = record(model := mlp(), _unused := sgd(model))
     train(model, sgd(model))
     assert main(["diagnose", str(recording.run.path)]) == 0
-    assert "no finished step" in capsys.readouterr().out
+    assert "no finished step yet. The monitor has said: the optimizer never stepped" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("every", "step"), [(1, 60), (1, 59), (4, 60)])

@@ -61,6 +61,7 @@ def execute(arguments: argparse.Namespace) -> int:
 def _what_was_checked(run: Run) -> str:
     last, ranks = run.last_step(), len(run.ranks())
     if last < 0 or (last == 0 and not len(run.scalars("overview/skipped"))):
-        return "The run has no finished step yet."
+        notes = dict.fromkeys(run.notes()["message"].to_pylist())
+        return " ".join(["The run has no finished step yet.", *(f"The monitor has said: {each}" for each in notes)])
     now = f" ({size:,} in its last job)" if (size := run.world_size()) < ranks else ""
     return f"The run has {ranks:,} rank{'s' * (ranks != 1)}{now}, and has got to step {last:,}."

@@ -25,10 +25,12 @@ _PASSIVE = re.compile(
     r"|(_(From|To)TorchTensor|Redistribute|_\w+ParallelRegion)Backward"
 )
 _TAME = re.compile(
-    r"(Mul|Addmm|Mm|Bmm|Convolution|Relu|Gelu|Silu|Tanh|Sigmoid|Abs|Clamp|ToCopy|Native\w+|ScaledDot\w+|Index\w*"
+    r"(Mul|Addmm|Mm|Bmm|Convolution|Relu|Gelu|Silu|Tanh|Sigmoid|Abs|Clamp\w*|ToCopy|Native\w+|ScaledDot\w+|Index\w*"
     r"|\w*Softmax|\w*Pool\w*)Backward\d|LinearWithGradAccumulation\w+"
 )
 _RISKY = 2
+#: A longer list of operations would say no more than their module's name does.
+MAX_NODES = 6
 
 
 class NonfiniteOrigins:
@@ -120,8 +122,11 @@ class NonfiniteOrigins:
             return None
         # Of equally risky ones, the last to run: had the fault been there earlier, other rows would show it.
         node = max(candidates, key=lambda each: (_riskiness(each), -number_of(each)))
-        name = node.name().rpartition("::")[2].replace("/", "") if _riskiness(node) == _RISKY else ""
-        return (module := self._span_of(number_of(node))[0]) and f"{name}/{module}"
+        module = self._span_of(number_of(node))[0]
+        risky = (each for each in sorted(candidates, key=number_of, reverse=True) if _riskiness(each) == _RISKY)
+        # Within one module, nothing tells them apart.
+        names = list({_name_of(each): None for each in risky if self._span_of(number_of(each))[0] == module})
+        return module and f"{', '.join(names) * (len(names) <= MAX_NODES)}/{module}"
 
     def _span_of(self, number: int) -> tuple[str | None, range]:
         """Of the innermost call that made the node. Inner calls end first."""
@@ -143,6 +148,10 @@ def _version_of(tensor: Tensor) -> int:
 def _is_readable(tensor: Tensor, device: torch.device) -> bool:
     """One that is quantized or offloaded cannot be read, and that is not worth a note."""
     return is_plain(tensor) and tensor.device == device and tensor.is_floating_point()
+
+
+def _name_of(node: Any) -> str:
+    return str(node.name()).rpartition("::")[2].replace("/", "")
 
 
 def _riskiness(node: Any) -> int:

@@ -133,6 +133,8 @@ class RecipeProbe:
     def _before_clipping(self, clipping: Clipping) -> None:
         target = self._target
         scaled = (each for each in target.optimizers.values() if target.scaling.is_scaled(each))
+        if clipping.limit <= 0 and any(self._is_clipped(each, clipping) for each in target.optimizers.values()):
+            self._recorder.rows.set(f"{SIGNAL}clipped_to", clipping.limit)
         if not math.isnan(clipping.limit):
             self._early_limits |= {id(each): clipping.limit for each in scaled if self._is_clipped(each, clipping)}
 

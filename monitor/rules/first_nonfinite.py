@@ -175,6 +175,7 @@ class Origins:
         else:
             message = f"the backward of the loss gave {rows.subject(row)} the first {word} (the loss was finite)."
             return Finding(message, "scalar", LOSS, phase=Phase.BACKWARD, evidence=evidence, advice=IN_LOSS)
+        node = f"one of {node}" if "," in node else node
         message = (
             f"the backward of {name} produced the first {word}{f', in {node}' * bool(node)} (the forward pass and "
             "the gradient of its output were finite)."

@@ -146,7 +146,8 @@ class NoGradient(Rule):
 
     advice = (
         "Look for .detach(), .data, .item(), torch.no_grad() or a new torch.tensor(...) between that module and the "
-        "loss. If it is meant to be frozen, call requires_grad_(False) on it."
+        "loss. Under checkpointing, pass use_reentrant=False. If it is meant to be frozen, call "
+        "requires_grad_(False) on it."
     )
     precedence = 7
 

@@ -10,6 +10,7 @@ from monitor.rules.step import Step
 
 #: Of the weights' norm. A cast changes it by less.
 OVERWRITTEN = 0.01
+NO_CLIPPING = "To turn clipping off, skip clip_grad_norm_, or give it a limit of inf."
 
 
 class Mishap(NamedTuple):
@@ -24,7 +25,7 @@ class Mishaps:
         self._weighed_at, self._norm, self._count = 0, math.nan, math.nan
 
     def observe(self, step: Step) -> None:
-        self.latest = self._overwritten(step) or _still_scaled(step) or self.latest
+        self.latest = self._overwritten(step) or _still_scaled(step) or _reversed(step) or self.latest
 
     def _overwritten(self, step: Step) -> Mishap | None:
         norm, ratio = step.scalars.get("overview/weight_norm"), step.scalars.get("overview/update_ratio")
@@ -54,3 +55,9 @@ def _still_scaled(step: Step) -> Mishap | None:
         f"the optimizer got gradients that were still multiplied by the loss scale of {figure(scale)}",
         "Call scaler.step(optimizer) and scaler.update() in place of optimizer.step().",
     )
+
+
+def _reversed(step: Step) -> Mishap | None:
+    if not (limit := step.signals.get("clipped_to", 0)) < 0:
+        return None
+    return Mishap(step.number, f"clipping to a norm of {figure(limit)} reversed the gradients", NO_CLIPPING)

@@ -12,6 +12,8 @@ from monitor.rules.step import RATE, Step
 
 #: A schedule may end below zero by this share of its highest rate, from rounding alone.
 ROUNDING = 1e-9
+#: Of the highest rate, or of the weights. A cosine over ten million steps is above it until its last few.
+NEGLIGIBLE = 1e-12
 #: A schedule that starts over does no harm if the rate was still within this share of its first.
 ALIKE = 0.1
 #: A rate this many times that of the earlier job is no tuning. That lowers it, or raises it a little.
@@ -25,8 +27,8 @@ class LearningRate(Rule):
         """In a row, at a rate of zero."""
 
     advice = (
-        "Check that the scheduler steps once for each optimizer step, and that its total is the number of optimizer "
-        "steps: not of epochs, and with accumulation and the number of ranks taken into account."
+        "Check that the scheduler's periods count what it is stepped for: epochs, or optimizer steps, with "
+        "accumulation and the number of ranks taken into account."
     )
     explains = NUMERICAL_FAULTS
     precedence = 1
@@ -52,12 +54,14 @@ class LearningRate(Rule):
         # An optimizer that finds its own rate may leave this one at zero.
         if (ratio := step.scalars.get("overview/update_ratio")) is not None:
             self._has_stood_still = ratio == 0
-        if any(rates.values()) or ratio:
+        is_learning = not all(abs(rate) <= NEGLIGIBLE * self._highest[tag] for tag, rate in rates.items())
+        if is_learning or not (ratio or 0) <= NEGLIGIBLE:
             self._length = 0
         elif any(self._highest.values()) or self._has_stood_still or step.subjects.fact_of("obeys_rate"):
             self._since, self._length = self._since if self._length else step.number, self._length + 1
             if self._length >= self.options.steps:
-                message = f"the learning rate has been 0 since step {self._since}, so the weights do not change."
+                now = f"next to 0 (now {figure(rate)})" if (rate := max(rates.values())) > 0 else "0"
+                message = f"the learning rate has been {now} since step {self._since}, so the weights do not change."
                 yield Finding(message, "scalar", next(iter(rates)), self._since, Phase.SETUP)
 
 

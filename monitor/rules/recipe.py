@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from monitor.alerts import Phase, Severity
 from monitor.rules.base import LOSS, NUMERICAL_FAULTS, Finding, Options, Rule, and_others, figure, listed, rule
+from monitor.rules.mishaps import NO_CLIPPING
 from monitor.rules.step import Step
 
 #: What follows from a mistake that only some ranks make.
@@ -89,9 +90,13 @@ class DiscardedGradient(Rule):
         # A script may well clear a NaN, and step all the same.
         norm = scalars.get("overview/grad_norm", 1)
         had_gradient = math.isfinite(norm) and (norm > 0 or _has_flowed_everywhere(step))
-        # Clearing through `.data` leaves no trace but the norm. A limit of 0, or a norm of Inf, clips to nothing too.
+        # Clearing through `.data` leaves no trace but the norm. A norm of Inf clips to nothing too.
         is_zeroed = scalars.get("overview/grad_norm_applied") == 0 and norm < 1e18
-        if had_gradient and (step.signals.get("discarded_before_step") or is_zeroed) and not step.is_skipped:
+        had_gradient &= not step.is_skipped
+        if had_gradient and is_zeroed and step.signals.get("clipped_to") == 0:
+            message = "the gradients were clipped to a norm of 0, so the step learnt nothing."
+            yield Finding(message, phase=Phase.SETUP, advice=NO_CLIPPING)
+        elif had_gradient and (step.signals.get("discarded_before_step") or is_zeroed):
             message = "the gradients were cleared between backward and optimizer.step(), so the step learnt nothing."
             yield Finding(message, phase=Phase.SETUP)
         elif self._steps_in_a_row >= (SKIPS_IN_A_ROW if may_be_meant else 1):

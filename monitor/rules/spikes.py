@@ -48,6 +48,10 @@ RETURN = 200
 STEADY = 5
 #: A gradient below this share of the usual one is rounding noise, as that of a bias before a norm is.
 ROUNDING_SHARE = 1e-4
+#: A learning rate has leapt at so many times its highest.
+RATE_LEAP = 4
+#: A row is small below this share of the upper quartile of its kind.
+SMALL = 0.1
 #: Fewer values than this are a loss or a gate, whose size varies freely.
 MIN_COUNT = 4
 #: A batch that is so many times smaller than usual, as an epoch's last may be, gives each example more weight.
@@ -100,6 +104,7 @@ class Spike(Rule):
         self._mishaps = Mishaps()
         #: Whether the last step's learning rate was the highest yet, as in a warm-up.
         self._has_just_climbed, self._highest_rate = False, 0.0
+        self._rate_leapt_at = -math.inf
         self._batch_sizes: deque[float] = deque(maxlen=9)
         self._passes: deque[float] = deque(maxlen=9)
         #: The ids and rms of the rows of this step, and of those before it.
@@ -132,6 +137,8 @@ class Spike(Rule):
                 finding = replace(finding, advice=f"{peak} {finding.advice}")
             yield finding
         rate = step.scalars.get(RATE, 0.0)
+        if rate > RATE_LEAP * self._highest_rate > 0:
+            self._rate_leapt_at = step.number
         self._has_just_climbed, self._highest_rate = rate > self._highest_rate > 0, max(self._highest_rate, rate)
         if math.isfinite(loss):
             self._losses.add(loss)
@@ -198,11 +205,19 @@ class Spike(Rule):
         is_spike &= np.fmax(long, peak_long / PEAK_ALLOWANCE) >= 3
         factors, spikes = Memory(), Memory()
         factors[rows.ids], spikes[rows.ids] = np.where(recent >= needed, recent, peak_recent), is_spike
+        if step.number <= self._rate_leapt_at + ENOUGH_STEPS:
+            self._relearn_small_rows(step, spikes)
         if has_gradients:
             sizes = Memory()
             sizes[rows.ids] = recent
             self._drop_harmless_gradients(step, sizes, spikes)
         return factors, spikes
+
+    def _relearn_small_rows(self, step: Step, spikes: Memory) -> None:
+        """What passes through a layer that began at zero grows with the rate, which a warm-up by epochs makes leap."""
+        for rows in filter(len, map(step.rows, ("activation", *_GRADIENT_KINDS))):
+            small = rows.ids[(spikes[rows.ids] > 0) & (rows.rms < SMALL * np.percentile(rows.rms, 75))]
+            self._seen[small] = spikes[small] = 0
 
     def _drop_harmless_gradients(self, step: Step, sizes: Memory, spikes: Memory) -> None:
         """An odd batch can raise a healthy model's gradients several hundredfold, a few times over in each layer.
