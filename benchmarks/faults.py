@@ -8,11 +8,14 @@ import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from benchmarks import healthy, peer_rules
 from benchmarks.processes import in_own_process
 from benchmarks.tables import heading, row
 from monitor import open_run
+from monitor.analysis.run import Run
+from monitor.demo.faults import Fault
 from monitor.demo.trial import FAULTS, Trial
 
 SEEDS, STEPS = 3, 500
@@ -36,38 +39,52 @@ def run_trial(trial: Trial) -> Trial:
 
 
 def report_faults(folder: Path, names: list[str], totals: Totals) -> None:
-    has_peer = len(totals) > 1
+    settings = [judge for judge in totals if judge != OURS]
     columns = "fault", "rule", "models", "found", "placed", "delay", "false alarms"
-    heading("Planted faults", *columns, *["msprobe names the module"] * has_peer)
+    heading("Planted faults", *columns, *["msprobe names the module"] * bool(settings))
     for fault in (FAULTS[name] for name in names):
-        tallies, delays = {judge: Counter() for judge in totals}, []
+        scores, delays = {judge: Counter() for judge in totals}, []
         for workload in fault.workloads:
             path = fresh(folder / f"{fault.name}-{workload}")
             trial = in_own_process(run_trial, Trial(fault.name, workload, CONFIG | {"output_dir": path}, 0, "fork"))
             run = open_run(path)
-            verdict, window = run.diagnose(), range(fault.at, fault.at + fault.within + 1)
-            is_found = verdict is not None and verdict.rule == fault.rule and verdict.step in window
-            ranks = fault.culprits or tuple(range(fault.ranks))
-            is_placed = is_found and (verdict.name, verdict.ranks) == (trial.place, ranks)
-            module = _module_of(trial.place)
-            has_module = module in map(_module_of, run.stats(list(peer_rules.PHASES))["name"].unique().to_pylist())
-            tallies[OURS].update(trials=1, with_module=has_module, in_time=is_found, placed=is_placed)
-            early = sum(each.step < fault.at for each in run.alerts())
-            tallies[OURS].update(named=is_placed and has_module, early=early)
-            delays += [trial.hang_seconds if fault.hangs else verdict.step - fault.at] if is_found else []
-            found = peer_rules.anomalies(run) if has_peer else []
-            for setting in totals.keys() - {OURS}:
-                # Its earlier alarms are forgiven, and a module counts as its parameter.
-                in_time = [_module_of(each.name) for each in setting.keeps(found) if each.step in window]
-                early = sum(each.step < fault.at for each in setting.keeps(found))
-                tallies[setting].update(in_time=bool(in_time), named=in_time[:1] == [module], early=early)
-        for judge, tally in tallies.items():
-            totals[judge].update(tally)
-        ours, delay = tallies.pop(OURS), f"{max(delays):.0f}{' s' * fault.hangs}" if delays else ""
+            scores[OURS] += (score := our_score(trial, run))
+            if score["in_time"]:
+                delays.append(trial.hang_seconds if fault.hangs else run.diagnose().step - fault.at)
+            anomalies = peer_rules.anomalies(run) if settings else []
+            for setting in settings:
+                scores[setting] += peer_score(trial, setting.keeps(anomalies))
+        for judge in totals:
+            totals[judge] += scores[judge]
+        ours, delay = scores[OURS], f"{max(delays):.0f}{' s' * fault.hangs}" if delays else ""
         label = f"`{fault.name}`" + f", under `{fault.preset}`" * (fault.preset != "default")
-        best = [max(each["named"] for each in tallies.values()) if ours["with_module"] else ""] if has_peer else []
-        cells = [int(ours[key]) for key in ("trials", "in_time", "placed")]
-        row(label, f"`{fault.rule}`", *cells, delay, ours["early"], *(each and int(each) for each in best))
+        cells = [label, f"`{fault.rule}`", ours["trials"], ours["in_time"], ours["placed"], delay, ours["early"]]
+        if settings:
+            cells.append(max(scores[each]["named"] for each in settings) if ours["with_module"] else "")
+        row(*cells)
+
+
+def our_score(trial: Trial, run: Run) -> Counter[str]:
+    fault, verdict = trial.fault, run.diagnose()
+    is_found = verdict is not None and verdict.rule == fault.rule and verdict.step in _window(fault)
+    ranks = fault.culprits or tuple(range(fault.ranks))
+    is_placed = is_found and (verdict.name, verdict.ranks) == (trial.place, ranks)
+    recorded = run.stats(list(peer_rules.PHASES))["name"].unique().to_pylist()
+    has_module = _module_of(trial.place) in map(_module_of, recorded)
+    early = sum(each.step < fault.at for each in run.alerts())
+    named = is_placed and has_module
+    return Counter(trials=1, with_module=has_module, in_time=is_found, placed=is_placed, named=named, early=early)
+
+
+def peer_score(trial: Trial, alarms: list[Any]) -> Counter[str]:
+    """Its earlier alarms are forgiven, and a module counts as its parameter."""
+    in_time = [_module_of(each.name) for each in alarms if each.step in _window(trial.fault)]
+    early = sum(each.step < trial.fault.at for each in alarms)
+    return Counter(in_time=bool(in_time), named=in_time[:1] == [_module_of(trial.place)], early=early)
+
+
+def _window(fault: Fault) -> range:
+    return range(fault.at, fault.at + fault.within + 1)
 
 
 def _module_of(name: str) -> str:
@@ -94,7 +111,7 @@ def report_totals(totals: Totals) -> None:
     ours = totals[OURS]
     columns = {
         "in_time": f"alarm in time, of {ours['trials']}",
-        "named": f"module named first, of {int(ours['with_module'])}",
+        "named": f"module named first, of {ours['with_module']}",
         "early": "alarms before the fault",
         "alarmed": f"healthy runs with an alarm, of {ours['healthy']}",
         "alarms": "alarms in those",
