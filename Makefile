@@ -12,6 +12,8 @@ SOURCES := pyproject.toml setup.py monitor/sigterm.c $(wildcard monitor/*/csrc/*
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 PEER := $(VENV)/peer
 MINDSPORE := $(VENV)/mindspore
+# MindSpore has no build for Python 3.13 or later.
+HAS_MINDSPORE := $(filter True,$(shell $(or $(wildcard $(BIN)/python),$(PYTHON)) -c "import sys; print(sys.version_info < (3, 13))"))
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path('purelib'))
 # Idle OpenMP threads spin, and would take the other worker's core. Tests of threading ask for their own, which sleep.
 PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
@@ -28,7 +30,7 @@ demo: $(VENV)/.package
 test: $(VENV)/.torch
 	$(MAKE) --jobs 2 --no-print-directory $(VENV)/.browser $(VENV)/.dev
 	$(MAKE) --no-print-directory $(VENV)/.peer
-	$(MAKE) --jobs 2 --no-print-directory test-mindspore test-torch
+	$(MAKE) --jobs 2 --no-print-directory $(if $(HAS_MINDSPORE),test-mindspore) test-torch
 
 test-torch: lint $(VENV)/.peer $(VENV)/.browser
 	$(PYTEST)
@@ -49,7 +51,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.dev $(VENV)/.peer $(VENV)/.browser $(VENV)/.mindspore
+bench: $(VENV)/.dev $(VENV)/.peer $(VENV)/.browser $(if $(HAS_MINDSPORE),$(VENV)/.mindspore)
 	$(BIN)/python -m benchmarks --peer $(PEER) $(BENCH)
 
 bench-gpu: $(VENV)/.dev $(VENV)/.peer

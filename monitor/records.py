@@ -98,7 +98,8 @@ class KeyTable:
         return self._trait(0, ids)
 
     def kinds(self, ids: Indices) -> NDArray[np.str_]:
-        return np.array(list(self._kind_codes), str)[self.kind_codes(ids)]
+        kinds: NDArray[np.str_] = np.array(list(self._kind_codes), str)[self.kind_codes(ids)]
+        return kinds
 
     def is_listed(self, ids: Indices) -> NDArray[np.bool_]:
         return self._trait(1, ids).astype(bool)

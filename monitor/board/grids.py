@@ -67,7 +67,7 @@ class Grid:
             "last": self._last[columns].tolist(),
             "high": _encoded(high.astype("<f4")),
             "low": None if np.array_equal(low, high, equal_nan=True) else _encoded(low.astype("<f4")),
-            "bad": _encoded(np.packbits(is_bad, bitorder="little")),
+            "bad": _encoded(np.packbits(is_bad.astype(bool), bitorder="little")),
         }
 
     def _grow(self, rows: int) -> None:

@@ -109,7 +109,7 @@ class RecentHits:
         found = {}
         for column in np.flatnonzero(is_reached.any(axis=0)).tolist():
             rows = np.flatnonzero(is_reached[:, column])
-            start = max(0, rows[0] - self._window + 1)
+            start = max(0, int(rows[0]) - self._window + 1)
             since = steps[start + hits[start:, column].argmax()]
             found[column] = int(rows[0]) - len(old_steps), int(since), int(steps[rows[-1]])
         return found

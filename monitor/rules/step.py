@@ -167,7 +167,8 @@ class Rows:
         own = self.subjects
         values = np.full(len(self._step.subjects.names), absent)
         values[own] = column
-        return values.take(subjects)
+        lined: Column = values.take(subjects)
+        return lined
 
 
 class Step:

@@ -99,7 +99,7 @@ class _Watch:
             self._is_wanted[rows.ids[new]] = [bool(self._matches(name)) for name in rows.names(new)]
         wanted = np.flatnonzero(self._is_wanted[rows.ids])
         values = compute(statistic, rows.moments[wanted])
-        passed = heeded(rule, self._passed(step, rows.ids[wanted], values), lambda at: rows.name(wanted[at]))
+        passed = heeded(rule, self._passed(step, rows.ids[wanted], values), lambda at: rows.name(int(wanted[at])))
         if len(passed):
             names = rows.names(wanted[passed])
             message = f"{kind}.{statistic} of {and_others(names)} is {self.limit.in_words(values[passed[0]])}."

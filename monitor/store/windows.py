@@ -135,7 +135,7 @@ def _without_half_thinned(window: Window, attempts: Sequence[StoredAttempt]) -> 
 
 def _split(catalogue: Catalogue, most_rows: Integers) -> Iterator[tuple[int, int]]:
     steps, position = np.unique(catalogue.first_steps, return_inverse=True)
-    start, total = int(steps[0]), 0
+    start, total = int(steps[0]), 0.0
     for step, added in zip(steps.tolist(), np.bincount(position, most_rows).tolist(), strict=True):
         if total and total + added > WINDOW_ROWS:
             yield start, step
