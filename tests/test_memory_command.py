@@ -163,7 +163,17 @@ def test_tied_weights_stay_tied_under_tensor_parallelism(of_saved):
     assert found["most_by_category"]["gradients"] == 4 * (split / 2 + norms)
 
 
-def test_experts_that_tensor_parallelism_leaves_whole_are_said(of_saved):
+def test_fused_experts_are_split_as_their_plan_says(of_saved):
+    fields = SMALL | {"num_local_experts": 16, "head_dim": 16, "num_key_value_heads": 4, "pad_token_id": 0}
+    whole, split = (of_saved("llama4_text", fields, "--tensor-parallel", each) for each in (1, 2))
+    experts, attention = 2 * (16 + 1) * 3 * 64 * 128, 2 * 4 * 64 * 64
+    saved = whole["most_by_category"]["gradients"] - split["most_by_category"]["gradients"]
+    assert saved == 4 * (experts + attention + 1000 * 64) / 2
+    assert not any("whole on each rank" in each for each in split["notes"])
+
+
+def test_experts_that_tensor_parallelism_leaves_whole_are_said(of_saved, monkeypatch):
+    monkeypatch.setattr("transformers.Qwen3MoeConfig.base_model_tp_plan", {"layers.*.mlp.gate_proj": "colwise"})
     notes = of_saved("qwen3_moe", SMALL | EXPERTS, "--tensor-parallel", 2)["notes"]
     assert any("whole on each rank" in each and "mlp.experts" in each for each in notes)
 

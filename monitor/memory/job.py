@@ -179,8 +179,9 @@ class Job:
         mesh, had_buckets = sharding.make_mesh(plan), bool(self._buckets)
         self._buckets.clear()  # those of a DDP that `build` has made, for parameters that are now replaced
         if plan.tensor_parallel > 1:
+            before = sharding.owners_of_parameters(self.modules)
             sharding.split_tensors(self.modules, plan, mesh)
-            self.notes += sharding.what_stays_whole(self.modules)
+            self.notes += sharding.what_stays_whole(before, self.modules)
             sharding.allow_mixed_weights(stack)
         for model in self.models.values() if plan.is_sharded else ():
             own = set(model.modules())

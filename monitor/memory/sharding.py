@@ -19,7 +19,7 @@ from monitor import torch_private
 from monitor.memory.errors import EstimateError
 from monitor.memory.evaluator import modules_matching
 from monitor.memory.plans import Plan
-from monitor.records import ROOT
+from monitor.records import ROOT, owner_of
 from monitor.torch_private import fakes
 from monitor.wording import quoted
 
@@ -34,6 +34,8 @@ _STYLES |= {"colwise_rep": _STYLES["colwise_gather_output"], "rowwise_rep": _STY
 _STYLES["embedding_rowwise"] = _STYLES["rowwise_split_input"]
 #: Hugging Face's words for a module that stays whole.
 _WHOLE = "replicated_with_grad_allreduce", "mla_kv_a_proj"
+#: Their word for a module that holds all experts' weights, each with a style of its own that cuts this dimension.
+_FUSED_EXPERTS, _EXPERT_DIMENSIONS = "moe_tp_experts", {"colwise": -2, "rowwise": -1}
 #: Of the weights. Norms and biases are far less.
 NOTABLE_SHARE = 0.25
 
@@ -54,6 +56,12 @@ def split_tensors(modules: Mapping[str, nn.Module], plan: Plan, mesh: DeviceMesh
     with torch_private.hidden_from_modes():
         ranks = mesh["tensor"]
     for glob, style in styles.items():
+        if style == _FUSED_EXPERTS:
+            own = {each.removeprefix(f"{glob}."): str(its) for each, its in styles.items()}
+            for module in modules_matching(modules, glob).values():
+                _split_experts(module, own, plan.tensor_parallel)
+        if _FUSED_EXPERTS in (style, styles.get(owner_of(glob))):
+            continue
         if not isinstance(style, ParallelStyle) and style not in (*_STYLES, *_WHOLE):
             raise EstimateError(
                 f"tensor_plan: {quoted(style)}, for {quoted(glob)}, is not a style that can be traced. Give a "
@@ -63,6 +71,9 @@ def split_tensors(modules: Mapping[str, nn.Module], plan: Plan, mesh: DeviceMesh
             for module in modules_matching(modules, glob).values():
                 for part in _parts_of(module, str(style)):
                     parallelize_module(part, ranks, style if isinstance(style, ParallelStyle) else _STYLES[style]())
+                if style == "rowwise" and ".shared_expert." in glob:
+                    # Llama 4 adds to this output in place, which autograd forbids for a DTensor's piece.
+                    module.register_forward_hook(lambda _, args, output: output.clone())
     # Splitting makes a new parameter for each module, which unties weights.
     for (first, name), *others in holders.values():
         for module, its_name in others:
@@ -70,9 +81,22 @@ def split_tensors(modules: Mapping[str, nn.Module], plan: Plan, mesh: DeviceMesh
                 setattr(module, its_name, getattr(first, name))
 
 
-def what_stays_whole(modules: Mapping[str, nn.Module]) -> list[str]:
-    held = {each: name for name, module in modules.items() for each in module.parameters(recurse=False)}
-    whole = [each for each in held if _placements(each) is None]
+def _split_experts(experts: nn.Module, styles: Mapping[str, str], ranks: int) -> None:
+    """Their code works on plain pieces, and so on narrower weights."""
+    for name, parameter in list(experts.named_parameters(recurse=False)):
+        if dimension := _EXPERT_DIMENSIONS.get(styles.get(name, "").removeprefix("packed_")):
+            shape = list(parameter.shape)
+            shape[dimension] = -(-shape[dimension] // ranks)
+            setattr(experts, name, nn.Parameter(parameter.detach().new_empty(shape), parameter.requires_grad))
+
+
+def owners_of_parameters(modules: Mapping[str, nn.Module]) -> dict[nn.Parameter, str]:
+    return {each: name for name, module in modules.items() for each in module.parameters(recurse=False)}
+
+
+def what_stays_whole(held: Mapping[nn.Parameter, str], modules: Mapping[str, nn.Module]) -> list[str]:
+    """`held` is from before the split, which has replaced the others."""
+    whole = [each for each in owners_of_parameters(modules) if each in held]
     if (share := sum(map(Tensor.numel, whole)) / max(sum(map(Tensor.numel, held)), 1)) < NOTABLE_SHARE:
         return []
     largest = held[max(whole, key=Tensor.numel)]
@@ -124,9 +148,11 @@ def _own_plan(modules: Mapping[str, nn.Module], ranks: int) -> dict[str, str]:
     )
     name, model = next(owners, (ROOT, None))
     prefix, styles = f"{name}." * (name != ROOT), {}
-    for glob, style in (getattr(model, "tp_plan", None) or {}).items():
+    for glob, style in (listed := getattr(model, "tp_plan", None) or {}).items():
         with suppress(EstimateError):
-            modules_matching(modules, prefix + glob)
+            modules_matching(
+                modules, prefix + (owner_of(glob) if listed.get(owner_of(glob)) == _FUSED_EXPERTS else glob)
+            )
             styles[prefix + glob] = style
     if not styles:
         raise EstimateError(
