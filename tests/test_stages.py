@@ -1,5 +1,7 @@
 """Training in stages: optimizers that start late or take over from each other, and heads that are replaced."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -189,6 +191,25 @@ def test_a_new_head_has_no_stale_moment_of_the_old_ones(record):
         model[2] = nn.Linear(16, 3)
         optimizer.add_param_group({"params": model[2].parameters()})
     assert recording.run.alerts() == []
+
+
+@pytest.mark.parametrize("change", ["rolled back", "dropped", "emptied", "zeroed"])
+def test_adams_own_count_of_steps_says_whether_its_moment_is_stale(record, change):
+    def loss_of(model, step):
+        return (model(inputs := data(recording.mon.step, 64, 6)) - inputs[:, :3]).square().mean()
+
+    recording = record(model := mlp(), optimizer := torch.optim.Adam(model.parameters(), 1e-5))
+    train(model, optimizer, 10, loss_of)
+    saved = copy.deepcopy(optimizer.state_dict())
+    train(model, optimizer, 200, loss_of)
+    {
+        "rolled back": lambda: optimizer.load_state_dict(saved),
+        "dropped": lambda: optimizer.state.pop(model[2].weight),
+        "emptied": lambda: optimizer.state[model[2].weight].clear(),
+        "zeroed": lambda: optimizer.state[model[2].weight]["exp_avg_sq"].zero_(),
+    }[change]()
+    train(model, optimizer, 10, loss_of)
+    assert [each.rule for each in recording.run.alerts()] == ["stale_moment"] * (change == "zeroed")
 
 
 def test_diagnose_says_that_no_step_has_finished_if_another_optimizer_stepped(record, capsys):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from monitor import torch_private
@@ -24,6 +26,16 @@ def state_of(optimizer: Optimizer) -> dict[Any, Any]:
     """By parameter. ZeroRedundancyOptimizer keeps it in an inner optimizer."""
     state: dict[Any, Any] = getattr(optimizer, "optim", optimizer).state
     return state
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [each for group in vars(optimizer).get("param_groups", ()) for each in group["params"]]
+
+
+def parameters_of_all_optimizers() -> dict[int, Tensor]:
+    """By id. The script may have an optimizer that it did not pass to monitor(). This is too slow to do on a hunch."""
+    optimizers = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
+    return {id(each): each for optimizer in optimizers for each in parameters_of(optimizer)}
 
 
 def members(optimizer: Any) -> list[Any]:

@@ -29,6 +29,7 @@ from monitor.probes.snapshot import SnapshotProbe
 from monitor.probes.state import StateProbe
 from monitor.probes.system import SystemProbe
 from monitor.probes.timing import TimingProbe
+from monitor.probes.unregistered import UnregisteredProbe
 from monitor.probes.weights import WeightProbe
 from monitor.records import Probe
 from monitor.registry import Registry
@@ -63,6 +64,7 @@ for _builtin in (
     AwaitedProbe,
     RecipeProbe,
     SetupProbe,
+    UnregisteredProbe,
     SnapshotProbe,
     ModeProbe,
     ReplicaProbe,

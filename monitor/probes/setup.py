@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 from collections import Counter
 from collections.abc import Hashable, Iterable
@@ -18,7 +17,7 @@ from torch.optim import Optimizer
 from monitor.config import Config
 from monitor.kernels import Kernels, Value
 from monitor.loop import Backward, Target
-from monitor.loop.optimizers import bit_of, state_of
+from monitor.loop.optimizers import bit_of, parameters_of, parameters_of_all_optimizers, state_of
 from monitor.loop.ranks import rank_and_size
 from monitor.loop.turns import IDLE_STEPS
 from monitor.recording import Recorder
@@ -40,6 +39,8 @@ class SetupProbe:
         self._left_out: list[int] = []
         #: For each optimizer that has had state: its count of steps, where that is known on the host.
         self._counts: dict[int, float] = {}
+        #: And for how many parameters it had any after its last step.
+        self._states: dict[int, int] = {}
         self._was_fresh = False
         self._stated_at: int | None = None
         self._identities: dict[str, Hashable] = {}
@@ -99,11 +100,9 @@ class SetupProbe:
             return
         self._left_out = sorted({*left_out, *self._left_out})
         known = set(map(id, self._parameters))
-        orphans = [each for one in target.optimizers.values() for each in _parameters_of(one) if id(each) not in known]
+        orphans = [each for one in target.optimizers.values() for each in parameters_of(one) if id(each) not in known]
         orphans = [each for each in orphans if not is_lazy(each)]
-        # The script may have an optimizer that it did not pass to monitor(). This is too slow to do on a hunch.
-        others = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
-        elsewhere = {id(each): each for one in others for each in _parameters_of(one)}
+        elsewhere = parameters_of_all_optimizers()
         # An optimizer of master copies holds none of the model's own parameters, and has gradients copied over.
         shapes, taken = {self._parameters[at].shape for at in left_out}, known | set(map(id, orphans))
         rest = (each for key, each in elsewhere.items() if key not in taken and not is_lazy(each))
@@ -129,6 +128,7 @@ class SetupProbe:
         if not (self._target.is_in_backward and self._stated_at == self._recorder.step):
             self._stated_at = self._recorder.step
             self._state_facts()
+        self._find_dropped_state(optimizer)
         count = _count_of(optimizer, self._recorder.kernels)
         # One that starts later is a later stage's, and rightly new.
         within = IDLE_STEPS if self._target.rivals_of(optimizer) else RESUMING_STEPS
@@ -140,6 +140,13 @@ class SetupProbe:
         else:
             self._was_fresh = resumed_at > 1 or id(optimizer) in self._counts  # some loops count from 1
 
+    def _find_dropped_state(self, optimizer: Optimizer) -> None:
+        """As after resizing an embedding, or merging an adapter. Those parameters count their steps anew."""
+        if 0 < _states_in(optimizer) < self._states.get(id(optimizer), 0):
+            states, named = state_of(optimizer), self._target.named_parameters()
+            positions = self._target.positions_of(optimizer)
+            self._count_as_replaced(named[at].name for at in positions if not states.get(self._parameters[at]))
+
     def _after_update(self, optimizer: Optimizer, skipped: Value) -> None:
         # Plain SGD never has any.
         if not any(state_of(optimizer).values()):
@@ -149,6 +156,9 @@ class SetupProbe:
             rows.signal(f"optimizer_reset/{type(getattr(optimizer, 'original', optimizer)).__name__}")
         if id(optimizer) not in self._counts and count is not None:
             rows.set(f"{SIGNAL}optimizer_steps", count)
+        elif isinstance(count, float) and count < self._counts[id(optimizer)]:
+            rows.set(f"{SIGNAL}rolled_back_to", count)
+        self._states[id(optimizer)] = _states_in(optimizer)
         self._counts[id(optimizer)] = count if isinstance(count, float) else 0
 
     def _state_facts(self) -> None:
@@ -185,8 +195,9 @@ def _settings_of(group: dict[str, Any]) -> tuple[bool, float, float]:
     return is_moving, beta2 if isinstance(beta2, float) else 0.0, eps if isinstance(eps, float) else 0.0
 
 
-def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [each for group in vars(optimizer).get("param_groups", ()) for each in group["params"]]
+def _states_in(optimizer: Optimizer) -> int:
+    states = list(state_of(optimizer).values())
+    return len(states) - states.count({})
 
 
 def _count_of(optimizer: Optimizer, kernels: Kernels) -> Value | None:

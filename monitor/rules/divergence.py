@@ -29,6 +29,8 @@ DELAY_STEPS = 5
 RAMP_STEPS = 50
 #: A climb counts from a high that has stood for so many steps, which none does in a warm-up.
 PLATEAU_STEPS = 10
+#: A first loss below this share of the following ones is that of a batch without labels.
+EMPTY_BATCH = 1e-3
 
 
 @dataclass(frozen=True)
@@ -161,7 +163,9 @@ class Divergence(Rule):
         # A few hard examples make most of a trained model's small loss, and a batch may have none.
         is_level = median(losses[-3:]) <= 1.5 * median(losses[:3])
         scatter = max(4 * noise_of(losses), min(3 * lowest, 0.3) * is_level)
-        return median(losses) - lowest <= min(scatter, 9 * abs(lowest))
+        # An image without objects has only its background's loss.
+        was_empty = is_level and 0 <= lowest < EMPTY_BATCH * median(losses)
+        return was_empty or median(losses) - lowest <= min(scatter, 9 * abs(lowest))
 
     def _note_update(self, step: Step) -> None:
         ratio, rate = step.scalars.get("overview/update_ratio", math.nan), step.rates.get(RATE, math.nan)

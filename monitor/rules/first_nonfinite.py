@@ -203,7 +203,12 @@ class Origins:
             # Backward reaches the last parameter first.
             row = int(np.flatnonzero(is_bad)[-1 if kind == "grad" else 0])
             word, name, advice = _word(rows, row), rows.name(row), _IN_BACKWARD
-            if kind in ("state", "weight"):
+            if kind == "weight" and _may_have_lain_unread(step, rows, row):
+                message = (
+                    f"{name} has the first {word}. The optimizer wrote it, or it lay in values that were not read."
+                )
+                advice = f"{_IN_WEIGHTS} If none has, check the optimizer's eps and learning rate."
+            elif kind in ("state", "weight"):
                 message, advice = f"the optimizer wrote the first {word}, into {name}.", _IN_UPDATE
             elif kind == "grad" and len(step.rows("grad_local")):
                 message = f"the gradient of {name} got {word} in the reduction (this rank's own was finite)."
@@ -215,6 +220,11 @@ class Origins:
                 message = f"backward produced the first {word} in the gradient of {name}."
             return Finding(message, kind, name, phase=PHASES[kind], evidence=[_share(rows, row)], advice=advice)
         return None
+
+
+def _may_have_lain_unread(step: Step, weights: Rows, row: int) -> bool:
+    """As in an embedding's unused rows. In 16 bits, an eps that rounds to 0 is the likelier cause there."""
+    return bool(weights.moments.finite[row]) and not step.subjects.fact_of("narrow", weights.subject(row))
 
 
 def _was_received(step: Step, onset: int) -> bool:

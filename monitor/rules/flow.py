@@ -11,6 +11,7 @@ from monitor.alerts import Phase
 from monitor.records import ROOT, owner_of
 from monitor.rules import base
 from monitor.rules.base import (
+    LOSS,
     NUMERICAL_FAULTS,
     Finding,
     Fraction,
@@ -28,6 +29,10 @@ from monitor.stats.moments import Column, Indices
 
 #: A layer that shrinks a gradient so many times is a gate, such as ControlNet's zero convolutions early on.
 GATE = 30
+_IF_FLAT = (
+    "Look for an operation without a slope on the way to the loss: round, sign, a clamp that always bites, or a "
+    "softmax over one value. In float16, use a loss scaler."
+)
 
 
 @rule
@@ -68,9 +73,9 @@ class VanishingGradient(Rule):
             starved, least = rows.names(faint), envelope[order == faint[0]][0]
             self._finding = self._finding or Finding(
                 f"the gradient fades on its way back: at {starved[0]} its norm is {figure(least)}, against "
-                f"{figure(envelope[-1])} at {rows.name(order[envelope.argmax()])}. It is too small to train "
+                f"{figure(envelope[-1])} at {rows.name(int(order[envelope.argmax()]))}. It is too small to train "
                 f"{and_others(starved)}.",
-                rows.kind(order[0]),
+                rows.kind(int(order[0])),
                 starved[0],
                 self._since,
                 Phase.BACKWARD,
@@ -161,6 +166,8 @@ class NoGradient(Rule):
         #: Since the run began: its first step, the weights' norm then, and the steps without any gradient.
         self._idle_from: tuple[int, float | None] | None = None
         self._idle_steps = 0.0
+        #: The steps in a row that have had a loss, and gradients that were all zero.
+        self._flat_from = self._flat_steps = 0
 
     def check(self, step: Step) -> Iterator[Finding]:
         gradients, trained = step.rows("grad"), step.subjects.having("trained")
@@ -175,6 +182,7 @@ class NoGradient(Rule):
             return
         self._idle_steps = -math.inf
         self._steps_seen += 1
+        yield from self._if_all_are_zero(step)
         peak = gradients.by_subject(gradients.peak + gradients.moments.nans, trained)
         # FSDP1, and DDP when it looks for unused parameters, leave zeros. So do a warm-up and a layer that starts at 0.
         lacks = np.isnan(peak) | ((peak == 0) & (step.scalars.get("overview/grad_norm", 0) > 0))
@@ -199,6 +207,19 @@ class NoGradient(Rule):
             use = "in use and trainable" if len(step.rows("activation")) > 1 else "each step had given one before"
             message = f"{and_others(names)} got no gradient since step {since}, though {use}."
             yield Finding(message, "grad", names[0], since, Phase.GRADIENT, 0, len(names), listed("cut off", names))
+
+    def _if_all_are_zero(self, step: Step) -> Iterator[Finding]:
+        """A loss of zero may rightly have no slope, as a hinge's has not. A shard may be of unused rows."""
+        gradients = step.rows("grad")
+        is_flat = step.scalars.get("overview/grad_norm") == 0 and abs(step.scalars.get(LOSS, 0)) > 0
+        self._flat_from = self._flat_from if self._flat_steps else step.number
+        self._flat_steps = (self._flat_steps + 1) * (is_flat and not gradients.are_shards.any())
+        if self._flat_steps >= self.options.steps:
+            flowing = step.rows("activation_grad")
+            message = f"every gradient has been exactly 0 since step {self._flat_from}, though the loss is not."
+            if (row := flowing.first(flowing.peak == 0)) is not None:
+                message += f" Backward brings only zeros to the output of {flowing.name(row)}."
+            yield Finding(message, "scalar", "overview/grad_norm", self._flat_from, Phase.GRADIENT, advice=_IF_FLAT)
 
     def _if_nothing_trains(self, step: Step) -> Iterator[Finding]:
         """A rank of several may hold a frozen stage, and an optimizer may move weights without gradients."""

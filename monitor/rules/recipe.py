@@ -33,6 +33,11 @@ class NotOptimized(Rule):
             if orphans := step.signals.get("orphans"):
                 evidence.append(f"the optimizer holds {orphans:.0f} parameters that the model no longer has")
             yield Finding(message, "weight", names[0], None, Phase.SETUP, 0, len(names), evidence)
+        if names := list(filter(self.heeds, step.named_signals("unregistered"))):
+            message = f"no optimizer has {and_others(names)}, as parameters() does not look into a plain list or dict."
+            evidence = listed("with a gradient", names)
+            advice = "Keep layers in an nn.ModuleList or nn.ModuleDict, and parameters in an nn.ParameterList."
+            yield Finding(message, "weight", names[0], None, Phase.SETUP, 0, len(names), evidence, advice)
         if names := list(filter(self.heeds, waiting := step.named_signals("never_stepped"))):
             since = int(min(waiting[name] for name in names))
             yield Finding(

@@ -178,6 +178,9 @@ class StaleMoment(Rule):
             self._losses.add(loss)
         if step.named_signals("optimizer_reset"):
             self._updates, self._last = Memory(), Memory(np.nan)
+        elif count := step.signals.get("rolled_back_to"):
+            ids = np.arange(len(step.subjects.names))
+            self._updates[ids], self._last = np.minimum(self._updates[ids], count - 1), Memory(np.nan)
         moments = step.rows("state", suffix=":exp_avg_sq")
         if not len(moments) or step.is_skipped:
             return
