@@ -351,6 +351,7 @@ def test_options_become_keys_with_typed_values():
         ("conda run --no-capture-output torchrun --nnodes 2 t.py", "conda torchrun", "nnodes", 2),
         ("conda run --no-capture-output tune run --nnodes 2 lora", "conda tune", "script", "lora"),
         ("conda run --no-capture-output /bin/torchrun -m pkg.train", "conda torchrun", "script", "pkg.train"),
+        ('NEXT=$(sbatch -N 2 -t 60 "$DIR/$0"); python t.py', "python", "script", "t.py"),
         ("NEXT=$(sbatch --parsable -N 2 -t 60 $0); python t.py", "python", "script", "t.py"),
         ("bash -eou pipefail -c 'python t.py --lr 2' #", "python", "script", "t.py"),
         ("sbatch --wrap 'python t.py --lr 2 --plugin a.py' #", "sbatch python", "script", "t.py"),
@@ -471,6 +472,10 @@ def test_options_added_in_an_unknown_branch_leave_the_others_known(script):
             'A="--a 1"; if [ -f c ]; then A="$A RESUME=1"; fi; python t.py $A',
             {"a": 1, "RESUME": "<unresolved: 1 if [ -f c ]>"},
         ),
+        (
+            'if [ -f c ]; then C="cd a && python t.py --a 1 --b 2"; else C="python t.py --a 2 --b 2"; fi; eval $C',
+            {"b": 2},
+        ),
         ('A=(--prompt "> hi" --a 1); if [ -f c ]; then A+=(--load c); fi; python t.py "${A[@]}"', {"a": 1}),
     ],
 )
@@ -483,7 +488,7 @@ def test_what_follows_an_option_in_an_unknown_branch_is_not_taken_for_its_value(
     ("start", "expected"),
     [
         ("PATH=/env/bin; python t.py", {"env.A": 1, "env.PATH": "/env/bin"}),
-        ("echo Tr0ub4dor > c.json; B=c.json python t.py", {"env.A": 1, "env.B": "c.json"}),
+        ("echo me:Tr0ub4dor > c.json; B=c.json python t.py", {"env.A": 1, "env.B": "c.json"}),
         (
             "printf '[a]\\nlr = 1' > c.toml; B=c.toml python t.py",
             {"env.A": 1, "env.B": "c.toml", "env.B.text": "[a] lr = 1"},
@@ -572,6 +577,9 @@ WRITTEN = {
     'echo "wd: 1" > c.json; rm -f c.json; cat >> c.json <<EOF\nlr: $LR\nEOF': {"config.lr": 3},
     '{ echo "lr: $LR"; echo writing >&2; } > c.json': {"config.lr": 3},
     "{ printf 'lr: %d\\nkey: ' $LR; printf %s Tr0ub4dor; } > c.json": {"config.lr": 3, "config.key": "<secret>"},
+    "printf 'login %s\\npassword %s' me Tr0ub4dor > c.json": {"config.text": "<secret>"},
+    "echo -e '[credentials]\\nmlflow = Tr0ub4dor' > c.json": {"config.text": "<secret>"},
+    'A=$(ls $(mktemp)); B=$(ls $(mktemp)); echo "lr: 3" > $A; echo > $B; python t.py --config $A': {"config.lr": 3},
     "printf 'lr: %5s\\nkey: %s' $LR Tr0ub4dor > c.json": {"config.edited_by": "printf <secret>"},
     "printf '%s: %s\\n' lr $LR hf_token Tr0ub4dor > c.json": {"config.lr": 3, "config.hf_token": "<secret>"},
     "echo 'password: CHANGEME' > c.json; perl -pi -e 's{CHANGEME} {Tr0ub4dor}' c.json": {

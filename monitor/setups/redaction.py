@@ -20,7 +20,7 @@ _SECRET_NAME = re.compile(
     r"pass(?:word|wd|phrase)|secret|credential|webhook|authorization|\bcookies?\b|connection string"
     r"|\b(?:api|access|auth|private|hf|hub|github|wandb|bearer) ?(?:keys?|token)\b"
 )
-_SECRET_ENDING = re.compile(r"(?:token|\bkey|\bauth|\bpass|[a-z] pwd|\bpw|\bpat|\bcreds|\bdsn|\bsig(?:nature)?)$")
+_SECRET_ENDING = re.compile(r"(?:token|\bkey|\bauth|\bpass|[a-z] pwd|\bpw|\bpat|\bcreds|\bdsn|\bsas|\bsig(?:nature)?)$")
 _HARMLESS_ENDING = re.compile(
     r"\b(?:bos|eos|eod|eot|pad|unk|sep|cls|mask|image|start|stop|end|per|special|first|last) token$"
     r"|\b(?:input|output|prompt|response|label|text|json|chosen|rejected|sort|metric|reward|fn) key$"
@@ -29,7 +29,7 @@ _HARMLESS_ENDING = re.compile(
 #: In a config these name a field of a batch. In capitals they are as likely to be a service's key.
 _FIELD_ENDING = re.compile(r"\b(?:stage|monitor|image|video|audio|target|question|answer|messages?|caption) key$")
 #: Under such a name, a value is hidden if it looks random.
-_SUSPECT_NAME = re.compile(r"\b(?:tokens?|keys?|auth|login|sas)\b")
+_SUSPECT_NAME = re.compile(r"\b(?:tokens?|keys?|auth|login)\b")
 _RANDOM = re.compile(r"(?=.*[0-9])(?=.*[A-Za-z])[\w+=-]{12,}")
 _NAMES_A_COMMIT = re.compile(r"\b(?:revision|rev|commit|sha|hash|ref|version)\b")
 

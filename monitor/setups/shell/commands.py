@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _JUMPS = "break", "continue", "return", "exit"
 #: Scripts keep a job's number in this way, to make another job wait for it. One that submits itself adds nothing.
-_SUBMISSION = re.compile(r'(?!.*\s"?\$(?:0|\{0\})"?[\s)])"?\$\((\s*sbatch\s[^()]*)\)"?')
+_SUBMISSION = re.compile(r'(?!.*[\s/]"?\$(?:0|\{0\})"?[\s)])"?\$\((\s*sbatch\s[^()]*)\)"?')
 
 
 class Commands:

@@ -11,6 +11,7 @@ from monitor.config.files import parse_config
 from monitor.setups import foreign_yaml
 from monitor.setups.arguments import is_override, read_arguments, split_option
 from monitor.setups.configs import flattened
+from monitor.setups.redaction import HIDDEN, names_a_secret
 from monitor.setups.shell import surroundings
 from monitor.setups.shell.files import EDITS, TEXT, note_passed, written_file
 from monitor.setups.shell.launchers import CONFIG_SUFFIXES, STRAY, Start, in_short
@@ -19,7 +20,9 @@ from monitor.setups.shell.unknowns import GUARD, is_loose
 from monitor.setups.values import Setup, typed, under
 
 _IS_WRITTEN_TO = re.compile(r"(?:(?:\b|_)log|\b(?:output|error))(?:_?(?:file|path|dir))?$")
-_SETTING = re.compile(r"[:=]\s*[^\s=]")
+_ONE_WORD = re.compile(r"[^\s{]*\s*")
+#: A word that labels no value by `=` or `:`, as in `[credentials]` and a netrc's `password x`.
+_LOOSE_WORD = re.compile(r"(?<![\w-])[\w-]{1,100}(?![\w-]|\W{0,3}[=:])")
 
 
 def setup_of(start: Start, state: State) -> Setup:
@@ -47,7 +50,7 @@ def _of_configs_in(setup: Setup, state: State) -> Setup:
 
 def _is_bare(path: str, state: State) -> bool:
     file = written_file(path, state)
-    return file is not None and TEXT in file.elements and not _SETTING.search(file.elements[TEXT])
+    return file is not None and TEXT in file.elements and bool(_ONE_WORD.fullmatch(file.elements[TEXT]))
 
 
 def _of_files_in(setup: Setup, state: State) -> Setup:
@@ -105,4 +108,5 @@ def _of_file(key: str, text: str, state: State) -> Setup:
         # As YAML, which also takes JSON that has a mark where a value should be.
         return under(key, flattened(parse_config(text.expandtabs().encode(), key, False, foreign_yaml.load), key))
     except ConfigError:
-        return {f"{key}.text": " ".join(text.split())}
+        may_hold_a_secret = any(map(names_a_secret, _LOOSE_WORD.findall(text)))
+        return {f"{key}.text": HIDDEN if may_hold_a_secret else " ".join(text.split())}

@@ -57,7 +57,7 @@ class Unknowns:
 
         def own(mark: re.Match[str]) -> str:
             description = self._descriptions[mark[0]]
-            return self._mark(_FIRST_VALUE, description, variable) if MAKES_A_FILE.match(description) else mark[0]
+            return self._mark(_FIRST_VALUE, description, variable) if MAKES_A_FILE.search(description) else mark[0]
 
         return MARK.sub(own, text)
 
@@ -105,8 +105,7 @@ class Unknowns:
 
     def either_words(self, condition: str, a: Sequence[str], b: Sequence[str]) -> list[str]:
         self._budget.spend((len(a) + len(b)) // 16)
-        shared = _shared_length(a, b)
-        (a, tail_a), (b, tail_b) = _cut_at(a, _operator_from(shared, a)), _cut_at(b, _operator_from(shared, b))
+        (a, tail_a), (b, tail_b) = _cut_at(a, _start_of_tail(a, b)), _cut_at(b, _start_of_tail(b, a))
         if tail_a and tail_a[:1] == tail_b[:1]:
             tail = [tail_a[0], *self.either_words(condition, tail_a[1:], tail_b[1:])]
         else:
@@ -162,9 +161,15 @@ def _shared_length(a: Sequence[object], b: Sequence[object]) -> int:
     return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
-def _operator_from(start: int, words: Sequence[str]) -> int | None:
-    """In a text for `eval`, as of `| tee log`. What follows it is no option's value."""
-    return next((at for at in range(max(start, 1), len(words)) if _OPERATOR.fullmatch(words[at])), None)
+def _last_program(words: Sequence[str]) -> int:
+    return max((at for at, word in enumerate(words) if is_program(word)), default=0)
+
+
+def _start_of_tail(words: Sequence[str], others: Sequence[str]) -> int | None:
+    """In a text for `eval`, an operator after the others' words or the last program. It is no option's value."""
+    shared = _shared_length(words, others)
+    start = shared if 0 < shared == len(others) else max(shared, _last_program(words) + 1)
+    return next((at for at in range(start, len(words)) if _OPERATOR.fullmatch(words[at])), None)
 
 
 def _awaits_a_value(word: str) -> bool:
@@ -181,7 +186,7 @@ def _program_after_options(words: Sequence[str]) -> int | None:
 def _grouped(words: Sequence[str]) -> tuple[list[str], list[tuple[str, ...]]]:
     """The words before any option, and each option with its values. Before a program, `A=1` is a variable."""
     starts: list[int] = []
-    last_program = max((at for at, word in enumerate(words) if is_program(word)), default=0)
+    last_program = _last_program(words)
     for at, word in enumerate(words):
         # As in `--set a=1 b=2`.
         is_value = starts and _awaits_a_value(words[starts[-1]]) and is_override(words[min(starts[-1] + 1, at)])
