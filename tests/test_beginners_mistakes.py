@@ -10,16 +10,22 @@ from tests.harness import Function, data, mlp, sgd, train
 
 
 @pytest.mark.parametrize(
-    ("container", "name"), [(lambda layer: [layer], "hidden.0.weight"), (lambda layer: {"a": layer}, "hidden.a.weight")]
+    ("container", "name"),
+    [(lambda layer: [None, (layer, torch.relu)], "hidden.1.0.weight"), (lambda layer: {"a": layer}, "hidden.a.weight")],
 )
-@pytest.mark.parametrize("use", ["forgotten", "as a teacher", "with another optimizer"])
+@pytest.mark.parametrize(
+    "use", ["forgotten", "as a teacher", "frozen after training", "in eval mode", "with another optimizer"]
+)
 def test_a_layer_in_a_plain_container_is_named_if_nothing_trains_it(record, container, name, use):
     def forward(self, x):
         with torch.set_grad_enabled(use != "as a teacher"):
             x = layer(x)
         return self.head(x)
 
-    layer = nn.Linear(6, 6)
+    layer = nn.Linear(6, 6).train(use != "in eval mode")
+    if use == "frozen after training":
+        layer(data(0)).sum().backward()
+        layer.requires_grad_(False)
     model = nn.Sequential(Function(forward, hidden=container(layer), head=mlp(), words=["a", "b"]))
     _other = sgd(layer) if use == "with another optimizer" else None
     recording = record(model, optimizer := sgd(model))
@@ -34,13 +40,14 @@ def test_a_layer_in_a_plain_container_is_named_if_nothing_trains_it(record, cont
         (lambda output: (output.round() - 0.5).square().mean(), True),
         (lambda output: output[:, :1].softmax(1).mean(), True),
         (lambda output: (output - 100).relu().mean(), False),
+        (lambda output: -(100 * output).clamp(max=-1).mean(), False),
     ],
-    ids=["round", "softmax of one", "a hinge that is met"],
+    ids=["round", "softmax of one", "a hinge that is met", "one that comes to rest at 1"],
 )
 @pytest.mark.parametrize("preset", ["default", "light"])
 def test_a_loss_without_a_slope_is_named(record, loss_of, is_found, preset):
     recording = record(model := mlp(), optimizer := sgd(model), preset=preset)
-    train(model, optimizer, 20, lambda model, step: loss_of(model(data(step))))
+    train(model, optimizer, 40, lambda model, step: loss_of(model(data(step))))
     found = [(each.rule, each.step, each.since, "output of 2" in each.message) for each in recording.run.alerts()]
     assert found == [("no_gradient", 14, 0, preset == "default")] * is_found
 

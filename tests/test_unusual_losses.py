@@ -104,7 +104,7 @@ def test_it_raises_nothing_until_the_loss_really_jumps(record, name, seed):
         (0.2, [0.9, 0.88, 0.89, 0.87] * 2, ["divergence"]),
         (0.038, [0.142, 0.139, 0.084, 0.079, 0.083, 0.091, 0.084, 0.064, 0.16], []),
         (0.038, [*np.linspace(0.08, 0.16, 8)], ["divergence"]),
-        (1e-4, [4.9, 4.8, 5.0, 4.7, 4.6, 4.5, 4.6, 4.4], []),
+        (1e-4, [4.9, 4.8, 5.0, 4.7, 4.6, 4.5, 4.6, 4.4], ["note"]),
         (1e-4, [*np.geomspace(0.5, 50, 8)], ["divergence"]),
     ],
 )
@@ -115,7 +115,8 @@ def test_one_easy_batch_at_the_start_is_no_level_to_diverge_from(record, first, 
         model(torch.full((4, 2), 1 + step / 100)).mean().backward()
         optimizer.step()
         recording.mon.log(loss=loss)
-    assert [each.rule for each in recording.run.alerts() if each.name == "overview/loss"] == rules
+    alerts = [each for each in recording.run.alerts() if each.name == "overview/loss"]
+    assert ["note" if each.severity == "note" else each.rule for each in alerts] == rules
 
 
 def wavering(level, spread, steps):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
 import numpy as np
@@ -29,7 +29,7 @@ DELAY_STEPS = 5
 RAMP_STEPS = 50
 #: A climb counts from a high that has stood for so many steps, which none does in a warm-up.
 PLATEAU_STEPS = 10
-#: A first loss below this share of the following ones is that of a batch without labels.
+#: A first loss below this share of the following ones may be that of a batch without labels.
 EMPTY_BATCH = 1e-3
 
 
@@ -163,9 +163,13 @@ class Divergence(Rule):
         # A few hard examples make most of a trained model's small loss, and a batch may have none.
         is_level = median(losses[-3:]) <= 1.5 * median(losses[:3])
         scatter = max(4 * noise_of(losses), min(3 * lowest, 0.3) * is_level)
-        # An image without objects has only its background's loss.
-        was_empty = is_level and 0 <= lowest < EMPTY_BATCH * median(losses)
-        return was_empty or median(losses) - lowest <= min(scatter, 9 * abs(lowest))
+        return median(losses) - lowest <= min(scatter, 9 * abs(lowest))
+
+    def _may_have_begun_empty(self) -> bool:
+        """An image without objects has only its background's loss. A fitted model that is ruined looks the same."""
+        is_level = median(self._rise[-3:]) <= 1.5 * median(self._rise[:3])
+        is_early = self._blow is None and len(self._losses.recent) <= 2
+        return is_early and is_level and 0 <= min(self._levels) < EMPTY_BATCH * median(self._rise)
 
     def _note_update(self, step: Step) -> None:
         ratio, rate = step.scalars.get("overview/update_ratio", math.nan), step.rates.get(RATE, math.nan)
@@ -214,7 +218,12 @@ class Divergence(Rule):
         if grown := _grew_first(step, since):
             message += f" The first to grow: {', '.join(grown)}."
         evidence = [f"the loss from step {self._since} on: {', '.join(map(figure, self._rise))}"]
-        return Finding(message, "scalar", LOSS, since, Phase.UPDATE, evidence=evidence, advice=mishap and mishap.advice)
+        advice = mishap and mishap.advice
+        finding = Finding(message, "scalar", LOSS, since, Phase.UPDATE, evidence=evidence, advice=advice)
+        if mishap or not self._may_have_begun_empty():
+            return finding
+        message += " Or the first batch had no labels, and nothing is wrong."
+        return replace(finding, message=message, severity="note")
 
 
 def _grew_first(step: Step, since: int) -> list[str]:

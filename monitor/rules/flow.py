@@ -166,8 +166,8 @@ class NoGradient(Rule):
         #: Since the run began: its first step, the weights' norm then, and the steps without any gradient.
         self._idle_from: tuple[int, float | None] | None = None
         self._idle_steps = 0.0
-        #: The steps in a row that have had a loss, and gradients that were all zero.
-        self._flat_from = self._flat_steps = 0
+        #: The steps that have had a loss, and gradients that were all zero. None once any was not.
+        self._flat_steps: list[int] | None = []
 
     def check(self, step: Step) -> Iterator[Finding]:
         gradients, trained = step.rows("grad"), step.subjects.having("trained")
@@ -209,17 +209,21 @@ class NoGradient(Rule):
             yield Finding(message, "grad", names[0], since, Phase.GRADIENT, 0, len(names), listed("cut off", names))
 
     def _if_all_are_zero(self, step: Step) -> Iterator[Finding]:
-        """A loss of zero may rightly have no slope, as a hinge's has not. A shard may be of unused rows."""
-        gradients = step.rows("grad")
-        is_flat = step.scalars.get("overview/grad_norm") == 0 and abs(step.scalars.get(LOSS, 0)) > 0
-        self._flat_from = self._flat_from if self._flat_steps else step.number
-        self._flat_steps = (self._flat_steps + 1) * (is_flat and not gradients.are_shards.any())
-        if self._flat_steps >= self.options.steps:
-            flowing = step.rows("activation_grad")
-            message = f"every gradient has been exactly 0 since step {self._flat_from}, though the loss is not."
+        """A hinge that has been met rightly has no slope, and nor has a part of the model that is not yet used."""
+        if self._flat_steps is None:
+            return
+        is_a_part = step.subjects.fact_of("trains_others") or step.rows("grad").are_shards.any()
+        if is_a_part or step.scalars.get("overview/grad_norm"):
+            self._flat_steps = None
+            return
+        if "overview/grad_norm" in step.scalars and abs(step.scalars.get(LOSS, 0)) > 0:
+            self._flat_steps.append(step.number)
+        if len(self._flat_steps) == self.options.steps:
+            flowing, since, self._flat_steps = step.rows("activation_grad"), self._flat_steps[0], None
+            message = f"every gradient has been exactly 0 since step {since}, though the loss is not."
             if (row := flowing.first(flowing.peak == 0)) is not None:
                 message += f" Backward brings only zeros to the output of {flowing.name(row)}."
-            yield Finding(message, "scalar", "overview/grad_norm", self._flat_from, Phase.GRADIENT, advice=_IF_FLAT)
+            yield Finding(message, "scalar", "overview/grad_norm", since, Phase.GRADIENT, advice=_IF_FLAT)
 
     def _if_nothing_trains(self, step: Step) -> Iterator[Finding]:
         """A rank of several may hold a frozen stage, and an optimizer may move weights without gradients."""
