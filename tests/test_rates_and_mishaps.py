@@ -115,6 +115,8 @@ def warm_then_decay(step):
 
 RESTORED, FORGOTTEN = ["scheduler", "optimizer state", "scheduler state"], ["optimizer state", "scheduler"]
 RESUMES = {
+    "a warm-up whose second rate is 0": (lambda step: min(1, max(0, step - 1) / 10), FORGOTTEN, True),
+    "the same, about to end": (lambda step: max(0, min((step - 1) / 5, (31 - step) / 25)), RESTORED, False),
     "restored": (warm_then_decay, RESTORED, False),
     "made after the optimizer is loaded": (warm_then_decay, FORGOTTEN, True),
     "made before the optimizer is loaded": (warm_then_decay, FORGOTTEN[::-1], True),

@@ -86,9 +86,11 @@ class ScheduleReset(Rule):
             self._first_rate = step.scalars.get(RATE, math.inf)
         # The first step tells too little: the optimizer's own state_dict restores its rate, and many schedules end
         # at the rate that they began with.
-        if step.number != self._resumed_at + 1 or not (rate := step.scalars.get(RATE)):
+        if step.number != self._resumed_at + 1 or (rate := step.scalars.get(RATE)) is None:
             return
         second, last = self._earlier.get("second", math.nan), self._earlier.get("last", rate)
+        if not rate and last < ALIKE * self._earlier.get("peak", math.inf):
+            return  # the schedule has ended
         usual = self._earlier.get("next", math.inf)
         # A warm restart is known by what the earlier attempt did next, if it got that far.
         is_sound = any(math.isclose(rate, each, rel_tol=ALIKE) for each in (last, self._earlier.get("next", last)))
