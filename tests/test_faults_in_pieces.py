@@ -7,8 +7,10 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed import pipelining
+from torch.distributed.algorithms.join import Join
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -108,6 +110,39 @@ def test_a_data_parallel_rank_without_a_loss_is_not_taken_for_a_stage():
         verdict = open_run(name).diagnose()
         assert (name, verdict.step, verdict.ranks) == (name, 2, (1,))
         assert "stage" not in verdict.message
+
+
+def with_uneven_inputs(rank):
+    """Rank 0 has 4 steps' data in an epoch, and rank 1 has 7."""
+    for name in ("healthy", "sharded", "faulty"):
+        model = nn.parallel.DistributedDataParallel(mlp())
+        optimizer, joined, passes = sgd(model), [model], 2
+        if name == "sharded":
+            optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
+            joined, passes = [model, optimizer], 1
+        with TrainerMon(output_dir=name, strict=True, alerts={"straggler": False}).monitor(model, optimizer):
+            for epoch in range(2):
+                with Join(joined):
+                    for step in range(7 * epoch, 7 * epoch + 4 + 3 * rank):
+                        factor = math.nan if (name, rank, step) == ("faulty", 1, 9) else 1
+                        for each in range(passes):
+                            model(data(100 * rank + 2 * step + each) * factor).square().mean().backward()
+                        optimizer.step()
+                        optimizer.zero_grad()
+
+
+def test_a_rank_that_runs_out_of_data_under_join_keeps_the_jobs_step_numbers():
+    on_ranks(2, with_uneven_inputs)
+    for name in ("healthy", "sharded"):
+        run = open_run(name)
+        assert run.scalars("overview/loss", 0)["step"].to_pylist() == [*range(4), *range(7, 11)]
+        assert run.alerts() == run.find_gaps() == []
+    merged, own = (
+        open_run("healthy").scalars("overview/grad_norm", **each) for each in ({"merged": True}, {"ranks": 1})
+    )
+    assert merged["value"].to_pylist() == pytest.approx(own["value"].to_pylist())
+    verdict = open_run("faulty").diagnose()
+    assert (verdict.step, verdict.ranks, verdict.kind) == (9, (1,), "input")
 
 
 def with_a_root_of_zero_on_one_rank(rank):

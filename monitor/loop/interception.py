@@ -1,4 +1,4 @@
-"""Wraps the calls of a training step that torch has no hook for: backward, clipping, GradScaler and pipelines.
+"""Wraps the calls of a training step that torch has no hook for: backward, clipping, GradScaler, pipelines and Join.
 
 Each wrapper passes its arguments, result and exceptions through untouched.
 """
@@ -42,6 +42,8 @@ class LoopListener(Reporting, Protocol):
     def before_clipping(self, clipping: Clipping) -> None: ...
 
     def after_stage_reduction(self) -> None: ...
+
+    def after_shadowed_pass(self, wrapper: Any) -> None: ...
 
     def after_scale(self, scale: Tensor, losses: int) -> None: ...
 
@@ -136,6 +138,14 @@ def _wrap_stage(stage: type, stack: ExitStack) -> None:
         stack.enter_context(wrapped(stage, name, wrap))
 
 
+def _wrap_shadowing(shadow: Callable[..., Any]) -> Callable[..., Any]:
+    def shadow_monitored(hook: Any) -> None:
+        shadow(hook)
+        _tell_all("after_shadowed_pass", getattr(hook, "ddp", None))
+
+    return shadow_monitored
+
+
 def _wrap_scale(scale: Callable[..., Any]) -> Callable[..., Any]:
     @torch.compiler.disable
     def scale_monitored(scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
@@ -184,6 +194,8 @@ def _install(stack: ExitStack) -> None:
     # Without ZeRO, DeepSpeed has a plain optimizer, and clips with a function of its own.
     if hasattr(engine := getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None), "clip_fp32_gradients"):
         stack.enter_context(wrapped(engine, "clip_fp32_gradients", _wrap_clipping))
+    if hasattr(hook := distributed.join_hook_class(), "main_hook"):
+        stack.enter_context(wrapped(hook, "main_hook", _wrap_shadowing))
     for scaler in set(_with_subclasses(GradScaler)):
         for name, wrap in (("scale", _wrap_scale), ("unscale_", _wrap_unscale), ("step", _wrap_scaler_step)):
             if name in vars(scaler):

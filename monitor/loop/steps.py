@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from monitor import torch_private
@@ -60,6 +61,8 @@ class StepTracker:
         self._turns = Turns()
         self._call: _OptimizerCall | None = None
         self._backward_passes = 0
+        #: The passes of the last step, and those of other ranks that this one has sat out since.
+        self._usual_passes, self._shadowed_passes = 1, 0
         self._awaited_by_scaler: set[int] = set()
         self._stepped_in_backward: list[Optimizer] = []
         self._pre_hooks: list[object] = []
@@ -197,6 +200,21 @@ class StepTracker:
 
     def after_stage_reduction(self) -> None:
         self._events.gradients_reduced.emit(True)
+
+    def after_shadowed_pass(self, wrapper: Any) -> None:
+        """Under DDP's join(), a rank without data counts the others' steps, so that a number means one update."""
+        target = self._target
+        wrappers = (each for named in target.named_modules() for each in named.wrappers)
+        first = next((each for each in wrappers if isinstance(each, DistributedDataParallel)), None)
+        is_stepping = any(map(distributed.steps_while_joined, target.optimizers.values()))
+        if is_stepping or not (self.is_at_edge and wrapper is first):
+            return
+        self._shadowed_passes += 1
+        if self._shadowed_passes >= self._usual_passes:
+            self._shadowed_passes = 0
+            self._recorder.rows.set("overview/out_of_data", 1.0)
+            self._recorder.end_step(functools.partial(self._events.step_ending.emit, False), has_begun=False)
+            self._start_step()
 
     def after_scale(self, scale: Tensor, losses: int) -> None:
         if not self._is_capturing():
@@ -346,7 +364,7 @@ class StepTracker:
             self._after_updates()
 
     def _after_updates(self) -> None:
-        self._backward_passes = 0
+        self._usual_passes, self._backward_passes, self._shadowed_passes = self._backward_passes or 1, 0, 0
         self._recorder.errors.note_step()
         if self._turns.stepped >= set(map(id, self._target.optimizers.values())):
             self._end_step()

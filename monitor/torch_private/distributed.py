@@ -35,11 +35,21 @@ def wrap_buffer_broadcast(wrap: Wrap) -> AbstractContextManager[None]:
     return wrapped(torch.distributed, "_broadcast_coalesced", wrap)
 
 
+def join_hook_class() -> Any:
+    """A rank that has run out of data calls its `main_hook` once for each forward pass of the others."""
+    return getattr(torch.nn.parallel.distributed, "_DDPJoinHook", None)
+
+
+def steps_while_joined(optimizer: Any) -> bool:
+    """As a ZeroRedundancyOptimizer that `Join` was given does."""
+    return bool(getattr(getattr(optimizer, "_join_config", None), "enable", False))
+
+
 def lets_ranks_differ(wrapper: Any) -> str:
     """What a DDP wrapper runs under, if its ranks may then rightly have other weights in the step of one number."""
     if any(type(state).__name__ == "PostLocalSGDState" for _, state in getattr(wrapper, "_comm_hooks", ())):
         return LOCAL_SGD
-    # It stays set after the block, and so does the difference between the ranks' step numbers.
+    # It stays set after the block.
     config = getattr(wrapper, "_join_config", None)
     return "join()" if config is not None and config.enable and not config.throw_on_early_termination else ""
 
