@@ -275,16 +275,20 @@ def tensor_parallel(seed: int, steps: int) -> Recipe:
     return recipe
 
 
-def train(name: str, seed: int, steps: int, config: dict[str, Any], start_method: str = "spawn") -> None:
-    work = partial(_train, name, seed, steps, config)
+def train(
+    name: str, seed: int, steps: int, config: dict[str, Any], start_method: str = "spawn", device: str = "cpu"
+) -> None:
+    work = partial(_train, name, seed, steps, config, device)
     if RUNS[name].ranks == 1:
         work()
     else:
         list(run_job(work, RUNS[name].ranks, start_method))
 
 
-def _train(name: str, seed: int, steps: int, config: dict[str, Any], *_: object) -> None:
+def _train(name: str, seed: int, steps: int, config: dict[str, Any], device: str, *_: object) -> None:
     recipe = RUNS[name].build(seed, steps)
+    if device != recipe.device:
+        recipe.move_to(device)
     with TrainerMon({"preset": RUNS[name].preset, **config}).monitor(recipe.network, recipe.optimizer):
         for _ in range(steps):
             recipe.train_step()

@@ -1,4 +1,4 @@
-"""Runs a function on several real processes that are joined by gloo."""
+"""Runs a function on several real processes that are joined by gloo, or by NCCL."""
 
 import ctypes
 import gc
@@ -68,7 +68,15 @@ def _running(target, arguments):
             process.join()
 
 
-def _rank_main(rank, ranks, folder, cwd, joins, function, args):
+def _take_a_gpu(rank, ranks):
+    """NCCL refuses two ranks on one GPU of a host, so each is a host of its own, and they talk over loopback."""
+    if ranks > torch.cuda.device_count():
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_IB_DISABLE="1")
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+
+
+def _rank_main(rank, ranks, folder, cwd, joins, backend, function, args):
     os.chdir(cwd)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
@@ -76,7 +84,9 @@ def _rank_main(rank, ranks, folder, cwd, joins, function, args):
     logging.getLogger("trainermon").addHandler(_Keeper())
 
     def join():
-        dist.init_process_group("gloo", init_method=Path(folder, "store").as_uri(), rank=rank, world_size=ranks)
+        if backend == "nccl":
+            _take_a_gpu(rank, ranks)
+        dist.init_process_group(backend, init_method=Path(folder, "store").as_uri(), rank=rank, world_size=ranks)
 
     try:
         assert gc.get_freeze_count(), "the fork server has not preloaded tests.frozen_imports"
@@ -93,10 +103,10 @@ def _rank_main(rank, ranks, folder, cwd, joins, function, args):
     os._exit(0 if outcome[0] else 1)
 
 
-def on_ranks(ranks, function, *args, joins=True, seconds=240):
+def on_ranks(ranks, function, *args, joins=True, backend="gloo", seconds=240):
     """Returns what `function(rank, *args)` returns on each. Without `joins`, it also gets the function that does."""
     with tempfile.TemporaryDirectory() as folder:
-        arguments = [(rank, ranks, folder, Path.cwd(), joins, function, args) for rank in range(ranks)]
+        arguments = [(rank, ranks, folder, Path.cwd(), joins, backend, function, args) for rank in range(ranks)]
         with _running(_rank_main, arguments) as processes:
             deadline = time.monotonic() + seconds
             while (alive := [each for each in processes if each.is_alive()]) and not any(

@@ -22,6 +22,11 @@ MAX_NORM = 0.1
 SGD = {"lr": 0.1, "momentum": 0.9}
 
 
+def device():
+    is_on_gpu = dist.is_initialized() and dist.get_backend() == "nccl"
+    return torch.device("cuda", torch.cuda.current_device()) if is_on_gpu else torch.device("cpu")
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
@@ -43,7 +48,7 @@ class Net(nn.Module):
         self.blocks = nn.ModuleDict({str(index): Block() for index in range(4)})
         self.head = nn.Linear(WIDTH, 1)
         # In float64, the order in which ranks add up makes no difference that a test could mistake for a fault.
-        self.double()
+        self.to(device(), torch.float64)
 
     def forward(self, x):
         x = x if self.stem is None else self.stem(x)
@@ -53,7 +58,7 @@ class Net(nn.Module):
 
 
 def global_batch(step):
-    return data(step, BATCH, 5).double()
+    return data(step, BATCH, 5).to(device(), torch.float64)
 
 
 def loss_of(output, target=None):
@@ -93,7 +98,7 @@ class Setup:
 
     def bits(self):
         tensors = [getattr(each, "_local_tensor", each).detach() for each in self.model.parameters()]
-        return [each.numpy().tobytes() for each in tensors] + [torch.get_rng_state().numpy().tobytes()]
+        return [each.cpu().numpy().tobytes() for each in tensors] + [torch.get_rng_state().numpy().tobytes()]
 
 
 def _clipping(model):
@@ -105,7 +110,7 @@ def _data_parallel():
 
 
 def _mesh(**sizes):
-    return init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    return init_device_mesh(device().type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
 def ddp(**options):
@@ -156,15 +161,13 @@ def by_hand_in_backward():
 
 def fsdp1_with_replicas():
     """The head is a unit of its own, which is not sharded. Every micro-batch is reduced."""
-    model, options = Net(), {"device_id": torch.device("cpu"), "use_orig_params": True}
+    model, options = Net(), {"device_id": device(), "use_orig_params": True}
     model.head = FullyShardedDataParallel(model.head, sharding_strategy=ShardingStrategy.NO_SHARD, **options)
     return Setup(FullyShardedDataParallel(model, **options), _data_parallel())
 
 
 def fsdp1(**options):
-    model = FullyShardedDataParallel(
-        Net(), auto_wrap_policy=ModuleWrapPolicy([Block]), device_id=torch.device("cpu"), **options
-    )
+    model = FullyShardedDataParallel(Net(), auto_wrap_policy=ModuleWrapPolicy([Block]), device_id=device(), **options)
 
     def clip():
         """What FSDP's own method does, but that one refuses float64."""
@@ -239,7 +242,7 @@ def pipeline(schedule_class, data_parallel=1):
     model = _stage_module(index, 2)
     if data_parallel > 1:
         _fully_shard(model, mesh["dp"])
-    stage = pipelining.PipelineStage(model, index, 2, torch.device("cpu"), group=mesh["pp"].get_group())
+    stage = pipelining.PipelineStage(model, index, 2, device(), group=mesh["pp"].get_group())
     schedule = schedule_class(stage, MICRO_BATCHES, loss_fn=loss_of)
 
     def step(batch):
@@ -250,9 +253,9 @@ def pipeline(schedule_class, data_parallel=1):
 
 def zero_bubble():
     """Two stages on each rank. Only the very first runs `backward`; the others' gradients are assigned."""
-    rank, device = dist.get_rank(), torch.device("cpu")
+    rank = dist.get_rank()
     modules = [_stage_module(index, 4) for index in (rank, rank + 2)]
-    stages = [pipelining.PipelineStage(module, rank + 2 * i, 4, device) for i, module in enumerate(modules)]
+    stages = [pipelining.PipelineStage(module, rank + 2 * i, 4, device()) for i, module in enumerate(modules)]
     schedule = pipelining.ScheduleInterleavedZeroBubble(stages, MICRO_BATCHES, loss_fn=loss_of)
     model = nn.Module()
     model.stem, model.head = modules[0].stem, modules[1].head

@@ -24,14 +24,18 @@ def cases():
         for workload in (
             fault.workloads[-1:] if fault.hangs or fault.rule in ("input_stall", "straggler") else fault.workloads
         ):
-            yield pytest.param(fault, workload, id=f"{fault.name}-{workload}", marks=[pytest.mark.slow] * is_slow)
+            name = f"{fault.name}-{workload}"
+            yield pytest.param(fault, workload, "cpu", id=name, marks=[pytest.mark.slow] * is_slow)
+            yield pytest.param(fault, workload, "cuda", id=f"{name}-cuda", marks=pytest.mark.gpu)
 
 
-@pytest.mark.parametrize(("fault", "workload"), list(cases()))
-def test_a_planted_fault_is_the_verdict(fault, workload, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("fault", "workload", "device"), list(cases()))
+def test_a_planted_fault_is_the_verdict(fault, workload, device, tmp_path, monkeypatch):
     # Where oneDNN takes float16 convolutions, they are five times slower than torch's own.
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", workload != "conv_net")
-    trial = Trial(fault.name, workload, {"output_dir": tmp_path / "run", "strict": True}, 1, "forkserver")
+    trial = Trial(
+        fault.name, workload, {"output_dir": tmp_path / "run", "strict": True}, 1, "forkserver", device=device
+    )
     if fault.rule in RESOURCE_RULES:
         trial = in_own_process(run_trial, trial)
     else:
@@ -55,16 +59,21 @@ def test_every_rule_has_a_planted_fault():
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("name", "device"),
     [
-        pytest.param(name, marks=[pytest.mark.slow] * (run.ranks > 1 or run.is_pretrained))
+        pytest.param(name, "cpu", marks=[pytest.mark.slow] * (run.ranks > 1 or run.is_pretrained))
         for name, run in healthy.RUNS.items()
+    ]
+    + [
+        pytest.param(name, "cuda", marks=pytest.mark.gpu)
+        for name, run in healthy.RUNS.items()
+        if run.ranks == 1 and not run.is_pretrained
     ],
 )
-def test_a_healthy_run_raises_nothing(name, tmp_path):
+def test_a_healthy_run_raises_nothing(name, device, tmp_path):
     steps = 12 if healthy.RUNS[name].is_pretrained else 100
     config = {"output_dir": tmp_path / "run", "strict": True}
-    healthy.train(name, 3, steps, config, "forkserver")
+    healthy.train(name, 3, steps, config, "forkserver", device)
 
     run = open_run(tmp_path / "run")
     assert run.last_step() == steps - 1

@@ -82,6 +82,22 @@ def test_hugging_face_is_bit_identical_matches_its_logs_and_is_silent(prepare, s
     assert not torch.nn.modules.module._global_forward_hooks
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("option", ["bf16", "fp16", "gradient_checkpointing", "torch_compile"])
+def test_hugging_face_on_cuda_is_bit_identical_and_matches_its_logs(option, said):
+    from monitor.integrations.transformers import TrainerMonCallback
+
+    options = {option: True, "use_cpu": False}
+    plain, monitored = hugging_face(**options), hugging_face([TrainerMonCallback(strict=True)], **options)
+    if option != "torch_compile":  # Inductor adds up an embedding's gradient in no fixed order
+        assert_same_weights(plain.model, monitored.model)
+        assert not said()
+    run = open_run("out/runs/trainermon")
+    for key in ("loss", "grad_norm"):
+        assert values(run, key) == pytest.approx(logged(monitored, key), rel=1e-3) != {}
+    assert run.alerts() == []
+
+
 def test_hugging_face_resumes_in_its_folder_at_its_step_and_a_nan_is_placed(said):
     from monitor.integrations.transformers import TrainerMonCallback
 

@@ -13,7 +13,7 @@ from torch.profiler import profile
 from monitor import TrainerMon, open_run
 from monitor.demo import gpt
 from monitor.kernels import Kernels
-from tests.harness import Function, assert_same_weights, data, mlp, run_python, sgd, train, wait_for
+from tests.harness import Function, assert_same_weights, data, mlp, run_python, script, sgd, train, wait_for
 from tests.oracle import Oracle, assert_row
 from tests.test_checksum import by_definition
 from tests.test_triton_kernel import arrived
@@ -375,3 +375,29 @@ def test_a_device_side_assert_ends_the_script_as_it_does_without_the_monitor(end
     result = run_python(code, check=False)
     assert (result.returncode, result.stdout.splitlines()[-1]) == (1, "cleaned up")
     assert "device-side assert" in result.stderr and open_run("run").last_step() >= 3
+
+
+def test_a_real_lack_of_memory_is_placed():
+    body = """
+        model.cuda()
+        batches = (batch.cuda() for batch in batches)
+        TrainerMon(output_dir="run").monitor(model, optimizer)
+        step(), step()
+        model.blocks[1].up.register_forward_pre_hook(lambda _, args: args[0].new_empty(1 << 38))
+        step()
+    """
+    assert "OutOfMemoryError" in run_python(script(body), check=False).stderr
+    verdict = open_run("run").diagnose()
+    assert (verdict.rule, verdict.step, verdict.name) == ("out_of_memory", 2, "blocks.1.up")
+    assert "1 TiB" in verdict.message
+
+
+def test_a_leak_on_the_device_is_named(record):
+    recording, kept = record(model := mlp().cuda(), optimizer := sgd(model, 0.001)), []
+
+    def leaking(model, step):
+        kept.append(torch.empty(1 << 20, device="cuda"))
+        return loss_of(model, step)
+
+    train(model, optimizer, 220, leaking)
+    assert [(alert.rule, alert.name) for alert in recording.run.alerts()] == [("memory_leak", "system/device_bytes")]

@@ -56,17 +56,22 @@ class Job:
 @pytest.fixture(scope="module")
 def job_of(tmp_path_factory):
     @cache
-    def job_of(name):
+    def job_of(name, backend="gloo"):
         folder = tmp_path_factory.mktemp(name)
-        results = on_ranks(STRATEGIES[name][0], train_twice, name, folder)
+        results = on_ranks(STRATEGIES[name][0], train_twice, name, folder, backend=backend)
         return Job(name, open_run(folder), results, one_process(results[0]["clips"]))
 
     return job_of
 
 
-@pytest.fixture(params=STRATEGIES)
+@pytest.fixture(
+    params=[
+        *(pytest.param([name], id=name) for name in STRATEGIES),
+        *(pytest.param([name, "nccl"], id=f"{name}-nccl", marks=pytest.mark.gpu) for name in STRATEGIES),
+    ]
+)
 def job(request, job_of):
-    return job_of(request.param)
+    return job_of(*request.param)
 
 
 def one_process(clips):

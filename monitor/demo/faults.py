@@ -65,7 +65,7 @@ def change_next_batch(recipe: Recipe, change: Callable[[Tensor, Tensor], Batch])
 
 
 def with_one_nan(tensor: Tensor) -> Tensor:
-    return tensor.flatten().index_fill(0, torch.tensor(5), math.nan).view(tensor.shape)
+    return tensor.flatten().index_fill(0, torch.tensor(5, device=tensor.device), math.nan).view(tensor.shape)
 
 
 def _scaled_gradient(tensor: Tensor, factor: float) -> Tensor:
@@ -166,7 +166,9 @@ def dead_relu(recipe: Recipe) -> str:
 def replaced_head(recipe: Recipe) -> str:
     """The last layer is replaced after the optimizer was built."""
     old = recipe.module(name := recipe.workload.head)
-    setattr(recipe.model, name, new := nn.Linear(old.in_features, old.out_features, bias=old.bias is not None))
+    setattr(
+        recipe.model, name, new := nn.Linear(old.in_features, old.out_features, old.bias is not None, recipe.device)
+    )
     new.load_state_dict(old.state_dict())
     return f"{name}.weight"
 

@@ -24,7 +24,7 @@ class Recipe:
         self.network: nn.Module = self.model
         self.optimizer: torch.optim.Optimizer = self.new_optimizer()
         self.batches = workload.batches(100 * seed + self.rank)
-        self.step = 0
+        self.step, self.device = 0, "cpu"
         self.micro_batches = 1
         self.precision: torch.dtype | None = None
         self.scaler = torch.amp.GradScaler("cpu", enabled=False)
@@ -41,14 +41,21 @@ class Recipe:
         return torch.optim.AdamW(trained, lr=self.workload.rate, betas=(0.9, 0.99))
 
     def use_float16(self, scale: float = 2.0**16) -> None:
-        self.precision, self.scaler = torch.float16, torch.amp.GradScaler("cpu", init_scale=scale)
+        self.precision, self.scaler = torch.float16, torch.amp.GradScaler(self.device, init_scale=scale)
+
+    def move_to(self, device: str) -> None:
+        """Before the first step."""
+        self.device, scaler = device, torch.amp.GradScaler(device, enabled=self.scaler.is_enabled())
+        self.model.to(device)
+        scaler.load_state_dict(self.scaler.state_dict())
+        self.scaler = scaler
 
     def module(self, name: str) -> Any:
         return self.model.get_submodule(name)
 
     def loss_of(self, batch: Batch) -> Tensor:
-        inputs, targets = batch
-        with torch.autocast("cpu", self.precision, enabled=self.precision is not None):
+        inputs, targets = (each.to(self.device) for each in batch)
+        with torch.autocast(self.device, self.precision, enabled=self.precision is not None):
             output = self.network(
                 inputs.to(next(self.model.parameters()).dtype) if inputs.is_floating_point() else inputs
             )

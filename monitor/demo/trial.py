@@ -42,6 +42,7 @@ class Trial:
     #: Once it has run: the name that the verdict should give, and how long a hang took to be named.
     place: str = ""
     hang_seconds: float | None = None
+    device: str = "cpu"
 
     @property
     def fault(self) -> Fault:
@@ -57,6 +58,7 @@ class Trial:
 
     def train_here(self, tell_place: Tell = len) -> Iterator[float]:
         fault, recipe = self.fault, Recipe(WORKLOADS[self.workload], self.seed)
+        recipe.move_to(self.device)
         fault.prepare(recipe)
         if fault.ranks > 1:
             recipe.network = torch.nn.parallel.DistributedDataParallel(recipe.model)
