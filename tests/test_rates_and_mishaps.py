@@ -257,16 +257,23 @@ def test_a_schedule_that_is_extended_near_its_end_was_not_forgotten(record):
     assert recording.run.alerts() == []
 
 
-@pytest.mark.parametrize(("limit", "rule", "words"), [(0, "discarded_gradient", "of 0"), (-1, "divergence", "of -1")])
-def test_a_limit_that_was_meant_to_turn_clipping_off_is_named(record, limit, rule, words):
+@pytest.mark.parametrize(
+    ("clip", "limit", "rule"),
+    [
+        ("clip_grad_norm_", 0, "discarded_gradient"),
+        ("clip_grad_value_", 0, "discarded_gradient"),
+        ("clip_grad_norm_", -1, "divergence"),
+    ],
+)
+def test_a_limit_that_was_meant_to_turn_clipping_off_is_named(record, clip, limit, rule):
     recording = record(model := mlp(), optimizer := sgd(model))
     for step in range(60):
         optimizer.zero_grad()
         loss_of(model, step).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), limit)
+        getattr(nn.utils, clip)(model.parameters(), limit)
         optimizer.step()
     verdict = recording.run.diagnose()
-    assert verdict.rule == rule and f"a norm {words}" in verdict.message and "clip_grad_norm_" in verdict.advice
+    assert verdict.rule == rule and f"a limit of {limit}" in verdict.message and "turn clipping off" in verdict.advice
 
 
 @pytest.mark.parametrize("factor", [1, 100])

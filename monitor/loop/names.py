@@ -37,6 +37,10 @@ class Named(Generic[Item]):
     def name(self) -> str:
         return self.names[0]
 
+    @property
+    def ddp_wrappers(self) -> list[DistributedDataParallel]:
+        return [each for each in self.wrappers if isinstance(each, DistributedDataParallel)]
+
 
 _WRAPPERS = {
     ("torch", "DataParallel"),

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from monitor import torch_private
@@ -204,10 +203,8 @@ class StepTracker:
     def after_shadowed_pass(self, wrapper: Any) -> None:
         """Under DDP's join(), a rank without data counts the others' steps, so that a number means one update."""
         target = self._target
-        wrappers = (each for named in target.named_modules() for each in named.wrappers)
-        first = next((each for each in wrappers if isinstance(each, DistributedDataParallel)), None)
         is_stepping = any(map(distributed.steps_while_joined, target.optimizers.values()))
-        if is_stepping or not (self.is_at_edge and wrapper is first):
+        if is_stepping or not (self.is_at_edge and wrapper in target.ddp_wrappers()[:1]):
             return
         self._shadowed_passes += 1
         if self._shadowed_passes >= self._usual_passes:

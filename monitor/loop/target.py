@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
@@ -157,6 +158,9 @@ class Target:
 
     def named_modules(self) -> list[Named[nn.Module]]:
         return list(self._census.modules.values())
+
+    def ddp_wrappers(self) -> list[DistributedDataParallel]:
+        return [wrapper for each in self._census.modules.values() for wrapper in each.ddp_wrappers]
 
     def named_parameters(self) -> list[Named[Holding]]:
         return list(self._census.parameters.values())

@@ -60,7 +60,7 @@ def split_tensors(modules: Mapping[str, nn.Module], plan: Plan, mesh: DeviceMesh
             own = {each.removeprefix(f"{glob}."): str(its) for each, its in styles.items()}
             for module in modules_matching(modules, glob).values():
                 _split_experts(module, own, plan.tensor_parallel)
-        if _FUSED_EXPERTS in (style, styles.get(owner_of(glob))):
+        if style == _FUSED_EXPERTS or _is_fused_weight(glob, styles):
             continue
         if not isinstance(style, ParallelStyle) and style not in (*_STYLES, *_WHOLE):
             raise EstimateError(
@@ -79,6 +79,10 @@ def split_tensors(modules: Mapping[str, nn.Module], plan: Plan, mesh: DeviceMesh
         for module, its_name in others:
             if _placements(getattr(module, its_name)) == _placements(getattr(first, name)):
                 setattr(module, its_name, getattr(first, name))
+
+
+def _is_fused_weight(glob: str, styles: Mapping[str, object]) -> bool:
+    return styles.get(owner_of(glob)) == _FUSED_EXPERTS
 
 
 def _split_experts(experts: nn.Module, styles: Mapping[str, str], ranks: int) -> None:
@@ -150,9 +154,7 @@ def _own_plan(modules: Mapping[str, nn.Module], ranks: int) -> dict[str, str]:
     prefix, styles = f"{name}." * (name != ROOT), {}
     for glob, style in (listed := getattr(model, "tp_plan", None) or {}).items():
         with suppress(EstimateError):
-            modules_matching(
-                modules, prefix + (owner_of(glob) if listed.get(owner_of(glob)) == _FUSED_EXPERTS else glob)
-            )
+            modules_matching(modules, prefix + (owner_of(glob) if _is_fused_weight(glob, listed) else glob))
             styles[prefix + glob] = style
     if not styles:
         raise EstimateError(

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from monitor import checksums, torch_private
@@ -57,8 +56,7 @@ class ReplicaProbe:
 
     def _after_model_changed(self) -> None:
         self._groups = None
-        named = self._target.named_modules()
-        self._wrappers = [each for one in named for each in one.wrappers if isinstance(each, DistributedDataParallel)]
+        self._wrappers = self._target.ddp_wrappers()
         self._ddp_sizes = [wrapper.process_group.size() for wrapper in self._wrappers]
 
     def _why_ranks_may_differ(self) -> str:
@@ -88,11 +86,7 @@ class ReplicaProbe:
 
     def _is_under_ddp(self, optimizer: Optimizer) -> bool:
         named, positions = self._target.named_parameters(), self._target.positions_of(optimizer)
-        roots = {
-            id(module.item)
-            for module in self._target.named_modules()
-            if any(isinstance(each, DistributedDataParallel) for each in module.wrappers)
-        }
+        roots = {id(module.item) for module in self._target.named_modules() if module.ddp_wrappers}
         return any(id(named[position].root) in roots for position in positions)
 
     def _add_checksums(self, optimizer: Optimizer) -> None:
@@ -139,15 +133,14 @@ class ReplicaProbe:
     def _is_all_under_ddp(self) -> bool:
         """DDP has then broadcast the weights that it does not ignore, so they are replicas from the first step on."""
         roots = [each for each in self._target.named_modules() if each.item is each.root]
-        wrappers = [each for root in roots for each in root.wrappers if isinstance(each, DistributedDataParallel)]
-        return len(roots) == len(wrappers) == 1
+        return len(roots) == 1 == len(roots[0].ddp_wrappers)
 
     def _sizes_of_groups(self) -> set[int]:
         """The numbers of ranks that are known to have the same modules as this one."""
         meshes = (getattr(each.parameter, "device_mesh", None) for each in self._target.holdings)
         units = (each for named in self._target.named_modules() for each in named.wrappers if fsdp.is_flat_unit(each))
         sizes = {mesh.size() for mesh in meshes if mesh is not None}
-        return {*self._ddp_sizes, *sizes, *(vars(each)["world_size"] for each in units)}
+        return {*self._ddp_sizes, *sizes, *map(fsdp.ranks_of_unit, units)}
 
     def _state_facts(self) -> None:
         state, named = self._recorder.state, self._target.named_parameters()

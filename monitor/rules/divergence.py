@@ -157,19 +157,20 @@ class Divergence(Rule):
     def _was_low_by_chance(self) -> bool:
         """The first loss or two, before any noise is known, may be those of easy batches."""
         losses = list(filter(math.isfinite, self._rise))
-        if self._blow is not None or len(self._losses.recent) > 2 or len(losses) < 3:
+        if not self._is_early_and_unexplained() or len(losses) < 3:
             return False
         lowest = min(self._levels)
         # A few hard examples make most of a trained model's small loss, and a batch may have none.
-        is_level = median(losses[-3:]) <= 1.5 * median(losses[:3])
-        scatter = max(4 * noise_of(losses), min(3 * lowest, 0.3) * is_level)
+        scatter = max(4 * noise_of(losses), min(3 * lowest, 0.3) * _is_level(losses))
         return median(losses) - lowest <= min(scatter, 9 * abs(lowest))
 
     def _may_have_begun_empty(self) -> bool:
         """An image without objects has only its background's loss. A fitted model that is ruined looks the same."""
-        is_level = median(self._rise[-3:]) <= 1.5 * median(self._rise[:3])
-        is_early = self._blow is None and len(self._losses.recent) <= 2
-        return is_early and is_level and 0 <= min(self._levels) < EMPTY_BATCH * median(self._rise)
+        has_begun_at_nothing = 0 <= min(self._levels) < EMPTY_BATCH * median(self._rise)
+        return has_begun_at_nothing and self._is_early_and_unexplained() and _is_level(self._rise)
+
+    def _is_early_and_unexplained(self) -> bool:
+        return self._blow is None and len(self._losses.recent) <= 2
 
     def _note_update(self, step: Step) -> None:
         ratio, rate = step.scalars.get("overview/update_ratio", math.nan), step.rates.get(RATE, math.nan)
@@ -224,6 +225,10 @@ class Divergence(Rule):
             return finding
         message += " Or the first batch had no labels, and nothing is wrong."
         return replace(finding, message=message, severity="note")
+
+
+def _is_level(losses: list[float]) -> bool:
+    return median(losses[-3:]) <= 1.5 * median(losses[:3])
 
 
 def _grew_first(step: Step, since: int) -> list[str]:

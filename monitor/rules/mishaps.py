@@ -10,7 +10,7 @@ from monitor.rules.step import Step
 
 #: Of the weights' norm. A cast changes it by less.
 OVERWRITTEN = 0.01
-NO_CLIPPING = "To turn clipping off, skip clip_grad_norm_, or give it a limit of inf."
+NO_CLIPPING = "To turn clipping off, skip the call, or give it a limit of inf."
 
 
 class Mishap(NamedTuple):
@@ -60,4 +60,4 @@ def _still_scaled(step: Step) -> Mishap | None:
 def _reversed(step: Step) -> Mishap | None:
     if not (limit := step.signals.get("clipped_to", 0)) < 0:
         return None
-    return Mishap(step.number, f"clipping to a norm of {figure(limit)} reversed the gradients", NO_CLIPPING)
+    return Mishap(step.number, f"clipping to a limit of {figure(limit)} reversed the gradients", NO_CLIPPING)

@@ -99,7 +99,7 @@ class DiscardedGradient(Rule):
         is_zeroed = scalars.get("overview/grad_norm_applied") == 0 and norm < 1e18
         had_gradient &= not step.is_skipped
         if had_gradient and is_zeroed and step.signals.get("clipped_to") == 0:
-            message = "the gradients were clipped to a norm of 0, so the step learnt nothing."
+            message = "the gradients were clipped to a limit of 0, so the step learnt nothing."
             yield Finding(message, phase=Phase.SETUP, advice=NO_CLIPPING)
         elif had_gradient and (step.signals.get("discarded_before_step") or is_zeroed):
             message = "the gradients were cleared between backward and optimizer.step(), so the step learnt nothing."

@@ -37,6 +37,10 @@ def is_flat_unit(module: nn.Module) -> bool:
     return flat_parameter(module) is not None
 
 
+def ranks_of_unit(unit: nn.Module) -> int:
+    return int(vars(unit)["world_size"])
+
+
 def flat_parts(module: nn.Module) -> Iterator[FlatPart]:
     if (flat := flat_parameter(module)) is None:
         return
