@@ -14,7 +14,7 @@ from tests.harness import REPOSITORY, run_python
 pytestmark = pytest.mark.slow
 
 KERNEL, HOOKS = "monitor.kernels._moments", "monitor.loop._hooks"
-TESTS = {KERNEL: ["test_kernels.py", "test_checksum.py"], HOOKS: ["test_shortcuts.py"]}
+TESTS = {KERNEL: ["test_kernels.py", "test_checksum.py", "test_spans.py"], HOOKS: ["test_shortcuts.py"]}
 RUN_ON_BUILDS = """
 import gc, importlib.util, json, sys
 gc.disable()

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from monitor.kernels import streams
 from monitor.kernels.device_rows import DeviceRows
-from monitor.kernels.spans import Span, has_no_gaps, span_of
+from monitor.kernels.spans import Table, span_of, tables_of
 from monitor.notes import device_fault_in
 
 if TYPE_CHECKING:
@@ -62,25 +62,25 @@ class GpuKernel:
     def measure_many(self, tensors: Sequence[Tensor], scale: float | Tensor) -> list[tuple[list[int], DeviceRows]]:
         """The positions and rows of those that it took, in one launch for each device."""
         launches = [
-            (positions, self._attempt(device, self._launcher(device).measure_list, spans, self._eps, scale))
-            for device, (positions, spans) in self._by_device(tensors).items()
+            (positions, self._attempt(device, self._launcher(device).measure_list, table, self._eps, scale))
+            for device, (positions, table) in self._by_device(tensors).items()
         ]
         return [(positions, rows) for positions, rows in launches if rows is not None]
 
     def sample(self, tensors: Sequence[Tensor], limit: int) -> list[GpuSample]:
         samples = [
-            GpuSample(positions, device, self._attempt(device, self._launcher(device).sample, spans, limit))
-            for device, (positions, spans) in self._by_device(tensors).items()
+            GpuSample(positions, device, self._attempt(device, self._launcher(device).sample, table, limit))
+            for device, (positions, table) in self._by_device(tensors).items()
         ]
         return [sample for sample in samples if sample.copy is not None]
 
     def measure_changes(self, tensors: Sequence[Tensor], sample: GpuSample) -> DeviceRows | None:
         """None if the tensors have since been moved or freed."""
-        _, spans = self._by_device([tensors[position] for position in sample.positions]).get(sample.device, ((), ()))
-        if [span[2] for span in spans] != sample.copy.counts:
+        found = self._by_device([tensors[position] for position in sample.positions]).get(sample.device)
+        if found is None or not np.array_equal(found[1][:, 2], sample.copy.counts):
             return None
         measure = self._launcher(sample.device).measure_changes
-        rows: DeviceRows | None = self._attempt(sample.device, measure, spans, sample.copy, self._eps)
+        rows: DeviceRows | None = self._attempt(sample.device, measure, found[1], sample.copy, self._eps)
         return rows
 
     def _launcher(self, device: torch.device) -> Launcher:
@@ -88,16 +88,8 @@ class GpuKernel:
         assert launcher is not None
         return launcher
 
-    def _by_device(self, tensors: Sequence[Tensor]) -> dict[torch.device, tuple[list[int], list[Span]]]:
-        devices = [tensor.device for tensor in tensors]
-        served = {device for device in set(devices) if self.serves(device)}
-        found: dict[torch.device, tuple[list[int], list[Span]]] = defaultdict(lambda: ([], []))
-        for position, device in enumerate(devices if served else ()):
-            if device in served and (span := span_of(tensors[position])) is not None and has_no_gaps(span):
-                positions, spans = found[device]
-                positions.append(position)
-                spans.append(span)
-        return found
+    def _by_device(self, tensors: Sequence[Tensor]) -> dict[torch.device, tuple[list[int], Table]]:
+        return {device: found for device, found in tables_of(tensors).items() if self.serves(device)}
 
     def _attempt(self, device: torch.device, function: Callable[..., Any], *arguments: Any) -> Any:
         try:

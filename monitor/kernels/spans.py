@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from monitor.kernels.native import DTYPE_CODES
+from monitor.kernels import native
 
 #: Address, dtype code, distinct elements, all elements, and `size0, stride0, size1, stride1, stride2`.
 Span = tuple[int, ...]
+#: Of tensors without gaps: a row for each, with the first four of its span.
+Table = NDArray[np.int64]
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 
 
@@ -18,7 +24,7 @@ def span_of(tensor: Tensor) -> Span | None:
         return None
     dtype = tensor.dtype
     try:
-        address, code, count = tensor.data_ptr(), DTYPE_CODES[dtype], tensor.numel()
+        address, code, count = tensor.data_ptr(), native.DTYPE_CODES[dtype], tensor.numel()
     except (KeyError, RuntimeError):
         return None
     # A view of freed storage, which FSDP leaves behind, has its bare offset as its address.
@@ -43,5 +49,13 @@ def span_of(tensor: Tensor) -> Span | None:
     return address, code, distinct, count, size0, stride0, size1, stride1, stride2
 
 
-def has_no_gaps(span: Span) -> bool:
-    return span[2] == span[4] and span[5] == 1
+def tables_of(tensors: Sequence[Tensor]) -> dict[torch.device, tuple[list[int], Table]]:
+    """For each device: the positions of its tensors that have no gaps, and their table."""
+    located = native.kernel.locate(list(tensors)) if native.IS_BUILT else bytes(40 * len(tensors))
+    rows = np.frombuffer(bytearray(located), np.int64).reshape(-1, 5)
+    numbers = {tensors[at].device: rows[at, 0] for at in np.unique(rows[:, 0], return_index=True)[1] if rows[at, 0]}
+    for at in np.flatnonzero(rows[:, 0] == 0).tolist():
+        if (span := span_of(tensors[at])) is not None and span[2] == span[4] and span[5] == 1:
+            rows[at] = numbers.setdefault(tensors[at].device, -1 - at), *span[:4]
+    positions = {device: np.flatnonzero(rows[:, 0] == number) for device, number in numbers.items()}
+    return {device: (own.tolist(), rows[own, 1:]) for device, own in positions.items()}

@@ -97,8 +97,8 @@ static long long ask(PyObject *method, PyObject *tensor)
     return number;
 }
 
-/* Turns away what span_of in native.py does, for the reasons given there. */
-static int read_view(PyObject *tensor, Span *span)
+/* Turns away what span_of in native.py does, for the reasons given there. Without `device`, it has to be the CPU. */
+static int read_view(PyObject *tensor, Span *span, int64_t *device)
 {
     DLTensor view;
     if ((PyObject *)Py_TYPE(tensor) != tensor_type && (PyObject *)Py_TYPE(tensor) != parameter_type)
@@ -109,7 +109,9 @@ static int read_view(PyObject *tensor, Span *span)
     }
     span->dtype = dtype_of(&view);
     span->ndim = view.ndim;
-    if (view.device_type != DL_CPU || span->dtype == DTYPE_COUNT || view.ndim > MAX_DIMS || !view.data)
+    if (device)
+        *device = (int64_t)view.device_type << 32 | (uint32_t)view.device_id;
+    if ((!device && view.device_type != DL_CPU) || span->dtype == DTYPE_COUNT || view.ndim > MAX_DIMS || !view.data)
         return NO_SPAN;
     span->data = (const char *)view.data + view.byte_offset;
     for (int i = 0; i < view.ndim; i++)
@@ -128,7 +130,7 @@ static int read_item(PyObject *item, Span *span)
     if (PyTuple_Check(item) || !span_of)
         return read_tuple(item, span);
     if (view_of)
-        return read_view(item, span);
+        return read_view(item, span, NULL);
     PyObject *described = PyObject_CallFunctionObjArgs(span_of, item, NULL);
     const int status = !described ? FAILED : described == Py_None ? NO_SPAN : read_tuple(described, span);
     Py_XDECREF(described);
@@ -142,6 +144,29 @@ int read_span(PyObject *tensor, Span *span, Dim *dims)
     if (status == FOUND)
         simplify_span(span);
     return status;
+}
+
+PyObject *locate(PyObject *self, PyObject *list)
+{
+    const Py_ssize_t count = PyList_Size(list);
+    PyObject *result = count < 0 ? NULL : PyBytes_FromStringAndSize(NULL, count * (Py_ssize_t)sizeof(Location));
+    for (Py_ssize_t i = 0; result && i < count; i++) {
+        Dim dims[MAX_DIMS];
+        Span span = {.dims = dims};
+        Location *location = (Location *)PyBytes_AsString(result) + i;
+        *location = (Location){0};
+        PyObject *tensor = PyList_GetItem(list, i);
+        int64_t device;
+        const int status = !tensor ? FAILED : view_of ? read_view(tensor, &span, &device) : NO_SPAN;
+        if (status == FAILED)
+            Py_CLEAR(result);
+        if (status != FOUND)
+            continue;
+        simplify_span(&span);
+        if (span.ndim == 1 && dims[0].stride == 1)
+            *location = (Location){device, (intptr_t)span.data, span.dtype, span.count, span.count * span.repeats};
+    }
+    return result;
 }
 
 static int add_item(Batch *batch, PyObject *item, Py_ssize_t position, int64_t sample_limit)

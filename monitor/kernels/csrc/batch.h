@@ -14,7 +14,13 @@ typedef struct {
     PyObject *others; /* the positions of the items that have no span */
 } Batch;
 
+/* A tensor without gaps, on any device. It is all 0 for any other. */
+typedef struct {
+    int64_t device, address, dtype, count, whole;
+} Location;
+
 PyObject *describe_with(PyObject *self, PyObject *args);
+PyObject *locate(PyObject *self, PyObject *list);
 
 /* With a `sample_limit` above 0, each span is that of the tensor's sample. On success, free the batch. */
 int read_batch(PyObject *list, int64_t sample_limit, Batch *batch);

@@ -235,6 +235,8 @@ static PyMethodDef METHODS[] = {
      "checksum(address, width, sizes, strides, threads): of the bits of all elements, in the order of their indices."},
     {"sum_words", sum_words, METH_VARARGS,
      "sum_words(tensors, threads): the bits of each, summed as int32. None unless all are dense float32."},
+    {"locate", locate, METH_O,
+     "locate(tensors): five int64 for each: a number for its device, address, dtype, distinct and all elements."},
     {"describe_with", describe_with, METH_VARARGS,
      "describe_with(span_of, Tensor, Parameter, exchange): how to read tensors; true if through DLPack."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "Those that this processor has, best first."},

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -21,7 +21,7 @@ from monitor.kernels.cuda.reductions import FLOAT64, TILE, WARPS
 from monitor.kernels.device_rows import ROW_WIDTH, DeviceRows
 from monitor.kernels.forks import kept_in_children
 from monitor.kernels.sampling import sample_grid
-from monitor.kernels.spans import Span
+from monitor.kernels.spans import Span, Table
 
 SLAB_ROWS = 4096
 #: A lane adds up one value of each tile in float32, so more tiles than this in a part would lose digits.
@@ -33,8 +33,9 @@ _TILE: int = TILE.value
 @dataclass(frozen=True)
 class DeviceSample:
     copy: Tensor
-    limit: int
-    counts: list[int]
+    counts: NDArray[np.int64]
+    #: For each tensor: its sample's size, spacing and address.
+    places: NDArray[np.int64]
 
 
 class _Workspace:
@@ -98,32 +99,30 @@ class Launcher:
         )
         return row
 
-    def measure_list(self, spans: Sequence[Span], eps: float, scale: float | Tensor) -> DeviceRows:
-        """One launch, for spans without gaps."""
-        return self._measure_table(np.array([span[:4] for span in spans], np.int64), eps, scale)
-
-    def sample(self, spans: Sequence[Span], limit: int) -> DeviceSample:
-        counts = [span[2] for span in spans]
+    def sample(self, table: Table, limit: int) -> DeviceSample:
+        counts = table[:, 2]
+        distinct, inverse = np.unique(counts, return_inverse=True)
+        grids = np.array([sample_grid(count, limit) for count in distinct.tolist()], np.int64)[inverse]
         with torch_private.unobserved():
-            size = sum(sample_grid(count, limit)[0] for count in counts)
-            sample = DeviceSample(torch.empty(size, dtype=torch.float64, device=self._device), limit, counts)
-        self._copy(spans, sample, as_change=False)
+            copy = torch.empty(int(grids[:, 0].sum()), dtype=torch.float64, device=self._device)
+        addresses = copy.data_ptr() + 8 * (grids[:, 0].cumsum() - grids[:, 0])
+        sample = DeviceSample(copy, counts, np.column_stack([grids, addresses]))
+        self._copy(table, sample, as_change=False)
         return sample
 
-    def measure_changes(self, spans: Sequence[Span], sample: DeviceSample, eps: float) -> DeviceRows:
-        """The spans must have the sample's counts. Uses the sample up."""
-        table = self._copy(spans, sample, as_change=True)
-        codes = np.full(len(table), FLOAT64.value)
-        return self._measure_table(np.column_stack([table[:, 4], codes, table[:, 2], sample.counts]), eps, 1.0)
+    def measure_changes(self, table: Table, sample: DeviceSample, eps: float) -> DeviceRows:
+        """The table must have the sample's counts. Uses the sample up."""
+        self._copy(table, sample, as_change=True)
+        sizes, _, addresses = sample.places.T
+        changes = np.column_stack([addresses, np.full(len(table), FLOAT64.value), sizes, sample.counts])
+        return self.measure_list(changes, eps, 1.0)
 
-    def _copy(self, spans: Sequence[Span], sample: DeviceSample, as_change: bool) -> NDArray[np.int64]:
-        table = np.array([(*span[:2], *sample_grid(span[2], sample.limit), 0) for span in spans], np.int64)
-        table[:, 4] = sample.copy.data_ptr() + 8 * (table[:, 2].cumsum() - table[:, 2])
-        uploaded = self._upload(table)
+    def _copy(self, table: Table, sample: DeviceSample, as_change: bool) -> None:
+        uploaded = self._upload(np.column_stack([table[:, :2], sample.places]))
         self._copy_samples(len(table), self._workspace()[0], uploaded.data_ptr(), int(as_change))
-        return table
 
-    def _measure_table(self, table: NDArray[np.int64], eps: float, scale: float | Tensor) -> DeviceRows:
+    def measure_list(self, table: Table, eps: float, scale: float | Tensor) -> DeviceRows:
+        """In one launch."""
         stream, workspace = self._workspace()
         # Several rounds of programs even out the tensors' sizes.
         part_size = self._part_size(int(table[:, 2].sum()) // 8)

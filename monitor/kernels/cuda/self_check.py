@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from monitor.kernels import reference, streams
 from monitor.kernels.cuda.launcher import Launcher
 from monitor.kernels.cuda.reductions import TILE
 from monitor.kernels.sampling import sample_of
-from monitor.kernels.spans import Span, span_of
+from monitor.kernels.spans import Table, span_of, tables_of
 from monitor.kernels.transfer import Transfer
 from monitor.stats import COLUMNS
 
@@ -37,13 +36,16 @@ def checked_launcher(device: torch.device) -> Launcher:
             *moved, matrix = (streams.to_device(each, on) for each in (*dense, gapped))
             return [*moved, moved[1][3:], matrix[1:, ::3]]
 
+        def table_of(tensors: list[Tensor]) -> Table:
+            return tables_of(tensors)[device][1]
+
         ours, theirs = cases(device), cases(values.device)
-        found = [launcher.measure(span, _EPS, _SCALE) for span in _spans(ours)]
-        found.append(launcher.measure_list(_spans(ours[:-1]), _EPS, _SCALE))
+        found = [launcher.measure(span, _EPS, _SCALE) for span in map(span_of, ours) if span is not None]
+        found.append(launcher.measure_list(table_of(ours[:-1]), _EPS, _SCALE))
         expected = [reference.measure(each.double(), _EPS, _SCALE) for each in theirs + theirs[:-1]]
 
-        sample = launcher.sample(_spans(ours[:1]), _LIMIT)
-        found.append(launcher.measure_changes(_spans(ours[1:2]), sample, _EPS))
+        sample = launcher.sample(table_of(ours[:1]), _LIMIT)
+        found.append(launcher.measure_changes(table_of(ours[1:2]), sample, _EPS))
         change = sample_of(theirs[1], _LIMIT).double() - sample_of(theirs[0], _LIMIT).double()
         expected.append(reference.measure(change, _EPS))
         expected[-1][:, :4] = (expected[-1][:, :4] * (len(values) / len(change))).round()
@@ -56,7 +58,3 @@ def checked_launcher(device: torch.device) -> Launcher:
             f"its self-check gave a {COLUMNS[column]} of {got[row, column]} for {wanted[row, column]}"
         )
     return launcher
-
-
-def _spans(tensors: Sequence[Tensor]) -> list[Span]:
-    return [span for span in map(span_of, tensors) if span is not None]
