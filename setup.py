@@ -19,8 +19,8 @@ setup(
         ),
         Extension(
             "monitor.loop._hooks",
-            sources=sorted(glob("monitor/loop/csrc/*.c")),
-            depends=[*glob("monitor/loop/csrc/*.h"), "monitor/kernels/csrc/moments.h"],
+            sources=[*sorted(glob("monitor/loop/csrc/*.c")), "monitor/kernels/csrc/objects.c"],
+            depends=["monitor/kernels/csrc/moments.h", "monitor/kernels/csrc/objects.h"],
             extra_compile_args=["-O2", "-std=gnu11", "-fvisibility=hidden"],
             **PORTABLE,
         ),

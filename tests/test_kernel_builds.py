@@ -34,7 +34,10 @@ def compile_library(sources, flags, output):
     include = f"-I{sysconfig.get_path('include')}"
     warnings = ["-Wall", "-Wextra", "-Werror", "-Wno-unused-parameter", "-Wno-psabi"]
     command = ["gcc", "-shared", "-fPIC", "-O2", "-DPy_LIMITED_API=0x030A0000", include, *warnings, *flags]
-    subprocess.run([*command, *sources.glob("*.c"), "-o", output, "-lm", "-ldl"], check=True)
+    files = {"objects.c": REPOSITORY / "monitor/kernels/csrc/objects.c"} | {
+        each.name: each for each in sources.glob("*.c")
+    }
+    subprocess.run([*command, *files.values(), "-o", output, "-lm", "-ldl"], check=True)
     return str(output)
 
 

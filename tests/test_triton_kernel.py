@@ -1,5 +1,6 @@
 """The Triton kernel against float64 NumPy. Without a GPU, test_triton_builds.py runs this under the interpreter."""
 
+import ctypes
 import math
 import os
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 from monitor import Config
 from monitor.kernels import DeviceRows, Kernels, on_gpu, selection
 from monitor.kernels.device_rows import LAUNCH_SECONDS
+from monitor.kernels.spans import span_of
 from monitor.notes import Notes
 from monitor.recording import Recorder, Rows, measurements
 from monitor.recording.measurements import InTransit
@@ -32,6 +34,23 @@ def through_triton(monkeypatch):
     monkeypatch.setattr(on_gpu, "DEVICE_TYPE", DEVICE.type)
     if IS_INTERPRETED:  # else the C kernel would take CPU tensors first
         monkeypatch.setattr(selection, "native", SimpleNamespace(IS_BUILT=False))
+        launcher = on_gpu._checked_launcher(DEVICE)
+        put_in_the_drivers_place(monkeypatch, launcher, launcher._measure_tensor)
+
+
+def put_in_the_drivers_place(monkeypatch, launcher, launch):
+    """C then calls `launch(parts, stream, *arguments)`, as Python calls Triton."""
+    from monitor.kernels.cuda.direct import Direct, numbers_of
+
+    pointers = ctypes.POINTER(ctypes.POINTER(ctypes.c_int64))
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, *[ctypes.c_uint] * 7, ctypes.c_int64, pointers, ctypes.c_void_p)
+    def launch_kernel(function, parts, *others):
+        return launch(parts, others[-3], *(each[0] for each in others[-2][:17])) or 0
+
+    questions = (lambda: -1, lambda device: 0, bool) if IS_INTERPRETED else ()
+    monkeypatch.setattr(launcher, "direct", Direct(numbers_of(launch_kernel, (0, 0, 0), launcher.sizing), *questions))
+    monkeypatch.setattr(launcher, "kept_alive", launch_kernel, raising=False)
 
 
 def kernel(eps=1e-8):
@@ -191,3 +210,70 @@ def test_a_self_check_that_runs_out_of_memory_is_tried_again(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
         patch.setattr(on_gpu, "_checked_launcher", run_out) or gpu.serves(DEVICE)
     assert gpu.serves(DEVICE)
+
+
+@settings(max_examples=100)
+@given(count=st.integers(1, 3_000_000), dtype=st.sampled_from(FLOATS + INTEGERS), data=st.data())
+def test_c_launches_what_python_does(count, dtype, data):
+    gpu, tensor, launches = kernel(), torch.empty(2, count, dtype=dtype, device=DEVICE), []
+    tensor = data.draw(st.sampled_from([tensor, tensor.T, tensor[1], tensor[0].expand(3, count)]))
+    scale = data.draw(st.sampled_from([1.0, 0.3, torch.ones((), dtype=torch.float64, device=DEVICE)]))
+    assert gpu.serves(DEVICE)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launcher := gpu._launcher(DEVICE), "_measure_tensor", lambda *each: launches.append(each))
+        put_in_the_drivers_place(patch, launcher, launcher._measure_tensor)
+        fill_the_slab()
+        earlier = launcher.measure(span_of(tensor), 1e-8, 1.0)
+        only_if = data.draw(st.sampled_from([None, earlier]))
+        in_python = launcher.measure(span_of(tensor), 1e-8, scale, only_if)
+        in_c = gpu.measure_usual(tensor, scale, only_if)
+    assert in_c.slab is in_python.slab and (in_c.first, len(in_c)) == (in_python.first + 1, 1)
+    assert in_c.address == in_c.slab[in_c.first].data_ptr()
+    assert launches[2] == (*launches[1][:-3], in_c.address, *launches[1][-2:])
+
+
+def fill_the_slab():
+    from monitor.kernels.cuda.launcher import SLAB_ROWS
+
+    on_gpu._checked_launcher(DEVICE)._workspace()[1].take(SLAB_ROWS, 1)
+
+
+def test_what_c_cannot_launch_or_the_driver_refuses_goes_to_triton(monkeypatch):
+    gpu, tensor = kernel(), torch.randn(100).to(DEVICE)
+    assert gpu.serves(DEVICE)
+    launcher = gpu._launcher(DEVICE)
+    fill_the_slab()
+    assert gpu.measure_usual(tensor, 1.0, None) is None
+    assert_row(*arrived(gpu.measure(tensor, 1.0)), tensor)
+    assert_row(*arrived(gpu.measure_usual(tensor, 1.0, None)), tensor)
+    for other, scale in ((tensor[::2], 1.0), (tensor, tensor[0]), (tensor.to("meta"), 1.0)):
+        assert gpu.measure_usual(other, scale, None) is None
+    with launcher._workspace()[1]._taking:
+        assert gpu.measure_usual(tensor, 1.0, None) is None
+    put_in_the_drivers_place(monkeypatch, launcher, lambda *_: 201)
+    assert_row(*arrived(gpu.measure(tensor, 1.0)), tensor)
+
+
+def test_the_hooks_of_a_usual_model_launch_from_c(record, monkeypatch, said):
+    fill_the_slab()
+    recording = record(model := mlp().to(DEVICE), optimizer := sgd(model), weights=False, gradients=False)
+    train(model, optimizer, 1, loss_of)
+    monkeypatch.setattr(on_gpu._checked_launcher(DEVICE), "measure", None)
+    train(model, optimizer, 1, loss_of)
+    assert not said()
+    assert len(recording.rows(["activation", "activation_grad"], steps=1)) == 8
+
+
+@pytest.mark.parametrize("size", [(10_000, 1), (1, 10_000)], ids=["rows", "parts"])
+def test_a_workspace_that_cannot_grow_stays_as_it_was(size, monkeypatch):
+    from monitor.kernels.cuda.launcher import _Workspace
+
+    def run_out(*shape):
+        raise torch.OutOfMemoryError
+
+    first, *_ = (workspace := _Workspace(DEVICE, 0)).take(1, 1)
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(workspace, "_zeros", run_out) or workspace.take(*size)
+    rows, partials, tickets, scratch = workspace.take(*size)
+    assert rows.address != first.address and rows.first + len(rows) <= len(rows.slab)
+    assert partials + 64 * size[1] <= tickets <= partials + scratch.nbytes - 4 * size[0]

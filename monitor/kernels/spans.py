@@ -31,7 +31,7 @@ def span_of(tensor: Tensor) -> Span | None:
     if not address >> 44 and count and address <= tensor.storage_offset() * dtype.itemsize:
         return None
     if tensor.is_contiguous():
-        return address, code, count, count, count, 1, 1, 0, 0
+        return address, code, count, count, count, 1, 1, 1, 1
 
     # Order does not matter to a moment, and an expanded dimension only multiplies the counts.
     dimensions: list[int] = []
@@ -59,3 +59,8 @@ def tables_of(tensors: Sequence[Tensor]) -> dict[torch.device, tuple[list[int], 
             rows[at] = numbers.setdefault(tensors[at].device, -1 - at), *span[:4]
     positions = {device: np.flatnonzero(rows[:, 0] == number) for device, number in numbers.items()}
     return {device: (own.tolist(), rows[own, 1:]) for device, own in positions.items()}
+
+
+def index_of(device: torch.device) -> int:
+    """As `Tensor.get_device` gives it."""
+    return -1 if device.index is None else device.index

@@ -55,7 +55,7 @@ def after_all_results(device: int) -> Iterator[torch.cuda.Stream]:
 def beside_training(device: int) -> Iterator[None]:
     """For asking about events from another thread, which by default would ruin a graph that training is capturing."""
     mode = ctypes.c_int(_RELAXED_CAPTURE_MODE)
-    exchange = _driver().cuThreadExchangeStreamCaptureMode if torch.version.hip is None else lambda mode: None
+    exchange = driver().cuThreadExchangeStreamCaptureMode if torch.version.hip is None else lambda mode: None
     try:
         with torch.cuda.device(device):
             exchange(ctypes.byref(mode))
@@ -74,5 +74,5 @@ def _own_stream(device: int) -> torch.cuda.Stream:
 
 
 @functools.cache
-def _driver() -> ctypes.CDLL:
+def driver() -> ctypes.CDLL:
     return ctypes.PyDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")

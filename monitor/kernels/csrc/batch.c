@@ -24,7 +24,7 @@ typedef struct {
     int (*view_of)(void *tensor, DLTensor *view);
 } DLExchange;
 
-enum { DL_CPU = 1, DL_INT = 0, DL_UINT = 1, DL_FLOAT = 2, DL_BFLOAT = 4, DL_BOOL = 6 };
+enum { DL_INT = 0, DL_UINT = 1, DL_FLOAT = 2, DL_BFLOAT = 4, DL_BOOL = 6 };
 enum { FAILED = -1, NO_SPAN, FOUND };
 
 static PyObject *span_of, *tensor_type, *parameter_type, *is_neg, *storage_offset;
@@ -146,25 +146,30 @@ int read_span(PyObject *tensor, Span *span, Dim *dims)
     return status;
 }
 
+int read_location(PyObject *tensor, Location *location)
+{
+    Dim dims[MAX_DIMS];
+    Span span = {.dims = dims};
+    int64_t device;
+    *location = (Location){0};
+    const int status = view_of ? read_view(tensor, &span, &device) : NO_SPAN;
+    if (status != FOUND)
+        return status;
+    simplify_span(&span);
+    if (span.ndim > 1 || dims[0].stride != 1)
+        return NO_SPAN;
+    *location = (Location){device, (intptr_t)span.data, span.dtype, span.count, span.count * span.repeats};
+    return FOUND;
+}
+
 PyObject *locate(PyObject *self, PyObject *list)
 {
     const Py_ssize_t count = PyList_Size(list);
     PyObject *result = count < 0 ? NULL : PyBytes_FromStringAndSize(NULL, count * (Py_ssize_t)sizeof(Location));
     for (Py_ssize_t i = 0; result && i < count; i++) {
-        Dim dims[MAX_DIMS];
-        Span span = {.dims = dims};
-        Location *location = (Location *)PyBytes_AsString(result) + i;
-        *location = (Location){0};
         PyObject *tensor = PyList_GetItem(list, i);
-        int64_t device;
-        const int status = !tensor ? FAILED : view_of ? read_view(tensor, &span, &device) : NO_SPAN;
-        if (status == FAILED)
+        if (!tensor || read_location(tensor, (Location *)PyBytes_AsString(result) + i) == FAILED)
             Py_CLEAR(result);
-        if (status != FOUND)
-            continue;
-        simplify_span(&span);
-        if (span.ndim == 1 && dims[0].stride == 1)
-            *location = (Location){device, (intptr_t)span.data, span.dtype, span.count, span.count * span.repeats};
     }
     return result;
 }

@@ -14,7 +14,9 @@ typedef struct {
     PyObject *others; /* the positions of the items that have no span */
 } Batch;
 
-/* A tensor without gaps, on any device. It is all 0 for any other. */
+enum { DL_CPU = 1, DL_CUDA = 2 };
+
+/* A tensor without gaps, or all 0. The upper half of `device` is DLPack's type, and the lower its index. */
 typedef struct {
     int64_t device, address, dtype, count, whole;
 } Location;
@@ -26,6 +28,8 @@ PyObject *locate(PyObject *self, PyObject *list);
 int read_batch(PyObject *list, int64_t sample_limit, Batch *batch);
 /* 1 if the tensor has a span, 0 if not, and -1 on failure. `dims` needs room for MAX_DIMS. */
 int read_span(PyObject *tensor, Span *span, Dim *dims);
+/* Returns the same. */
+int read_location(PyObject *tensor, Location *location);
 void free_batch(Batch *batch);
 
 #endif

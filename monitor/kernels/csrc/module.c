@@ -1,5 +1,6 @@
 /* The Python face of the kernel. A function of a list gives its result, and the positions that it left out. */
 #include "batch.h"
+#include "launch.h"
 
 #include <string.h>
 
@@ -237,6 +238,8 @@ static PyMethodDef METHODS[] = {
      "sum_words(tensors, threads): the bits of each, summed as int32. None unless all are dense float32."},
     {"locate", locate, METH_O,
      "locate(tensors): five int64 for each: a number for its device, address, dtype, distinct and all elements."},
+    {"launch_one", (PyCFunction)(void (*)(void))launch_one, METH_FASTCALL,
+     "launch_one(launchers, eps, tensor, scale, only_if): what GpuKernel.measure gives, or None if that has to do it."},
     {"describe_with", describe_with, METH_VARARGS,
      "describe_with(span_of, Tensor, Parameter, exchange): how to read tensors; true if through DLPack."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "Those that this processor has, best first."},
@@ -261,5 +264,5 @@ PyMODINIT_FUNC PyInit__moments(void)
     reads_in_streams = __builtin_cpu_is("intel") != 0;
 #endif
     prepare_checksums();
-    return PyModule_Create(&MODULE);
+    return prepare_launches() < 0 ? NULL : PyModule_Create(&MODULE);
 }

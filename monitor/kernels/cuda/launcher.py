@@ -1,10 +1,12 @@
-"""Launches the Triton programs on the stream that training is using. Nothing here waits for the device."""
+"""Launches the Triton programs on the stream that training is using. Nothing here waits for the device.
+
+csrc/launch.c does the usual case of `Launcher.measure` again, on the same attributes.
+"""
 
 from __future__ import annotations
 
 import struct
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -17,6 +19,7 @@ from torch import Tensor
 from monitor import torch_private
 from monitor.kernels import streams
 from monitor.kernels.cuda import programs
+from monitor.kernels.cuda.direct import direct_launch
 from monitor.kernels.cuda.reductions import FLOAT64, TILE, WARPS
 from monitor.kernels.device_rows import ROW_WIDTH, DeviceRows
 from monitor.kernels.forks import kept_in_children
@@ -41,7 +44,8 @@ class DeviceSample:
 class _Workspace:
     """The memory of one stream. It is allocated there, so that the allocator never hands it on too early."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, stream: int) -> None:
+        self.key = device.index, stream
         self.stream = None if programs.IS_INTERPRETED else torch.cuda.current_stream(device)
         self._device = device
         self._taking = threading.Lock()
@@ -56,13 +60,13 @@ class _Workspace:
         """
         with self._taking:
             if self._taken + rows > self._rows:
-                self._taken, self._rows = 0, max(rows, SLAB_ROWS)
-                self._slab = kept_in_children(self._zeros(self._rows, ROW_WIDTH))
-                self._slab_at = self._slab.data_ptr()
+                self._slab = kept_in_children(self._zeros(size := max(rows, SLAB_ROWS), ROW_WIDTH))
+                self._slab_at, self._taken, self._rows = self._slab.data_ptr(), 0, size
             if parts > self._parts or rows > self._tensors:
-                self._parts, self._tensors = max(2 * parts, self._parts), max(2 * rows, self._tensors)
-                self._scratch = self._zeros(8 * self._parts + self._tensors)
-                self._scratch_at = self._scratch.data_ptr()
+                # The sizes change last, as the device may have no memory left.
+                all_parts, tensors = max(2 * parts, self._parts), max(2 * rows, self._tensors)
+                self._scratch = self._zeros(8 * all_parts + tensors)
+                self._scratch_at, self._parts, self._tensors = self._scratch.data_ptr(), all_parts, tensors
             first = self._taken
             self._taken = first + rows
             taken = DeviceRows(self._slab, first, rows, self._slab_at + 8 * ROW_WIDTH * first)
@@ -82,9 +86,13 @@ class Launcher:
         self._programs = PROGRAMS_PER_PROCESSOR
         if not programs.IS_INTERPRETED:
             self._programs *= torch.cuda.get_device_properties(device).multi_processor_count
+        kernels = list(map(self._compiled, (programs.measure_tensor, programs.measure_list, programs.copy_samples)))
+        launch = _interpret if programs.IS_INTERPRETED else _launch
         self._measure_tensor, self._measure_list, self._copy_samples = (
-            self._compiled(each) for each in (programs.measure_tensor, programs.measure_list, programs.copy_samples)
+            partial(launch, kernel, self._index) for kernel in kernels
         )
+        self.sizing = self._programs, _TILE, MAX_TILES
+        self.direct = None if programs.IS_INTERPRETED else direct_launch(kernels[0], self.sizing)
 
     def measure(self, span: Span, eps: float, scale: float | Tensor, only_if: DeviceRows | None = None) -> DeviceRows:
         """If `only_if` is finite, nothing is read, and the row is empty."""
@@ -150,26 +158,30 @@ class Launcher:
 
     def _workspace(self) -> tuple[int, _Workspace]:
         stream = 0 if self._index is None else torch_private.current_raw_stream(self._index)
-        workspace = self._workspaces.get(stream) or self._workspaces.setdefault(stream, _Workspace(self._device))
+        if (workspace := self._workspaces.get(stream)) is None:
+            workspace = self._workspaces.setdefault(stream, _Workspace(self._device, stream))
         if workspace.stream is not None:
-            streams.WRITTEN_ON[self._index, stream] = workspace.stream
+            streams.WRITTEN_ON[workspace.key] = workspace.stream
         return stream, workspace
 
     def _upload(self, table: NDArray[np.int64]) -> Tensor:
         with torch_private.unobserved():
             return streams.to_device(torch.from_numpy(table), self._device)
 
-    def _compiled(self, program: Any) -> Callable[..., None]:
-        """Takes the number of programs, the stream and the arguments."""
+    def _compiled(self, program: Any) -> Any:
         if programs.IS_INTERPRETED:
-            return lambda count, stream, *arguments: program[(count,)](*arguments)
+            return program
         with torch.cuda.device(self._device):
             kernel = program.warmup(*[0] * len(program.arg_names), grid=(1,), num_warps=WARPS)
             kernel[1, 1, 1]  # loads it on this device
-        return partial(_launch, kernel, self._index)
+        return kernel
 
 
-def _launch(kernel: Any, device: int, count: int, stream: int, *arguments: int) -> None:
+def _interpret(program: Any, device: int | None, count: int, stream: int, *arguments: int) -> None:
+    program[(count,)](*arguments)
+
+
+def _launch(kernel: Any, device: int | None, count: int, stream: int, *arguments: int) -> None:
     """Going through the compiled kernel spares Triton its look at each argument."""
     if torch_private.current_cuda_device() == device:
         kernel[count, 1, 1](*arguments, stream=stream)

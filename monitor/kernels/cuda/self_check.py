@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from monitor import torch_private
-from monitor.kernels import reference, streams
+from monitor.kernels import native, reference, streams
 from monitor.kernels.cuda.launcher import Launcher
 from monitor.kernels.cuda.reductions import TILE
 from monitor.kernels.sampling import sample_of
-from monitor.kernels.spans import Table, span_of, tables_of
+from monitor.kernels.spans import Table, index_of, span_of, tables_of
 from monitor.kernels.transfer import Transfer
 from monitor.stats import COLUMNS
 
@@ -43,6 +43,11 @@ def checked_launcher(device: torch.device) -> Launcher:
         found = [launcher.measure(span, _EPS, _SCALE) for span in map(span_of, ours) if span is not None]
         found.append(launcher.measure_list(table_of(ours[:-1]), _EPS, _SCALE))
         expected = [reference.measure(each.double(), _EPS, _SCALE) for each in theirs + theirs[:-1]]
+
+        if launcher.direct is not None and native.IS_BUILT:
+            direct = native.kernel.launch_one({index_of(device): launcher}, _EPS, ours[1], _SCALE, None)
+            found += [direct] if direct is not None else []
+            expected += [expected[1]] * (direct is not None)
 
         sample = launcher.sample(table_of(ours[:1]), _LIMIT)
         found.append(launcher.measure_changes(table_of(ours[1:2]), sample, _EPS))

@@ -7,7 +7,7 @@
 #include <time.h>
 
 #include "../../kernels/csrc/moments.h"
-#include "objects.h"
+#include "../../kernels/csrc/objects.h"
 
 #define EACH_NAME(X)                                                                                                  \
     X(_account) X(_attachers) X(_base) X(_blocks) X(_dtype) X(_follow_gradient) X(_forward_hooks) X(_gradients)       \
@@ -15,7 +15,7 @@
     X(_sequence_nr) X(_sole_view) X(_watched) X(_whole_views) X(__call__) X(append) X(args) X(calls) X(dtype) X(due)  \
     X(enter) X(exit) X(first_node) X(grad_fn) X(inspectors) X(is_listening) X(is_recomputed) X(kernels) X(last_step)  \
     X(late_hook) X(measure_plain) X(module) X(on_enter) X(on_exit) X(output_nr) X(owns_base) X(receive) X(recorder)   \
-    X(rows) X(scale) X(scaling) X(seconds) X(spans) X(step) X(watched)
+    X(gpu) X(measure_usual) X(rows) X(scale) X(scaling) X(seconds) X(spans) X(step) X(suspect) X(watched)
 
 #define DECLARE(name) PyObject *name;
 static struct {
@@ -56,23 +56,33 @@ static PyObject *take_error(Scope *scope)
     return own(scope, error);
 }
 
-/* Rows.measure, for a finite tensor that the C kernel takes as it is. */
-static int try_measuring(Scope *scope, PyObject *recorder, PyObject *rows, PyObject *key_id, PyObject *tensor,
-                         PyObject *scale)
+static int is_finite(PyObject *bytes)
+{
+    Row row;
+    if (!PyBytes_CheckExact(bytes) || PyBytes_Size(bytes) != sizeof row)
+        return 0;
+    memcpy(&row, PyBytes_AsString(bytes), sizeof row);
+    return !row.nans && !row.infs;
+}
+
+/* Rows.measure, for a finite tensor that the C kernel takes as it is, or a usual one on a GPU. Gives its row. */
+static PyObject *try_measuring(Scope *scope, PyObject *recorder, PyObject *rows, PyObject *key_id, PyObject *tensor,
+                               PyObject *scale)
 {
     if (IS(recorder, inspectors))
-        return 0;
-    PyObject *measure = GET(GET(recorder, kernels), measure_plain), *bytes = CALL(measure, tensor, scale);
-    if (!bytes || !PyBytes_CheckExact(bytes) || PyBytes_Size(bytes) != sizeof(Row))
-        return 0;
-    Row row;
-    memcpy(&row, PyBytes_AsString(bytes), sizeof row);
-    if (row.nans || row.infs)
-        return 0;
-    PyObject *key_ids = MAKE(PyTuple_Pack(1, key_id)), *block = MAKE(PyTuple_Pack(2, key_ids, bytes));
+        return NULL;
+    PyObject *kernels = GET(recorder, kernels), *measure = GET(kernels, measure_plain);
+    PyObject *row = CALL(measure, tensor, scale), *gpu = row == Py_None ? GET(kernels, gpu) : Py_None;
+    if (gpu != Py_None) {
+        measure = GET(gpu, measure_usual);
+        row = CALL(measure, tensor, scale, Py_None);
+    }
+    if (!row || row == Py_None || (gpu == Py_None && !is_finite(row)))
+        return NULL;
+    PyObject *key_ids = MAKE(PyTuple_Pack(1, key_id)), *block = MAKE(PyTuple_Pack(2, key_ids, row));
     PyObject *blocks = GET(rows, _blocks);
     DO(PyList_Append(blocks, block));
-    return !scope->has_failed;
+    return scope->has_failed ? NULL : row;
 }
 
 /* ModuleCalls.enter, for a call inside a training pass that nothing listens to the start of. */
@@ -170,11 +180,14 @@ static int try_tapping(Scope *scope, PyObject *self, PyObject *call, PyObject *t
         || GET(call, late_hook) != Py_None)
         return 0;
     PyObject *key_id = MAKE(PySequence_GetItem(key_ids, 0)), *gradient_id = MAKE(PySequence_GetItem(key_ids, 1));
-    if (GET(tensor, dtype) == GET(self, _dtype)
-        && try_measuring(scope, GET(self, _recorder), rows, key_id, tensor, unscaled)) {
-        PyObject *first_node = GET(call, first_node), *end = ASK(next_node_number);
-        PyObject *span = MAKE(PyTuple_Pack(3, name, first_node, end)), *spans = GET(GET(self, _origins), spans);
+    const int is_as_before = GET(tensor, dtype) == GET(self, _dtype);
+    PyObject *row = is_as_before ? try_measuring(scope, GET(self, _recorder), rows, key_id, tensor, unscaled) : NULL;
+    if (row) {
+        PyObject *first_node = GET(call, first_node), *end = ASK(next_node_number), *origins = GET(self, _origins);
+        PyObject *span = MAKE(PyTuple_Pack(3, name, first_node, end)), *spans = GET(origins, spans);
         MAKE(PyObject_CallMethodObjArgs(spans, names.append, span, NULL));
+        if (!PyBytes_CheckExact(row))
+            MAKE(PyObject_CallMethodObjArgs(origins, names.suspect, call, tensor, row, NULL));
     } else {
         MAKE(PyObject_CallMethodObjArgs(self, names._measure_value, call, key_id, tensor, NULL));
     }

@@ -1,4 +1,4 @@
-/* Lets the hooks read and call Python objects in about as many words as Python does.
+/* Lets the hooks and the launcher read and call Python objects in about as many words as Python does.
  *
  * Each hook has a scope, which owns every object that these functions give it. After a failure they do nothing more,
  * and give NULL or false. So a hook can ask several questions in a row, and look for a failure once.
