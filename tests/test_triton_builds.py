@@ -23,15 +23,16 @@ def test_it_compiles_for_ampere_and_hopper_with_16_byte_loads(capability, tmp_pa
         import json, triton
         from triton.backends.compiler import GPUTarget
         from triton.compiler import ASTSource
-        from monitor.kernels.cuda import programs, reductions
+        from monitor.kernels.cuda import programs
         built = {{}}
         for program in (programs.measure_tensor, programs.measure_list, programs.copy_samples):
             source = ASTSource(program, dict.fromkeys(program.arg_names, "i64"))
-            kernel = triton.compile(source, GPUTarget("cuda", {capability}, 32), {{"num_warps": reductions.WARPS}})
+            kernel = triton.compile(source, GPUTarget("cuda", {capability}, 32), programs.OPTIONS)
             built[program.__name__] = len(kernel.asm["cubin"]), kernel.asm["ptx"]
         print(json.dumps(built))
     """
-    built = json.loads(run_python(code, env=os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}).stdout)
-    for name, (size, ptx) in built.items():
+    result = run_python(code, env=os.environ | {"TRITON_CACHE_DIR": str(tmp_path)})
+    assert "Warning" not in result.stderr
+    for name, (size, ptx) in json.loads(result.stdout).items():
         assert size > 0 and f".target sm_{capability}" in ptx
         assert (".v4.b32" in ptx) == name.startswith("measure")

@@ -20,7 +20,7 @@ from monitor import torch_private
 from monitor.kernels import streams
 from monitor.kernels.cuda import programs
 from monitor.kernels.cuda.direct import direct_launch
-from monitor.kernels.cuda.reductions import FLOAT64, TILE, WARPS
+from monitor.kernels.cuda.reductions import FLOAT64, TILE
 from monitor.kernels.device_rows import ROW_WIDTH, DeviceRows
 from monitor.kernels.forks import kept_in_children
 from monitor.kernels.sampling import sample_grid
@@ -172,7 +172,7 @@ class Launcher:
         if programs.IS_INTERPRETED:
             return program
         with torch.cuda.device(self._device):
-            kernel = program.warmup(*[0] * len(program.arg_names), grid=(1,), num_warps=WARPS)
+            kernel = program.warmup(*[0] * len(program.arg_names), grid=(1,), **programs.OPTIONS)
             kernel[1, 1, 1]  # loads it on this device
         return kernel
 

@@ -13,10 +13,12 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import globaltimer
 
-from monitor.kernels.cuda.reductions import LANES, empty_row, in_two_passes, of_range, pointer, widened
+from monitor.kernels.cuda.reductions import LANES, WARPS, empty_row, in_two_passes, of_range, pointer, widened
 from monitor.kernels.device_rows import ROW_WIDTH
 
 IS_INTERPRETED = tl.constexpr(not isinstance(pointer, triton.JITFunction))
+#: Triton 3.9 warns unless it is told whether to fuse multiplications and additions.
+OPTIONS = {"num_warps": WARPS, "enable_fp_fusion": True}
 _ROW_WIDTH = tl.constexpr(ROW_WIDTH)
 
 
