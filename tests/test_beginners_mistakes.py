@@ -59,3 +59,11 @@ def test_a_nan_in_an_embeddings_unused_rows_is_not_put_down_to_the_optimizer_alo
     train(model, optimizer, 1, lambda model, step: model(torch.arange(6)).square().mean())
     verdict = recording.run.diagnose()
     assert verdict.name == "0.weight" and "were not read" in verdict.message and "checkpoint" in verdict.advice
+
+
+def test_a_block_in_a_plain_list_is_named_though_it_shares_an_activation(record):
+    blocks = [nn.Sequential(nn.Linear(6, 6), act := nn.Tanh())]
+    model = Function(lambda self, x: self.head(self.blocks[0](x)), act=act, blocks=blocks, head=mlp())
+    recording = record(model, optimizer := sgd(model))
+    train(model, optimizer, 3)
+    assert recording.run.diagnose().name == "blocks.0.0.weight"

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from monitor import Config
-from monitor.kernels import DeviceRows, Kernels, on_gpu, selection
+from monitor.kernels import DeviceRows, Kernels, native, on_gpu, selection
 from monitor.kernels.device_rows import LAUNCH_SECONDS
 from monitor.kernels.spans import span_of
 from monitor.notes import Notes
@@ -33,7 +33,7 @@ pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning:triton"), *[pyt
 def through_triton(monkeypatch):
     monkeypatch.setattr(on_gpu, "DEVICE_TYPE", DEVICE.type)
     if IS_INTERPRETED:  # else the C kernel would take CPU tensors first
-        monkeypatch.setattr(selection, "native", SimpleNamespace(IS_BUILT=False))
+        monkeypatch.setattr(selection, "native", SimpleNamespace(IS_BUILT=False, decline=native.decline))
         launcher = on_gpu._checked_launcher(DEVICE)
         put_in_the_drivers_place(monkeypatch, launcher, launcher._measure_tensor)
 

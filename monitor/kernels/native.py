@@ -57,6 +57,11 @@ def span_of(tensor: Tensor) -> Span | None:
         return None
 
 
+@torch_private.never_compiled
+def decline(*arguments: object) -> None:
+    """Stands in for a function of the kernel that gives None for what it cannot take."""
+
+
 def as_integers(span: Span, width: int) -> NDArray[Any]:
     """The same memory, for NumPy."""
     address, _, sizes, strides = span

@@ -41,7 +41,7 @@ class GpuKernel:
         #: Those that C can stand in for, by the index of their device.
         self._direct: dict[int, Launcher] = {}
         #: Does the usual case of `measure`, and gives None for any other.
-        self.measure_usual: Callable[[Tensor, float | Tensor, DeviceRows | None], DeviceRows | None] = lambda *_: None
+        self.measure_usual: Callable[[Tensor, float | Tensor, DeviceRows | None], DeviceRows | None] = native.decline
         if native.IS_BUILT:
             self.measure_usual = partial(native.kernel.launch_one, self._direct, float(eps))
 

@@ -48,7 +48,7 @@ class Kernels:
         self._eps = max(eps, math.ulp(0))
         self.gpu = GpuKernel(self._eps, say) if use_native else None
         #: The row of `tensor / scale` if the C kernel can take the tensor as it is, else None. Runs no Python code.
-        self.measure_plain: Callable[[Tensor, Value], bytes | None] = _decline
+        self.measure_plain: Callable[[Tensor, Value], bytes | None] = native.decline
         if self.is_native:
             self.measure_plain = partial(native.kernel.measure_one, float(self._eps), torch.get_num_threads)
 
@@ -152,11 +152,6 @@ class Kernels:
                 block[:, COUNTS] = (block[:, COUNTS] * (piece.numel() / max(len(before), 1))).round()
                 blocks.append(([position] * len(block), block))
         return blocks
-
-
-@torch_private.never_compiled
-def _decline(tensor: Tensor, scale: Value) -> None:
-    return None
 
 
 def _only_piece(tensor: Tensor) -> Tensor:

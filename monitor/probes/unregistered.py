@@ -60,7 +60,12 @@ def _within(name: str, container: object, known: set[int], depth: int) -> Iterat
     for key, item in islice(container.items() if isinstance(container, dict) else enumerate(container), MAX_ITEMS):
         if isinstance(item, nn.Parameter):
             yield f"{name}.{key}", item
-        elif isinstance(item, nn.Module) and item.training and known.isdisjoint(map(id, item.modules())):
+        elif isinstance(item, nn.Module) and item.training and known.isdisjoint(map(id, _with_parameters(item))):
             yield from item.named_parameters(f"{name}.{key}")
         else:
             yield from _within(f"{name}.{key}", item, known, depth - 1)
+
+
+def _with_parameters(module: nn.Module) -> Iterator[nn.Module]:
+    """A block may share an activation with the model. One that shares a layer is the model's owner, or a view of it."""
+    return (each for each in module.modules() if next(each.parameters(), None) is not None)

@@ -29,7 +29,7 @@ _HARMLESS_ENDING = re.compile(
 #: In a config these name a field of a batch. In capitals they are as likely to be a service's key.
 _FIELD_ENDING = re.compile(r"\b(?:stage|monitor|image|video|audio|target|question|answer|messages?|caption) key$")
 #: Under such a name, a value is hidden if it looks random.
-_SUSPECT_NAME = re.compile(r"\b(?:tokens?|keys?|auth|login)\b")
+_SUSPECT_NAME = re.compile(r"\b(?:tokens?|keys?|auth|login|sas)\b")
 _RANDOM = re.compile(r"(?=.*[0-9])(?=.*[A-Za-z])[\w+=-]{12,}")
 _NAMES_A_COMMIT = re.compile(r"\b(?:revision|rev|commit|sha|hash|ref|version)\b")
 

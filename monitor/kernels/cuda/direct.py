@@ -29,13 +29,14 @@ def numbers_of(launch_kernel: Any, program: tuple[int, int, int], sizing: tuple[
 
 
 def direct_launch(kernel: Any, sizing: tuple[int, int, int]) -> Direct | None:
-    """None on AMD's GPUs, and where a profiler has given the program scratch memory, which only Triton provides.
+    """None on AMD's GPUs, and where a profiler or sanitizer has given the program arguments that only Triton has.
 
     Args:
         sizing: The programs that fill the device, a tile's elements, and the most tiles in a part.
     """
     facts = kernel.metadata
-    if facts.target.backend != "cuda" or any(size for name, size in facts._asdict().items() if "scratch_size" in name):
+    extras = [each for name, each in facts._asdict().items() if name.endswith(("scratch_size", "instrumentation_mode"))]
+    if facts.target.backend != "cuda" or any(extras):
         return None
     program = kernel.function, 32 * facts.num_warps, facts.shared
     return Direct(numbers_of(streams.driver().cuLaunchKernel, program, sizing))

@@ -20,9 +20,11 @@ from monitor.setups.shell.unknowns import GUARD, is_loose
 from monitor.setups.values import Setup, typed, under
 
 _IS_WRITTEN_TO = re.compile(r"(?:(?:\b|_)log|\b(?:output|error))(?:_?(?:file|path|dir))?$")
-_ONE_WORD = re.compile(r"[^\s{]*\s*")
-#: A word that labels no value by `=` or `:`, as in `[credentials]` and a netrc's `password x`.
-_LOOSE_WORD = re.compile(r"(?<![\w-])[\w-]{1,100}(?![\w-]|\W{0,3}[=:])")
+#: One word, or any number with no `=` or `:` before a value.
+_BARE = re.compile(r"[^\s{]*\s*|(?s:(?!.*[:=]\s*[^\s=]).*)")
+_COMMENT_LINE = re.compile(r"^[ \t]*#.*", re.MULTILINE)
+#: A word that labels what follows without `=` or `:`, as in `[credentials]` and a netrc's `password x`.
+_LOOSE_WORD = re.compile(r"(?<![\w-])[\w-]{1,100}(?![\w-]|\W{0,3}[=:])(?=[^\r\n]{0,200}?[^\s])")
 
 
 def setup_of(start: Start, state: State) -> Setup:
@@ -50,7 +52,7 @@ def _of_configs_in(setup: Setup, state: State) -> Setup:
 
 def _is_bare(path: str, state: State) -> bool:
     file = written_file(path, state)
-    return file is not None and TEXT in file.elements and bool(_ONE_WORD.fullmatch(file.elements[TEXT]))
+    return file is not None and TEXT in file.elements and bool(_BARE.fullmatch(file.elements[TEXT]))
 
 
 def _of_files_in(setup: Setup, state: State) -> Setup:
@@ -108,5 +110,6 @@ def _of_file(key: str, text: str, state: State) -> Setup:
         # As YAML, which also takes JSON that has a mark where a value should be.
         return under(key, flattened(parse_config(text.expandtabs().encode(), key, False, foreign_yaml.load), key))
     except ConfigError:
+        text = _COMMENT_LINE.sub("", text)
         may_hold_a_secret = any(map(names_a_secret, _LOOSE_WORD.findall(text)))
         return {f"{key}.text": HIDDEN if may_hold_a_secret else " ".join(text.split())}
