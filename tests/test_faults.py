@@ -21,9 +21,7 @@ RESOURCE_RULES = ("memory_leak", "input_stall")
 def cases():
     for fault in FAULTS.values():
         is_slow = fault.ranks > 1 or fault.rule in RESOURCE_RULES
-        for workload in (
-            fault.workloads[-1:] if fault.hangs or fault.rule in ("input_stall", "straggler") else fault.workloads
-        ):
+        for workload in fault.workloads[-1:] if is_slow else fault.workloads:
             name = f"{fault.name}-{workload}"
             yield pytest.param(fault, workload, "cpu", id=name, marks=[pytest.mark.slow] * is_slow)
             yield pytest.param(fault, workload, "cuda", id=f"{name}-cuda", marks=pytest.mark.gpu)
