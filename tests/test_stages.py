@@ -193,23 +193,32 @@ def test_a_new_head_has_no_stale_moment_of_the_old_ones(record):
     assert recording.run.alerts() == []
 
 
-@pytest.mark.parametrize("change", ["rolled back", "dropped", "emptied", "zeroed"])
-def test_adams_own_count_of_steps_says_whether_its_moment_is_stale(record, change):
+@pytest.mark.parametrize("kernel", ["auto", "torch"])
+@pytest.mark.parametrize("change", ["rolled back", "loaded in place", "dropped", "emptied", "zeroed"])
+def test_adams_own_count_of_steps_says_whether_its_moment_is_stale(record, change, kernel):
+    """With torch operations the count stays a tensor, as a fused optimizer's does on a GPU."""
+
+    def load_in_place():
+        for state, its_saved in zip(optimizer.state.values(), saved["state"].values(), strict=True):
+            torch._foreach_copy_(list(state.values()), list(its_saved.values()))
+
     def loss_of(model, step):
         return (model(inputs := data(recording.mon.step, 64, 6)) - inputs[:, :3]).square().mean()
 
-    recording = record(model := mlp(), optimizer := torch.optim.Adam(model.parameters(), 1e-5))
+    recording = record(model := mlp(), optimizer := torch.optim.Adam(model.parameters(), 1e-5), kernel=kernel)
     train(model, optimizer, 10, loss_of)
     saved = copy.deepcopy(optimizer.state_dict())
     train(model, optimizer, 200, loss_of)
     {
         "rolled back": lambda: optimizer.load_state_dict(saved),
+        "loaded in place": load_in_place,
         "dropped": lambda: optimizer.state.pop(model[2].weight),
         "emptied": lambda: optimizer.state[model[2].weight].clear(),
         "zeroed": lambda: optimizer.state[model[2].weight]["exp_avg_sq"].zero_(),
     }[change]()
     train(model, optimizer, 10, loss_of)
     assert [each.rule for each in recording.run.alerts()] == ["stale_moment"] * (change == "zeroed")
+    assert recording.run.signals("rolled_back_to")["value"].to_pylist() == [11] * (" " in change)
 
 
 def test_diagnose_says_that_no_step_has_finished_if_another_optimizer_stepped(record, capsys):

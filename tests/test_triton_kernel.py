@@ -160,6 +160,10 @@ def test_a_nan_is_placed_in_the_code_between_two_modules_or_in_a_module(record):
     assert "b produced the first NaN" in verdict_of(torch.neg, Function(lambda self, x: x.log()))
     assert "(root) produced the first NaN" in verdict_of(torch.log, torch.nn.Tanh(), frees_output=True)
     assert "(root) produced the first NaN" in verdict_of(lambda x: x.add_(torch.nan), torch.nn.Tanh())
+    block = Function(lambda self, x: self.inner(x * 2), inner=torch.nn.Sequential(torch.nn.Tanh()))
+    assert "(root) produced the first NaN in its own code" in verdict_of(torch.log, block)
+    block.function = lambda self, x: self.inner(x.log())
+    assert "b produced the first NaN in its own code" in verdict_of(torch.neg, block)
     torch.nn.init.constant_((damaged := torch.nn.Linear(3, 3)).bias, torch.nan)
     assert "b produced the first NaN from its bias" in verdict_of(torch.neg, damaged)
 

@@ -44,6 +44,8 @@ class NonfiniteOrigins:
         self._had_nans = False
         #: With its version then.
         self._last_output: tuple[Callable[[], Tensor | None], int] = lambda: None, 0
+        #: The calls that were running around the one that gave it.
+        self._last_depth = 0
         self._weighed: set[str] = set()
         self._first_step: int | None = None
         target.events.backward_ended.subscribe(self._after_backward)
@@ -69,9 +71,13 @@ class NonfiniteOrigins:
             if is_first_step:
                 self._measure_weights(call, output, row)
             # A device cannot be asked without a wait, so it gets every input that is not the last output.
-            if call.args and not (self._is_last_output(call.args[0]) or torch_private.own_children(call.module)):
-                self._measure_input(call, output, row)
-            self._last_output = weakref.ref(output), _version_of(output)
+            running = self._target.calls.running
+            if call.args and not (torch_private.own_children(call.module) or self._is_last_output(call.args[0])):
+                # The calls that have begun since then may have got the fault as input too.
+                for each in [call, *running[self._last_depth :]]:
+                    if each.watched is not None and not (each.args and self._is_last_output(each.args[0])):
+                        self._measure_input(each, output, row)
+            self._last_output, self._last_depth = (weakref.ref(output), _version_of(output)), len(running)
 
     def _is_last_output(self, value: Any) -> bool:
         last, version = self._last_output

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from monitor import torch_private
 from monitor.config import Config
 from monitor.kernels import Kernels, Value
 from monitor.loop import Backward, Target
@@ -41,7 +42,9 @@ class SetupProbe:
         self._counts: dict[int, float] = {}
         #: And for how many parameters it had any after its last step.
         self._states: dict[int, int] = {}
-        self._was_fresh = False
+        #: A count on a device cannot be read, but it shows when anything other than the update has written to it.
+        self._count_marks: dict[int, Hashable] = {}
+        self._was_fresh = self._was_count_written = False
         self._stated_at: int | None = None
         self._identities: dict[str, Hashable] = {}
         self._replacements: Counter[str] = Counter()
@@ -130,6 +133,9 @@ class SetupProbe:
             self._state_facts()
         self._find_dropped_state(optimizer)
         count = _count_of(optimizer, self._recorder.kernels)
+        self._was_count_written = isinstance(count, Tensor) and (
+            torch_private.write_mark(_counter_of(optimizer)) != self._count_marks.get(id(optimizer))
+        )
         # One that starts later is a later stage's, and rightly new.
         within = IDLE_STEPS if self._target.rivals_of(optimizer) else RESUMING_STEPS
         resumed_at = self._recorder.first_step * (self._recorder.step < self._recorder.first_step + within)
@@ -156,10 +162,15 @@ class SetupProbe:
             rows.signal(f"optimizer_reset/{type(getattr(optimizer, 'original', optimizer)).__name__}")
         if id(optimizer) not in self._counts and count is not None:
             rows.set(f"{SIGNAL}optimizer_steps", count)
-        elif isinstance(count, float) and count < self._counts[id(optimizer)]:
+        elif count is not None and self._may_have_fallen(count, optimizer):
             rows.set(f"{SIGNAL}rolled_back_to", count)
+        if isinstance(count, Tensor):
+            self._count_marks[id(optimizer)] = torch_private.write_mark(_counter_of(optimizer))
         self._states[id(optimizer)] = _states_in(optimizer)
         self._counts[id(optimizer)] = count if isinstance(count, float) else 0
+
+    def _may_have_fallen(self, count: Value, optimizer: Optimizer) -> bool:
+        return self._was_count_written if isinstance(count, Tensor) else count < self._counts[id(optimizer)]
 
     def _state_facts(self) -> None:
         target, state = self._target, self._recorder.state
@@ -200,9 +211,13 @@ def _states_in(optimizer: Optimizer) -> int:
     return len(states) - states.count({})
 
 
-def _count_of(optimizer: Optimizer, kernels: Kernels) -> Value | None:
+def _counter_of(optimizer: Optimizer) -> Any:
     state = next(iter(state_of(optimizer).values()), None)
-    count = state.get("step") if isinstance(state, dict) else None
+    return state.get("step") if isinstance(state, dict) else None
+
+
+def _count_of(optimizer: Optimizer, kernels: Kernels) -> Value | None:
+    count = _counter_of(optimizer)
     if type(count) is Tensor and count.numel() == 1:
         return kernels.value(count) if count.is_cpu else count
     return float(count) if isinstance(count, int | float) else None
