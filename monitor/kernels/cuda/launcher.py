@@ -166,7 +166,7 @@ class Launcher:
 
     def _upload(self, table: NDArray[np.int64]) -> Tensor:
         with torch_private.unobserved():
-            return streams.to_device(torch.from_numpy(table), self._device)
+            return streams.to_device(torch.from_numpy(np.ascontiguousarray(table)), self._device)
 
     def _compiled(self, program: Any) -> Any:
         if programs.IS_INTERPRETED:
