@@ -23,9 +23,10 @@ FLOAT16_RULES = ("near_overflow", "skipped_steps", "clip_before_unscale")
 def cases():
     for fault in FAULTS.values():
         is_slow = fault.ranks > 1 or fault.rule in RESOURCE_RULES
-        for workload in fault.workloads[-1:] if is_slow or fault.rule in FLOAT16_RULES else fault.workloads:
+        for workload in fault.workloads[-1:] if is_slow else fault.workloads:
             name = f"{fault.name}-{workload}"
-            yield pytest.param(fault, workload, "cpu", id=name, marks=[pytest.mark.slow] * is_slow)
+            if fault.rule not in FLOAT16_RULES or workload == fault.workloads[-1]:
+                yield pytest.param(fault, workload, "cpu", id=name, marks=[pytest.mark.slow] * is_slow)
             yield pytest.param(fault, workload, "cuda", id=f"{name}-cuda", marks=pytest.mark.gpu)
 
 

@@ -46,8 +46,9 @@ def checked_launcher(device: torch.device) -> Launcher:
 
         if launcher.direct is not None and native.IS_BUILT:
             direct = native.kernel.launch_one({index_of(device): launcher}, _EPS, ours[1], _SCALE, None)
-            found += [direct] if direct is not None else []
-            expected += [expected[1]] * (direct is not None)
+            if direct is not None:
+                found.append(direct)
+                expected.append(expected[1])
 
         sample = launcher.sample(table_of(ours[:1]), _LIMIT)
         found.append(launcher.measure_changes(table_of(ours[1:2]), sample, _EPS))
