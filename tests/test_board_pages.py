@@ -63,8 +63,12 @@ def browser():
 
 
 @contextmanager
-def watched(browser, address, **options):
+def watched(browser, address, answers_after_ms=0, **options):
     context = browser.new_context(viewport={"width": 1500, "height": 900}, **options)
+    context.add_init_script(f"""{{
+        const ask = fetch, later = (answer) => new Promise((done) => setTimeout(done, {answers_after_ms}, answer));
+        fetch = (...request) => ask(...request).then(later);
+    }}""")
     page, problems = context.new_page(), []
     inside = (re.match(r"http://[^/]+/|file:.*?\.html", address)[0], "data:", "blob:")
 
@@ -257,9 +261,9 @@ def test_effects_are_folded_under_their_cause(browser, url):
         expect(effect).to_be_visible()
 
 
-def test_the_keyboard_reaches_views_folds_and_curves(browser, url, logs):
+def test_the_keyboard_reaches_views_folds_and_curves_of_a_slow_server(browser, url, logs):
     first = open_run(logs / "nan").stats("activation", steps=0).to_pylist()[0]
-    with watched(browser, address_of(url, run="nan")) as (page, tab, _):
+    with watched(browser, address_of(url, run="nan"), answers_after_ms=300) as (page, tab, _):
         drawn(tab)
         tab.get_by_role("tab", name="Overview").press("ArrowRight")
         heatmap = tab.get_by_role("application")

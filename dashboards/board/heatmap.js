@@ -46,7 +46,8 @@ export class Heatmap {
     this.legend = h("div", { class: "legend" });
     this.readout = h("div", { class: "readout", role: "status" });
     const footer = h("div", { class: "footer" }, this.readout, this.legend);
-    this.element = h("div", { class: "heatmap" }, this.axis, this.scroller, footer);
+    // Until there is data, keys and clicks would have nothing to act on.
+    this.element = h("div", { class: "heatmap", hidden: true }, this.axis, this.scroller, footer);
     new ResizeObserver(() => this.#draw()).observe(this.scroller);
   }
 
@@ -55,6 +56,7 @@ export class Heatmap {
    * `last` step, the `spacing` of written steps, `alerts`, the `selected` source and step, and the legend's `caption`.
    */
   show(data) {
+    this.element.hidden = false;
     // A browser forgets the position, with no event, while another view is shown.
     const hasLostPlace = this.#wasScrolled && this.scroller.scrollTop === 0;
     const isNewSelection =
@@ -67,6 +69,10 @@ export class Heatmap {
     this.#showAxis();
     if (isNewSelection && this.#selectedRow() >= 0) this.#scrollTo(this.#selectedRow(), this.scroller.clientHeight / 2);
     this.#point(this.#cursor);
+  }
+
+  hide() {
+    this.element.hidden = true;
   }
 
   #selectedRow() {
@@ -96,7 +102,7 @@ export class Heatmap {
   }
 
   #draw() {
-    if (!this.#data || !this.canvas.clientWidth) return;
+    if (!this.canvas.clientWidth) return;
     const { grid, shading, rows, palette, edges, selected } = this.#data;
     const [width, height, top] = [this.canvas.clientWidth, this.scroller.clientHeight, this.scroller.scrollTop];
     Object.assign(this.canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio });
@@ -183,7 +189,6 @@ export class Heatmap {
 
   #point(cursor) {
     this.#cursor = cursor;
-    if (!this.#data) return;
     this.readout.textContent = cursor ? this.#describe(cursor) : this.help;
     this.#draw();
   }
@@ -216,7 +221,7 @@ export class Heatmap {
 
   #move(event) {
     if (this.#drag) this.#drag.to = event.offsetX;
-    if (this.#data) this.#point(this.#cursorAt(event));
+    this.#point(this.#cursorAt(event));
   }
 
   #release(event) {

@@ -103,8 +103,7 @@ export class LayersView {
     fill(this.notice, notices, () => notices.map((text) => h("p", {}, text)));
     const why = rows.length ? null : whyEmpty(context, kind, names);
     fill(this.empty, why, () => why && explanation(...why));
-    this.heatmap.element.hidden = why !== null;
-    if (why) return;
+    if (why) return this.heatmap.hide();
     const quantity = `${Object.keys(summary.kinds).length > 1 ? "" : `${kind} `}${SIGNED.includes(stat) ? `|${stat}|` : stat}`;
     const caption = shading.isRelative ? `${quantity}, against the layer’s median` : quantity;
     const selected = { source, step: state.step };

@@ -49,8 +49,7 @@ export class RanksView {
         ? [`No value in ${steps(first, last)}`, "Choose more steps, or another quantity."]
         : ["There are no ranks to compare", "Only one rank has recorded this run. Under torchrun, each rank gets a row here."];
     fill(this.empty, why, () => why && explanation(...why));
-    this.heatmap.element.hidden = why !== null;
-    if (why) return;
+    if (why) return this.heatmap.hide();
     this.#ranks = grid.names.map(Number);
     const names = grid.names.map((each) => `rank ${each}`);
     const relative = shade(grid, "column", true);
