@@ -216,6 +216,14 @@ def test_a_self_check_that_runs_out_of_memory_is_tried_again(monkeypatch):
     assert gpu.serves(DEVICE)
 
 
+def test_a_launch_from_c_that_the_self_check_could_not_try_is_never_used(monkeypatch):
+    from monitor.kernels.cuda import Launcher, self_check
+
+    put_in_the_drivers_place(monkeypatch, launcher := Launcher(DEVICE), lambda *_: 201)
+    monkeypatch.setattr(self_check, "Launcher", lambda device: launcher)
+    assert self_check.checked_launcher.__wrapped__(DEVICE).direct is None
+
+
 @settings(max_examples=100)
 @given(count=st.integers(1, 3_000_000), dtype=st.sampled_from(FLOATS + INTEGERS), data=st.data())
 def test_c_launches_what_python_does(count, dtype, data):

@@ -14,9 +14,8 @@
     X(_parts) X(_rows) X(_scratch) X(_scratch_at) X(_slab) X(_slab_at) X(_taken) X(_taking) X(_workspaces)      \
     X(address) X(count) X(direct) X(first) X(key) X(locked) X(slab) X(stream)
 
-#define DECLARE(name) PyObject *name;
 static struct {
-    EACH_NAME(DECLARE)
+    EACH_NAME(DECLARE_NAME)
 } names;
 
 /* The order is that of Direct, and of its `numbers`, in cuda/direct.py. */
@@ -153,11 +152,4 @@ PyObject *launch_one(PyObject *self, PyObject *const *args, Py_ssize_t count)
     return rows;
 }
 
-int prepare_launches(void)
-{
-#define INTERN(name)                                       \
-    if (!(names.name = PyUnicode_InternFromString(#name))) \
-        return -1;
-    EACH_NAME(INTERN)
-    return 0;
-}
+int prepare_launches(void) { return INTERN_NAMES ? 0 : -1; }

@@ -37,6 +37,11 @@ PyObject *look_up(Scope *scope, PyObject *dict, PyObject *key);
 Py_ssize_t length(Scope *scope, PyObject *list);
 PyObject *item(Scope *scope, PyObject *list, Py_ssize_t index);
 
+/* A file lists the attributes that it uses in EACH_NAME, and keeps them in `names`. INTERN_NAMES is false on failure. */
+#define DECLARE_NAME(name) PyObject *name;
+#define INTERN_NAME(name) (names.name = PyUnicode_InternFromString(#name)) &&
+#define INTERN_NAMES (EACH_NAME(INTERN_NAME) 1)
+
 /* `expression` gives a new reference, or NULL. */
 #define MAKE(expression) (scope->has_failed ? NULL : own(scope, (expression)))
 /* `expression` is negative on failure. */

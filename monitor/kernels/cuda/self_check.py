@@ -45,8 +45,11 @@ def checked_launcher(device: torch.device) -> Launcher:
         expected = [reference.measure(each.double(), _EPS, _SCALE) for each in theirs + theirs[:-1]]
 
         if launcher.direct is not None and native.IS_BUILT:
-            direct = native.kernel.launch_one({index_of(device): launcher}, _EPS, ours[1], _SCALE, None)
-            if direct is not None:
+            with torch.cuda.device(index := index_of(device)):
+                direct = native.kernel.launch_one({index: launcher}, _EPS, ours[1], _SCALE, None)
+            if direct is None:
+                launcher.direct = None  # what could not be checked is not used
+            else:
                 found.append(direct)
                 expected.append(expected[1])
 

@@ -17,9 +17,8 @@
     X(late_hook) X(measure_plain) X(module) X(on_enter) X(on_exit) X(output_nr) X(owns_base) X(receive) X(recorder)   \
     X(gpu) X(measure_usual) X(rows) X(scale) X(scaling) X(seconds) X(spans) X(step) X(suspect) X(watched)
 
-#define DECLARE(name) PyObject *name;
 static struct {
-    EACH_NAME(DECLARE)
+    EACH_NAME(DECLARE_NAME)
 } names;
 
 /* From torch, in the order of `connect`. */
@@ -275,9 +274,5 @@ static struct PyModuleDef MODULE = {
 
 PyMODINIT_FUNC PyInit__hooks(void)
 {
-#define INTERN(name)                                      \
-    if (!(names.name = PyUnicode_InternFromString(#name))) \
-        return NULL;
-    EACH_NAME(INTERN)
-    return (unscaled = PyFloat_FromDouble(1)) ? PyModule_Create(&MODULE) : NULL;
+    return INTERN_NAMES && (unscaled = PyFloat_FromDouble(1)) ? PyModule_Create(&MODULE) : NULL;
 }
