@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.utils.checkpoint import checkpoint
 
 from monitor.demo.faults import change_output, corrupt_batch, with_one_nan
@@ -326,6 +327,23 @@ def test_a_resume_is_a_fault_only_without_the_optimizers_state(record, make, is_
     train(model, optimizer, 3)
     found = [(alert.rule, alert.step, alert.findings) for alert in recording.run.alerts()]
     assert found[:1] == ([] if is_loaded else [("optimizer_reset", 10, 1)])
+
+
+@pytest.mark.parametrize("kernel", ["auto", "torch"])
+@pytest.mark.parametrize("is_loaded", [True, False])
+@pytest.mark.parametrize("is_resumed", [True, False])
+def test_state_that_was_made_to_load_a_checkpoint_into_is_a_reset_until_loaded(record, is_resumed, is_loaded, kernel):
+    """With torch operations the count of steps stays a tensor, as a fused optimizer's does on a GPU."""
+    model, trained_model, new_model = mlp(), mlp(), mlp()
+    optimizer, used, new = (torch.optim.AdamW(each.parameters()) for each in (model, trained_model, new_model))
+    train(trained_model, used, 10)
+    get_optimizer_state_dict(new_model, new)  # fills it with zeros
+    recording = record(model, optimizer, step=10 * is_resumed, kernel=kernel)
+    train(model, optimizer, 0 if is_resumed else 10)
+    optimizer.load_state_dict((used if is_loaded else new).state_dict())
+    train(model, optimizer, 3)
+    found = [(alert.rule, alert.step, alert.findings) for alert in recording.run.alerts()]
+    assert found == ([] if is_loaded else [("optimizer_reset", 10, 1)])
 
 
 def test_state_that_is_cleared_in_mid_run_is_a_reset(trained):

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from contextlib import ExitStack
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,18 +33,25 @@ RESUMING_STEPS = 100
 WAITING_STEPS = 50
 
 
+class _Stepped(NamedTuple):
+    """An optimizer, as its last update left it."""
+
+    #: Its own count of steps. If that is on a device: the updates since anything else wrote to it.
+    known_count: float
+    #: A count on a device cannot be read, but this shows when anything else has written to it.
+    count_mark: Hashable
+    parameters_with_state: int
+
+
 class SetupProbe:
     def __init__(self, config: Config) -> None:
         self._is_enabled = config.alerts.enabled
         self._setup: object = None
         self._left_out: list[int] = []
-        #: For each optimizer that has had state: its count of steps, where that is known on the host.
-        self._counts: dict[int, float] = {}
-        #: And for how many parameters it had any after its last step.
-        self._states: dict[int, int] = {}
-        #: A count on a device cannot be read, but it shows when anything other than the update has written to it.
-        self._count_marks: dict[int, Hashable] = {}
-        self._was_fresh = self._was_count_written = False
+        #: For each optimizer that has had state.
+        self._stepped: dict[int, _Stepped] = {}
+        self._was_fresh: bool | Tensor = False
+        self._was_count_written = False
         self._stated_at: int | None = None
         self._identities: dict[str, Hashable] = {}
         self._replacements: Counter[str] = Counter()
@@ -131,46 +138,44 @@ class SetupProbe:
         if not (self._target.is_in_backward and self._stated_at == self._recorder.step):
             self._stated_at = self._recorder.step
             self._state_facts()
-        self._find_dropped_state(optimizer)
-        count = _count_of(optimizer, self._recorder.kernels)
-        self._was_count_written = isinstance(count, Tensor) and (
-            torch_private.write_mark(_counter_of(optimizer)) != self._count_marks.get(id(optimizer))
-        )
+        last, count = self._stepped.get(id(optimizer)), _count_of(optimizer, self._recorder.kernels)
+        if last is not None and 0 < _states_in(optimizer) < last.parameters_with_state:
+            self._count_dropped_state(optimizer)
+        self._was_count_written = last is None or _mark_of(optimizer) != last.count_mark
         # One that starts later is a later stage's, and rightly new.
         within = IDLE_STEPS if self._target.rivals_of(optimizer) else RESUMING_STEPS
         resumed_at = self._recorder.first_step * (self._recorder.step < self._recorder.first_step + within)
-        is_used = resumed_at >= USED_STEPS or self._counts.get(id(optimizer), 0) >= USED_STEPS
-        if state_of(optimizer):
-            is_new = self._counts.get(id(optimizer), USED_STEPS) >= USED_STEPS
-            self._was_fresh = is_used and is_new and isinstance(count, float) and count <= FRESH_STEPS
+        is_used = (resumed_at if last is None else last.known_count) >= USED_STEPS
+        if not state_of(optimizer):
+            self._was_fresh = resumed_at > 1 or last is not None  # some loops count from 1
+        elif isinstance(count, Tensor):
+            with torch_private.unobserved():
+                self._was_fresh = is_used and self._was_count_written and count <= FRESH_STEPS
         else:
-            self._was_fresh = resumed_at > 1 or id(optimizer) in self._counts  # some loops count from 1
+            self._was_fresh = is_used and count is not None and count <= FRESH_STEPS
 
-    def _find_dropped_state(self, optimizer: Optimizer) -> None:
+    def _count_dropped_state(self, optimizer: Optimizer) -> None:
         """As after resizing an embedding, or merging an adapter. Those parameters count their steps anew."""
-        if 0 < _states_in(optimizer) < self._states.get(id(optimizer), 0):
-            states, named = state_of(optimizer), self._target.named_parameters()
-            positions = self._target.positions_of(optimizer)
-            self._count_as_replaced(named[at].name for at in positions if not states.get(self._parameters[at]))
+        states, named = state_of(optimizer), self._target.named_parameters()
+        positions = self._target.positions_of(optimizer)
+        self._count_as_replaced(named[at].name for at in positions if not states.get(self._parameters[at]))
 
     def _after_update(self, optimizer: Optimizer, skipped: Value) -> None:
         # Plain SGD never has any.
         if not any(state_of(optimizer).values()):
             return
         count, rows = _count_of(optimizer, self._recorder.kernels), self._recorder.rows
-        if self._was_fresh:
-            rows.signal(f"optimizer_reset/{type(getattr(optimizer, 'original', optimizer)).__name__}")
-        if id(optimizer) not in self._counts and count is not None:
-            rows.set(f"{SIGNAL}optimizer_steps", count)
-        elif count is not None and self._may_have_fallen(count, optimizer):
-            rows.set(f"{SIGNAL}rolled_back_to", count)
+        if self._was_fresh is not False:
+            rows.signal(f"optimizer_reset/{type(getattr(optimizer, 'original', optimizer)).__name__}", self._was_fresh)
+        last = self._stepped.get(id(optimizer))
+        if count is not None:
+            if last is None:
+                rows.set(f"{SIGNAL}optimizer_steps", count)
+            elif self._was_count_written if isinstance(count, Tensor) else count < last.known_count:
+                rows.set(f"{SIGNAL}rolled_back_to", count)
         if isinstance(count, Tensor):
-            self._count_marks[id(optimizer)] = torch_private.write_mark(_counter_of(optimizer))
-        self._states[id(optimizer)] = _states_in(optimizer)
-        self._counts[id(optimizer)] = count if isinstance(count, float) else 0
-
-    def _may_have_fallen(self, count: Value, optimizer: Optimizer) -> bool:
-        return self._was_count_written if isinstance(count, Tensor) else count < self._counts[id(optimizer)]
+            count = 1 if last is None or self._was_count_written else last.known_count + 1
+        self._stepped[id(optimizer)] = _Stepped(count or 0, _mark_of(optimizer), _states_in(optimizer))
 
     def _state_facts(self) -> None:
         target, state = self._target, self._recorder.state
@@ -214,6 +219,10 @@ def _states_in(optimizer: Optimizer) -> int:
 def _counter_of(optimizer: Optimizer) -> Any:
     state = next(iter(state_of(optimizer).values()), None)
     return state.get("step") if isinstance(state, dict) else None
+
+
+def _mark_of(optimizer: Optimizer) -> Hashable:
+    return torch_private.write_mark(count) if type(count := _counter_of(optimizer)) is Tensor else None
 
 
 def _count_of(optimizer: Optimizer, kernels: Kernels) -> Value | None:

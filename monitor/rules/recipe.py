@@ -176,7 +176,7 @@ class OptimizerReset(Rule):
     precedence = 1
 
     def check(self, step: Step) -> Iterator[Finding]:
-        if names := list(step.named_signals("optimizer_reset")):
+        if names := step.reset_optimizers:
             message = (
                 f"the optimizer ({names[0]}) has lost its state: it began this step as if training had just begun."
             )

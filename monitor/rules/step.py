@@ -213,6 +213,11 @@ class Step:
         prefix = f"{signal}/"
         return {name.removeprefix(prefix): value for name, value in self.signals.items() if name.startswith(prefix)}
 
+    @property
+    def reset_optimizers(self) -> list[str]:
+        """Their classes. Where the count of steps is on a device, the signal comes after any load, and may be 0."""
+        return [name for name, was_reset in self.named_signals("optimizer_reset").items() if was_reset]
+
     @cached_property
     def rates(self) -> dict[str, float]:
         """The learning rates of the groups that have stepped, by tag."""

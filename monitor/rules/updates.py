@@ -176,7 +176,7 @@ class StaleMoment(Rule):
     def check(self, step: Step) -> Iterator[Finding]:
         if math.isfinite(loss := step.scalars.get(LOSS, math.nan)):
             self._losses.add(loss)
-        if step.named_signals("optimizer_reset"):
+        if step.reset_optimizers:
             self._updates, self._last = Memory(), Memory(np.nan)
         elif count := step.signals.get("rolled_back_to"):
             ids = np.arange(len(step.subjects.names))
