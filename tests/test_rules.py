@@ -101,8 +101,8 @@ def test_a_root_at_zero_between_two_children_is_their_parents(record, is_checkpo
 
 
 def test_without_the_graph_a_nan_in_backward_is_placed_from_the_rows(trained, monkeypatch):
-    """As on a GPU, where no row is known until the step has ended."""
-    monkeypatch.setattr("monitor.probes.origins.NonfiniteOrigins._trace", lambda *_: None)
+    """As on a GPU if the graph changes at every step."""
+    monkeypatch.setattr("monitor.probes.backward_graph.BackwardGraph.origin", lambda *_: None)
     for name in ("blocks.1.act", "blocks.1.up", "blocks.2.attn.out"):
         run = trained("gpt", lambda recipe, name=name: change_output(recipe, name, lambda y: y + (y * 0).sqrt()))
         assert place(run) == ("nonfinite", name, 12)
@@ -454,7 +454,7 @@ def test_a_backward_that_raises_its_own_gradient_is_named_though_a_skip_dilutes_
 
 
 def test_without_the_graph_the_other_term_of_a_sum_is_not_blamed(record, monkeypatch):
-    monkeypatch.setattr("monitor.probes.origins.NonfiniteOrigins._trace", lambda *_: None)
+    monkeypatch.setattr("monitor.probes.backward_graph.BackwardGraph.origin", lambda *_: None)
     faulty = nn.Sequential(nn.Linear(6, 3), Function(lambda self, x: x + (x * 0).sqrt()))
     model = Function(lambda self, x: self.body(x) + self.shortcut(x), body=faulty, shortcut=nn.Linear(6, 3))
     recording = record(model, optimizer := sgd(model))

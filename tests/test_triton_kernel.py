@@ -158,6 +158,7 @@ def test_a_nan_is_placed_in_the_code_between_two_modules_or_in_a_module(record):
         return str(recording.run.diagnose())
 
     assert "b produced the first NaN" in verdict_of(torch.neg, Function(lambda self, x: x.log()))
+    assert "(its input was finite)" in verdict_of(lambda x: x, Function(lambda self, x: x.log()))
     assert "(root) produced the first NaN" in verdict_of(torch.log, torch.nn.Tanh(), frees_output=True)
     assert "(root) produced the first NaN" in verdict_of(lambda x: x.add_(torch.nan), torch.nn.Tanh())
     block = Function(lambda self, x: self.inner(x * 2), inner=torch.nn.Sequential(torch.nn.Tanh()))
@@ -166,6 +167,23 @@ def test_a_nan_is_placed_in_the_code_between_two_modules_or_in_a_module(record):
     assert "b produced the first NaN in its own code" in verdict_of(torch.neg, block)
     torch.nn.init.constant_((damaged := torch.nn.Linear(3, 3)).bias, torch.nan)
     assert "b produced the first NaN from its bias" in verdict_of(torch.neg, damaged)
+
+
+@pytest.mark.parametrize("walks", [3, 2], ids=["walked", "changed too often"])
+def test_a_nan_in_backward_is_traced_through_the_graph_of_its_own_step(record, monkeypatch, walks):
+    monkeypatch.setattr("monitor.probes.backward_origins.FREE_WALKS", walks)
+    # Both take a's output, and c's gradient comes first, so the rows alone point at b.
+    codes = [torch.neg, lambda x: x.exp().neg(), torch.neg, lambda x: x + (x * 0).sqrt()]
+    parts = {"a": torch.nn.Linear(6, 3), "b": torch.nn.Tanh(), "c": Function(lambda self, x: codes.pop(0)(x))}
+    model = Function(lambda self, x: self.b(y := self.a(x)) * self.c(y), **parts).to(DEVICE)
+    recording = record(model, optimizer := sgd(model), weights=False)
+    train(model, optimizer, 4, loss_of)
+    verdict, is_traced = recording.run.diagnose(), walks == 3
+    assert (verdict.step, verdict.name) == (3, "c" if is_traced else "b")
+    assert ("in SqrtBackward0" in verdict.message) == is_traced
+    assert any("another module with the same input" in each for each in verdict.evidence) != is_traced
+    assert recording.run.replay()[0].message == verdict.message
+    assert not [name for name in recording.run.signals()["name"].to_pylist() if "graph_shape" in name]
 
 
 @pytest.mark.parametrize("fault", ["wrong result", "failing launch"])

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import re
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,24 +11,11 @@ from torch import Tensor
 
 from monitor import torch_private
 from monitor.kernels import DeviceRows, is_plain
-from monitor.loop import Backward, Call, Target
+from monitor.loop import Call, Target
+from monitor.probes.backward_origins import BackwardOrigins
 from monitor.recording import Recorder, Rows
 from monitor.recording.signals import SUSPECT_BUFFER, SUSPECT_INPUT, SUSPECT_WEIGHT
 from monitor.stats import Moments
-
-#: Autograd nodes that only move or add up a gradient, and those whose slope is never infinite.
-_PASSIVE = re.compile(
-    r"(Add|Sub|Neg|T|Transpose|Permute|View|UnsafeView|Reshape\w*|Squeeze|Unsqueeze|Expand|Clone|Alias|Select|Slice"
-    r"|Cat|Stack|Split\w*|Unbind|Sum|Mean|Where|MaskedFill)Backward\d"
-    r"|(_(From|To)TorchTensor|Redistribute|_\w+ParallelRegion)Backward"
-)
-_TAME = re.compile(
-    r"(Mul|Addmm|Mm|Bmm|Convolution|Relu|Gelu|Silu|Tanh|Sigmoid|Abs|Clamp\w*|ToCopy|Native\w+|ScaledDot\w+|Index\w*"
-    r"|\w*Softmax|\w*Pool\w*)Backward\d|LinearWithGradAccumulation\w+"
-)
-_RISKY = 2
-#: A longer list of operations would say no more than their module's name does.
-MAX_NODES = 6
 
 
 class NonfiniteOrigins:
@@ -47,8 +32,10 @@ class NonfiniteOrigins:
         #: The calls that were running around the one that gave it.
         self._last_depth = 0
         self._weighed: set[str] = set()
+        #: The modules that have been seen to take the last output, whose row then stands for their input's.
+        self._chained: set[str] = set()
         self._first_step: int | None = None
-        target.events.backward_ended.subscribe(self._after_backward)
+        self._in_backward = BackwardOrigins(target, recorder)
         target.events.step_started.subscribe(self._measured.clear)
         target.events.step_started.subscribe(self._weighed.clear)
 
@@ -67,12 +54,18 @@ class NonfiniteOrigins:
             if is_first and (has_nans or is_first_step):
                 self._measure_weights(call, output)
         elif row is not None or not output.is_cpu:
+            self._in_backward.is_blind = True
             # At every step these launches would cost too much. The first shows a bad checkpoint or initialisation.
             if is_first_step:
                 self._measure_weights(call, output, row)
             # A device cannot be asked without a wait, so it gets every input that is not the last output.
             running = self._target.calls.running
-            if call.args and not (torch_private.own_children(call.module) or self._is_last_output(call.args[0])):
+            is_leaf = call.args and not torch_private.own_children(call.module)
+            if is_leaf and self._is_last_output(call.args[0]):
+                if call.watched is not None and call.watched.name not in self._chained:
+                    self._chained.add(call.watched.name)
+                    self._recorder.state("takes_last_output", call.watched.name, True)
+            elif is_leaf:
                 # The calls that have begun since then may have got the fault as input too.
                 for each in [call, *running[self._last_depth :]]:
                     if each.watched is not None and not (each.args and self._is_last_output(each.args[0])):
@@ -103,42 +96,6 @@ class NonfiniteOrigins:
                     key_id = self._recorder.key(kind, f"{call.watched.name}/{attribute}", False)
                     _measure(call.rows, key_id, local, only_if)
 
-    def _after_backward(self, backward: Backward) -> None:
-        if backward.first_nonfinite is not None and (found := self._trace(backward.roots, backward.first_nonfinite)):
-            self._recorder.rows.signal(f"backward_origin/{found}")
-        self.spans.clear()
-
-    def _trace(self, roots: Sequence[Tensor], reached: Any) -> str | None:
-        """`node/module`: the likeliest of the nodes that ran between the last finite gradients and this one."""
-        consumers = _consumers(roots)
-        outputs, number_of = {end - 1 for _, first, end in self.spans if end > first}, torch_private.node_number
-        # A view's gradient is read at its base, so the module that got the fault may have nodes beyond this one.
-        own = self._span_of(number_of(reached))[1]
-        passed, candidates = [reached], []
-        known = {reached}
-        for node in passed:
-            for consumer in (each for each in consumers.get(node, ()) if each not in known):
-                known.add(consumer)
-                is_own = number_of(consumer) in own and self._span_of(number_of(consumer))[1] == own  # not a child's
-                if not is_own:
-                    candidates.append(consumer)
-                if is_own or number_of(consumer) not in outputs:
-                    passed.append(consumer)
-        if not candidates:
-            return None
-        # Of equally risky ones, the last to run: had the fault been there earlier, other rows would show it.
-        node = max(candidates, key=lambda each: (_riskiness(each), -number_of(each)))
-        module = self._span_of(number_of(node))[0]
-        risky = (each for each in sorted(candidates, key=number_of, reverse=True) if _riskiness(each) == _RISKY)
-        # Within one module, nothing tells them apart.
-        names = list({_name_of(each): None for each in risky if self._span_of(number_of(each))[0] == module})
-        return module and f"{', '.join(names) * (len(names) <= MAX_NODES)}/{module}"
-
-    def _span_of(self, number: int) -> tuple[str | None, range]:
-        """Of the innermost call that made the node. Inner calls end first."""
-        spans = ((name, range(first, end)) for name, first, end in self.spans if first <= number < end)
-        return next(spans, (None, range(0)))
-
 
 def _measure(rows: Rows, key_id: int, tensor: Tensor, only_if: DeviceRows | None) -> None:
     if only_if is None:
@@ -154,23 +111,3 @@ def _version_of(tensor: Tensor) -> int:
 def _is_readable(tensor: Tensor, device: torch.device) -> bool:
     """One that is quantized or offloaded cannot be read, and that is not worth a note."""
     return is_plain(tensor) and tensor.device == device and tensor.is_floating_point()
-
-
-def _name_of(node: Any) -> str:
-    return str(node.name()).rpartition("::")[2].replace("/", "")
-
-
-def _riskiness(node: Any) -> int:
-    return 0 if _PASSIVE.fullmatch(node.name()) else 1 if _TAME.fullmatch(node.name()) else _RISKY
-
-
-def _consumers(roots: Sequence[Tensor]) -> dict[Any, list[Any]]:
-    """For each node, those that send it a gradient. The graph's shape outlasts the pass."""
-    consumers: dict[Any, list[Any]] = defaultdict(list)
-    nodes = [root.grad_fn for root in roots if root.grad_fn is not None]
-    for node in nodes:
-        for earlier, _ in node.next_functions:
-            if earlier is not None:
-                nodes += [earlier] * (earlier not in consumers)
-                consumers[earlier].append(node)
-    return consumers

@@ -141,8 +141,9 @@ class Origins:
             return Finding(message, "activation", name, phase=Phase.FORWARD, advice=IN_LOSS, **place)
         growth = step.past.growth(int(rows.ids[row]))
         is_overflow = word == "Inf" and step.subjects.fact_of("float16", name)
-        details = ["its input was finite"] * (name in inputs) + [f"its output had grown {growth}"] * bool(growth)
-        if name not in inputs and not len(step.rows("input").ids) > 1:
+        knows_input = name in inputs or bool(step.subjects.fact_of("takes_last_output", name))
+        details = ["its input was finite"] * knows_input + [f"its output had grown {growth}"] * bool(growth)
+        if not knows_input and not len(step.rows("input").ids) > 1:
             evidence.append("its input was not measured; `inputs: true` tells a module from the code just before it")
         message = f"{name} {'overflowed float16 and ' * bool(is_overflow)}produced the first {word}"
         message += f" ({'; '.join(details)})." if details else "."
