@@ -41,9 +41,10 @@ test-mindspore: $(VENV)/.mindspore
 test-quick: $(VENV)/.dev
 	$(PYTEST) -m "not slow"
 
+# One at a time, as some tests ask what the device is doing.
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'torch sees no CUDA device')"
-	$(PYTEST) -m gpu
+	$(PYTEST) --numprocesses 0 -m gpu
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -566,6 +566,23 @@ def fork_copy_and_save(rank):
     return said_in_worker, SAID, b"monitor" in saved.getvalue()
 
 
+def fork_with_handles(rank):
+    model, freed = DistributedDataParallel(torch.nn.Sequential(mlp(), torch.nn.BatchNorm1d(3))), []
+    with monitored(model) as step:
+        step()
+        with torch.no_grad():
+            model.eval()(data(0))
+        after_evaluating = in_flight.IN_FLIGHT.handles()
+        weakref.finalize(dist.all_reduce(torch.ones(1), async_op=True), freed.append, "the handle")
+        loader = DataLoader([0], num_workers=1, collate_fn=lambda _: freed, multiprocessing_context="fork")
+        return len(after_evaluating), next(iter(loader))
+
+
+def test_a_loader_worker_frees_no_handle_of_a_collective():
+    """With NCCL that calls CUDA in the child, which aborts it."""
+    assert on_ranks(2, fork_with_handles) == [(0, [])] * 2
+
+
 def test_a_job_can_fork_loader_workers_and_save_or_copy_its_model():
     assert on_ranks(2, fork_copy_and_save) == [([], [], False)] * 2
     assert open_run("run").stats("grad_local", "0.bias", ranks=0)["count"].to_pylist() == [16, 16]

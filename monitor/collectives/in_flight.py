@@ -18,7 +18,7 @@ from torch import Tensor
 
 from monitor import torch_private
 from monitor.collectives.flight import Flight
-from monitor.kernels import streams
+from monitor.kernels import forks, streams
 from monitor.torch_private import distributed
 
 #: Calls on one storage that C++ has long since waited for must not pile up where no step ends.
@@ -79,6 +79,7 @@ class InFlight:
         for flight in self.by_handle.get(id(self._newest.get(get_ident())), ()):
             for _, record, _ in flight.followers if flight.operation.name == "broadcast" else ():
                 record.seconds = max(record.seconds, seconds)
+        self.loosen(get_ident())
 
     def start_coalescing(self) -> None:
         self._coalescing[get_ident()] = []
@@ -120,6 +121,10 @@ class InFlight:
             elif is_done:
                 flight.outputs = outputs
                 flight.land()
+
+    def handles(self) -> list[Any]:
+        """Those that may have no other owner. Freeing one of NCCL's calls CUDA."""
+        return [*self._newest.values(), *(flight.strong_handle for flight in self._reducing)]
 
     def abandon_all(self) -> None:
         for handle_id in list(self.by_handle):
@@ -185,3 +190,4 @@ def _is_reduced(flight: Flight) -> bool:
 
 
 IN_FLIGHT = InFlight()
+forks.HOLDERS.append(IN_FLIGHT.handles)

@@ -9,12 +9,15 @@ import atexit
 import ctypes
 import os
 import weakref
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 Thing = TypeVar("Thing")
 
 _ALIVE: weakref.WeakSet[object] = weakref.WeakSet()
 _INHERITED: list[object] = []
+#: Each gives what it holds at the moment of a fork, and would let go of in the child.
+HOLDERS: list[Callable[[], Iterable[object]]] = [lambda: _ALIVE]
 
 
 def kept_in_children(thing: Thing) -> Thing:
@@ -31,4 +34,4 @@ def keep_for_good() -> None:
 atexit.register(keep_for_good)
 # Registered before the monitor's other handler, which lets go of everything.
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _INHERITED.extend(_ALIVE))
+    os.register_at_fork(after_in_child=lambda: _INHERITED.extend(each for held in HOLDERS for each in held()))

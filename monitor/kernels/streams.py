@@ -70,7 +70,8 @@ def beside_training(device: int) -> Iterator[None]:
 
 @functools.cache
 def _own_stream(device: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+    """torch hands out each priority's 32 streams in turn, and a script that keeps asking for one has the default's."""
+    return torch.cuda.Stream(device, priority=-1)
 
 
 @functools.cache
