@@ -49,6 +49,25 @@ def test_a_nan_made_between_two_children_is_their_parents(record, config):
     assert place(recording.run) == ("nonfinite", "1", 0)
 
 
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize(
+    ("middle", "maker"),
+    [
+        (nn.Identity(), "(root)"),
+        (nn.Sequential(nn.Dropout(0.0)), "(root)"),
+        (Function(lambda _, x: x.log_()), "middle"),
+    ],
+    ids=["identity", "no dropout", "in place"],
+)
+def test_a_module_that_returns_its_input_is_blamed_only_if_it_has_written_to_it(record, middle, maker, is_frozen):
+    between = torch.log if maker == "(root)" else torch.neg
+    parts = {"first": nn.Linear(6, 6).requires_grad_(not is_frozen), "middle": middle, "last": nn.Linear(6, 2)}
+    model = Function(lambda self, x: self.last(self.middle(between(self.first(x)))), **parts)
+    recording = record(model, optimizer := sgd(model))
+    train(model, optimizer)
+    assert place(recording.run) == ("nonfinite", maker, 0)
+
+
 def test_a_nan_is_not_blamed_on_the_first_module_that_gets_it(record):
     model = Function(
         lambda self, x: self.late(self.early(x) / 0 * 0), early=nn.Linear(6, 6), late=layered(lambda s, x: s.first(x))

@@ -79,8 +79,9 @@ class NonfiniteOrigins:
     def _measure_input(self, call: Call, output: Tensor, only_if: DeviceRows | None = None) -> None:
         tensors = [each for each in call.args if isinstance(each, Tensor)]
         tensor = next((each for each in tensors if each.is_floating_point()), tensors[0] if tensors else None)
-        # An input that was overwritten says nothing.
-        if tensor is not None and tensor is not output and call.rows is not None and call.watched is not None:
+        if tensor is output and _may_have_written(call, output):
+            return  # an input that was overwritten says nothing
+        if tensor is not None and call.rows is not None and call.watched is not None:
             _measure(call.rows, self._recorder.key(SUSPECT_INPUT, call.watched.name, False), tensor, only_if)
 
     def _measure_weights(self, call: Call, output: Tensor, only_if: DeviceRows | None = None) -> None:
@@ -102,6 +103,13 @@ def _measure(rows: Rows, key_id: int, tensor: Tensor, only_if: DeviceRows | None
         rows.measure(key_id, tensor)
     else:
         rows.measure_if_faulty(key_id, tensor, only_if)
+
+
+def _may_have_written(call: Call, tensor: Tensor) -> bool:
+    """Identity, and a dropout of 0, return their input as it was."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return torch_private.next_node_number() != call.first_node
+    return tensor.is_inference() or torch_private.version(tensor) > 0
 
 
 def _version_of(tensor: Tensor) -> int:
