@@ -22,7 +22,7 @@ MAX_EDITS = 2000
 
 _IN_PLACE = re.compile(r"-[pnEr]*i|--in-?place")
 _PLACE = re.compile(r"%[sd]")
-_PLAIN_FORMAT = re.compile(r"(?!-)(?:[^%]|%[sd])*")
+_PLAIN_FORMAT = re.compile(r"(?:[^%]|%[sd])*")
 _SUFFIX = re.compile(r"\.[A-Za-z]\w*$")
 
 
@@ -136,8 +136,10 @@ class Files:
             flags = fields[1] if fields[1:] and re.fullmatch("-[neE]+", fields[1]) else ""
             text = " ".join(fields[1 + bool(flags) :])
             return Variable({TEXT: (unescaped(text) if "e" in flags else text) + "\n" * ("n" not in flags)})
-        if name == "printf" and fields[1:] and _PLAIN_FORMAT.fullmatch(fields[1]):
-            return Variable({TEXT: self._formatted(unescaped(fields[1]), fields[2:])})
+        if name == "printf":
+            words = fields[2:] if fields[1:2] == ["--"] else fields[1:]
+            if words and _PLAIN_FORMAT.fullmatch(words[0]) and fields[1] != "-v":
+                return Variable({TEXT: self._formatted(unescaped(words[0]), words[1:])})
         if name == "tee" or (name == "cat" and not paths):
             return self._input_of(command)
         if name not in known_commands().text_filters:

@@ -20,11 +20,14 @@ from monitor.setups.shell.unknowns import GUARD, is_loose
 from monitor.setups.values import Setup, typed, under
 
 _IS_WRITTEN_TO = re.compile(r"(?:(?:\b|_)log|\b(?:output|error))(?:_?(?:file|path|dir))?$")
-#: One word, or any number with no `=` or `:` before a value.
-_BARE = re.compile(r"[^\s{]*\s*|(?s:(?!.*[:=]\s*[^\s=]).*)")
+#: What a file of settings has, and one with a bare credential has not: a labelled value, a small number, or a list.
+_SETTING = re.compile(r"[:=]\s*[^\s=]|(?<![^\s\[,])-?(?:\d{1,3}|\d*\.\d+|\d(?:\.\d+)?e-?\d)(?![^\s\],])|\A- ")
+_ONE_WORD = re.compile(r"[^\s{\[]*\s*")
 _COMMENT_LINE = re.compile(r"^[ \t]*#.*", re.MULTILINE)
 #: A word that labels what follows without `=` or `:`, as in `[credentials]` and a netrc's `password x`.
 _LOOSE_WORD = re.compile(r"(?<![\w-])[\w-]{1,100}(?![\w-]|\W{0,3}[=:])(?=[^\r\n]{0,200}?[^\s])")
+#: These label what follows also from a comment or the end of a line, where `token` and `pass` mean other things.
+_PLAIN_LABEL = re.compile(r"(?:password|secret|credential)s?\b(?!\W{0,3}[=:])", re.IGNORECASE)
 
 
 def setup_of(start: Start, state: State) -> Setup:
@@ -52,7 +55,8 @@ def _of_configs_in(setup: Setup, state: State) -> Setup:
 
 def _is_bare(path: str, state: State) -> bool:
     file = written_file(path, state)
-    return file is not None and TEXT in file.elements and bool(_BARE.fullmatch(file.elements[TEXT]))
+    text = None if file is None else file.elements.get(TEXT)
+    return text is not None and bool(_ONE_WORD.fullmatch(text) or not _SETTING.search(text))
 
 
 def _of_files_in(setup: Setup, state: State) -> Setup:
@@ -110,6 +114,6 @@ def _of_file(key: str, text: str, state: State) -> Setup:
         # As YAML, which also takes JSON that has a mark where a value should be.
         return under(key, flattened(parse_config(text.expandtabs().encode(), key, False, foreign_yaml.load), key))
     except ConfigError:
-        text = _COMMENT_LINE.sub("", text)
-        may_hold_a_secret = any(map(names_a_secret, _LOOSE_WORD.findall(text)))
-        return {f"{key}.text": HIDDEN if may_hold_a_secret else " ".join(text.split())}
+        code = _COMMENT_LINE.sub("", text)
+        may_hold_a_secret = _PLAIN_LABEL.search(text) or any(map(names_a_secret, _LOOSE_WORD.findall(code)))
+        return {f"{key}.text": HIDDEN if may_hold_a_secret else " ".join(code.split())}
