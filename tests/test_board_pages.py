@@ -12,6 +12,9 @@ from torch import nn
 
 from benchmarks.browser import address_of, chromium, tensorboard
 from monitor import TrainerMon, open_run
+from monitor.board.query import Query
+from monitor.board.runs import FollowedRun
+from monitor.board.summary import summary
 from monitor.cli.main import main
 from monitor.demo.trial import Trial
 from tests.harness import Function, data, mlp, sgd, train
@@ -20,6 +23,20 @@ pytestmark = pytest.mark.slow
 expect.set_options(timeout=30_000)
 
 MARKUP = "<img src=x onerror=alert(1)>"
+#: The page's own answers come late. Those that match `link.hold` come only when let go, and `link.fail` never.
+POOR_LINK = """(delay) => {
+    const [ask, link] = [fetch, window.link = { hold: "^$", fail: "^$", held: [] }];
+    fetch = async (url, options) => {
+        const [isHeld, isLost] = [link.hold, link.fail].map((pattern) => RegExp(pattern).test(url));
+        if (isLost) throw new TypeError("Failed to fetch");
+        const answer = await ask(url, options);
+        await new Promise((resolve, reject) => {
+            isHeld ? link.held.push(resolve) : setTimeout(resolve, delay);
+            options?.signal?.addEventListener("abort", reject);
+        });
+        return answer;
+    };
+}"""
 VIEWS = ("Overview", "Layers", "Ranks", "Communication", "Alerts")
 
 
@@ -65,10 +82,7 @@ def browser():
 @contextmanager
 def watched(browser, address, answers_after_ms=0, **options):
     context = browser.new_context(viewport={"width": 1500, "height": 900}, **options)
-    context.add_init_script(f"""{{
-        const ask = fetch, later = (answer) => new Promise((done) => setTimeout(done, {answers_after_ms}, answer));
-        fetch = (...request) => ask(...request).then(later);
-    }}""")
+    context.add_init_script(f"if (window !== top) ({POOR_LINK})({answers_after_ms})")
     page, problems = context.new_page(), []
     inside = (re.match(r"http://[^/]+/|file:.*?\.html", address)[0], "data:", "blob:")
 
@@ -252,6 +266,13 @@ def test_the_slow_rank_comes_first_and_is_waited_for(browser, url, logs):
         expect(tab.locator(".totals")).to_contain_text(f"{len(open_run(logs / 'slow').collectives(ranks=0)):,} calls")
 
 
+def test_ranks_that_are_copied_one_by_one_are_compared_from_the_start(logs):
+    shutil.copytree(logs / "slow", "copy", ignore=shutil.ignore_patterns("rank[1-9]"))
+    assert summary(run := FollowedRun(Path("copy")), Query(run="copy"))["ranks"] == [0]
+    shutil.copytree(logs / "slow", "copy", dirs_exist_ok=True)
+    assert summary(run, Query(run="copy"))["verdict"]["rule"] == "straggler"
+
+
 def test_effects_are_folded_under_their_cause(browser, url):
     with watched(browser, address_of(url, run="overflow", view="alerts")) as (_, tab, _):
         effect = tab.locator(".verdict .alert").first
@@ -285,6 +306,78 @@ def test_the_keyboard_reaches_views_folds_and_curves_of_a_slow_server(browser, u
         expect(tab.get_by_role("tab", name="Overview")).to_have_attribute("aria-selected", "true")
 
 
+def set_link(tab, hold="^$", fail="^$"):
+    tab.locator("body").evaluate("(_, patterns) => void Object.assign(link, patterns)", {"hold": hold, "fail": fail})
+
+
+def until_held(tab):
+    tab.locator("body").evaluate("async () => { while (!link.held.length) await new Promise(requestAnimationFrame) }")
+
+
+def let_go(tab):
+    set_link(tab)
+    tab.locator("body").evaluate("() => link.held.splice(0).forEach((resolve) => resolve())")
+
+
+def test_a_choice_shows_at_once_and_never_over_another_runs_data(browser, url):
+    with watched(browser, address_of(url, run="nan")) as (_, tab, _):
+        drawn(tab)
+        set_link(tab, hold="^runs|run=sweep")
+        until_held(tab)  # a poll, which is never answered
+        tab.get_by_label("Run", exact=True).select_option("sweep/healthy")
+        expect(tab.locator(".verdict")).to_be_hidden()
+        expect(tab.locator(".status")).to_be_empty()
+        tab.get_by_role("tab", name="Alerts").click()
+        expect(tab.get_by_role("tab", name="Alerts")).to_have_attribute("aria-selected", "true")
+        set_link(tab)
+        tab.locator("body").evaluate("() => link.held.pop()()")
+        expect(tab.locator(".verdict h2")).to_have_text("Healthy")
+
+
+def test_a_click_on_the_old_map_keeps_the_new_kind_and_a_late_answer_is_dropped(browser, url):
+    with watched(browser, address_of(url, run="nan", view="layers")) as (page, tab, _):
+        drawn(tab)
+        set_link(tab, hold="kind=grad")
+        tab.get_by_label("Kind").select_option("grad")
+        tab.locator(".heatmap canvas").click(position={"x": 5, "y": 5})
+        assert [selection(page)[key] for key in ("kind", "name")] == ["grad", "tokens.weight"]
+        let_go(tab)
+        drawn(tab)
+
+        set_link(tab, hold="kind=weight", fail="module=")
+        tab.get_by_label("Kind").select_option("weight")
+        expect(tab.locator(".problem")).to_be_visible()
+        set_link(tab)
+        tab.get_by_label("Run", exact=True).select_option("sweep/healthy")
+        drawn(tab)
+        let_go(tab)
+        page.wait_for_timeout(300)
+        assert tab.locator(".labels > div").first.get_attribute("title") == "0"
+
+
+def test_an_outage_keeps_the_view_and_what_is_typed(browser, url):
+    with watched(browser, address_of(url, run="nan", view="layers")) as (_, tab, _):
+        drawn(tab)
+        set_link(tab, fail=".")
+        expect(tab.locator(".problem")).to_contain_text("TensorBoard does not answer")
+        tab.get_by_label("Search layers").press_sequentially("1 up", delay=30)
+        expect(tab.locator(".labels > div")).to_have_count(1)
+
+
+def test_a_double_click_only_zooms_out(browser, url):
+    with watched(browser, address_of(url, run="slow", view="ranks", first=10, last=30)) as (page, tab, _):
+        drawn(tab)
+        # In one go, as a busy machine could make two clicks of it.
+        tab.locator(".heatmap canvas").evaluate("""canvas => {
+            canvas.setPointerCapture = () => {};
+            const { x, y } = canvas.getBoundingClientRect();
+            for (const type of ["pointerdown", "pointerup", "pointerdown", "pointerup", "dblclick"])
+                canvas.dispatchEvent(new PointerEvent(type, { clientX: x + 50, clientY: y + 5 }));
+        }""")
+        page.wait_for_timeout(400)
+        assert selection(page) == {"run": "slow", "view": "ranks"}
+
+
 def test_two_runs_share_the_curves(browser, url):
     with watched(browser, address_of(url, run="nan")) as (page, tab, _):
         drawn(tab)
@@ -312,6 +405,9 @@ def test_a_damaged_run_is_explained_and_the_others_still_open(browser, url):
         expect(tab.locator(".problem")).to_contain_text("trainermon.json")
         tab.get_by_label("Run", exact=True).select_option("sweep/healthy")
         expect(tab.locator(".verdict h2")).to_have_text("Healthy")
+        tab.get_by_label("Overlay").select_option("damaged")
+        expect(tab.locator(".problem")).to_contain_text("trainermon.json")
+        expect(tab.locator(".verdict h2")).to_be_visible()
         problems[:] = [each for each in problems if "422" not in each]
 
 
@@ -332,6 +428,8 @@ def test_a_report_shows_the_same_offline(browser, logs, planted):
         assert_shows_the_nan(page, name, step)
         page.reload()
         assert_shows_the_nan(page, name, step)
+        page.go_back()
+        expect(page.get_by_label("Overlay")).to_have_value(re.compile("healthy"))
 
 
 def test_a_report_has_every_view_of_a_job(browser, logs):

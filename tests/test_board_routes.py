@@ -171,6 +171,15 @@ def _sharded_with_a_slow_rank(rank):
             optimizer.zero_grad()
 
 
+def test_a_rerun_of_the_same_size_has_another_summary():
+    board, summaries = Board(), []
+    for _ in range(2):
+        shutil.rmtree("run", ignore_errors=True)
+        trained()
+        summaries.append(board.ask("summary"))
+    assert summaries[0]["writtenAt"] < summaries[1]["writtenAt"]
+
+
 @pytest.mark.slow
 def test_a_sharded_job_reads_as_one_model_and_its_late_rank_is_named():
     on_ranks(3, _sharded_with_a_slow_rank)

@@ -5,30 +5,32 @@ import { CommunicationView } from "./view_communication.js";
 import { choice, explanation, fill, h } from "./dom.js";
 import { counted, whole } from "./format.js";
 import { LayersView } from "./view_layers.js";
+import { Loader } from "./loader.js";
 import { OverviewView } from "./view_overview.js";
 import { RanksView } from "./view_ranks.js";
 
 const VIEWS = { overview: OverviewView, layers: LayersView, ranks: RanksView, communication: CommunicationView, alerts: AlertsView };
-const POLL_MILLISECONDS = 2000;
-/** The server shares a machine with training, so a view that is slow to load is refreshed less often. */
-const REST_FACTOR = 5;
 const STATES = { live: "Live", ended: "Ended", stopped: "Stopped without closing", empty: "Empty" };
 
 export class App {
   #views = new Map();
-  #isBusy = false;
-  #isOutdated = false;
-  #timer = 0;
+  /** For each view, the run whose data it holds, or null for a part of each of two. */
+  #runsShown = new Map();
+  #loader;
   #drawn = "";
-  #known = null;
+  #runs = null;
+  #run;
+  #summaries = new Map();
 
-  /** `source.ask(question, query)` answers as the routes of monitor/board do. */
+  /** `source.ask(question, query, signal)` answers as the routes of monitor/board do. */
   constructor(source, address, isDark, defaults = {}) {
     Object.assign(this, { source, address, isDark });
-    this.state = withoutBlanks({ ...(address.read().run ? {} : defaults), ...address.read() });
+    const read = () => withoutBlanks({ ...(address.read().run ? {} : defaults), ...address.read() });
+    this.state = read();
+    this.#loader = new Loader((signal, isPoll) => this.#load(signal, isPoll), (error) => this.#settle(error), source.isLive);
     this.#build();
     address.onChange(() => {
-      this.state = address.read();
+      this.state = read();
       this.#update();
     });
     this.applyTheme();
@@ -42,7 +44,7 @@ export class App {
   /** A key that is undefined or empty leaves the selection. */
   select(changes) {
     const isNewPage = "view" in changes && changes.view !== this.state.view;
-    this.state = withoutBlanks({ run: this.#known?.run, ...this.state, ...changes });
+    this.state = withoutBlanks({ run: this.#run, ...this.state, ...changes });
     this.address.write(this.state, isNewPage);
     this.#update();
   }
@@ -82,68 +84,68 @@ export class App {
     next?.click();
   }
 
-  /** One load at a time. Whatever is asked for meanwhile is loaded next. */
-  async #update(isPoll = false) {
-    this.#isOutdated = true;
-    if (this.#isBusy) return;
-    this.#isBusy = true;
-    clearTimeout(this.#timer);
-    const started = performance.now();
-    while (this.#isOutdated) {
-      this.#isOutdated = false;
-      if (!isPoll) this.main.ariaBusy = "true";
-      try {
-        await this.#load(this.state, isPoll);
-        this.problem.hidden = true;
-      } catch (error) {
-        this.#drawn = "";
-        this.#known = null;
-        if (!isPoll) this.main.replaceChildren();
-        Object.assign(this.problem, { hidden: false, textContent: error.message });
-      }
-      isPoll = false;
-    }
+  /** The controls follow the selection at once, and the data when it has come. */
+  #update() {
+    this.main.ariaBusy = "true";
+    this.#showSelection();
+    this.#loader.request();
+  }
+
+  #settle(error) {
+    if (error) this.#drawn = "";
     this.main.ariaBusy = "false";
-    this.#isBusy = false;
-    this.#poll(Math.max(POLL_MILLISECONDS, Math.min(30_000, REST_FACTOR * (performance.now() - started))));
+    Object.assign(this.problem, { hidden: !error, textContent: error?.message ?? "" });
   }
 
-  #poll(delay) {
-    if (!this.source.isLive) return;
-    // TensorBoard keeps the frame of a tab that the user has left, with no size.
-    const poll = () => (document.hidden || !document.body.offsetWidth ? this.#poll(500) : this.#update(true));
-    this.#timer = setTimeout(poll, delay);
+  async #load(signal, isPoll) {
+    const askSource = async (question, query) => {
+      const answer = await this.source.ask(question, query, signal);
+      signal.throwIfAborted();
+      return answer;
+    };
+    if (isPoll || !this.#runs) this.#runs = await askSource("runs");
+    const { state } = this;
+    const { view, run, other } = this.#showSelection();
+    if (!this.#runs.length) return this.main.replaceChildren(noRuns());
+    if (!this.#runs.includes(run)) throw new Error(`There is no run named “${run}” here. Choose another.`);
+    const summaryOf = async (name) => (isPoll ? null : this.#summaries.get(name)) ?? askSource("summary", { run: name });
+    const [own, overlay] = await Promise.allSettled([summaryOf(run), other && summaryOf(other)]);
+    signal.throwIfAborted();
+    if (own.reason) throw own.reason;
+    this.#summaries = new Map([[run, own.value], ...(overlay.value ? [[other, overlay.value]] : [])]);
+    if (this.#loader.isOutdated) return;
+    await this.#draw(view, this.#contextOf(state, askSource));
+    if (overlay.reason) throw overlay.reason;
   }
 
-  async #load(state, isPoll) {
-    const view = Object.hasOwn(VIEWS, state.view) ? state.view : "overview";
-    const isKnown = this.#known && !isPoll;
-    const runs = isKnown ? this.#known.runs : await this.source.ask("runs");
-    const run = state.run ?? runs.find((each) => each === this.#known?.run) ?? runs[0];
-    const other = runs.find((each) => each === state.other && each !== run);
-    this.#showChoices(state, view, runs, run, other);
-    if (!runs.length) return this.main.replaceChildren(noRuns());
-    if (!runs.includes(run)) throw new Error(`There is no run named “${run}” here. Choose another.`);
-    const known = isKnown ? this.#known.summaries : new Map();
-    const names = other ? [run, other] : [run];
-    const summaries = await Promise.all(names.map((name) => known.get(name) ?? this.source.ask("summary", { run: name })));
-    this.#known = { runs, run, summaries: new Map(names.map((name, i) => [name, summaries[i]])) };
-    const context = this.#contextOf(state, names, summaries);
-    this.#showStatus(context);
-    const signature = JSON.stringify([state, names, summaries]);
-    if (signature === this.#drawn && !(VIEWS[view].showsAges && context.summary.state !== "ended")) return;
-    if (!this.#views.has(view)) this.#views.set(view, new VIEWS[view](this));
-    const shown = this.#views.get(view);
-    if (this.main.firstChild !== shown.element) this.main.replaceChildren(shown.element);
-    await shown.show(context);
-    this.#drawn = signature;
+  async #draw(name, context) {
+    const [view, [run]] = [this.#viewNamed(name), context.runs];
+    this.#showStatus(run, context.summary, context.alerts);
+    const signature = JSON.stringify([context.state, [...this.#summaries]]);
+    if (signature === this.#drawn && !(VIEWS[name].showsAges && context.summary.state !== "ended")) return;
+    this.#drawn = "";
+    this.#runsShown.set(view, this.#holdsAnotherRun(view, run) ? null : run);
+    this.#showSelection();
+    await view.show(context);
+    this.#runsShown.set(view, run);
+    if (!this.#loader.isOutdated) this.#drawn = signature;
+    this.#showSelection();
   }
 
-  #contextOf(state, runs, summaries) {
+  #viewNamed(name) {
+    return this.#views.get(name) ?? this.#views.set(name, new VIEWS[name](this)).get(name);
+  }
+
+  #holdsAnotherRun(view, run) {
+    return this.#runsShown.has(view) && this.#runsShown.get(view) !== run;
+  }
+
+  #contextOf(state, askSource) {
+    const [runs, summaries] = [[...this.#summaries.keys()], [...this.#summaries.values()]];
     const [summary] = summaries;
     const asked = state.first > state.last ? { first: state.last, last: state.first } : { first: state.first, last: state.last };
     const rank = summary.ranks.length > 1 && summary.ranks.includes(state.rank) ? state.rank : undefined;
-    const ask = (question, query) => this.source.ask(question, { run: runs[0], ...asked, ...query });
+    const ask = (question, query) => askSource(question, { run: runs[0], ...asked, ...query });
     const askBoth = (question, query = {}) =>
       Promise.all(runs.map((run, i) => ask(question, { ...query, run, rank: summaries[i].ranks.find((each) => each === query.rank) })));
     const extentOf = (chosen) => {
@@ -151,11 +153,35 @@ export class App {
       return { first, last: Math.max(first, Math.min(asked.last ?? Infinity, Math.max(...chosen.map((each) => each.last)))) };
     };
     const alerts = [summary.verdict, ...summary.effects, ...summary.others].filter(Boolean);
-    const curves = { ...extentOf(summaries), alerts, step: state.step };
-    return { state, summary, runs, rank, alerts, ask, askBoth, ...extentOf([summary]), curves };
+    const curves = { ...extentOf(summaries), alerts, step: state.step, isZoomed: isZoomed(state) };
+    return { state, summary, runs, rank, alerts, isZoomed: isZoomed(state), ask, askBoth, ...extentOf([summary]), curves };
   }
 
-  #showChoices(state, view, runs, run, other) {
+  /** Gives the view, the run and the overlay that the selection stands for. */
+  #showSelection() {
+    const [{ state }, runs] = [this, this.#runs ?? []];
+    const view = Object.hasOwn(VIEWS, state.view) ? state.view : "overview";
+    const run = state.run ?? runs.find((each) => each === this.#run) ?? runs[0];
+    const other = runs.find((each) => each === state.other && each !== run);
+    if (run !== this.#run) {
+      fill(this.status, null, () => null);
+      this.tabs.at(-1).lastChild.textContent = "";
+    }
+    this.#run = run;
+    this.#showChoices(view, runs, run, other);
+    if (runs.length) this.#showView(this.#views.get(view), run);
+    return { view, run, other };
+  }
+
+  #showView(view, run) {
+    if (!view) return this.main.replaceChildren();
+    if (this.main.firstChild !== view.element) this.main.replaceChildren(view.element);
+    // Hidden in this way it keeps its size, which drawing needs.
+    view.element.style.visibility = this.#holdsAnotherRun(view, run) ? "hidden" : "";
+  }
+
+  #showChoices(view, runs, run, other) {
+    const { state } = this;
     const pairs = (names) => names.map((name) => [name, name]);
     this.run.show(pairs([...new Set([...runs, run ?? ""])]), run);
     this.other.show([["", "none"], ...pairs(runs.filter((each) => each !== run))], other);
@@ -163,20 +189,22 @@ export class App {
     for (const [key, input] of Object.entries(this.bounds)) {
       if (document.activeElement !== input) input.value = state[key] ?? "";
     }
-    this.reset.disabled = state.first === undefined && state.last === undefined;
+    this.reset.disabled = !isZoomed(state);
   }
 
-  #showStatus({ summary, alerts, runs }) {
+  #showStatus(run, summary, alerts) {
     const faults = alerts.filter((alert) => alert.severity !== "note");
     Object.assign(this.tabs.at(-1).lastChild, { textContent: faults.length || "", className: `count ${summary.verdict?.severity ?? ""}` });
     this.bounds.first.placeholder = summary.first;
     this.bounds.last.placeholder = Math.max(summary.first, summary.last);
     const state = this.source.isLive ? STATES[summary.state] : "Report";
-    const facts = [this.run.element.hidden && runs[0], state, summary.last >= 0 && `step ${whole(summary.last)}`];
+    const facts = [this.run.element.hidden && run, state, summary.last >= 0 && `step ${whole(summary.last)}`];
     const text = [...facts, summary.ranks.length > 1 && counted(summary.ranks.length, "rank")].filter(Boolean).join(" · ");
     fill(this.status, text, () => [h("i", { class: this.source.isLive ? summary.state : "ended" }), text]);
   }
 }
+
+const isZoomed = (state) => state.first !== undefined || state.last !== undefined;
 
 function withoutBlanks(state) {
   return Object.fromEntries(Object.entries(state).filter(([, value]) => value !== undefined && value !== ""));

@@ -23,13 +23,13 @@ export class Chart {
   }
 
   /** Each curve has a `label`, a `grid` and a `row` of it, and is dashed if it `isOther` run's. */
-  show(curves, { first, last, alerts, step }) {
+  show(curves, { first, last, alerts, step, isZoomed }) {
     const points = curves.map(pointsOf);
     const scale = scaleFor(points.flatMap(([, values]) => values));
     const broken = curves.flatMap(({ grid, row }) => grid.first.filter((_, column) => grid.bad[row * grid.columns + column]));
     const joined = points.length ? uPlot.join(points) : [[]];
     this.#data = { curves, joined, scale, first, last, alerts, step, broken };
-    this.scaleName.textContent = [scale.isLogarithmic && "log scale", !curves.length && "not recorded"].filter(Boolean).join("");
+    this.scaleName.textContent = [scale.isLogarithmic && "log scale", !curves.length && (isZoomed ? "no value in these steps" : "not recorded")].filter(Boolean).join("");
     const look = JSON.stringify([curves.map((curve) => [curve.label, curve.isOther]), colour("text")]);
     const drawn = joined.map((values, i) => (i ? values.map((value) => (value == null ? value : scale.to(value))) : values));
     if (look === this.#look) this.#plot.setData(drawn);

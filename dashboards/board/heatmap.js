@@ -6,12 +6,14 @@ import { paletteOf, stopsOf } from "./shading.js";
 
 const ROW = 18;
 const LEAST_DRAG = 6;
+const DOUBLE_CLICK_MILLISECONDS = 300;
 
 export class Heatmap {
   #wasScrolled = false;
   #data = null;
   #cursor = null;
   #drag = null;
+  #opening = 0;
 
   /** `actions` are `pick(source, step)`, `fold(id, isOpen)` and `zoom(first, last)`. */
   constructor(title, opens, actions) {
@@ -24,7 +26,10 @@ export class Heatmap {
       onpointermove: (event) => this.#move(event),
       onpointerup: (event) => this.#release(event),
       onpointerleave: () => this.#point(null),
-      ondblclick: () => actions.zoom(),
+      ondblclick: () => {
+        clearTimeout(this.#opening);
+        actions.zoom();
+      },
     });
     this.spacer = h("div", {}, h("div", { class: "window" }, this.labels, this.canvas));
     this.scroller = h(
@@ -53,7 +58,8 @@ export class Heatmap {
 
   /**
    * `data` has a `grid`, its `shading`, the `rows` to show (see tree.js), a name for each source, the `first` and
-   * `last` step, the `spacing` of written steps, `alerts`, the `selected` source and step, and the legend's `caption`.
+   * `last` step, the `spacing` of written steps, `alerts`, the `selected` source and step, the legend's `caption`, and
+   * whether it `isZoomed`.
    */
   show(data) {
     this.element.hidden = false;
@@ -215,6 +221,7 @@ export class Heatmap {
 
   #press(event) {
     if (event.button) return;
+    clearTimeout(this.#opening);
     this.canvas.setPointerCapture(event.pointerId);
     this.#drag = { from: event.offsetX, to: event.offsetX };
   }
@@ -229,10 +236,17 @@ export class Heatmap {
     this.#drag = null;
     if (from === undefined) return;
     const [left, right] = [from, event.offsetX].sort((a, b) => a - b);
-    const cursor = this.#cursorAt(event);
+    const click = { offsetX: event.offsetX, offsetY: event.offsetY };
     this.#point(null);
     if (right - left >= LEAST_DRAG) this.actions.zoom(this.#stepAt(left), this.#stepAt(right));
-    else if (cursor) this.#open(this.#data.rows[cursor.row], cursor.column);
+    // A double click zooms out, and must not open a cell on its way.
+    else if (this.#data.isZoomed) this.#opening = setTimeout(() => this.#openAt(click), DOUBLE_CLICK_MILLISECONDS);
+    else this.#openAt(click);
+  }
+
+  #openAt(click) {
+    const cursor = this.#cursorAt(click);
+    if (cursor) this.#open(this.#data.rows[cursor.row], cursor.column);
   }
 
   #fold(row) {

@@ -7,18 +7,21 @@ import { Grid } from "./grid.js";
 
 const GRIDS = ["scalars", "ranks", "layers"];
 
+function unanswered() {
+  throw new Error("TensorBoard does not answer. This page keeps trying.");
+}
+
 const server = {
   isLive: true,
-  async ask(question, query = {}) {
+  async ask(question, query = {}, signal) {
     const given = Object.entries(query).filter(([, value]) => value != null);
-    const response = await fetch(`${question}?${new URLSearchParams(given)}`).catch(() => {
-      throw new Error("TensorBoard does not answer. This page keeps trying.");
-    });
-    if (!response.ok) {
-      const isOurs = response.headers.get("Content-Type") === "application/json";
-      throw new Error(isOurs ? (await response.json()).error : `TensorBoard failed with status ${response.status}. Its log has the cause.`);
+    const response = await fetch(`${question}?${new URLSearchParams(given)}`, { signal }).catch(unanswered);
+    if (!response.ok && response.headers.get("Content-Type") !== "application/json") {
+      throw new Error(`TensorBoard failed with status ${response.status}. Its log has the cause.`);
     }
-    return GRIDS.includes(question) ? Grid.from(await response.json()) : response.json();
+    const answer = await response.json().catch(unanswered);
+    if (!response.ok) throw new Error(answer.error);
+    return GRIDS.includes(question) ? Grid.from(answer) : answer;
   },
 };
 

@@ -15,17 +15,21 @@ export class LayersView {
   #charts = new Map();
   #loaded = { signature: "" };
   #revealed = null;
-  #shown = {};
+  #summary = null;
 
   constructor(app) {
     this.app = app;
-    this.kind = choice("Kind", (kind) => app.select({ kind, name: this.#nameUnder(kind) }));
+    this.kind = choice("Kind", (kind) => app.select({ kind, name: this.#renamed(app.state.name, this.#kindIn(app.state), kind) }));
     this.stat = choice("Statistic", (stat) => app.select({ stat }));
     this.scale = choice("Scale", (scale) => app.select({ scale }));
     this.rank = choice("Rank", (rank) => app.select({ rank: rank && Number(rank) }));
     this.search = h("input", { type: "search", placeholder: "Search layers", "aria-label": "Search layers", oninput: () => app.select({ search: this.search.value }) });
     this.heatmap = new Heatmap("Layers by step", "its curves", {
-      pick: (source, step) => app.select({ kind: this.#loaded.kind, name: this.#loaded.names[source], step }),
+      pick: (source, step) => {
+        // The map may still be that of the kind before.
+        const kind = this.#kindIn(app.state);
+        app.select({ kind, name: this.#renamed(this.#loaded.names[source], this.#loaded.kind, kind), step });
+      },
       fold: (id, isOpen) => {
         this.#folds.set(id, isOpen);
         app.redraw();
@@ -45,11 +49,10 @@ export class LayersView {
 
   async show(context) {
     const { state, summary, rank } = context;
-    const kinds = Object.keys(summary.kinds);
-    const kind = [state.kind, "activation", "grad", ...kinds].find((each) => kinds.includes(each));
+    this.#summary = summary;
+    const [kinds, kind] = [Object.keys(summary.kinds), this.#kindIn(state)];
     const stats = summary.kinds[kind] ?? ["rms"];
     const stat = [state.stat, "rms", ...stats].find((each) => stats.includes(each));
-    this.#shown = { kind, name: state.name, summary };
     this.kind.show(kinds.map((each) => [each, each]), kind);
     this.stat.show(stats.map((each) => [each, each]), stat);
     this.scale.show(SCALES, state.scale === "relative" ? state.scale : "");
@@ -61,16 +64,20 @@ export class LayersView {
   }
 
   /** The open module stays open, though some kinds have rows for modules and others for parameters. */
-  #nameUnder(newKind) {
-    const { kind, name, summary } = this.#shown;
-    const [was, is] = [kind, newKind].map((each) => summary.parameterKinds.includes(each));
+  #renamed(name, kind, newKind) {
+    const [was, is] = [kind, newKind].map((each) => this.#summary.parameterKinds.includes(each));
     if (!name || was === is) return name;
-    return moduleOf(kind, name, summary) + (is ? ".weight" : "");
+    return moduleOf(kind, name, this.#summary) + (is ? ".weight" : "");
+  }
+
+  #kindIn(state) {
+    const kinds = Object.keys(this.#summary.kinds);
+    return [state.kind, "activation", "grad", ...kinds].find((each) => kinds.includes(each));
   }
 
   /** Folding, searching and picking need no new data. */
   async #load({ state, summary, runs, rank, first, last, ask }, kind, stat) {
-    const signature = JSON.stringify([runs[0], summary.last, summary.bytes, rank, first, last, kind, stat]);
+    const signature = JSON.stringify([runs[0], summary.last, summary.bytes, summary.writtenAt, rank, first, last, kind, stat]);
     if (signature !== this.#loaded.signature) {
       // So many that each has two pixels, also with the curves open.
       const columns = Math.min(1000, Math.max(100, Math.floor((this.element.clientWidth - 680) / 2)));
@@ -83,7 +90,7 @@ export class LayersView {
   }
 
   async #showMap(context, kind, stat) {
-    const { state, summary, rank, first, last, alerts } = context;
+    const { state, summary, rank, first, last, alerts, isZoomed } = context;
     const { grid, names, shading } = await this.#load(context, kind, stat);
     const source = sourceOf(state.name, names);
     if (source >= 0 && this.#revealed !== names[source]) unfoldTo((this.#revealed = names[source]), this.#folds);
@@ -107,7 +114,7 @@ export class LayersView {
     const quantity = `${Object.keys(summary.kinds).length > 1 ? "" : `${kind} `}${SIGNED.includes(stat) ? `|${stat}|` : stat}`;
     const caption = shading.isRelative ? `${quantity}, against the layer’s median` : quantity;
     const selected = { source, step: state.step };
-    this.heatmap.show({ grid, shading, rows, names, first, last, spacing: summary.spacing, alerts, selected, caption });
+    this.heatmap.show({ grid, shading, rows, names, first, last, spacing: summary.spacing, alerts, selected, caption, isZoomed });
   }
 
   async #showCurves({ state, summary, runs, rank, askBoth, curves }, kind, stat) {
@@ -115,6 +122,8 @@ export class LayersView {
     const grids = (await askBoth("layers", { module, stat, rank, columns: 200 })).map((grid) => Object.assign(grid, { stat }));
     const isShown = (each) => Object.hasOwn(summary.kinds, each) && summary.kinds[each].includes(stat);
     const kinds = [...new Set([kind, ...grids[0].names.map(kindOf).filter(isShown)])];
+    // In a narrow window the curves are below the map.
+    if (this.title.textContent !== module) requestAnimationFrame(() => this.curves.firstChild?.scrollIntoView({ block: "nearest" }));
     this.title.textContent = module;
     const titles = kinds.map((each) => `${each} ${stat}`);
     for (const [title, chart] of this.#charts) {

@@ -37,7 +37,7 @@ export class RanksView {
     await Promise.all([this.#showMap(context), this.#showWaits(context), this.#showHeartbeats(context)]);
   }
 
-  async #showMap({ state, summary, rank, first, last, alerts, ask }) {
+  async #showMap({ state, summary, rank, first, last, alerts, isZoomed, ask }) {
     const tag = [state.tag, BLOCKED, "overview/step_seconds", ...summary.tags].find((each) => summary.tags.includes(each));
     const isRelative = state.scale !== "absolute";
     this.tag.show(summary.tags.map((each) => [each, each === BLOCKED ? "seconds blocked in collectives" : each]), tag);
@@ -57,7 +57,7 @@ export class RanksView {
     const scores = this.#ranks.map((each, row) => strangeness(grid, relative, row) + 1e6 * blamed.includes(each));
     const order = [...names.keys()].sort((a, b) => scores[b] - scores[a] || a - b);
     this.heatmap.show({
-      grid, names, first, last, alerts,
+      grid, names, first, last, alerts, isZoomed,
       shading: isRelative ? relative : shade(grid, "column", false),
       rows: order.map((row) => ({ id: names[row], label: names[row], depth: 0, isOpen: null, sources: [row] })),
       spacing: 1,

@@ -99,9 +99,7 @@ class Findings:
                 f"the ranks are not compared by {', '.join(lacking)}, which this process has not defined. In Python, "
                 "import the module that does, and call open_run(...).alerts()."
             )
-        # A restart from the same checkpoint may get the same number, and has run those steps again.
-        folders = {attempt.folder for own in by_job.values() for attempt in own}
-        known = {key: job for key, job in self._jobs.items() if job.folders <= folders}
+        known = {key: job for key, job in self._jobs.items() if job.can_go_on_with(by_job.get(key, []))}
         self._jobs = {key: known.get(key) or _Job(self._judge_for(each[0])) for key, each in by_job.items()}
         for key, job in self._jobs.items():
             job.catch_up(by_job[key], ready)
@@ -142,12 +140,17 @@ class _Job:
     def __init__(self, judge: Judge) -> None:
         self.judge = judge
         #: Of its attempts, when it last caught up.
-        self.folders: set[str] = set()
+        self._folders: set[str] = set()
         self._facts = JobFacts()
         self._next_step = 0
 
+    def can_go_on_with(self, attempts: list[StoredAttempt]) -> bool:
+        """A restart from the same checkpoint may get the same number, and a copied run's ranks arrive one by one."""
+        is_any_late = any(each.first_step < self._next_step for each in attempts if each.folder not in self._folders)
+        return self._folders <= {each.folder for each in attempts} and not is_any_late
+
     def catch_up(self, attempts: list[StoredAttempt], ready: int | None) -> None:
-        self.folders = {attempt.folder for attempt in attempts}
+        self._folders = {attempt.folder for attempt in attempts}
         stop = min(max(attempt.last_step() for attempt in attempts), np.inf if ready is None else ready) + 1
         if stop <= self._next_step:
             return

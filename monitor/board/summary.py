@@ -36,7 +36,8 @@ def summary(run: FollowedRun, query: Query) -> dict[str, Any]:
     newest = max(attempts, key=lambda each: each.job, default=None)
     current = [each for each in attempts if newest and each.job in (newest.job, 0)]
     files = [stat for each in current for stat in each.newest_files("stats", "scalars")]
-    is_writing = time.time() < max((stat.st_mtime for stat in files), default=0) + PATIENCE_SECONDS
+    written_at = max((stat.st_mtime for stat in files), default=0)
+    is_writing = time.time() < written_at + PATIENCE_SECONDS
     running = [each.last_step() for each in current if each.ended_at is None and is_writing]
     # Ranks are compared only in steps that all of them have written.
     diagnosis = diagnose(run.with_origins(run.findings.alerts(attempts, min(running, default=None))))
@@ -53,6 +54,7 @@ def summary(run: FollowedRun, query: Query) -> dict[str, Any]:
         "first": steps.start,
         "last": steps.stop - 1,
         "bytes": sum(stat.st_size for stat in files),
+        "writtenAt": written_at,
         "spacing": max(config.write_every, config.every),
         "ranks": ranks,
         "hasAllRanks": has_all_ranks(attempts),
