@@ -140,17 +140,17 @@ class _Job:
     def __init__(self, judge: Judge) -> None:
         self.judge = judge
         #: Of its attempts, when it last caught up.
-        self._folders: set[str] = set()
+        self.folders: set[str] = set()
         self._facts = JobFacts()
         self._next_step = 0
 
     def can_go_on_with(self, attempts: list[StoredAttempt]) -> bool:
         """A restart from the same checkpoint may get the same number, and a copied run's ranks arrive one by one."""
-        is_any_late = any(each.first_step < self._next_step for each in attempts if each.folder not in self._folders)
-        return self._folders <= {each.folder for each in attempts} and not is_any_late
+        is_any_late = any(each.first_step < self._next_step for each in attempts if each.folder not in self.folders)
+        return self.folders <= {each.folder for each in attempts} and not is_any_late
 
     def catch_up(self, attempts: list[StoredAttempt], ready: int | None) -> None:
-        self._folders = {attempt.folder for attempt in attempts}
+        self.folders = {attempt.folder for attempt in attempts}
         stop = min(max(attempt.last_step() for attempt in attempts), np.inf if ready is None else ready) + 1
         if stop <= self._next_step:
             return
