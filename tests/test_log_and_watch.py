@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from monitor import TrainerMon
-from tests.harness import data, events_in, mlp, sgd, train
+from monitor import TrainerMon, open_run
+from tests.harness import data, events_in, mlp, sgd, train, wait_for
 from tests.oracle import assert_row
 
 
@@ -114,6 +114,21 @@ def test_a_logged_count_of_skipped_batches_is_stored_and_is_no_skipped_step(reco
             recording.mon.log(skipped=2)
     assert set(recording.scalar("overview/skipped").values()) == {2}
     assert recording.run.alerts() == recording.run.replay() == []
+
+
+def test_a_loss_that_is_logged_after_a_pause_is_the_only_one_that_the_rules_see(record, monkeypatch):
+    """As where a script evaluates between its update and its logging."""
+    monkeypatch.setattr("monitor.recording.writer.FLUSH_SECONDS", 0.05)
+    alerts = {"thresholds": {"overview/loss": {"above": 5}}}
+    recording = record(model := mlp(), optimizer := sgd(model, 1e-6), alerts=alerts)
+    recording.mon.flush()
+    for step in range(6):
+        train(model, optimizer, 1, lambda model, _: model(data(recording.mon.step)).mean() + 100)
+        if step == 4:
+            wait_for(lambda: 4 in open_run(recording.mon.output_dir).scalars("overview/lr")["step"].to_pylist())
+        recording.mon.log(loss=1.0)
+    assert recording.run.scalars("overview/loss")["value"].to_pylist() == [1] * 6
+    assert [each.step for each in recording.run.alerts() if each.last_step >= 4] == []
 
 
 def test_a_threshold_waits_for_a_tensor_that_is_first_watched_late(record):

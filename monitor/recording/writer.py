@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import queue
 import threading
 import time
@@ -33,6 +34,7 @@ PATIENCE_SECONDS = 20.0
 RULE_PATIENCE_SECONDS = 2.0
 #: Likewise for `trace.on_alert`.
 TRACE_PATIENCE_SECONDS = 0.25
+_LOSS = "overview/loss"
 
 
 class _Judged(threading.Event):
@@ -68,6 +70,8 @@ class Writer:
         self._dropping: Gap | None = None
         self._gaps: dict[int, Gap] = {}
         self._newest: Frame | None = None
+        #: The last steps for which the script has logged the loss after their end.
+        self._late_losses: deque[int] = deque(maxlen=2)
         self._flush_at = self._quiet_at = 0.0
         self._judged = threading.Condition()
         self._judged_before = self._submitted_step = self._taken_step = -1
@@ -232,6 +236,8 @@ class Writer:
                 self._while_idle()
 
     def _while_idle(self) -> None:
+        if (newest := self._newest) is not None and list(self._late_losses) == [newest.step - 2, newest.step - 1]:
+            self._newest = _without_loss(newest)
         self._release_newest()
         if time.monotonic() > self._quiet_at:
             self._outlets.write_held_rows()
@@ -275,6 +281,7 @@ class Writer:
                 sampled.update(sampler())
         if self._newest is not None and self._newest.step != pending.step:
             self._release_newest()
+        is_late = pending.step == self._judged_before
         with self._judged:
             self._judged_before = pending.step
             self._judged.notify()
@@ -283,6 +290,8 @@ class Writer:
         for reader in pending.readers:
             with self._outlets.guarded("completing a step"):
                 frame = reader(frame)
+        if is_late and _LOSS in frame.scalars:
+            self._late_losses.append(pending.step)
         if self._newest is not None:
             signals = {**outcome_signals(self._newest.scalars, frame.scalars), **self._newest.signals}
             frame = replace(self._newest, scalars={**self._newest.scalars, **frame.scalars}, signals=signals)
@@ -295,3 +304,9 @@ class Writer:
         if frame is not None:
             with self._outlets.guarded("the writer thread"):
                 self._outlets.write(frame)
+
+
+def _without_loss(frame: Frame) -> Frame:
+    """The script's own is still to come, perhaps on another scale. A NaN is one on any."""
+    scalars = {tag: value for tag, value in frame.scalars.items() if tag != _LOSS or not math.isfinite(value)}
+    return replace(frame, scalars=scalars)
