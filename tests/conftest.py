@@ -87,8 +87,10 @@ def free_port():
     import socket
 
     with socket.socket() as probe:
+        # While it is bound, the kernel gives the port to nobody else. A server that asks for it can still listen.
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+        yield probe.getsockname()[1]
 
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

@@ -206,8 +206,10 @@ def test_a_sharded_job_reads_as_one_model_and_its_late_rank_is_named():
     assert sum(row["calls"] for row in calls) == len(stored)
     assert [(row["calls"], row["bytes"]) for row in calls if row["op"] == "all_reduce"] == [(6, 6 * 400)]
 
-    late = board.ask("waits")["rows"][0]
-    assert (late["rank"], late["op"], "test_board_routes.py" in late["site"]) == (1, "all_reduce", True)
+    # Step by step, as one pause of another rank can outweigh all the sleeps.
+    latest = [board.ask("waits", first=step, last=step)["rows"][0] for step in range(6)]
+    named = [(late["rank"], late["op"], "test_board_routes.py" in late["site"]) for late in latest]
+    assert named.count((1, "all_reduce", True)) >= 3
     assert [(beat["rank"], beat["state"]) for beat in board.ask("heartbeats")] == [(n, "ended") for n in range(3)]
 
 

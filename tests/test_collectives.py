@@ -11,6 +11,7 @@ import warnings
 import weakref
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -27,7 +28,7 @@ from monitor.collectives import Flight, Ledger, in_flight
 from monitor.collectives.operations import descriptions
 from monitor.probes import collectives as probe
 from monitor.recording import Rows
-from tests.harness import REPOSITORY, Function, data, mlp, sgd, train
+from tests.harness import REPOSITORY, Function, data, mlp, sgd, train, wait_for
 from tests.oracle import assert_row
 from tests.ranks import SAID, on_ranks
 
@@ -217,12 +218,15 @@ def test_batched_sends_sparse_tensors_and_objects_are_recorded():
 def wait_for_a_slow_rank(rank):
     with monitored() as step:
         dist.barrier()
-        time.sleep(0.6 * rank)
+        if rank == 1:
+            wait_for(Path("timed_out").exists)
+            time.sleep(0.2)
         handle = dist.all_reduce(tensor := torch.ones(3), async_op=True)
         assert type(handle) is dist.Work
         if rank == 0:
             with pytest.raises(RuntimeError, match="timed out"):
-                handle.wait(timeout=timedelta(milliseconds=100))
+                handle.wait(timeout=timedelta(milliseconds=300))
+            Path("timed_out").touch()
         assert handle.wait(timedelta(seconds=60)) is True
         tensor.fill_(7)
         assert handle.wait() is True
@@ -234,7 +238,7 @@ def test_wait_keeps_its_arguments_result_and_exceptions_and_the_output_is_measur
     on_ranks(2, wait_for_a_slow_rank)
     for rank in range(2):
         assert_row(comm_rows(rank)["all_reduce/test_collectives.py:wait_for_a_slow_rank/post_0"], torch.full((3,), 2))
-    assert calls(0)[1]["seconds"] > 0.4
+    assert calls(0)[1]["seconds"] >= 0.3
 
 
 def wait_late_or_never(rank):
@@ -334,7 +338,7 @@ def test_ddps_buckets_are_read_only_after_a_slow_rank_has_added_to_them(variant)
         assert_row(row, gradient)
     assert {each["module"] for each in calls(op="all_reduce")} == {"(root)"}
     if variant != "hook":
-        assert calls(op="all_reduce", steps=3)[0]["seconds"] > 0.15
+        assert max(each["seconds"] for each in calls(op="all_reduce", steps=range(1, 4))) > 0.15
 
 
 def queue_as_nccl_does(rank):

@@ -299,7 +299,8 @@ def test_a_rank_that_is_killed_in_a_long_checkpoint_is_lost_and_is_still_told_of
     ],
 )
 def test_a_rank_that_dies_under_torchrun_is_named_afterwards(free_port, ending, words, other):
-    write_job([f"if is_odd: {ending}", f"if index == 8: {other}"])
+    # Or the launcher may end rank 0 before its own update of step 8.
+    write_job(["if index == 8: dist.barrier()", f"if is_odd: {ending}", f"if index == 8: {other}"])
     assert torchrun(free_port)
     found = open_run("run").diagnose()
     assert (found.rule, found.ranks, found.step) == ("rank_lost", (1,), 9)

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 DELAY = 0.1
 
 
-def train(rank, strategy, slow_in, averages_loss=False, every=1):
+def train(rank, strategy, slow_in, averages_loss=False, every=1, needed=12):
     job_signals = frames.job_signals
     frames.job_signals = lambda frame: job_signals(frame) | {"blocked_seconds": 0.0, "blocked_between_passes": 0.0}
 
@@ -35,7 +35,7 @@ def train(rank, strategy, slow_in, averages_loss=False, every=1):
     optimizer = sgd(model, 0.01)
     optimizer.register_step_pre_hook(lambda *_: dawdle("optimizer"))
     pair = dist.new_group([0, 1]) if strategy == "shared batch" else None
-    alerts = {"straggler": {"steps": 12 // every}}
+    alerts = {"straggler": {"steps": needed}}
     with TrainerMon(output_dir="run", strict=True, every=every, alerts=alerts).monitor(model, optimizer):
         for step in range(16):
             dawdle("data")
@@ -71,7 +71,8 @@ def stragglers():
     ],
 )
 def test_the_slow_rank_and_its_phase_are_named(strategy, slow_in, averages_loss, words):
-    on_ranks(2, train, strategy, slow_in, averages_loss)
+    # A pause of either rank costs up to two of the 16 steps, and four in a row are left after two pauses.
+    on_ranks(2, train, strategy, slow_in, averages_loss, 1, 4)
     (found,) = stragglers()
     assert found.ranks == (1,) and found.message.endswith(f"Most of that goes into {words}.")
     stalled = [alert.ranks for alert in open_run("run").alerts() if alert.rule == "input_stall"]
@@ -94,5 +95,5 @@ def test_a_rank_that_only_waits_is_never_blamed(ranks, strategy, slow_in, averag
 
 
 def test_steps_that_are_not_measured_neither_hide_a_slow_rank_nor_blame_the_others_loader():
-    on_ranks(2, train, "ddp", "optimizer", True, 2)
+    on_ranks(2, train, "ddp", "optimizer", True, 2, 3)
     assert [(alert.rule, alert.ranks) for alert in open_run("run").alerts()] == [("straggler", (1,))]

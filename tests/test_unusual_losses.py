@@ -113,8 +113,8 @@ def test_one_easy_batch_at_the_start_is_no_level_to_diverge_from(record, first, 
     for step, loss in enumerate([first, *later * 4]):
         optimizer.zero_grad()
         model(torch.full((4, 2), 1 + step / 100)).mean().backward()
-        optimizer.step()
         recording.mon.log(loss=loss)
+        optimizer.step()
     alerts = [each for each in recording.run.alerts() if each.name == "overview/loss"]
     assert ["note" if each.severity == "note" else each.rule for each in alerts] == rules
 
@@ -149,8 +149,8 @@ def test_what_a_loss_does_after_the_model_has_learnt(record, losses, first_rate,
             optimizer.param_groups[0]["lr"] = first_rate if step < 10 else 1e-3 if step < 100 else 0.1
         optimizer.zero_grad()
         (model(torch.randn(4, 8) + 3) * (-1) ** (step // 50)).mean().backward()
-        optimizer.step()
         recording.mon.log(loss=loss)
+        optimizer.step()
     assert [each.rule for each in recording.run.alerts() if each.name == "overview/loss"] == rules
 
 
@@ -162,8 +162,8 @@ def test_a_rate_that_climbs_a_hundredfold_is_a_fault_if_the_loss_follows(record,
         optimizer.param_groups[0]["lr"] = 2e-3 * (1 + 3.3 * min(max(step - 100, 0), 30))
         optimizer.zero_grad()
         (model(torch.randn(4, 8) + 3) * (-1) ** (step // 50)).mean().backward()
-        optimizer.step()
         recording.mon.log(loss=loss)
+        optimizer.step()
     assert [each.rule for each in recording.run.alerts() if each.name == "overview/loss"] == rules
 
 
@@ -174,8 +174,8 @@ def test_a_warm_up_is_no_climb(record):
         optimizer.param_groups[0]["lr"] = 1e-3 * (1 + min(step, 50))
         optimizer.zero_grad()
         model(torch.randn(4, 8) + 3).mean().mul((-1) ** (step // 15)).backward()
-        optimizer.step()
         recording.mon.log(loss=loss)
+        optimizer.step()
     assert [each.rule for each in recording.run.alerts() if each.name == "overview/loss"] == []
 
 

@@ -142,8 +142,11 @@ class Straggler(Rule):
                     f"rank {ranks[column]} is slow: it takes {figure(1000 * lost)} ms a step longer than the others, "
                     f"which wait for it for {min(lost / step_seconds[row], 1):.0%} of their time."
                 )
-                lost_in_phases = _above_usual(alone[:, row])[:, column]
-                if lost_in_phases.max() > lost / 2:
+                # One step may hold a pause that is not why the rank is slow.
+                last_rows = slice(max(row - 2, 0), row + 1)
+                lost_in_phases = _above_usual(np.median(alone[:, last_rows], axis=1))[:, column]
+                usual_loss = np.median(np.fmax(by_host.lost, by_phases.lost)[last_rows, column])
+                if lost_in_phases.max() > usual_loss / 2:
                     message += f" Most of that goes into {list(_PHASES.values())[lost_in_phases.argmax()]}."
                 blocked = by_host.waited[row]
                 waits = f"{figure(1000 * blocked[column])} ms, and another's {figure(1000 * blocked.max())} ms"
