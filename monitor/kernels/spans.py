@@ -53,10 +53,11 @@ def tables_of(tensors: Sequence[Tensor]) -> dict[torch.device, tuple[list[int], 
     """For each device: the positions of its tensors that have no gaps, and their table."""
     located = native.kernel.locate(list(tensors)) if native.IS_BUILT else bytes(40 * len(tensors))
     rows = np.frombuffer(bytearray(located), np.int64).reshape(-1, 5)
-    numbers = {tensors[at].device: rows[at, 0] for at in np.unique(rows[:, 0], return_index=True)[1] if rows[at, 0]}
+    firsts = np.unique(rows[:, 0], return_index=True)[1].tolist()
+    numbers = {tensors[at].device: int(rows[at, 0]) for at in firsts if rows[at, 0]}
     for at in np.flatnonzero(rows[:, 0] == 0).tolist():
         if (span := span_of(tensors[at])) is not None and span[2] == span[4] and span[5] == 1:
-            rows[at] = numbers.setdefault(tensors[at].device, -1 - at), *span[:4]
+            rows[at] = [numbers.setdefault(tensors[at].device, -1 - at), *span[:4]]
     positions = {device: np.flatnonzero(rows[:, 0] == number) for device, number in numbers.items()}
     return {device: (own.tolist(), rows[own, 1:]) for device, own in positions.items()}
 
