@@ -498,6 +498,7 @@ def test_what_follows_an_option_in_an_unknown_branch_is_not_taken_for_its_value(
             "echo '[0.3, 0.7]' > c.json; B=c.json python t.py",
             {"env.A": 1, "env.B": "c.json", "env.B.text": "[0.3, 0.7]"},
         ),
+        ("echo 'db 443 me Tr0ub4dor' > c.json; B=c.json python t.py", {"env.A": 1, "env.B": "c.json"}),
         ("SAS_PART=Tr0ub4dorXk29abc python t.py", {"env.A": 1, "env.SAS_PART": "<secret>"}),
         ("env -u A B=2 python t.py", {"env.B": 2}),
         ("ssh node 'B=2 python t.py'", {"env.B": 2}),

@@ -116,19 +116,24 @@ def test_a_logged_count_of_skipped_batches_is_stored_and_is_no_skipped_step(reco
     assert recording.run.alerts() == recording.run.replay() == []
 
 
-def test_a_loss_that_is_logged_after_a_pause_is_the_only_one_that_the_rules_see(record, monkeypatch):
-    """As where a script evaluates between its update and its logging."""
-    monkeypatch.setattr("monitor.recording.writer.FLUSH_SECONDS", 0.05)
+@pytest.mark.parametrize(("pauses", "alerted"), [([4], []), ([3, 4], [4])])
+def test_after_one_pause_before_its_logging_the_rules_see_only_the_scripts_loss(record, pauses, alerted):
+    """As where a script evaluates between the two. If it always does, the loss of backward is all that they get."""
     alerts = {"thresholds": {"overview/loss": {"above": 5}}}
     recording = record(model := mlp(), optimizer := sgd(model, 1e-6), alerts=alerts)
     recording.mon.flush()
     for step in range(6):
         train(model, optimizer, 1, lambda model, _: model(data(recording.mon.step)).mean() + 100)
-        if step == 4:
-            wait_for(lambda: 4 in open_run(recording.mon.output_dir).scalars("overview/lr")["step"].to_pylist())
+        if step in pauses:
+            wait_for(
+                lambda: (
+                    recording.mon.step - 1
+                    in open_run(recording.mon.output_dir).scalars("overview/lr")["step"].to_pylist()
+                )
+            )
         recording.mon.log(loss=1.0)
     assert recording.run.scalars("overview/loss")["value"].to_pylist() == [1] * 6
-    assert [each.step for each in recording.run.alerts() if each.last_step >= 4] == []
+    assert [each.step for each in recording.run.alerts() if each.last_step >= 4] == alerted
 
 
 def test_a_threshold_waits_for_a_tensor_that_is_first_watched_late(record):

@@ -55,7 +55,7 @@ def test_a_nan_made_between_two_children_is_their_parents(record, config):
     [
         (nn.Identity(), "(root)"),
         (nn.Sequential(nn.Dropout(0.0)), "(root)"),
-        (Function(lambda _, x: x.log_()), "middle"),
+        (Function(lambda _, x: x.data.log_() is None or x), "middle"),
     ],
     ids=["identity", "no dropout", "in place"],
 )
@@ -470,6 +470,21 @@ def test_a_backward_that_raises_its_own_gradient_is_named_though_a_skip_dilutes_
     train(model, optimizer, 16, lambda model, step: model(data(step, 200, 6)).square().mean())
     rule, name, step = place(recording.run)
     assert (rule, name.rpartition(".")[0], step) == ("spike", "1.inner", 15)
+
+
+@pytest.mark.parametrize("around", ["backward hook", "halving", "reentrant"])
+def test_what_runs_just_before_a_faulty_module_is_not_blamed_for_its_backward(record, around):
+    def forward(self, x):
+        return self.inner(x / 2 if around == "halving" else x) + x
+
+    block = Function(forward, inner=Function(lambda _, x: x + (x * 0).sqrt()))
+    run = (lambda _, x: checkpoint(block, x, use_reentrant=True)) if around == "reentrant" else lambda _, x: block(x)
+    model = nn.Sequential(nn.Linear(6, 6), Function(run, block=block))
+    if around == "backward hook":
+        block.register_full_backward_hook(lambda *_: None)
+    recording = record(model, optimizer := sgd(model))
+    train(model, optimizer, 1)
+    assert recording.run.diagnose().name == "1.block.inner"
 
 
 def test_without_the_graph_the_other_term_of_a_sum_is_not_blamed(record, monkeypatch):

@@ -69,7 +69,7 @@ export class Heatmap {
       hasLostPlace || data.selected.step !== this.#data?.selected.step || data.names[data.selected.source] !== this.#data?.names[this.#data.selected.source];
     this.#wasScrolled &&= !hasLostPlace;
     this.#data = { ...data, palette: paletteOf(data.shading), edges: edgesOf(data) };
-    if (this.#cursor && !(this.#cursor.row < data.rows.length && this.#cursor.column < data.grid.columns)) this.#cursor = null;
+    if (!this.#isInside(this.#cursor)) this.#cursor = null;
     this.spacer.style.height = `${data.rows.length * ROW}px`;
     this.#showLegend();
     this.#showAxis();
@@ -236,17 +236,17 @@ export class Heatmap {
     this.#drag = null;
     if (from === undefined) return;
     const [left, right] = [from, event.offsetX].sort((a, b) => a - b);
-    const click = { offsetX: event.offsetX, offsetY: event.offsetY };
+    const cursor = this.#cursorAt(event);
     this.#point(null);
-    if (right - left >= LEAST_DRAG) this.actions.zoom(this.#stepAt(left), this.#stepAt(right));
+    if (right - left >= LEAST_DRAG) return this.actions.zoom(this.#stepAt(left), this.#stepAt(right));
+    const open = () => this.element.isConnected && this.#isInside(cursor) && this.#open(this.#data.rows[cursor.row], cursor.column);
     // A double click zooms out, and must not open a cell on its way.
-    else if (this.#data.isZoomed) this.#opening = setTimeout(() => this.#openAt(click), DOUBLE_CLICK_MILLISECONDS);
-    else this.#openAt(click);
+    if (this.#data.isZoomed) this.#opening = setTimeout(open, DOUBLE_CLICK_MILLISECONDS);
+    else open();
   }
 
-  #openAt(click) {
-    const cursor = this.#cursorAt(click);
-    if (cursor) this.#open(this.#data.rows[cursor.row], cursor.column);
+  #isInside(cursor) {
+    return cursor !== null && cursor.row < this.#data.rows.length && cursor.column < this.#data.grid.columns;
   }
 
   #fold(row) {

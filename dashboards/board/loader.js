@@ -46,13 +46,13 @@ export class Loader {
     clearTimeout(limit);
     controller.abort(); // if one request has failed, others are still on their way
     this.#running = null;
-    if (this.#isOutdated) return this.#run(false);
-    this.settle(error);
     // What the user does must not put off the next look at a live run.
     if (isPoll || this.#pollAt === null) {
       const now = performance.now();
       this.#pollAt = now + Math.max(POLL_MILLISECONDS, Math.min(LONGEST_REST_MILLISECONDS, REST_FACTOR * (now - started)));
     }
+    if (this.#isOutdated) return this.#run(false);
+    this.settle(error);
     if (this.isLive) this.#poll(this.#pollAt - performance.now());
   }
 

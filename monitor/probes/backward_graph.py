@@ -18,13 +18,19 @@ Span = tuple[str, int, int]
 _PASSIVE = re.compile(
     r"(Add|Sub|Neg|T|Transpose|Permute|View|UnsafeView|Reshape\w*|Squeeze|Unsqueeze|Expand|Clone|Alias|Select|Slice"
     r"|Cat|Stack|Split\w*|Unbind|Sum|Mean|Where|MaskedFill)Backward\d"
-    r"|(_(From|To)TorchTensor|Redistribute|_\w+ParallelRegion)Backward"
+    r"|(_(From|To)TorchTensor|Redistribute|_\w+ParallelRegion|BackwardHookFunction|RegisterPostBackwardFunction)"
+    r"Backward"
 )
 _TAME = re.compile(
     r"(Mul|Addmm|Mm|Bmm|Convolution|Relu|Gelu|Silu|Tanh|Sigmoid|Abs|Clamp\w*|ToCopy|Native\w+|ScaledDot\w+|Index\w*"
-    r"|\w*Softmax|\w*Pool\w*)Backward\d|LinearWithGradAccumulation\w+"
+    r"|\w*Softmax|\w*Pool\w*|LeakyRelu|(Cudnn|Miopen)\w+|FusedRmsNorm|Thnn\w+)Backward\d"
+    r"|LinearWithGradAccumulation\w+"
 )
-_RISKY = 2
+#: Those that can have an infinite slope, but most often divide by a constant or take a square.
+_COMMON = re.compile(r"(Div|Pow|Rsqrt)Backward\d")
+_MAY_MAKE_IT = 2
+#: It runs a graph of its own, in which any module may have made the fault.
+_REENTRANT = "CheckpointFunctionBackward"
 #: A longer list of operations would say no more than their module's name does.
 MAX_NODES = 6
 #: Of a module that is called more often in one pass, as a recurrent cell is, the row says too little.
@@ -89,12 +95,13 @@ class BackwardGraph:
                     candidates.append(consumer)
                 if is_own or numbers[consumer] not in outputs:
                     passed.append(consumer)
-        if not candidates:
+        if not candidates or any(self._names[each] == _REENTRANT for each in candidates):
             return None
         # Of equally risky ones, the last to run: had the fault been there earlier, other rows would show it.
         module = self._call_of(max(candidates, key=lambda each: (self._riskiness(each), -numbers[each])))[0]
         candidates.sort(key=numbers.__getitem__, reverse=True)
-        risky = (each for each in candidates if self._riskiness(each) == _RISKY and self._call_of(each)[0] == module)
+        risky = (each for each in candidates if self._riskiness(each) >= _MAY_MAKE_IT)
+        risky = (each for each in risky if self._call_of(each)[0] == module)
         # Within one module, nothing tells them apart.
         names = dict.fromkeys(self._names[each].rpartition("::")[2].replace("/", "") for each in risky)
         return module and f"{', '.join(names) * (len(names) <= MAX_NODES)}/{module}"
@@ -106,5 +113,5 @@ class BackwardGraph:
         return next(calls, (None, range(0)))
 
     def _riskiness(self, node: int) -> int:
-        name = self._names[node]
-        return 0 if _PASSIVE.fullmatch(name) else 1 if _TAME.fullmatch(name) else _RISKY
+        kinds = _PASSIVE, _TAME, _COMMON
+        return next((risk for risk, kind in enumerate(kinds) if kind.fullmatch(self._names[node])), len(kinds))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from monitor import torch_private
 from monitor.kernels import DeviceRows, is_plain
@@ -16,6 +17,8 @@ from monitor.probes.backward_origins import BackwardOrigins
 from monitor.recording import Recorder, Rows
 from monitor.recording.signals import SUSPECT_BUFFER, SUSPECT_INPUT, SUSPECT_WEIGHT
 from monitor.stats import Moments
+
+_PASSES_ON = re.compile("Identity|Sequential|Dropout|DropPath|StochasticDepth")
 
 
 class NonfiniteOrigins:
@@ -79,7 +82,7 @@ class NonfiniteOrigins:
     def _measure_input(self, call: Call, output: Tensor, only_if: DeviceRows | None = None) -> None:
         tensors = [each for each in call.args if isinstance(each, Tensor)]
         tensor = next((each for each in tensors if each.is_floating_point()), tensors[0] if tensors else None)
-        if tensor is output and _may_have_written(call, output):
+        if tensor is output and not _only_passes_on(call.module):
             return  # an input that was overwritten says nothing
         if tensor is not None and call.rows is not None and call.watched is not None:
             _measure(call.rows, self._recorder.key(SUSPECT_INPUT, call.watched.name, False), tensor, only_if)
@@ -105,11 +108,9 @@ def _measure(rows: Rows, key_id: int, tensor: Tensor, only_if: DeviceRows | None
         rows.measure_if_faulty(key_id, tensor, only_if)
 
 
-def _may_have_written(call: Call, tensor: Tensor) -> bool:
-    """Identity, and a dropout of 0, return their input as it was."""
-    if tensor.requires_grad and torch.is_grad_enabled():
-        return torch_private.next_node_number() != call.first_node
-    return tensor.is_inference() or torch_private.version(tensor) > 0
+def _only_passes_on(module: nn.Module) -> bool:
+    """Any other module that returns its input may have written to it, and through `.data` that leaves no mark."""
+    return all(_PASSES_ON.search(type(each).__name__) for each in module.modules())
 
 
 def _version_of(tensor: Tensor) -> int:

@@ -70,8 +70,8 @@ class Writer:
         self._dropping: Gap | None = None
         self._gaps: dict[int, Gap] = {}
         self._newest: Frame | None = None
-        #: The last steps for which the script has logged the loss after their end.
-        self._late_losses: deque[int] = deque(maxlen=2)
+        #: The last steps just after which the script has logged another loss than that of backward.
+        self._overruled_losses: deque[int] = deque(maxlen=2)
         self._flush_at = self._quiet_at = 0.0
         self._judged = threading.Condition()
         self._judged_before = self._submitted_step = self._taken_step = -1
@@ -236,7 +236,7 @@ class Writer:
                 self._while_idle()
 
     def _while_idle(self) -> None:
-        if (newest := self._newest) is not None and list(self._late_losses) == [newest.step - 2, newest.step - 1]:
+        if (newest := self._newest) and list(self._overruled_losses) == [newest.step - 2, newest.step - 1]:
             self._newest = _without_loss(newest)
         self._release_newest()
         if time.monotonic() > self._quiet_at:
@@ -281,7 +281,6 @@ class Writer:
                 sampled.update(sampler())
         if self._newest is not None and self._newest.step != pending.step:
             self._release_newest()
-        is_late = pending.step == self._judged_before
         with self._judged:
             self._judged_before = pending.step
             self._judged.notify()
@@ -290,9 +289,10 @@ class Writer:
         for reader in pending.readers:
             with self._outlets.guarded("completing a step"):
                 frame = reader(frame)
-        if is_late and _LOSS in frame.scalars:
-            self._late_losses.append(pending.step)
         if self._newest is not None:
+            found = self._newest.scalars.get(_LOSS, 0.0)
+            if not math.isclose(found, frame.scalars.get(_LOSS, found), rel_tol=0.01):
+                self._overruled_losses.append(pending.step)
             signals = {**outcome_signals(self._newest.scalars, frame.scalars), **self._newest.signals}
             frame = replace(self._newest, scalars={**self._newest.scalars, **frame.scalars}, signals=signals)
         self._newest = frame
@@ -307,6 +307,6 @@ class Writer:
 
 
 def _without_loss(frame: Frame) -> Frame:
-    """The script's own is still to come, perhaps on another scale. A NaN is one on any."""
+    """The script's own is still to come, on another scale. A NaN is one on any."""
     scalars = {tag: value for tag, value in frame.scalars.items() if tag != _LOSS or not math.isfinite(value)}
     return replace(frame, scalars=scalars)

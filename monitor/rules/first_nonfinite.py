@@ -141,7 +141,8 @@ class Origins:
             return Finding(message, "activation", name, phase=Phase.FORWARD, advice=IN_LOSS, **place)
         growth = step.past.growth(int(rows.ids[row]))
         is_overflow = word == "Inf" and step.subjects.fact_of("float16", name)
-        knows_input = name in inputs or bool(step.subjects.fact_of("takes_last_output", name))
+        follows_finite = step.subjects.fact_of("takes_last_output", name) and not holds_nonfinite(rows)[row - 1]
+        knows_input = name in inputs or bool(follows_finite)
         details = ["its input was finite"] * knows_input + [f"its output had grown {growth}"] * bool(growth)
         if not knows_input and not len(step.rows("input").ids) > 1:
             evidence.append("its input was not measured; `inputs: true` tells a module from the code just before it")

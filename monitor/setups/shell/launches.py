@@ -20,9 +20,9 @@ from monitor.setups.shell.unknowns import GUARD, is_loose
 from monitor.setups.values import Setup, typed, under
 
 _IS_WRITTEN_TO = re.compile(r"(?:(?:\b|_)log|\b(?:output|error))(?:_?(?:file|path|dir))?$")
-#: What a file of settings has, and one with a bare credential has not: a labelled value, a small number, or a list.
-_SETTING = re.compile(r"[:=]\s*[^\s=]|(?<![^\s\[,])-?(?:\d{1,3}|\d*\.\d+|\d(?:\.\d+)?e-?\d)(?![^\s\],])|\A- ")
-_ONE_WORD = re.compile(r"[^\s{\[]*\s*")
+#: One word, or any number with no `=` or `:` before a value.
+_BARE = re.compile(r"[^\s{]*\s*|(?s:(?!.*[:=]\s*[^\s=]).*)")
+_LIST_OF_NUMBERS = re.compile(r"\[[][\d\s.,eE+-]*")
 _COMMENT_LINE = re.compile(r"^[ \t]*#.*", re.MULTILINE)
 #: A word that labels what follows without `=` or `:`, as in `[credentials]` and a netrc's `password x`.
 _LOOSE_WORD = re.compile(r"(?<![\w-])[\w-]{1,100}(?![\w-]|\W{0,3}[=:])(?=[^\r\n]{0,200}?[^\s])")
@@ -56,7 +56,7 @@ def _of_configs_in(setup: Setup, state: State) -> Setup:
 def _is_bare(path: str, state: State) -> bool:
     file = written_file(path, state)
     text = None if file is None else file.elements.get(TEXT)
-    return text is not None and bool(_ONE_WORD.fullmatch(text) or not _SETTING.search(text))
+    return text is not None and bool(_BARE.fullmatch(text)) and not _LIST_OF_NUMBERS.fullmatch(text)
 
 
 def _of_files_in(setup: Setup, state: State) -> Setup:
