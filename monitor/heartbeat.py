@@ -53,8 +53,10 @@ class Heartbeat(BaseModel):
     stack: list[str] = []
     #: The innermost frame that is the user's.
     site: str = ""
-    #: The stack ends in a collective, or in a backward pass, which may be waiting for one.
+    #: The stack ends in a collective, or in a backward pass, which may be waiting for one. Or `waits_for_device`.
     is_communicating: bool = False
+    #: It is stuck, and so is its device. NCCL holds up only the device, and the host stands wherever it next needs it.
+    waits_for_device: bool = False
     has_closed: bool = False
     #: It closed because a reload took it out of `ranks`, and trains on.
     has_retired: bool = False

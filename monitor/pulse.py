@@ -20,6 +20,7 @@ from monitor import torch_private
 from monitor.collectives.sites import SiteFinder
 from monitor.config.schema import CollectiveOptions
 from monitor.heartbeat import BEAT_SECONDS, STUCK_SECONDS, Call, Heartbeat
+from monitor.kernels.clock import BACKLOG
 from monitor.recording import Recorder
 from monitor.records import Attempt
 from monitor.store import RunError, layout
@@ -111,7 +112,8 @@ class Pulse:
         if not details and now - self._step_at >= STUCK_SECONDS:
             frame = torch_private.top_frame_of(self.thread_id)
             details = self._place(list(traceback.walk_stack(frame))[::-1] if frame else [])
-            details["is_communicating"] = is_stuck and details["is_communicating"]
+            details["waits_for_device"] = waits_for_device = is_stuck and BACKLOG.is_pending
+            details["is_communicating"] = waits_for_device or (is_stuck and details["is_communicating"])
         kept = (call for calls in groups for call in (calls if is_stuck or self._ending else calls[-USUAL_CALLS:]))
         calls = [
             Call(

@@ -6,6 +6,7 @@ import runpy
 import sys
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -56,6 +57,13 @@ def nan_in_backward(module, args, output):
     return output + (0 * output).sqrt()
 
 
+def leave_gradients_on_their_way(zero):
+    """As from a GPU, they are on the host only once DeepSpeed has waited for the copies."""
+    copies = [(each.grad, each.grad.clone()) for each in zero.single_partition_of_fp32_groups]
+    torch._foreach_zero_([gradient for gradient, _ in copies])
+    zero._pending_offload_events[None] = SimpleNamespace(synchronize=lambda: [to.copy_(of) for to, of in copies])
+
+
 def train(name, rank, folder=None, poisoned_step=None, poison=nan_in_forward, **options):
     import deepspeed
 
@@ -80,6 +88,8 @@ def train(name, rank, folder=None, poisoned_step=None, poison=nan_in_forward, **
                 losses[step] = (
                     losses.get(step, 0) + engine.backward(gpt.loss_of(engine, batch(step, micro_step, rank))).item()
                 )
+                if "offload" in name and micro_step:
+                    leave_gradients_on_their_way(engine.optimizer)
                 engine.step()
             if engine.was_step_applied() and engine.get_global_grad_norm() is not None:
                 norms[step] = float(engine.get_global_grad_norm())

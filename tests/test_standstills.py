@@ -66,6 +66,30 @@ def test_a_killed_rank_is_told_from_those_that_the_launcher_then_ends(idle, othe
     assert outline([beat(1, 2, idle, 100), *ended, *waiting]) == [("rank_lost", "error", (1,))]
 
 
+HELD = {"waits_for_device": True, "is_communicating": True}
+
+
+@pytest.mark.parametrize(("idle", "age", "details"), [(60, 0, HELD), (600, 100, {})], ids=["live", "after watchdogs"])
+def test_a_node_that_dies_level_with_the_others_is_lost_though_nccl_blocks_no_host(idle, age, details):
+    others = [beat(rank, 3, idle, age, **details) for rank in range(3)]
+    assert outline([*others, beat(3, 3, 0, idle + age)]) == [("rank_lost", "error", (3,))]
+
+
+def test_a_rank_that_reads_its_loss_is_not_blamed_for_a_stuck_device():
+    """It stands there, while the others queue the next step's collectives."""
+    ahead = [beat(rank, 5, 60, 0, **HELD) for rank in (1, 2)]
+    (alert,) = alerts_of([beat(0, 3, 60, 0, **HELD), *ahead, beat(3, 5, 60, 0, **HELD)])
+    assert "ranks 0-3 are alive and waiting for the GPU" in alert.message
+    assert outline([beat(0, 3, 60, 0, **HELD), *ahead, beat(3, 3, 60, 0)]) == [("long_pause", "note", (3,))]
+    for first in (0, 2):
+        ends = [
+            {"idle": 600, "age": 100} if rank == first else {"idle": 603, "age": 97, "was_terminated": True}
+            for rank in range(4)
+        ]
+        (alert,) = alerts_of([beat(rank, 5 if rank else 3, **end, **HELD) for rank, end in enumerate(ends)])
+        assert alert.rule == "long_pause" and "no recorded rank was behind the others" in alert.message
+
+
 def test_a_preempted_node_is_lost_if_the_others_wait_and_a_preempted_job_is_no_fault():
     ended = [beat(rank, 2, 0, 100 + rank / 10, was_terminated=True) for rank in range(4)]
     assert outline(ended) == []

@@ -74,6 +74,16 @@ views: [
 ]
 # What they return holds leftovers until it is written to.
 allocators: [empty, empty_like, empty_permuted, empty_strided, new_empty, new_empty_strided]
+# These results of CUDA's operators may hold leftovers or padding: unused random state, and room for backward.
+scratch_results:
+  _scaled_dot_product_flash_attention: [6, 7]
+  _scaled_dot_product_efficient_attention: [1, 2, 3]
+  _scaled_dot_product_cudnn_attention: [6, 7]
+  _flash_attention_forward: [2, 3]
+  _efficient_attention_forward: [1, 2, 3]
+  cudnn_batch_norm: [3]
+  _batch_norm_with_update: [3]
+  _cudnn_rnn: [3]
 # They do not read their first argument, which may hold leftovers.
 overwriters: [
   bernoulli_, copy_, exponential_, fill_, normal_, random_, uniform_, zero_, _foreach_copy_, _foreach_zero_,

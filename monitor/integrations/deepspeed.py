@@ -58,6 +58,7 @@ class Zero(ManagedOptimizer):
         steps = self._steps
         with self.stepping():
             guarded(steps, steps.start_managed_step, self)
+            guarded(steps, zero.await_offloaded_gradients, self.original)
             guarded(steps, steps.after_stage_reduction)
             guarded(steps, self._finalise_unless_clipped)
             result = step(*args, **kwargs)

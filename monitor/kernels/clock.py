@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -40,3 +41,19 @@ class Stretch:
             self.end.event.synchronize()
             # A script may change streams between the two.
             return max(float(self.start.event.elapsed_time(self.end.event)) / 1000, 0.0)
+
+
+class Backlog:
+    """Whether the device has yet to get to the host's last mark. The writer asks it, as asking may block."""
+
+    def __init__(self) -> None:
+        self.last: Stretch | None = None
+        self.is_pending = False
+
+    def look(self) -> None:
+        self.is_pending = (last := self.last) is not None
+        with suppress(RuntimeError):  # the writer reports a device that has failed
+            self.is_pending = last is not None and not last.is_over()
+
+
+BACKLOG = Backlog()

@@ -70,6 +70,11 @@ class StateProbe:
         for key, value in state.items():
             if not isinstance(value, Tensor):
                 self._collect(dict(tensors_by_path(key_ids.name, {key: value}, self._recorder.notes)), key_ids, found)
+            elif getattr(value, "is_paged", False):
+                self._recorder.notes.say(
+                    "a paged optimizer's large states are left out, as reading them would move them off the GPU at "
+                    "each step."
+                )
             # `step` is a counter, and the same for every parameter.
             elif key != "step" and (part := key_ids.holding.state(value)) is not None:
                 found[key_ids[key]] = part

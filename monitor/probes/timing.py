@@ -48,6 +48,7 @@ class TimingProbe:
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
         self._recorder, self._target = recorder, target
         self._mark = self._step_mark = self._stepped_at = self._entered_at = self._backward_at = self._now()
+        stack.callback(setattr, clock.BACKLOG, "last", None)
         target.calls.before_wrapper = self._before_wrapper
         target.before_blocking_call = self._before_blocking_call
         target.events.evaluated.subscribe(self._after_evaluation)
@@ -63,7 +64,8 @@ class TimingProbe:
         counts = self._recorder.traffic.calls, self._recorder.traffic.partial_calls
         if (device := self._target.cuda_device) is None or streams.is_capturing():
             return _Moment(on_host, *counts)
-        return _Moment(on_host, *counts, device, clock.mark(device))
+        clock.BACKLOG.last = Stretch(device, mark := clock.mark(device), mark)
+        return _Moment(on_host, *counts, device, mark)
 
     def _lap(self, phase: str | None, now: _Moment) -> None:
         if phase is not None:
@@ -146,5 +148,6 @@ class TimingProbe:
             now = max(self._stepped_at, self._step_mark, key=lambda moment: moment.on_host)
         else:
             self._lap("optimizer", now := self._now())
+        self._recorder.state("timed_by_device", "", now.device is not None)
         self._recorder.rows.add_seconds("overview/step_seconds", self._step_mark.until(now))
         self._step_mark = now

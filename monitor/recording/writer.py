@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from monitor.alerts import Alert
 from monitor.config import Config
+from monitor.kernels.clock import BACKLOG
 from monitor.notes import device_fault_in
 from monitor.recording.frames import PendingStep, build_frame
 from monitor.recording.outlets import Outlets
@@ -75,7 +76,8 @@ class Writer:
         self._flush_at = self._quiet_at = 0.0
         self._judged = threading.Condition()
         self._judged_before = self._submitted_step = self._taken_step = -1
-        self._rule_patience = RULE_PATIENCE_SECONDS
+        #: The step for which `stop_on` last waited in vain.
+        self._overdue_step = -1
         self._is_on_host = True
         self._last_judged: _Judged | None = None
         self._stopped = threading.Event()
@@ -111,8 +113,10 @@ class Writer:
         """For `alerts.stop_on` only. Waits a moment for the rules to have seen all but the newest step."""
         self._wake_ups.put(None)
         with self._judged:
-            is_prompt = self._judged.wait_for(lambda: self._judged_before >= self._submitted_step, self._rule_patience)
-        self._rule_patience = RULE_PATIENCE_SECONDS * is_prompt
+            if self._judged_before >= self._overdue_step and not self._judged.wait_for(
+                lambda: self._judged_before >= self._submitted_step, RULE_PATIENCE_SECONDS
+            ):
+                self._overdue_step = self._submitted_step
         alert, self._outlets.stopping_alert = self._outlets.stopping_alert, None
         return alert
 
@@ -242,6 +246,7 @@ class Writer:
         if time.monotonic() > self._quiet_at:
             self._outlets.write_held_rows()
         self._flush_sinks()
+        BACKLOG.look()
 
     def _await_devices(self, pending: PendingStep) -> None:
         """Asks, and does not block: if a GPU hangs, the steps before this one must still be written."""

@@ -50,7 +50,9 @@ class RankLost(Rule):
     def check_heartbeats(self, beats: Sequence[Heartbeat]) -> Iterator[Finding]:
         job = Standstill(beats, self.options.seconds)
         waiting = [
-            each.rank for each in job.stuck if each.is_communicating or each.has_closed or each.rank in job.awaited
+            each.rank
+            for each in job.stuck
+            if each.is_communicating or each.has_closed or each.rank in job.awaited or job.has_timed_out(each)
         ]
         lost = job.lost_too_soon(job.by_rank[waiting[0]].step if waiting else 0)
         # A launcher ends the other ranks at once, and under NCCL none of them fails first.
@@ -235,7 +237,7 @@ class LongPause(Rule):
             return
         unclosed = [beat for beat in job.stuck if not beat.has_closed]
         needed = {rank for _, ranks in job.likely_awaited.values() for rank in ranks} - job.lost.keys()
-        busy = [job.by_rank[rank] for rank in sorted(needed - job.likely_awaited.keys())]
+        busy = [job.by_rank[rank] for rank in sorted(needed - job.likely_awaited.keys() - job.held_by_device)]
         busy = busy or [beat for beat in unclosed if not beat.is_communicating]
         if job.timed_out:
             yield _timeout(job, busy)
@@ -250,10 +252,11 @@ class LongPause(Rule):
         if severity == "note" and (len(job.beats) == 1 if is_over else self._is_early(job.beats, seconds)):
             return
         who, is_one = ranks_in_words(ranks), len(ranks) == 1
+        doing = "waiting for the GPU" if job.held_by_device.issuperset(ranks) else "busy"
         if is_over:
-            message = f"the job ended in a pause of {duration(seconds)}: {who} {'was' if is_one else 'were'} busy"
+            message = f"the job ended in a pause of {duration(seconds)}: {who} {'was' if is_one else 'were'} {doing}"
         else:
-            message = f"no step has ended for {duration(seconds)}: {who} {'is' if is_one else 'are'} alive and busy"
+            message = f"no step has ended for {duration(seconds)}: {who} {'is' if is_one else 'are'} alive and {doing}"
         message += f" at {busy[0].site}" if busy[0].site else ""
         message += f", and {job.waiting_in_words(waiting)}." if waiting else "."
         yield Finding(message, evidence=_stack_of(busy[0]), severity=severity, step=busy[0].step, ranks=ranks)

@@ -120,12 +120,17 @@ class Standstill:
 
     @cached_property
     def _behind(self) -> set[int]:
-        """The ranks that have made fewer calls than another member of some group."""
+        """The ranks that have made fewer calls than another member of some group, and not for want of their device."""
         behind: set[int] = set()
         for known in self.sequences.values():
             furthest = max(map(max, known.values()))
             behind.update(rank for rank, calls in known.items() if max(calls) < furthest)
-        return behind
+        return behind - self.held_by_device
+
+    @cached_property
+    def held_by_device(self) -> set[int]:
+        """One that reads a loss stops calling collectives sooner than the others, and is no more to blame."""
+        return {beat.rank for beat in self.beats if beat.waits_for_device}
 
     @cached_property
     def awaited(self) -> dict[int, tuple[Call, list[int]]]:

@@ -56,8 +56,9 @@ class InputStall(Rule):
         wait, seconds = step.scalars.get("overview/data_wait_seconds"), step.scalars.get("overview/step_seconds")
         if wait is None or not seconds:
             return
-        # Waits for other ranks, as the host and the device saw them.
-        wait -= max(step.signals.get("blocked_between_passes", 0.0), step.signals.get("held_up", 0.0))
+        # Waits for other ranks. A host that is ahead also waits for its own device in NCCL's barrier.
+        on_host = 0.0 if step.subjects.fact_of("timed_by_device") else step.signals.get("blocked_between_passes", 0.0)
+        wait -= max(on_host, step.signals.get("held_up", 0.0))
         is_stalled = wait >= max(self.options.seconds, self.options.share * seconds)
         if step.subjects.fact_of("asynchronous"):
             # The host also waits here for the device, in `loss.item()`. Only a step that has slowed down tells.
@@ -118,6 +119,10 @@ class Straggler(Rule):
 
     def check_job(self, steps: JobSteps) -> Iterator[Finding]:
         all_blocked, all_seconds = steps.signal("blocked_seconds"), steps.signal("step_seconds")
+        # A host that is ahead of its device waits for that too, in NCCL's barrier.
+        is_on_device = [bool(steps.facts.of("timed_by_device", rank)) for rank in steps.ranks.tolist()]
+        if any(is_on_device):
+            all_blocked = np.where(is_on_device, np.nan_to_num(steps.signal("held_up")), all_blocked)
         all_alone = np.stack([steps.signal(f"alone_in_{phase}") for phase in _PHASES])
         # Where the host's clock times a device's phases, a wait for others shows in any of them.
         all_alone[:, :, [bool(steps.facts.of("asynchronous", rank)) for rank in steps.ranks.tolist()]] = np.nan
@@ -153,7 +158,7 @@ class Straggler(Rule):
                 yield Finding(
                     message,
                     since=since,
-                    evidence=[f"in this step's collectives its host waited {waits}"],
+                    evidence=[f"in this step's collectives it waited {waits}"],
                     step=int(steps[row]),
                     last_step=last,
                     ranks=[ranks[column]],

@@ -69,9 +69,11 @@ class Failure(NamedTuple):
     tensors: list[Tensor]
 
 
-def failure_of(error: BaseException) -> Failure:
+def failure_of(error: BaseException, caller: FrameType | None = None) -> Failure:
+    """On a device's autograd thread, `caller` is the top of the thread that has started the backward pass."""
     below = [frame for frame, _ in walk_tb(error.__traceback__)]
     frames: list[FrameType] = [frame for frame, _ in walk_stack(below[0])][:0:-1] + below if below else []
+    frames[:0] = [frame for frame, _ in walk_stack(caller)][::-1] if caller else []
     codes = [frame.f_code for frame in frames]
     modules = [frame.f_locals["self"] for frame in frames if frame.f_code is _MODULE_CALL_CODE]
     if _ENGINE_CODE in codes:

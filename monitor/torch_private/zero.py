@@ -10,6 +10,12 @@ from torch import Tensor
 PREPARE_SUB_GROUP = "_prepare_sub_group"
 
 
+def await_offloaded_gradients(optimizer: Any) -> None:
+    """In stages 1 and 2 they may still be on their way to the host. `step` begins with the same wait."""
+    if getattr(optimizer, "cpu_offload", False) and hasattr(optimizer, "_wait_for_offload_copies"):
+        optimizer._wait_for_offload_copies()
+
+
 def fragment_of(parameter: Any) -> tuple[slice, int] | None:
     """In stages 1 and 2: its place in this rank's partition, and how many of its elements come before that."""
     if (mapping := parameter._hp_mapping) is None:

@@ -27,6 +27,8 @@ class Operation:
     group: str = ""
     is_in_place: bool = False
     is_checked_for_stability: bool = False
+    #: The names of its results that may hold leftovers.
+    scratch: frozenset[str] = frozenset()
 
 
 @cache
@@ -101,7 +103,8 @@ class Catalogue(dict[Any, Operation | None]):
         is_in_place = group != "own" and (bare != stem or bare in ("__setitem__", "__ipow__", "__idiv__"))
         # A user's function may have effects that nothing here can see, so it is rerun only if it is asked for by name.
         globs = [glob for glob in self._options.stability if not group or (group == "own" and glob != "*")]
-        return Operation(name, group, is_in_place, not is_in_place and _matches(globs, name))
+        scratch = frozenset(map(str, listing()["scratch_results"].get(bare, ())))
+        return Operation(name, group, is_in_place, not is_in_place and _matches(globs, name), scratch)
 
     def say_unmatched(self, own_names: Iterable[str]) -> None:
         """After a step, when the operators that it calls are known."""

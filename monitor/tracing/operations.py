@@ -46,6 +46,8 @@ class Operations:
         self._thread = threading.get_ident()
         #: By the number of each autograd node: the operator that made it at `level: aten`, and else the module.
         self._makers: dict[int, Record] = {}
+        #: Likewise for those of a recomputation, with the pass that it ran in. A device's thread numbers its own.
+        self._remakers: dict[int, tuple[Record, int]] = {}
         self._last_node = torch_private.next_node_number() - 1
 
     def start_pass(self) -> None:
@@ -56,11 +58,16 @@ class Operations:
 
     def end_pass(self, is_final: bool) -> None:
         self.phase, self._after_backward = "optimizer", None if is_final else len(self._buffer.records)
+        self._remakers.clear()
 
     def claim_nodes(self, module: Record, first_node: int) -> None:
         """Places what the backward of a custom function calls. Inner modules end, and claim, first."""
+        task = graph_task_id()
         for node in range(first_node, torch_private.next_node_number()):
-            self._makers.setdefault(node, module)
+            if task < 0:
+                self._makers.setdefault(node, module)
+            else:
+                self._remakers.setdefault(node, (module, task))
 
     @never_compiled
     def run_function(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -116,7 +123,11 @@ class Operations:
         if self._is_aten and operation.group != "own":
             # Autograd has made the operator's node before a dispatch mode hears of it.
             if (node := visit.first_node - 1) != self._last_node:
-                self._makers[node], self._last_node = record, node
+                self._last_node = node
+                if (task := graph_task_id()) < 0:
+                    self._makers[node] = record
+                else:
+                    self._remakers[node] = record, task
         elif operation.group != "views" and record.phase == "forward" and torch.is_grad_enabled():
             visit.edges = edges_of(inputs)
         return visit
@@ -137,10 +148,15 @@ class Operations:
             record = Record(kind, operation.name, ROOT, None, site, phase, is_in_backward)
             return record if modules.is_chosen(ROOT) else None
         node = torch_private.current_node()
-        if maker := None if node is None else self._makers.get(torch_private.node_number(node)):
+        if maker := None if node is None else self._maker_of(torch_private.node_number(node)):
             return Record(kind, operation.name, maker.module, self._backward.of(maker), site or maker.site, "backward")
         module = modules.owners.get(id(getattr(node, "variable", None)), ROOT)
         return Record(kind, operation.name, module, None, site, "backward") if modules.is_chosen(module) else None
+
+    def _maker_of(self, node: int) -> Record | None:
+        """What a pass has made runs only in a pass that began later."""
+        maker, task = self._remakers.get(node, (None, 0))
+        return maker if maker is not None and task < graph_task_id() else self._makers.get(node)
 
     def _after(self, visit: Visit, record: Record, operation: Operation, outputs: Named, has_target: bool) -> None:
         buffer, has_values = self._buffer, operation.group not in _WITHOUT_VALUES
@@ -149,7 +165,12 @@ class Operations:
         if is_filled := has_values and (operation.group == "overwriters" or has_target):
             buffer.mark_written(outputs)
         is_partial = not is_filled and buffer.has_unwritten and any(buffer.is_unwritten(each) for _, each in outputs)
-        buffer.see(record, True, outputs, has_values and not is_partial)
+        if operation.scratch:
+            buffer.mark_unwritten([each for each in outputs if each[0] in operation.scratch])
+            for each in outputs:
+                buffer.see(record, True, [each], each[0] not in operation.scratch)
+        else:
+            buffer.see(record, True, outputs, has_values and not is_partial)
         if visit.edges is not None:
             self._backward.follow(record, outputs, visit.first_node, None if record.has_children else visit.edges)
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from monitor import torch_private
 from monitor.config.schema import FeatureOptions
-from monitor.kernels import features, is_plain
+from monitor.kernels import features, is_plain, streams
 from monitor.loop import Call, Target
 from monitor.patching import SharedPatch
 from monitor.recording import Recorder
@@ -51,7 +51,7 @@ class AttentionFeatures:
 
     def hear(self, family: str, arguments: Mapping[str, Any], result: Any) -> None:
         calls = [call for call in self._target.calls.running[-2:] if not isinstance(call.module, nn.Softmax)]
-        if not (self._schedule.due and calls) or self._is_measuring:
+        if not (self._schedule.due and calls) or self._is_measuring or streams.is_capturing():
             return
         call, name = calls[-1], self._names.get(id(calls[-1].module))
         if name is None or call.rows is None or call.watched is None or call.is_recomputed:
