@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from monitor import TrainerMon, TrainingStopped, open_run
 from monitor.kernels import clock, streams
 from monitor.loop import Target
-from monitor.probes import cost, gpu, snapshot_settings
+from monitor.probes import cost, gpu, snapshot_settings, timing
 from monitor.store.heartbeats import read_heartbeats
 from tests.harness import Function, data, mlp, sgd, train, wait_for
 from tests.ranks import on_ranks
@@ -180,11 +180,10 @@ def test_stop_on_waits_again_once_a_late_device_has_caught_up(record, monkeypatc
 def test_a_heartbeat_says_whether_the_device_is_stuck_too(record, monkeypatch, is_device_stuck):
     monkeypatch.setattr("monitor.pulse.STUCK_SECONDS", 0.1)
     monkeypatch.setattr("monitor.pulse.BEAT_SECONDS", 0.05)
-    monkeypatch.setattr("monitor.recording.writer.FLUSH_SECONDS", 0.05)
+    monkeypatch.setattr(clock, "ANSWER_SECONDS", 20)
     Device(monkeypatch)
     recording = record(model := mlp(), optimizer := sgd(model))
     train(model, optimizer, 1)
-    recording.mon.flush()
     with monkeypatch.context() as patch:
         patch.setattr(Event, "query", lambda _: not is_device_stuck)
         loss_of(model, 1).backward()
@@ -205,6 +204,7 @@ def train_with_barriers(rank, loader_seconds):
             device.synchronize()
         return wait(work, *args)
 
+    patch.setattr(timing, "_blocks_the_host", lambda: False)
     patch.setattr(dist.Work, "wait", wait_as_nccl_does)
     model = nn.parallel.DistributedDataParallel(mlp())
     alerts = {"straggler": {"steps": 8}, "input_stall": {"steps": 4}}

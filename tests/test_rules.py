@@ -53,11 +53,11 @@ def test_a_nan_made_between_two_children_is_their_parents(record, config):
 @pytest.mark.parametrize(
     ("middle", "maker"),
     [
-        (nn.Identity(), "(root)"),
+        (nn.Flatten(), "(root)"),
         (nn.Sequential(nn.Dropout(0.0)), "(root)"),
         (Function(lambda _, x: x.data.log_() is None or x), "middle"),
     ],
-    ids=["identity", "no dropout", "in place"],
+    ids=["flatten", "no dropout", "in place"],
 )
 def test_a_module_that_returns_its_input_is_blamed_only_if_it_has_written_to_it(record, middle, maker, is_frozen):
     between = torch.log if maker == "(root)" else torch.neg

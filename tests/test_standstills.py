@@ -87,7 +87,13 @@ def test_a_rank_that_reads_its_loss_is_not_blamed_for_a_stuck_device():
             for rank in range(4)
         ]
         (alert,) = alerts_of([beat(rank, 5 if rank else 3, **end, **HELD) for rank, end in enumerate(ends)])
-        assert alert.rule == "long_pause" and "no recorded rank was behind the others" in alert.message
+        assert (alert.rule, alert.severity) == ("long_pause", "error") and "stayed busy" not in alert.message
+        assert "With fewer collectives queued, rank 0 stopped at train.py[9]" in alert.message
+
+
+def test_a_rank_that_lingers_after_sigterm_in_a_long_save_makes_no_fault_of_the_others():
+    ended = [beat(rank, 3, 600, 130, was_terminated=True) for rank in (1, 2, 3)]
+    assert "rank_lost" not in [rule for rule, *_ in outline([beat(0, 3, 630, 100), *ended])]
 
 
 def test_a_preempted_node_is_lost_if_the_others_wait_and_a_preempted_job_is_no_fault():

@@ -572,3 +572,15 @@ def test_an_operation_is_rerun_only_if_it_computes_and_is_not_in_place():
     catalogue = Catalogue(TrainerMon(trace={"stability": True}).config.trace, None)
     functions = [torch.sub, torch.Tensor.sub_, torch.floor, torch.Tensor.view, torch.ops.c10d.allreduce_.default]
     assert [catalogue[each].is_checked_for_stability for each in functions] == [True, False, False, False, False]
+
+
+def test_the_operators_of_a_gradient_penalty_keep_their_modules(record):
+    def loss_of(model, step):
+        (slope,) = torch.autograd.grad(model(inputs := data(step).requires_grad_()).sum(), inputs, create_graph=True)
+        return slope.square().mean()
+
+    model = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 1))
+    recording = record(model, optimizer := sgd(model), trace={"steps": [0], "level": "aten"})
+    train(model, optimizer, 1, loss_of)
+    modules = [row["module"] for row in recording.run.trace().to_pylist() if "tanh_backward" in row["op"]]
+    assert modules == ["1"] * 3

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -9,6 +10,8 @@ import torch
 
 from monitor.kernels import streams
 from monitor.kernels.forks import kept_in_children
+
+ANSWER_SECONDS = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,16 +47,27 @@ class Stretch:
 
 
 class Backlog:
-    """Whether the device has yet to get to the host's last mark. The writer asks it, as asking may block."""
+    """Tells the heartbeat whether the device has yet to get to the host's last mark."""
 
     def __init__(self) -> None:
         self.last: Stretch | None = None
-        self.is_pending = False
+        self._asking: threading.Thread | None = None
+        self._is_over = True
 
-    def look(self) -> None:
-        self.is_pending = (last := self.last) is not None
+    def is_pending(self) -> bool:
+        """A thread of its own asks, as a driver whose queue is full may not answer."""
+        if (last := self.last) is None:
+            return False
+        if self._asking is None or not self._asking.is_alive():
+            self._asking = threading.Thread(target=self._ask, args=[last], name="trainermon-backlog", daemon=True)
+            self._asking.start()
+        self._asking.join(ANSWER_SECONDS)
+        return self._asking.is_alive() or not self._is_over
+
+    def _ask(self, last: Stretch) -> None:
+        self._is_over = False
         with suppress(RuntimeError):  # the writer reports a device that has failed
-            self.is_pending = last is not None and not last.is_over()
+            self._is_over = last.is_over()
 
 
 BACKLOG = Backlog()

@@ -18,7 +18,7 @@ from monitor.recording import Recorder, Rows
 from monitor.recording.signals import SUSPECT_BUFFER, SUSPECT_INPUT, SUSPECT_WEIGHT
 from monitor.stats import Moments
 
-_PASSES_ON = re.compile("Identity|Sequential|Dropout|DropPath|StochasticDepth")
+_PASSES_ON = re.compile("Identity|Dropout|DropPath|StochasticDepth")
 
 
 class NonfiniteOrigins:
@@ -110,7 +110,11 @@ def _measure(rows: Rows, key_id: int, tensor: Tensor, only_if: DeviceRows | None
 
 def _only_passes_on(module: nn.Module) -> bool:
     """Any other module that returns its input may have written to it, and through `.data` that leaves no mark."""
-    return all(_PASSES_ON.search(type(each).__name__) for each in module.modules())
+    return all(
+        _PASSES_ON.search(type(each).__name__)
+        or (type(each).__module__.startswith("torch.nn.") and not getattr(each, "inplace", False))
+        for each in module.modules()
+    )
 
 
 def _version_of(tensor: Tensor) -> int:

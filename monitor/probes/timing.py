@@ -148,6 +148,11 @@ class TimingProbe:
             now = max(self._stepped_at, self._step_mark, key=lambda moment: moment.on_host)
         else:
             self._lap("optimizer", now := self._now())
-        self._recorder.state("timed_by_device", "", now.device is not None)
+        self._recorder.state("waits_on_device", "", now.device is not None and not _blocks_the_host())
         self._recorder.rows.add_seconds("overview/step_seconds", self._step_mark.until(now))
         self._step_mark = now
+
+
+def _blocks_the_host() -> bool:
+    """gloo does so also for CUDA tensors."""
+    return not has_process_group() or dist.get_backend() == "gloo"

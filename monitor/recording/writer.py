@@ -12,7 +12,6 @@ from dataclasses import replace
 
 from monitor.alerts import Alert
 from monitor.config import Config
-from monitor.kernels.clock import BACKLOG
 from monitor.notes import device_fault_in
 from monitor.recording.frames import PendingStep, build_frame
 from monitor.recording.outlets import Outlets
@@ -246,7 +245,6 @@ class Writer:
         if time.monotonic() > self._quiet_at:
             self._outlets.write_held_rows()
         self._flush_sinks()
-        BACKLOG.look()
 
     def _await_devices(self, pending: PendingStep) -> None:
         """Asks, and does not block: if a GPU hangs, the steps before this one must still be written."""

@@ -49,10 +49,12 @@ class RankLost(Rule):
 
     def check_heartbeats(self, beats: Sequence[Heartbeat]) -> Iterator[Finding]:
         job = Standstill(beats, self.options.seconds)
+        # After SIGTERM, what ends a rank that lingers is no watchdog.
+        aborted = job.timed_out if any(not beat.was_terminated for beat in job.lost.values()) else []
         waiting = [
             each.rank
             for each in job.stuck
-            if each.is_communicating or each.has_closed or each.rank in job.awaited or job.has_timed_out(each)
+            if each.is_communicating or each.has_closed or each.rank in job.awaited or each in aborted
         ]
         lost = job.lost_too_soon(job.by_rank[waiting[0]].step if waiting else 0)
         # A launcher ends the other ranks at once, and under NCCL none of them fails first.
@@ -259,12 +261,26 @@ class LongPause(Rule):
             message = f"no step has ended for {duration(seconds)}: {who} {'is' if is_one else 'are'} alive and {doing}"
         message += f" at {busy[0].site}" if busy[0].site else ""
         message += f", and {job.waiting_in_words(waiting)}." if waiting else "."
-        yield Finding(message, evidence=_stack_of(busy[0]), severity=severity, step=busy[0].step, ranks=ranks)
+        lead, stack = _held_and_behind(job) if job.held_by_device.issuperset(ranks) else ("", [])
+        evidence = stack or _stack_of(busy[0])
+        yield Finding(message + lead, evidence=evidence, severity=severity, step=busy[0].step, ranks=ranks)
 
     def _is_early(self, beats: Sequence[Heartbeat], seconds: float) -> bool:
         """Ranks that stopped together reach the limit a heartbeat or two apart, and the note is to name them all."""
         short = [self.options.seconds - beat.idle_seconds for beat in beats if not beat.has_closed]
         return seconds < self.options.seconds + TOGETHER_SECONDS and any(0 < each <= TOGETHER_SECONDS for each in short)
+
+
+def _held_and_behind(job: Standstill) -> tuple[str, list[str]]:
+    """A sentence and a stack, if there are such ranks."""
+    if not (ranks := sorted(job.behind & job.held_by_device)):
+        return "", []
+    first = job.by_rank[ranks[0]]
+    sentence = (
+        f" With fewer collectives queued, {ranks_in_words(ranks)} stopped at "
+        f"{first.site or 'an unknown place'}: either a GPU has hung there, or that code needs a result sooner."
+    )
+    return sentence, _stack_of(first)
 
 
 def _timeout(job: Standstill, busy: list[Heartbeat]) -> Finding:
@@ -282,8 +298,10 @@ def _timeout(job: Standstill, busy: list[Heartbeat]) -> Finding:
         evidence = errors + (_stack_of(busy[0]) if busy else [])
         return Finding(message, evidence=evidence, advice=_AFTER_WAITING, severity="error", step=step, ranks=ranks)
     ranks = sorted(beat.rank for beat in failed)
-    message = f"{job.waiting_in_words(ranks)} after {pause}, and no recorded rank was behind the others."
-    # Without an error, the job may have been killed in work that all ranks do.
-    severity: Severity = "error" if errors else "warning"
-    evidence = errors + _stack_of(first_failed)
+    lead, stack = _held_and_behind(job)
+    message = f"{job.waiting_in_words(ranks)} after {pause}"
+    message += f".{lead}" if lead else ", and no recorded rank was behind the others."
+    # Otherwise the job may have been killed in work that all ranks do.
+    severity: Severity = "error" if errors or first_failed.waits_for_device else "warning"
+    evidence = errors + (stack or _stack_of(first_failed))
     return Finding(message, evidence=evidence, advice=_AFTER_STANDSTILL, severity=severity, step=step, ranks=ranks)

@@ -48,7 +48,8 @@ class Standstill:
         """A collective of its has said so, or it ended without a word after as long a wait as a watchdog allows."""
         if beat.has_closed:
             return beat.is_communicating and bool(_TIMEOUT.search(beat.error))
-        has_waited = beat.world_size > 1 and beat.idle_seconds >= WATCHDOG_SECONDS and beat.rank not in self._behind
+        has_waited = beat.world_size > 1 and beat.idle_seconds >= WATCHDOG_SECONDS
+        has_waited &= beat.waits_for_device or beat.rank not in self.behind
         return has_waited and self.has_ended(beat) and not beat.was_terminated
 
     def went_before_sigterm(self, beat: Heartbeat) -> bool:
@@ -96,7 +97,7 @@ class Standstill:
                 # After a timeout, a launcher kills the ranks that were still there.
                 return beat.age_seconds - self.timed_out[0].age_seconds > TOGETHER_SECONDS
             # One that was waiting with the others may have been aborted by a watchdog with a short timeout.
-            if self.went_before_sigterm(beat) and (beat.idle_seconds < self.seconds or beat.rank in self._behind):
+            if self.went_before_sigterm(beat) and (beat.idle_seconds < self.seconds or beat.rank in self.behind):
                 return True
             if has_failed and (is_dead or beat.age_seconds >= self.seconds):
                 # One that died in a long checkpoint has cut the others off.
@@ -119,17 +120,17 @@ class Standstill:
         return found
 
     @cached_property
-    def _behind(self) -> set[int]:
-        """The ranks that have made fewer calls than another member of some group, and not for want of their device."""
+    def behind(self) -> set[int]:
+        """The ranks that have made fewer calls than another member of some group."""
         behind: set[int] = set()
         for known in self.sequences.values():
             furthest = max(map(max, known.values()))
             behind.update(rank for rank, calls in known.items() if max(calls) < furthest)
-        return behind - self.held_by_device
+        return behind
 
     @cached_property
     def held_by_device(self) -> set[int]:
-        """One that reads a loss stops calling collectives sooner than the others, and is no more to blame."""
+        """One that reads a loss stops calling collectives sooner than the others, so being behind proves nothing."""
         return {beat.rank for beat in self.beats if beat.waits_for_device}
 
     @cached_property

@@ -57,7 +57,7 @@ class InputStall(Rule):
         if wait is None or not seconds:
             return
         # Waits for other ranks. A host that is ahead also waits for its own device in NCCL's barrier.
-        on_host = 0.0 if step.subjects.fact_of("timed_by_device") else step.signals.get("blocked_between_passes", 0.0)
+        on_host = 0.0 if step.subjects.fact_of("waits_on_device") else step.signals.get("blocked_between_passes", 0.0)
         wait -= max(on_host, step.signals.get("held_up", 0.0))
         is_stalled = wait >= max(self.options.seconds, self.options.share * seconds)
         if step.subjects.fact_of("asynchronous"):
@@ -120,7 +120,7 @@ class Straggler(Rule):
     def check_job(self, steps: JobSteps) -> Iterator[Finding]:
         all_blocked, all_seconds = steps.signal("blocked_seconds"), steps.signal("step_seconds")
         # A host that is ahead of its device waits for that too, in NCCL's barrier.
-        is_on_device = [bool(steps.facts.of("timed_by_device", rank)) for rank in steps.ranks.tolist()]
+        is_on_device = [bool(steps.facts.of("waits_on_device", rank)) for rank in steps.ranks.tolist()]
         if any(is_on_device):
             all_blocked = np.where(is_on_device, np.nan_to_num(steps.signal("held_up")), all_blocked)
         all_alone = np.stack([steps.signal(f"alone_in_{phase}") for phase in _PHASES])

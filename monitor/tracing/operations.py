@@ -126,8 +126,10 @@ class Operations:
                 self._last_node = node
                 if (task := graph_task_id()) < 0:
                     self._makers[node] = record
-                else:
+                elif record.recompute:
                     self._remakers[node] = record, task
+                elif torch.is_grad_enabled():  # as for a gradient penalty
+                    self._makers.setdefault(node, record)
         elif operation.group != "views" and record.phase == "forward" and torch.is_grad_enabled():
             visit.edges = edges_of(inputs)
         return visit
