@@ -97,6 +97,28 @@ def train(name, rank, folder=None, poisoned_step=None, poison=nan_in_forward, **
     return [getattr(each, "ds_tensor", each).detach().float().tolist() for each in model.parameters()], losses, norms
 
 
+def train_under_autocast(rank):
+    """The norms of what this rank's inner optimizer was given, in the steps that were not skipped."""
+    import deepspeed
+
+    config = {"train_micro_batch_size_per_gpu": 2, "torch_autocast": {"enabled": True, "dtype": "float16"}}
+    config |= {"gradient_clipping": 0.0, "zero_optimization": {"stage": 2, "reduce_bucket_size": 5000}}
+    (model, optimizer), norms = build(), {}
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    engine.optimizer.torch_autocast_gradscaler._init_scale = 1024.0
+
+    def note_norm(*_):
+        gradients = [each.grad for group in optimizer.param_groups for each in group["params"]]
+        norms[mon.step] = math.hypot(norms.get(mon.step, 0), torch.cat(gradients).norm())  # a group at a time
+
+    optimizer.register_step_pre_hook(note_norm)
+    with TrainerMon(output_dir="autocast", strict=True).monitor(engine, engine.optimizer) as mon:
+        for step in range(3):
+            engine.backward(gpt.loss_of(engine, batch(step, 0, rank)) * (1e6 if step == 2 else 1))
+            engine.step()
+    return norms
+
+
 def rank_main(rank, folder):
     os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE="2")
     os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
@@ -112,6 +134,7 @@ def rank_main(rank, folder):
     for name in ("zero1", "zero2", "zero3"):
         train(name, rank, f"nan_{name}", poisoned_step=2)
     train("zero2", rank, "nan_backward", 2, nan_in_backward)
+    results["autocast"] = train_under_autocast(rank)
     # A rank that gathered a parameter for its features would break the other's collectives.
     assert train("zero3", rank, "features", features={"slow_every": 1}, ranks=[0]) == results["zero3"][0]
     return results, said
@@ -190,3 +213,10 @@ def test_healthy_runs_are_silent_and_the_example_runs(job):
 def test_a_nan_is_placed(job, name):
     verdict = open_run(job[0] / f"nan_{name}").diagnose()
     assert (verdict.rule, verdict.step, verdict.ranks, verdict.name) == ("nonfinite", 2, (1,), "blocks.1.up")
+
+
+def test_under_its_autocast_gradients_are_unscaled_and_an_overflow_is_no_nan(job):
+    run = open_run(job[0] / "autocast")
+    applied = values(run, "grad_norm_applied", ranks=0)
+    assert {step: applied[step] for step in (0, 1)} == pytest.approx(job[1][0][0]["autocast"], rel=1e-4)
+    assert "nonfinite" not in [alert.rule for alert in run.alerts()]

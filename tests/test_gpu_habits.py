@@ -226,3 +226,31 @@ def train_with_barriers(rank, loader_seconds):
 def test_a_barrier_that_waits_for_the_ranks_own_device_is_no_wait_for_others(loader_seconds, rules):
     on_ranks(2, train_with_barriers, loader_seconds)
     assert {alert.rule for alert in open_run("run").alerts()} == rules
+
+
+def test_an_optimizer_that_keeps_its_masters_as_remainders_loses_no_update(record, said):
+    class FusedAdam(torch.optim.Adam):
+        """Transformer Engine's, as far as its attributes and state go."""
+
+        master_weights = store_param_remainders = True
+
+    model = mlp().bfloat16()
+    recording = record(model, optimizer := FusedAdam(model.parameters(), 1e-7))
+    for step in range(30):
+        train(model, optimizer, 1, lambda model, _, step=step: model(data(step).bfloat16()).square().mean())
+        optimizer.state[model[0].bias]["master_param"] = torch.ones(16, dtype=torch.int16)
+    assert recording.run.alerts() == []
+    assert "0.bias:exp_avg" in (names := recording.names("state")) and "0.bias:master_param" not in names
+    assert "scaled or in pieces" in said()[0]
+
+
+def test_a_replayed_pass_is_no_time_of_the_optimizer(record, monkeypatch):
+    recording = record(model := mlp(), optimizer := sgd(model))
+    loss_of(model, 0).backward()
+    optimizer.step()
+    with monkeypatch.context() as patch:
+        patch.setattr(streams, "is_capturing", lambda: True)
+        loss_of(model, 1)
+    time.sleep(0.05)
+    optimizer.step()
+    assert recording.scalar("overview/step_seconds")[1] >= recording.scalar("overview/optimizer_seconds")[1] + 0.05

@@ -29,10 +29,11 @@ CASES = {
     "pipeline": {"pipeline": 2},
     "chunks": {"pipeline": 2, "chunks": 2},
     "experts": {"experts": 2, "is_distributed": True},
+    "fsdp": {"is_distributed": True, "is_sharded": True, "dtype": torch.bfloat16},
 }
 
 
-def build(tensor=1, pipeline=1, chunks=None, experts=1, is_distributed=False, dtype=torch.float32):
+def build(tensor=1, pipeline=1, chunks=None, experts=1, is_distributed=False, is_sharded=False, dtype=torch.float32):
     from megatron.core import distributed, parallel_state
     from megatron.core.models.gpt import GPTModel, gpt_layer_specs
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
@@ -58,11 +59,25 @@ def build(tensor=1, pipeline=1, chunks=None, experts=1, is_distributed=False, dt
         )
         model = model if dtype == torch.float32 else module.Float16Module(config, model)
         reduction = distributed.DistributedDataParallelConfig(True, use_distributed_optimizer=is_distributed)
-        models.append(distributed.DistributedDataParallel(config, reduction, model))
+        models.append(
+            sharded(config, model) if is_sharded else distributed.DistributedDataParallel(config, reduction, model)
+        )
     options = {"lr": 1e-3, "clip_grad": MAX_NORM, "use_distributed_optimizer": is_distributed}
     optimizer = get_megatron_optimizer(OptimizerConfig(initial_loss_scale=1024, **options, **precision), models)
     config.grad_scale_func = optimizer.scale_loss
     return models, optimizer
+
+
+def sharded(config, model):
+    from megatron.core.distributed import DistributedDataParallelConfig
+    from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
+
+    reduction = DistributedDataParallelConfig(
+        grad_reduce_in_fp32=True, use_distributed_optimizer=True, use_megatron_fsdp=True, overlap_grad_reduce=True,
+        overlap_param_gather=True, gradient_reduce_div_fusion=False,
+        data_parallel_sharding_strategy="optim_grads_params",
+    )  # fmt: skip
+    return FullyShardedDataParallel(config, reduction, model, device=torch.device("cpu"))
 
 
 def train(name, folder=None, poisoned_step=None, **config):
@@ -96,6 +111,10 @@ def train(name, folder=None, poisoned_step=None, **config):
             losses |= {step: sum(each["loss"] for each in results) / 2} if results else {}
             norms[step] = float(optimizer.step()[1])
     parameters = [pair for model in models for pair in model.named_parameters()]
+    if name == "fsdp":  # the modules' own are still being gathered
+        parameters = [
+            (path, each.to_local()) for path, each in models[0].param_and_grad_buffer.optimizer_named_parameters
+        ]
     bits = [each.detach().float().tolist() for _, each in parameters]
     # As lists, since some versions of Megatron keep a pickled tensor from being loaded.
     pieces = [
@@ -110,7 +129,8 @@ def rank_main(rank, folder):
     cuda_on_cpu.pretend()
     runpy.run_path(str(REPOSITORY / "examples/megatron_core.py"))
     results = {name: (train(name)[0], *train(name, name)) for name in CASES}
-    said = list(SAID)
+    # Its FSDP ends each step by starting a gather, and nothing waits for the last.
+    said = [each for each in SAID if "all_gather_params was not observed" not in each]
     train("pipeline", "nan", poisoned_step=1)
     train("tensor", "features", features=True)
     return results, said
@@ -154,6 +174,14 @@ def test_pieces_join_and_duplicates_count_once(job, name):
             assert rows[key]["count"] == len(tensor), key
 
 
+def test_the_uneven_pieces_of_its_fsdp_join(job):
+    def counts(run):
+        table = open_run(job[0] / run).stats(["weight", "grad", "update"], steps=STEPS - 1, merged=True)
+        return {(row["kind"], row["name"]): row["count"] for row in table.to_pylist()}
+
+    assert counts("fsdp") == counts("data")
+
+
 def test_a_matrix_that_is_split_has_no_spectrum(job):
     names = set(open_run(job[0] / "features").stats("spectral_norm")["name"].to_pylist())
     assert names == {"embedding.position_embeddings.weight"}
@@ -163,7 +191,7 @@ def test_layers_have_their_numbers_in_the_whole_model(job):
     def names(run):
         return set(open_run(job[0] / run).stats("grad", merged=True)["name"].to_pylist())
 
-    assert names("pipeline") == names("data") == {name.partition(".")[2] for name in names("chunks")}
+    assert names("pipeline") == names("data") == names("fsdp") == {name.partition(".")[2] for name in names("chunks")}
 
 
 def test_healthy_runs_are_silent_and_the_example_runs(job):

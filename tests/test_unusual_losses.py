@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from tests.harness import Function, data, sgd
+
 
 def network(*widths):
     return nn.Sequential(nn.Linear(*widths[:2]), nn.ReLU(), nn.Linear(*widths[1:]))
@@ -208,3 +210,25 @@ def test_a_replay_of_thinned_steps_is_as_silent_on_turns_as_the_live_run(record)
             output.square().mean().backward()
             optimizers[1].step()
     assert [each.rule for each in recording.run.replay() if each.rule != "input_stall"] == []
+
+
+def test_torchtitans_loss_in_chunks_counts_once(record):
+    class _DecoderOutputGradientBackProp(torch.autograd.Function):
+        @staticmethod
+        def forward(context, hidden, gradient, total):
+            context.gradient = gradient
+            return total.clone()
+
+        @staticmethod
+        def backward(context, _):
+            return context.gradient, None, None
+
+    model = Function(lambda self, x: self.body(x), body=nn.Linear(6, 6), head=nn.Linear(6, 3))
+    recording = record(model, optimizer := sgd(model))
+    cut = (hidden := model(data(0))).detach().requires_grad_()
+    losses = [model.head(chunk).square().sum() for chunk in cut.chunk(2)]
+    for loss in losses:
+        loss.backward()
+    _DecoderOutputGradientBackProp.apply(hidden, cut.grad, total := sum(losses).detach()).backward()
+    optimizer.step()
+    assert recording.scalar("overview/loss") == {0: pytest.approx(total.item())}

@@ -45,7 +45,15 @@ class Zero(ManagedOptimizer):
 
     def skips_without_scaler(self) -> bool:
         is_float16 = any(each.parameter.dtype == torch.float16 for each in self.holdings.values())
-        return not is_float16 and float(self.loss_scale()) == 1
+        return not is_float16 and float(self.loss_scale()) == 1 and self._autocast_scaler() is None
+
+    def _autocast_scaler(self) -> Any:
+        return getattr(self.original, "torch_autocast_gradscaler", None)
+
+    def _whole_scale(self) -> Value:
+        """Under `torch_autocast` it clips what is still scaled. Its step waits for the device anyway."""
+        scaler = self._autocast_scaler()
+        return self.loss_scale() * (1.0 if scaler is None else float(scaler.get_scale()))
 
     def follow(self, steps: StepTracker, stack: ExitStack) -> None:
         super().follow(steps, stack)
@@ -67,10 +75,11 @@ class Zero(ManagedOptimizer):
 
     def _finalise_unless_clipped(self) -> None:
         if self._frees_gradients and not self.original.clip_grad:
-            self._steps.finalise_managed_gradients(self, self.loss_scale())
+            self._steps.finalise_managed_gradients(self, self._whole_scale())
 
     def _update(self, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        guarded(self._steps, self._steps.finalise_managed_gradients, self, 1.0)
+        # FusedLamb is left to unscale and clip by itself.
+        guarded(self._steps, self._steps.finalise_managed_gradients, self, kwargs.get("scale", 1.0))
         return update(*args, **kwargs)
 
     def _before_clipping(self, norm: Value, norm_scale: float = 1.0) -> None:
@@ -78,7 +87,7 @@ class Zero(ManagedOptimizer):
             with torch_private.unobserved():
                 total = torch.as_tensor(norm)
                 unscaled = total.to(wide_dtype(total.device)) / norm_scale
-                divisor = ((unscaled + 1e-6) / limit).clamp(min=1) * self.loss_scale()
+                divisor = ((unscaled + 1e-6) / limit).clamp(min=1) * self._whole_scale()
             self._steps.finalise_managed_gradients(self, divisor)
 
 

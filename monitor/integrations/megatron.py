@@ -14,6 +14,7 @@ from megatron.core.pipeline_parallel import schedules
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from monitor import torch_private
 from monitor.kernels import Value
 from monitor.loop import StepTracker
 from monitor.loop.holdings import Holding
@@ -58,6 +59,7 @@ class Megatron(ManagedOptimizer):
 
     def holding_of(self, parameter: nn.Parameter) -> Holding | None:
         """A frozen parameter is its own master."""
+        parameter = _as_computed_with(parameter)
         return self.holdings.get(id(parameter)) or _holding(parameter, parameter, WHOLE)
 
     def follow(self, steps: StepTracker, stack: ExitStack) -> None:
@@ -107,7 +109,8 @@ def _pairs_of(part: Any) -> Iterator[_Pair]:
     if not hasattr(part, "gbuf_ranges"):
         narrow = (parameter for group in getattr(part, "float16_groups", ()) for parameter in group)
         owners = {id(parameter.main_param): parameter for parameter in narrow}
-        yield from ((owners.get(id(master), master), master, WHOLE) for group in groups for master in group["params"])
+        for master in (each for group in groups for each in group["params"]):
+            yield owners.get(id(master), _as_computed_with(master)), master, WHOLE
         return
     for buffer in part.buffers:
         rank, ranks = buffer.data_parallel_group.rank(), buffer.data_parallel_group.size()
@@ -116,6 +119,11 @@ def _pairs_of(part: Any) -> Iterator[_Pair]:
                 bucket = buffer.buckets[number]
                 share = share_of_run(start - bucket.offset, end - start, rank, bucket.grad_data.numel() // ranks)
                 yield parameter, groups[place[0]]["params"][place[1]], share
+
+
+def _as_computed_with(parameter: nn.Parameter) -> nn.Parameter:
+    """Megatron's FSDP swaps a module's parameters between the optimizer's DTensors and those that it gathers into."""
+    return getattr(parameter, "orig_param", parameter)
 
 
 def _holding(parameter: nn.Parameter, master: Tensor, share: Share) -> MasterHolding:
@@ -137,7 +145,8 @@ def _holding(parameter: nn.Parameter, master: Tensor, share: Share) -> MasterHol
 def _gradient_of(master: Tensor) -> Tensor | None:
     """A precision-aware optimizer keeps it apart, as it may have another dtype."""
     gradient: Tensor | None = getattr(master, "decoupled_grad", master.grad)
-    return gradient
+    # Its FSDP gives none to a piece that is empty, which is then as good as its own gradient.
+    return master if gradient is None and not torch_private.local_values(master).numel() else gradient
 
 
 def _follow_pipelines(stack: ExitStack) -> None:

@@ -48,6 +48,7 @@ _WRAPPERS = {
     ("deepspeed", "DeepSpeedEngine"),
     ("megatron", "_BaseDataParallel"),
     ("megatron", "Float16Module"),
+    ("megatron", "MegatronFSDP"),
 }
 
 

@@ -77,3 +77,18 @@ def _has_other_steps(optimizer: Any) -> bool:
 
 def _is_optimizer(value: Any) -> bool:
     return isinstance(value, Optimizer) or adapter_of(type(value)) is not None
+
+
+def _inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
+    return optimizer.inner_optimizers() if isinstance(optimizer, ManagedOptimizer) else [optimizer]
+
+
+def has_masters_in_its_state(optimizer: Optimizer) -> bool:
+    """As Transformer Engine's FusedAdam may. It rounds each update only for the model's own copy."""
+    flags = "master_weights", "param_update_in_fp32"
+    return any(getattr(each, flag, False) is True for each in _inner_optimizers(optimizer) for flag in flags)
+
+
+def encodes_narrow_state(optimizer: Optimizer) -> bool:
+    """That FusedAdam keeps a float16 or fp8 moment scaled, and a master as the 16 bits that bfloat16 lacks."""
+    return any(hasattr(each, "store_param_remainders") for each in _inner_optimizers(optimizer))

@@ -377,9 +377,11 @@ class StepTracker:
     def _is_capturing(self) -> bool:
         """Nothing runs during a capture, and a replay runs no Python, so there is nothing to follow."""
         if is_capturing := streams.is_capturing():
+            self._target.has_cuda_graphs = True
             self.notes.say(
                 "what runs inside a CUDA graph is not recorded, and a step that is replayed whole is not seen at all. "
-                "Keep optimizer.step() outside the graph to record gradients, weights and optimizer state."
+                "Keep optimizer.step() outside the graph to record gradients, weights and optimizer state, and call "
+                "log(loss=...) to record the loss."
             )
         return is_capturing
 

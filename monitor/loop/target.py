@@ -93,6 +93,8 @@ class Target:
         self.holdings: list[Holding] = []
         #: An optimizer that steps meanwhile does so from a parameter's hook.
         self.is_in_backward = False
+        #: Whether a part of training has been captured in one, so that passes may run unseen.
+        self.has_cuda_graphs = False
         #: Called before a collective that training waits for at once. What it returns is called after that wait.
         self.before_blocking_call: Callable[[], Callable[[], None] | None] = lambda: None
 

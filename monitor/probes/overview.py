@@ -14,6 +14,9 @@ from monitor.loop.managed import ManagedOptimizer
 from monitor.recording import Recorder
 from monitor.recording.signals import LOSS_PART
 
+#: torchtitan runs backward from each chunk's loss, and then through the rest of the model from this copy of their sum.
+_SUM_OF_CHUNKS = "_DecoderOutputGradientBackPropBackward"
+
 
 class OverviewProbe:
     def __init__(self, config: Config) -> None:
@@ -82,7 +85,7 @@ class OverviewProbe:
         elif traits:
             self._side_marks, self._side_traits = backward.marks, traits
         for root in backward.roots:
-            if root.numel() == 1:
+            if root.numel() == 1 and type(root.grad_fn).__name__ != _SUM_OF_CHUNKS:
                 self._recorder.rows.add(f"{LOSS_PART}{self._part}", root, backward.scale)
                 self._needs_advice = False
         if self._step_of_last_pass == self._recorder.step:

@@ -18,7 +18,13 @@ from monitor import torch_private
 from monitor.config import Config
 from monitor.kernels import Kernels, Value
 from monitor.loop import Backward, Target
-from monitor.loop.optimizers import bit_of, parameters_of, parameters_of_all_optimizers, state_of
+from monitor.loop.optimizers import (
+    bit_of,
+    has_masters_in_its_state,
+    parameters_of,
+    parameters_of_all_optimizers,
+    state_of,
+)
 from monitor.loop.ranks import rank_and_size
 from monitor.loop.turns import IDLE_STEPS
 from monitor.recording import Recorder
@@ -189,12 +195,14 @@ class SetupProbe:
         by_parameter = {id(each): its for group, its in zip(groups, settings, strict=True) for each in group["params"]}
         optimizers = list(target.optimizers.values())
         bits = {at: bit_of(index) for index, each in enumerate(optimizers) for at in target.positions_of(each)}
+        mastered = {at for each in filter(has_masters_in_its_state, optimizers) for at in target.positions_of(each)}
         for position, named in enumerate(target.named_parameters()):
             parameter = named.item.parameter
             is_moving, beta2, eps = by_parameter.get(id(parameter), (False, 0.0, 0.0))
             weight = named.item.weight()
             state("trained", named.name, is_moving and parameter.requires_grad and weight is not None)
-            state("narrow", named.name, weight is not None and weight.dtype in (torch.bfloat16, torch.float16))
+            is_narrow = weight is not None and weight.dtype in (torch.bfloat16, torch.float16)
+            state("narrow", named.name, is_narrow and position not in mastered)
             state("beta2", named.name, beta2)
             state("eps", named.name, eps)
             state("optimizer", named.name, bits.get(position, 0) * (len(optimizers) > 1))

@@ -8,14 +8,17 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from monitor.config import Config
 from monitor.loop import Target
 from monitor.loop.holdings import Holding
-from monitor.loop.optimizers import state_of
+from monitor.loop.optimizers import encodes_narrow_state, state_of
 from monitor.loop.tensors import tensors_by_path
 from monitor.recording import Recorder
+
+_PLAIN_DTYPES = torch.float32, torch.bfloat16
 
 
 class StateProbe:
@@ -58,13 +61,19 @@ class StateProbe:
         found: dict[int, Tensor] = {}
         for optimizer, table in zip(self._target.optimizers.values(), tables, strict=True):
             owned = {id(self._target.holdings[at].parameter) for at in self._target.positions_of(optimizer)}
-            has_rivals = bool(self._target.rivals_of(optimizer))
+            has_rivals, is_encoded = bool(self._target.rivals_of(optimizer)), encodes_narrow_state(optimizer)
             for parameter, state in table.items():
                 if isinstance(state, Mapping) and (id(parameter) in owned or not has_rivals):
                     for key_ids in self._key_ids.get(id(parameter), ()):
-                        self._collect(state, key_ids, found)
+                        self._collect(self._without_codes(state) if is_encoded else state, key_ids, found)
         self._recorder.rows.measure_many(list(found), list(found.values()))
         self._shortcut = _Shortcut.to(found, values, outline)
+
+    def _without_codes(self, state: Mapping[Any, Any]) -> Mapping[Any, Any]:
+        plain = {key: each for key, each in state.items() if getattr(each, "dtype", None) in _PLAIN_DTYPES}
+        if len(plain) < len(state):
+            self._recorder.notes.say("the optimizer keeps some of its state scaled or in pieces, and that is left out.")
+        return plain
 
     def _collect(self, state: Mapping[Any, Any], key_ids: _KeyIds, found: dict[int, Tensor]) -> None:
         for key, value in state.items():

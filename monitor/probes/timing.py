@@ -56,6 +56,7 @@ class TimingProbe:
         target.events.forward_started.subscribe(self._before_forward)
         target.events.backward_started.subscribe(self._before_backward)
         target.events.backward_ended.subscribe(self._after_backward)
+        target.events.optimizer_started.subscribe(self._before_optimizer)
         target.events.optimizer_ended.subscribe(self._after_optimizer)
         target.events.step_ending.subscribe(self._before_step_ends)
 
@@ -128,6 +129,10 @@ class TimingProbe:
         self._has_forward, self._has_backward = False, True
         if self._has_stepped_in_backward:
             self._end_update()
+
+    def _before_optimizer(self, optimizer: Optimizer) -> None:
+        if self._target.has_cuda_graphs and not self._has_backward:
+            self._lap(None, self._now())  # the passes were replayed
 
     def _after_optimizer(self, optimizer: Optimizer, skipped: Value) -> None:
         if self._target.is_in_backward:

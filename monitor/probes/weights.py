@@ -39,7 +39,8 @@ class WeightProbe:
         self._weight_ids = self._target.parameter_keys("weight", self._options)
         self._update_ids = self._target.parameter_keys("update", self._options)
         self._parameters = [each.parameter for each in self._target.holdings]
-        self._is_distributed = any(map(torch_private.as_distributed, self._parameters))
+        masters = [getattr(each, "master", each.parameter) for each in self._target.holdings]
+        self._is_distributed = any(torch_private.as_distributed(each) for each in masters if each is not None)
         self._readable = [at for at, each in enumerate(self._target.holdings) if not each.is_encoded]
         if encoded := [each.name for each in self._target.named_parameters() if each.item.is_encoded]:
             self._recorder.notes.say(
