@@ -88,7 +88,8 @@ class ManagedOptimizer(Optimizer):
         raise NotImplementedError
 
     def inner_optimizers(self) -> list[Optimizer]:
-        raise NotImplementedError
+        """Those of torch that it steps."""
+        return []
 
     def loss_scale(self) -> Value:
         raise NotImplementedError
