@@ -17,7 +17,7 @@ from monitor.records import Frame
 #: What marks the signal that says which graph a pass had. It is never written.
 _SHAPE = "graph_shape/"
 KEPT_GRAPHS = 4
-#: A walk costs about as much as measuring a step does. After the first few, one is allowed in so many passes.
+#: A walk visits every node in Python. After the first few, one is allowed in so many passes.
 FREE_WALKS, PASSES_PER_WALK = 8, 100
 
 
@@ -57,9 +57,9 @@ class BackwardOrigins:
 
 
 def _with_origin(graphs: Mapping[str, BackwardGraph], frame: Frame) -> Frame:
-    signals = dict(frame.signals)
-    if not (shapes := [name for name in frame.signals if name.startswith(_SHAPE) and signals.pop(name)]):
+    if not (shapes := [name for name in frame.signals if name.startswith(_SHAPE)]):
         return frame
+    signals = {name: value for name, value in frame.signals.items() if name not in shapes}
     if (module := _first_reached(frame)) is not None and all(shape in graphs for shape in shapes):
         # One row stands for all of a module's calls and passes, so they must agree.
         origins = set[str | None]().union(*(graphs[shape].origins_behind(module) for shape in shapes))
@@ -71,9 +71,8 @@ def _with_origin(graphs: Mapping[str, BackwardGraph], frame: Frame) -> Frame:
 def _first_reached(frame: Frame) -> str | None:
     """The module whose output was the first to get a gradient that is not finite."""
     table, rows = frame.key_table, np.flatnonzero(frame.moments.nans + frame.moments.infs)
-    if not len(rows) or not len(
-        rows := rows[table.kind_codes(frame.key_ids[rows]) == table.code_of("activation_grad")]
-    ):
+    rows = rows[table.kind_codes(frame.key_ids[rows]) == table.code_of("activation_grad")]
+    if not len(rows):
         return None
     first = rows[0] if frame.onsets is None else rows[frame.onsets[rows].argmin()]
     return table.keys[int(frame.key_ids[first])].name.partition(":")[0]
