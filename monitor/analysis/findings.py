@@ -31,8 +31,11 @@ MAX_EARLIER_JOBS = 5
 #: Facts about each parameter, which no rule over a job reads, and of which a large job has millions.
 _OF_ONE_RANK = tuple(
     f"fact/{fact}/"
-    for fact in ("trained", "narrow", "beta2", "eps", "optimizer", "replacements", "rectifier", "evaluating", "float16")
-)
+    for fact in (
+        "trained", "narrow", "beta2", "eps", "optimizer", "replacements", "rectifier", "evaluating", "float16",
+        "takes_last_output",
+    )
+)  # fmt: skip
 
 
 class Findings:

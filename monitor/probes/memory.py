@@ -91,10 +91,8 @@ class MemoryProbe:
         if error is None or self._has_failed or not self._recorder.is_recording:
             return
         self._has_failed = True
-        calls, is_on_devices_thread = (
-            self._target.calls,
-            self._target.is_on_another_thread and torch_private.graph_task_id() >= 0,
-        )
+        calls = self._target.calls
+        is_on_devices_thread = self._target.is_on_another_thread and torch_private.graph_task_id() >= 0
         caller = torch_private.top_frame_of(calls.thread) if is_on_devices_thread else None
         phase, modules, tensors = graphs.failure_of(error, caller)
         saved = graphs.saved_tensors(tensors)

@@ -17,6 +17,7 @@ from monitor.recording.frames import PendingStep, build_frame
 from monitor.recording.outlets import Outlets
 from monitor.recording.signals import outcome_signals
 from monitor.records import Attempt, Frame, Gap, Sink
+from monitor.rules.base import LOSS
 
 #: The queue's bound, in rows of about 100 bytes. A step counts as at least STEP_ROWS.
 MAX_QUEUED_ROWS = 1_000_000
@@ -34,7 +35,6 @@ PATIENCE_SECONDS = 20.0
 RULE_PATIENCE_SECONDS = 2.0
 #: Likewise for `trace.on_alert`.
 TRACE_PATIENCE_SECONDS = 0.25
-_LOSS = "overview/loss"
 
 
 class _Judged(threading.Event):
@@ -293,8 +293,8 @@ class Writer:
             with self._outlets.guarded("completing a step"):
                 frame = reader(frame)
         if self._newest is not None:
-            found = self._newest.scalars.get(_LOSS, 0.0)
-            if not math.isclose(found, frame.scalars.get(_LOSS, found), rel_tol=0.01):
+            found = self._newest.scalars.get(LOSS, 0.0)
+            if not math.isclose(found, frame.scalars.get(LOSS, found), rel_tol=0.01):
                 self._overruled_losses.append(pending.step)
             signals = {**outcome_signals(self._newest.scalars, frame.scalars), **self._newest.signals}
             frame = replace(self._newest, scalars={**self._newest.scalars, **frame.scalars}, signals=signals)
@@ -311,5 +311,5 @@ class Writer:
 
 def _without_loss(frame: Frame) -> Frame:
     """The script's own is still to come, on another scale. A NaN is one on any."""
-    scalars = {tag: value for tag, value in frame.scalars.items() if tag != _LOSS or not math.isfinite(value)}
+    scalars = {tag: value for tag, value in frame.scalars.items() if tag != LOSS or not math.isfinite(value)}
     return replace(frame, scalars=scalars)

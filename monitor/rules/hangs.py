@@ -50,11 +50,12 @@ class RankLost(Rule):
     def check_heartbeats(self, beats: Sequence[Heartbeat]) -> Iterator[Finding]:
         job = Standstill(beats, self.options.seconds)
         # After SIGTERM, what ends a rank that lingers is no watchdog.
-        aborted = job.timed_out if any(not beat.was_terminated for beat in job.lost.values()) else []
+        has_any_died = any(not beat.was_terminated for beat in job.lost.values())
+        aborted = {beat.rank for beat in job.timed_out if has_any_died}
         waiting = [
             each.rank
             for each in job.stuck
-            if each.is_communicating or each.has_closed or each.rank in job.awaited or each in aborted
+            if each.is_communicating or each.has_closed or each.rank in job.awaited or each.rank in aborted
         ]
         lost = job.lost_too_soon(job.by_rank[waiting[0]].step if waiting else 0)
         # A launcher ends the other ranks at once, and under NCCL none of them fails first.
@@ -254,14 +255,15 @@ class LongPause(Rule):
         if severity == "note" and (len(job.beats) == 1 if is_over else self._is_early(job.beats, seconds)):
             return
         who, is_one = ranks_in_words(ranks), len(ranks) == 1
-        doing = "waiting for the GPU" if job.held_by_device.issuperset(ranks) else "busy"
+        are_held = job.held_by_device.issuperset(ranks)
+        doing = "waiting for the GPU" if are_held else "busy"
         if is_over:
             message = f"the job ended in a pause of {duration(seconds)}: {who} {'was' if is_one else 'were'} {doing}"
         else:
             message = f"no step has ended for {duration(seconds)}: {who} {'is' if is_one else 'are'} alive and {doing}"
         message += f" at {busy[0].site}" if busy[0].site else ""
         message += f", and {job.waiting_in_words(waiting)}." if waiting else "."
-        lead, stack = _held_and_behind(job) if job.held_by_device.issuperset(ranks) else ("", [])
+        lead, stack = _held_and_behind(job) if are_held else ("", [])
         evidence = stack or _stack_of(busy[0])
         yield Finding(message + lead, evidence=evidence, severity=severity, step=busy[0].step, ranks=ranks)
 
