@@ -110,8 +110,7 @@ class Pulse:
         is_stuck = not details and now - self._progress_at >= STUCK_SECONDS
         # A rank in a long evaluation is not stuck, yet others may be waiting for it.
         if not details and now - self._step_at >= STUCK_SECONDS:
-            frame = torch_private.top_frame_of(self.thread_id)
-            details = self._place(list(traceback.walk_stack(frame))[::-1] if frame else [])
+            details = self._place(torch_private.stack_of(self.thread_id))
             details["waits_for_device"] = waits_for_device = is_stuck and BACKLOG.is_pending()
             details["is_communicating"] = waits_for_device or (is_stuck and details["is_communicating"])
         kept = (call for calls in groups for call in (calls if is_stuck or self._ending else calls[-USUAL_CALLS:]))

@@ -364,6 +364,15 @@ def test_an_outage_keeps_the_view_and_what_is_typed(browser, url):
         expect(tab.locator(".labels > div")).to_have_count(1)
 
 
+def test_a_lost_style_sheet_is_fetched_again(browser, url):
+    with watched(browser, f"{url}#trainermon") as (page, tab, problems):
+        drawn(tab)
+        page.route("**/page/style.css", lambda route: route.abort(), times=1)
+        page.reload()
+        drawn(tab)
+        assert "ERR_FAILED" in problems.pop()
+
+
 def test_a_double_click_only_zooms_out(browser, url):
     with watched(browser, address_of(url, run="slow", view="ranks", first=10, last=30)) as (page, tab, _):
         drawn(tab)

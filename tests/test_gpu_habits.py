@@ -1,6 +1,7 @@
 """How torch behaves on a GPU and under NCCL, acted out on the CPU. test_cuda_guards.py has the monitor's own guards."""
 
 import math
+import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -194,6 +195,31 @@ def test_a_heartbeat_says_whether_the_device_is_stuck_too(record, monkeypatch, i
 
         (beat,) = wait_for(stuck_beats, 20)
     assert (beat.waits_for_device, beat.is_communicating) == (is_device_stuck, is_device_stuck)
+
+
+@pytest.mark.slow
+def test_a_heartbeat_follows_backward_onto_torchs_own_thread(record, monkeypatch):
+    """A rank that compiles its backward graph there is busy. The engine also has threads for deep reentrant passes."""
+    monkeypatch.setattr("monitor.pulse.STUCK_SECONDS", 0.1)
+    monkeypatch.setattr("monitor.pulse.BEAT_SECONDS", 0.05)
+    recording, beats = record(model := mlp(), optimizer := sgd(model)), []
+
+    def stuck_beats():
+        return [each for each in read_heartbeats(recording.mon.output_dir, None) if each.idle_seconds > 0.5]
+
+    def take_long(_):
+        if threading.current_thread() is not threading.main_thread() and not beats:
+            beats.extend(wait_for(stuck_beats, 20))
+
+    def nested(x, depth):
+        if x.requires_grad and not depth:
+            x.register_hook(take_long)
+        return checkpoint(nested, x, depth - 1, use_reentrant=True) if depth else x + 1
+
+    train(model, optimizer, 1)
+    train(model, optimizer, 1, lambda model, step: nested(model(data(step)), 65).sum())
+    assert any(frame.endswith(" take_long") for frame in beats[0].stack)
+    assert not beats[0].is_communicating
 
 
 def train_with_barriers(rank, loader_seconds):

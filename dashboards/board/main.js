@@ -6,6 +6,7 @@ import { h } from "./dom.js";
 import { Grid } from "./grid.js";
 
 const GRIDS = ["scalars", "ranks", "layers"];
+const RETRY_MILLISECONDS = 1000;
 
 function unanswered() {
   throw new Error("TensorBoard does not answer. This page keeps trying.");
@@ -25,9 +26,19 @@ const server = {
   },
 };
 
+/** Tries until it has come, as nothing can be drawn without it. */
+function loadStyle(href) {
+  return new Promise((onload) => {
+    const onerror = ({ target }) => {
+      target.remove();
+      setTimeout(() => onload(loadStyle(href)), RETRY_MILLISECONDS);
+    };
+    document.head.append(h("link", { rel: "stylesheet", href, onload, onerror }));
+  });
+}
+
 export async function render() {
-  const load = (href) => new Promise((onload) => document.head.append(h("link", { rel: "stylesheet", href, onload })));
-  await Promise.all(["page/vendor/uplot.css", "page/style.css"].map(load));
+  await Promise.all(["page/vendor/uplot.css", "page/style.css"].map(loadStyle));
   const outer = parent.document.body;
   const app = new App(server, new Address(parent, "p.trainermon."), () => outer.classList.contains("dark-mode"));
   new MutationObserver(() => app.applyTheme()).observe(outer, { attributeFilter: ["class"] });

@@ -8,9 +8,10 @@ from __future__ import annotations
 import gc
 import operator
 import sys
+import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from traceback import walk_tb
+from traceback import walk_stack, walk_tb
 from types import FrameType, TracebackType
 from typing import Any, TypeVar
 
@@ -182,12 +183,28 @@ def modules_in(trace: TracebackType | None) -> list[nn.Module]:
 
 
 def top_frame_of(thread_id: int) -> FrameType | None:
+    return _top_frames().get(thread_id)
+
+
+def stack_of(thread_id: int) -> list[tuple[FrameType, int]]:
+    """Frames and lines, outermost first. Where it waits for a GPU's backward thread, that one's follow."""
+    tops = _top_frames()
+    stack = list(walk_stack(tops.pop(thread_id)))[::-1] if thread_id in tops else []
+    if stack and is_backward_engine(stack[-1][0]):
+        tops.pop(threading.main_thread().ident or 0, None)
+        # torch starts those threads in C++.
+        others = (list(walk_stack(top))[::-1] for top in tops.values())
+        stack += next((each for each in others if each[0][0].f_globals is not vars(threading)), [])
+    return stack
+
+
+def _top_frames() -> dict[int, FrameType]:
     # Before Python 3.12 a collection can start in this call, under a lock, and deadlock the process (CPython 106883).
     is_paused = sys.version_info < (3, 12) and gc.isenabled()
     if is_paused:
         gc.disable()
     try:
-        return sys._current_frames().get(thread_id)
+        return sys._current_frames()
     finally:
         if is_paused:
             gc.enable()
