@@ -261,8 +261,8 @@ def test_an_optimizer_that_keeps_its_masters_as_remainders_loses_no_update(recor
         master_weights = store_param_remainders = True
 
     model = mlp().bfloat16()
-    recording = record(model, optimizer := FusedAdam(model.parameters(), 1e-7))
-    for step in range(30):
+    recording = record(model, optimizer := FusedAdam(model.parameters(), 1e-9))
+    for step in range(110):
         train(model, optimizer, 1, lambda model, _, step=step: model(data(step).bfloat16()).square().mean())
         optimizer.state[model[0].bias]["master_param"] = torch.ones(16, dtype=torch.int16)
     assert recording.run.alerts() == []
@@ -280,3 +280,24 @@ def test_a_replayed_pass_is_no_time_of_the_optimizer(record, monkeypatch):
     time.sleep(0.05)
     optimizer.step()
     assert recording.scalar("overview/step_seconds")[1] >= recording.scalar("overview/optimizer_seconds")[1] + 0.05
+
+
+@pytest.mark.parametrize("steps_in_backward", [False, True])
+def test_eager_passes_keep_their_times_after_a_capture(record, monkeypatch, steps_in_backward):
+    recording = record(model := nn.Linear(6, 1, bias=False), optimizer := sgd(model))
+    with monkeypatch.context() as patch:
+        patch.setattr(streams, "is_capturing", lambda: True)
+        loss_of(model, 0)
+
+    def closure():
+        loss = loss_of(model, 0)
+        time.sleep(0.02)
+        loss.backward()
+
+    if steps_in_backward:
+        model.weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    for _ in range(2):
+        optimizer.zero_grad()
+        time.sleep(0.02)
+        closure() if steps_in_backward else optimizer.step(closure)
+    assert min(recording.scalar(f"overview/{phase}_seconds")[1] for phase in ("data_wait", "forward")) >= 0.02

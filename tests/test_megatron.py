@@ -133,6 +133,7 @@ def rank_main(rank, folder):
     said = [each for each in SAID if "megatron_fsdp/param_and_grad_buffer.py" not in each]
     train("pipeline", "nan", poisoned_step=1)
     train("tensor", "features", features=True)
+    train("fsdp", "fsdp_features", features=True)
     return results, said
 
 
@@ -185,6 +186,11 @@ def test_the_uneven_pieces_of_its_fsdp_join(job):
 def test_a_matrix_that_is_split_has_no_spectrum(job):
     names = set(open_run(job[0] / "features").stats("spectral_norm")["name"].to_pylist())
     assert names == {"embedding.position_embeddings.weight"}
+
+
+def test_a_matrix_of_its_fsdp_has_a_spectrum_once_it_is_gathered(job):
+    names = set(open_run(job[0] / "fsdp_features").stats("spectral_norm")["name"].to_pylist())
+    assert "decoder.layers.1.mlp.linear_fc1.weight" in names
 
 
 def test_layers_have_their_numbers_in_the_whole_model(job):

@@ -55,9 +55,10 @@ def test_a_nan_made_between_two_children_is_their_parents(record, config):
     [
         (nn.Flatten(), "(root)"),
         (nn.Sequential(nn.Dropout(0.0)), "(root)"),
+        (type("Stage", (nn.Sequential,), {})(), "(root)"),
         (Function(lambda _, x: x.data.log_() is None or x), "middle"),
     ],
-    ids=["flatten", "no dropout", "in place"],
+    ids=["flatten", "no dropout", "subclass", "in place"],
 )
 def test_a_module_that_returns_its_input_is_blamed_only_if_it_has_written_to_it(record, middle, maker, is_frozen):
     between = torch.log if maker == "(root)" else torch.neg
@@ -312,6 +313,17 @@ def test_clipping_to_a_scaled_limit_is_right(trained):
         recipe.before_clipping, recipe.clip_to = lambda: None, 1024.0
 
     assert trained("perceptron", None, at=-1, prepare=prepare).alerts() == []
+
+
+def test_a_loss_scale_that_never_falls_is_to_be_lowered(record):
+    recording, scaler = record(model := mlp(), optimizer := sgd(model)), torch.amp.GradScaler("cpu", 2.0**127)
+    for step in range(15):
+        optimizer.zero_grad()
+        scaler.scale((1e6 * (output := model(data(step))) - 1e6 * output.detach()).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update(2.0**127)
+    verdict = recording.run.diagnose()
+    assert verdict.rule == "skipped_steps" and "stayed at" in verdict.message and "lower loss scale" in verdict.advice
 
 
 def test_a_part_left_in_eval_mode_is_named_and_a_frozen_batch_norm_is_not(trained):

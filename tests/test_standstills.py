@@ -70,9 +70,10 @@ HELD = {"waits_for_device": True, "is_communicating": True}
 
 
 @pytest.mark.parametrize(("idle", "age", "details"), [(60, 0, HELD), (600, 100, {})], ids=["live", "after watchdogs"])
-def test_a_node_that_dies_level_with_the_others_is_lost_though_nccl_blocks_no_host(idle, age, details):
+@pytest.mark.parametrize("is_preempted", [False, True])
+def test_a_node_that_dies_level_with_the_others_is_lost_though_nccl_blocks_no_host(idle, age, details, is_preempted):
     others = [beat(rank, 3, idle, age, **details) for rank in range(3)]
-    assert outline([*others, beat(3, 3, 0, idle + age)]) == [("rank_lost", "error", (3,))]
+    assert outline([*others, beat(3, 3, 0, idle + age, was_terminated=is_preempted)]) == [("rank_lost", "error", (3,))]
 
 
 def test_a_rank_that_reads_its_loss_is_not_blamed_for_a_stuck_device():
@@ -91,9 +92,15 @@ def test_a_rank_that_reads_its_loss_is_not_blamed_for_a_stuck_device():
         assert "With fewer collectives queued, rank 0 stopped at train.py[9]" in alert.message
 
 
-def test_a_rank_that_lingers_after_sigterm_in_a_long_save_makes_no_fault_of_the_others():
-    ended = [beat(rank, 3, 600, 130, was_terminated=True) for rank in (1, 2, 3)]
-    assert "rank_lost" not in [rule for rule, *_ in outline([beat(0, 3, 630, 100), *ended])]
+def test_a_rank_that_reads_its_loss_is_not_lost_if_a_short_timeout_aborts_it_first():
+    ended = [beat(rank, 5, 120, 99.5, was_terminated=True, **HELD) for rank in (1, 2, 3)]
+    assert outline([beat(0, 3, 120, 100, **HELD), *ended]) == [("long_pause", "note", (0, 1, 2, 3))]
+
+
+@pytest.mark.parametrize("details", [{}, HELD])
+def test_a_rank_that_lingers_after_sigterm_in_a_long_pause_makes_no_fault_of_the_others(details):
+    ended = [beat(rank, 3, 600, 130, was_terminated=True, **details) for rank in (1, 2, 3)]
+    assert outline([beat(0, 3, 630, 100, **details), *ended]) == [("long_pause", "note", (0, 1, 2, 3))]
 
 
 def test_a_preempted_node_is_lost_if_the_others_wait_and_a_preempted_job_is_no_fault():

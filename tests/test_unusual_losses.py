@@ -212,8 +212,10 @@ def test_a_replay_of_thinned_steps_is_as_silent_on_turns_as_the_live_run(record)
     assert [each.rule for each in recording.run.replay() if each.rule != "input_stall"] == []
 
 
-def test_torchtitans_loss_in_chunks_counts_once(record):
-    class _DecoderOutputGradientBackProp(torch.autograd.Function):
+@pytest.mark.parametrize("name", ["_DecoderOutputGradientBackProp", "_ChunkedLossWithParamGrads"])
+@pytest.mark.parametrize("trains_head", [True, False])
+def test_torchtitans_loss_in_chunks_counts_once(record, name, trains_head):
+    class Bridge(torch.autograd.Function):
         @staticmethod
         def forward(context, hidden, gradient, total):
             context.gradient = gradient
@@ -224,11 +226,12 @@ def test_torchtitans_loss_in_chunks_counts_once(record):
             return context.gradient, None, None
 
     model = Function(lambda self, x: self.body(x), body=nn.Linear(6, 6), head=nn.Linear(6, 3))
+    model.head.requires_grad_(trains_head)
     recording = record(model, optimizer := sgd(model))
     cut = (hidden := model(data(0))).detach().requires_grad_()
     losses = [model.head(chunk).square().sum() for chunk in cut.chunk(2)]
     for loss in losses:
         loss.backward()
-    _DecoderOutputGradientBackProp.apply(hidden, cut.grad, total := sum(losses).detach()).backward()
+    type(name, (Bridge,), {}).apply(hidden, cut.grad, total := sum(losses).detach()).backward()
     optimizer.step()
     assert recording.scalar("overview/loss") == {0: pytest.approx(total.item())}

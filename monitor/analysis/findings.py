@@ -33,7 +33,7 @@ _OF_ONE_RANK = tuple(
     f"fact/{fact}/"
     for fact in (
         "trained", "narrow", "beta2", "eps", "optimizer", "replacements", "rectifier", "evaluating", "float16",
-        "takes_last_output",
+        "takes_last_output", "mastered",
     )
 )  # fmt: skip
 

@@ -18,7 +18,7 @@ from monitor.recording import Recorder, Rows
 from monitor.recording.signals import SUSPECT_BUFFER, SUSPECT_INPUT, SUSPECT_WEIGHT
 from monitor.stats import Moments
 
-_PASSES_ON = re.compile("Identity|Dropout|DropPath|StochasticDepth")
+_PASSES_ON = re.compile("Identity|Sequential|Dropout|DropPath|StochasticDepth")
 
 
 class NonfiniteOrigins:
@@ -112,7 +112,7 @@ def _only_passes_on(module: nn.Module) -> bool:
     """Any other module that returns its input may have written to it, and through `.data` that leaves no mark."""
     return all(
         _PASSES_ON.search(type(each).__name__)
-        or (type(each).__module__.startswith("torch.nn.") and not getattr(each, "inplace", False))
+        or (type(each).forward.__module__.startswith("torch.nn.") and not getattr(each, "inplace", False))
         for each in module.modules()
     )
 

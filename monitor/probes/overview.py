@@ -14,13 +14,14 @@ from monitor.loop.managed import ManagedOptimizer
 from monitor.recording import Recorder
 from monitor.recording.signals import LOSS_PART
 
-#: torchtitan runs backward from each chunk's loss, and then through the rest of the model from this copy of their sum.
-_SUM_OF_CHUNKS = "_DecoderOutputGradientBackPropBackward"
+#: torchtitan runs backward from each chunk's loss, and then through the rest of the model from a copy of their sum.
+_SUMS_OF_CHUNKS = "_DecoderOutputGradientBackPropBackward", "_ChunkedLossWithParamGradsBackward"
 
 
 class OverviewProbe:
     def __init__(self, config: Config) -> None:
         self._needs_advice = True
+        self._may_have_chunks = False
         self._steps_without_loss: set[int] = set()
         self._step_of_last_pass: int | None = None
         #: The loss is kept in numbered parts, which can be taken back. The first since an update, and the open one.
@@ -85,7 +86,10 @@ class OverviewProbe:
         elif traits:
             self._side_marks, self._side_traits = backward.marks, traits
         for root in backward.roots:
-            if root.numel() == 1 and type(root.grad_fn).__name__ != _SUM_OF_CHUNKS:
+            # The chunks' passes go unseen if the head is frozen.
+            is_sum = type(root.grad_fn).__name__ in _SUMS_OF_CHUNKS
+            is_counted, self._may_have_chunks = is_sum and self._may_have_chunks, not is_sum
+            if root.numel() == 1 and not is_counted:
                 self._recorder.rows.add(f"{LOSS_PART}{self._part}", root, backward.scale)
                 self._needs_advice = False
         if self._step_of_last_pass == self._recorder.step:

@@ -56,7 +56,7 @@ class TimingProbe:
         target.events.forward_started.subscribe(self._before_forward)
         target.events.backward_started.subscribe(self._before_backward)
         target.events.backward_ended.subscribe(self._after_backward)
-        target.events.optimizer_started.subscribe(self._before_optimizer)
+        target.events.gradients_final.subscribe(self._before_update)
         target.events.optimizer_ended.subscribe(self._after_optimizer)
         target.events.step_ending.subscribe(self._before_step_ends)
 
@@ -130,8 +130,9 @@ class TimingProbe:
         if self._has_stepped_in_backward:
             self._end_update()
 
-    def _before_optimizer(self, optimizer: Optimizer) -> None:
-        if self._target.has_cuda_graphs and not self._has_backward:
+    def _before_update(self, optimizer: Optimizer) -> None:
+        target = self._target
+        if target.has_cuda_graphs and not (self._has_forward or self._has_backward or target.is_in_backward):
             self._lap(None, self._now())  # the passes were replayed
 
     def _after_optimizer(self, optimizer: Optimizer, skipped: Value) -> None:

@@ -49,13 +49,10 @@ class RankLost(Rule):
 
     def check_heartbeats(self, beats: Sequence[Heartbeat]) -> Iterator[Finding]:
         job = Standstill(beats, self.options.seconds)
-        # After SIGTERM, what ends a rank that lingers is no watchdog.
-        has_any_died = any(not beat.was_terminated for beat in job.lost.values())
-        aborted = {beat.rank for beat in job.timed_out if has_any_died}
         waiting = [
             each.rank
             for each in job.stuck
-            if each.is_communicating or each.has_closed or each.rank in job.awaited or each.rank in aborted
+            if each.is_communicating or each.has_closed or each.rank in job.awaited or job.has_timed_out(each)
         ]
         lost = job.lost_too_soon(job.by_rank[waiting[0]].step if waiting else 0)
         # A launcher ends the other ranks at once, and under NCCL none of them fails first.

@@ -163,6 +163,12 @@ def _source_of_growth(step: Step, rows: Rows, row: int) -> int:
     return row if source is None else source
 
 
+_IF_SCALE_STAYS = (
+    "Start with a lower loss scale, or make it dynamic: a GradScaler's falls only in update(). If it overflows even "
+    "at 1, run that module in float32, or train in bfloat16."
+)
+
+
 @rule
 class SkippedSteps(Rule):
     class Options(base.Options):
@@ -207,9 +213,13 @@ class SkippedSteps(Rule):
             f"the last {self._length} steps were all skipped, and the loss scale went from "
             f"{figure(self._first_scale)} to {figure(scale)}."
         )
+        advice = None
         if is_unscaled := scale == self._first_scale == 1:
             message = f"the last {self._length} steps were all skipped."
+        elif scale == self._first_scale > 1 and self._length > 1:
+            message = f"the last {self._length} steps were all skipped, and the loss scale stayed at {figure(scale)}."
+            advice = _IF_SCALE_STAYS
         if origin is None:
-            return Finding(message, "scalar", "overview/loss_scale", self._since)
-        message, advice = f"{message} In this one, {origin.message}", origin.advice if is_unscaled else None
+            return Finding(message, "scalar", "overview/loss_scale", self._since, advice=advice)
+        message, advice = f"{message} In this one, {origin.message}", origin.advice if is_unscaled else advice
         return replace(origin, message=message, since=self._since, advice=advice, phase=Phase.UPDATE)

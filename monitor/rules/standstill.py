@@ -17,6 +17,8 @@ TOGETHER_SECONDS = 3.0
 #: NCCL's watchdog aborts a waiting process after 600 seconds by default, and Python sees no error. The host may have
 #: run ahead of that collective for a while.
 WATCHDOG_SECONDS = 540.0
+#: torchrun, Slurm and Kubernetes kill 30 seconds after SIGTERM by default.
+GRACE_SECONDS = 120.0
 _TIMEOUT = re.compile(r"timed? ?out", re.IGNORECASE)
 #: Frames of a stack.
 _IN_MESSAGE = re.compile(r"(interception|distributed_c10d)\.py\[\d+\] (wait|send|recv)$")
@@ -49,8 +51,13 @@ class Standstill:
         if beat.has_closed:
             return beat.is_communicating and bool(_TIMEOUT.search(beat.error))
         has_waited = beat.world_size > 1 and beat.idle_seconds >= WATCHDOG_SECONDS
-        has_waited &= beat.waits_for_device or beat.rank not in self.behind
+        has_waited &= beat.rank not in self._late and not self._has_lingered(beat)
         return has_waited and self.has_ended(beat) and not beat.was_terminated
+
+    def _has_lingered(self, beat: Heartbeat) -> bool:
+        """It has outlived the others' SIGTERM for as long as a launcher waits before it kills."""
+        longer = self.terminated[0].age_seconds - beat.age_seconds if self.terminated else 0.0
+        return self.has_ended(beat) and TOGETHER_SECONDS < longer < GRACE_SECONDS
 
     def went_before_sigterm(self, beat: Heartbeat) -> bool:
         """It ended in some other way, and then SIGTERM ended others."""
@@ -86,6 +93,7 @@ class Standstill:
         """Those that have gone while another rank was still there."""
         newest = min(beat.age_seconds for beat in self.beats)
         has_failed = any(map(self.has_given_up, self.beats))
+        is_stopped = all(beat.was_terminated or self._has_lingered(beat) for beat in self.beats)
         is_cut_off = any(beat.error and beat.is_communicating for beat in self.beats)
 
         def is_gone(beat: Heartbeat) -> bool:
@@ -93,11 +101,13 @@ class Standstill:
                 has_left = beat.is_exiting or beat.is_process_alive is False
                 return has_left and not self.has_given_up(beat)
             is_dead = beat.is_process_alive is False
+            if is_stopped and beat.was_terminated and beat.idle_seconds >= self.seconds:
+                return False  # the job stood still before that
             if self.timed_out:
                 # After a timeout, a launcher kills the ranks that were still there.
                 return beat.age_seconds - self.timed_out[0].age_seconds > TOGETHER_SECONDS
             # One that was waiting with the others may have been aborted by a watchdog with a short timeout.
-            if self.went_before_sigterm(beat) and (beat.idle_seconds < self.seconds or beat.rank in self.behind):
+            if self.went_before_sigterm(beat) and (beat.idle_seconds < self.seconds or beat.rank in self._late):
                 return True
             if has_failed and (is_dead or beat.age_seconds >= self.seconds):
                 # One that died in a long checkpoint has cut the others off.
@@ -132,6 +142,10 @@ class Standstill:
     def held_by_device(self) -> set[int]:
         """One that reads a loss stops calling collectives sooner than the others, so being behind proves nothing."""
         return {beat.rank for beat in self.beats if beat.waits_for_device}
+
+    @cached_property
+    def _late(self) -> set[int]:
+        return self.behind - self.held_by_device
 
     @cached_property
     def awaited(self) -> dict[int, tuple[Call, list[int]]]:

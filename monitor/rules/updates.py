@@ -89,7 +89,7 @@ class LostUpdate(Rule):
         wanted = gradients.by_subject(1 - gradients.moments.zeros / gradients.moments.count, updates.subjects)
         lost = 1 - (1 - updates.moments.zeros / updates.moments.count) / wanted
         is_checked = (wanted > 0) & (step.subjects.fact("trained", updates.subjects) > 0)
-        is_checked &= _cover_the_same(gradients, updates)
+        is_checked &= _cover_the_same(gradients, updates) & (step.subjects.fact("mastered", updates.subjects) == 0)
         rows: Indices = np.flatnonzero(is_checked & (step.subjects.fact("narrow", updates.subjects) > 0))
         holds = lost[rows] >= self.options.share
         rows = rows[self._streaks.update(updates.ids[rows], holds, step.number, self.options.steps)]

@@ -22,7 +22,9 @@ _MOMENTA = ("exp_avg", "momentum_buffer")
 
 
 def _has_floats(tensor: Any) -> bool:
-    return is_plain(tensor) and tensor.is_floating_point() and tensor.numel() > 0
+    """Megatron's FSDP gathers a weight only after the monitor's hook. Until then it has a shape and no memory."""
+    is_float = is_plain(tensor) and tensor.is_floating_point()
+    return is_float and tensor.numel() > 0 and tensor.untyped_storage().nbytes() > 0
 
 
 def _is_never_whole(parameter: Tensor, is_split: bool) -> bool:
