@@ -76,6 +76,7 @@ class Attachment:
         #: Another records the same training before or after it, so this one need not see a step.
         self.is_one_of_several = False
         self._config, self._owner, self._notes, self._first_step = config, owner, owner.notes, first_step
+        self._next_step_at_close: int | None = None
         self._edits: deque[Config] = deque(maxlen=1)
         self._probes = ExitStack()
         #: Outlasts the hooks: a launcher sends SIGTERM just as a rank that has failed writes its last steps.
@@ -109,7 +110,7 @@ class Attachment:
     def close(self, is_exiting: bool = False) -> None:
         if not self.is_open:
             return
-        self.is_open = False
+        self._next_step_at_close, self.is_open = self.next_step, False
         self._outflow.close_pulse(is_exiting)
         with self._until_written, ExitStack() as last:
             last.callback(self._outflow.await_retirement)
@@ -128,7 +129,9 @@ class Attachment:
 
     @property
     def next_step(self) -> int:
-        return self.recorder.step + self._steps.is_partly_stepped
+        """Closing writes an unfinished step, and a resume has to make that one again."""
+        known = self._next_step_at_close
+        return self.recorder.step + self._steps.is_partly_stepped if known is None else known
 
     def forget(self) -> None:
         """In a forked child, such as a loader worker: the parent does the recording."""

@@ -22,7 +22,7 @@ from monitor.heap_search import find_training, kind_of, models_of
 from monitor.loop.global_hooks import GLOBAL_HOOKS
 from monitor.notes import Notes, to_console
 from monitor.patching import wrapped
-from monitor.trainer import TrainerMon
+from monitor.trainer import BEFORE_MONITORING, TrainerMon
 
 _ById = weakref.WeakValueDictionary[int, Any]
 _TUNERS = "lightning.pytorch.tuner.", "pytorch_lightning.tuner."
@@ -54,6 +54,8 @@ class Discovery:
         stack.enter_context(GLOBAL_HOOKS.joined(self))
         stack.enter_context(wrapped(Optimizer, "__init__", self._wrap_construction))
         stack.enter_context(register_optimizer_step_pre_hook(self._before_any_step))
+        BEFORE_MONITORING.append(self._before_monitoring)
+        stack.callback(BEFORE_MONITORING.remove, self._before_monitoring)
         atexit.register(self._say_if_nothing_was_found)
 
     def enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -122,9 +124,7 @@ class Discovery:
         if os.getpid() != self._pid:
             return
         try:
-            if self._mon is None and open_count():
-                self._has_own_monitor = True
-                self._notes.say("the script attaches a monitor of its own, so `run` adds none.")
+            if self._has_own_monitor:
                 return
             models, optimizers = find()
             if not models or all(id(each) in self._known for each in optimizers):
@@ -137,6 +137,14 @@ class Discovery:
             to_console(f"recording {', '.join(models)} to {mon.output_dir}")
         except Exception as error:
             self._notes.failure("finding the model and optimizer", error)
+
+    def _before_monitoring(self, mon: TrainerMon) -> None:
+        """Ours goes on only if it has recorded steps, as the script's may be for a part of its work."""
+        if mon is not self._mon and not (self._mon and self._mon.next_step):
+            self._has_own_monitor = True
+            self._notes.say("the script attaches a monitor of its own, so `run` adds none.")
+            if self._mon is not None:
+                self._mon._make_way()
 
     def _note_models(self, models: Iterable[Any]) -> None:
         earlier = self._let_go | self._models if len(self._known) > len(self._monitored) else {}

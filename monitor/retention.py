@@ -103,7 +103,8 @@ class Retention:
                 if time.monotonic() > deadline:
                     return excess
                 self._steps[path, size] = np.array(_KINDS[name].steps_in(path), np.int64)
-        alerted = self._alerted_steps()
+        # Event files have no folder for each attempt, so the store's ends serve them too.
+        alerted = self._alerted_steps() + self._ends(listed["stats"])
         files = [list(self._files(name, listed[name], alerted, write_every)) for name in _KINDS]
         while excess > 0 and time.monotonic() <= deadline:
             if not (choices := [choice for of_kind in files for choice in _choices(of_kind)]):
@@ -149,12 +150,14 @@ class Retention:
         own = [step for each in attempts for alert in read_alerts(each) for step in (alert.since, alert.step)]
         return own + all_alerted_steps(self._folder.parent)
 
+    def _ends(self, keys: list[tuple[Path, int]]) -> list[int]:
+        """The last step in each folder. An attempt's last steps are those before a crash."""
+        return list({key[0].parent: int(self._steps[key].max()) for key in keys if len(self._steps[key])}.values())
+
     def _files(self, name: str, keys: list[tuple[Path, int]], alerted: list[int], write_every: int) -> Iterator[_File]:
         kind, steps = _KINDS[name], [self._steps[key] for key in keys]
-        # An attempt's last steps are those before a crash.
-        ends = {path.parent: int(each.max()) for (path, _), each in zip(keys, steps, strict=True) if len(each)}
         stored = np.unique(np.concatenate([np.empty(0, np.int64), *steps]))
-        needed = stored[:0] if kind.has_blocks else _around([*alerted, *ends.values()], stored)
+        needed = stored[:0] if kind.has_blocks else _around([*alerted, *self._ends(keys)], stored)
         windows = np.unique(stored // write_every)
         by_window = _levels(windows)
         for (path, _), own in zip(keys, steps, strict=True):

@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from torch.utils.tensorboard.writer import SummaryWriter
 
 Callback = TypeVar("Callback", bound=Callable[[Alert], object])
+#: Each hears of every monitor that is about to be attached, also on a rank that records nothing.
+BEFORE_MONITORING: list[Callable[[TrainerMon], None]] = []
 
 
 class TrainerMon(MsprobeCalls):
@@ -81,6 +83,8 @@ class TrainerMon(MsprobeCalls):
             raise TypeError(f"writer should be a SummaryWriter, not {type(writer).__name__}.")
         if self._attachment is not None and self._attachment.is_open:
             raise RuntimeError("This monitor is already attached. Pass all models to one call, or close() it first.")
+        for listener in BEFORE_MONITORING:
+            listener(self)
         self._was_attached = True
         config, place = settled(self.config, step, step, len(models)), find_rank()
         file = self._file if config.reload else None

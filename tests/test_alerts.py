@@ -171,6 +171,36 @@ def test_thresholds_guard_any_tag(record):
     assert found == [("2.bias", 0, "warning"), ("overview/lr", 2, "warning"), ("overview/val_loss", 4, "error")]
 
 
+def test_a_thresholds_kind_and_statistic_may_be_globs(run_of):
+    limits = {"activation*.max/2": {"above": -1e9}, "weight.m??/0.bias": {"below": -1e9}}
+    run = run_of(spiking_at(), 110, alerts={"thresholds": limits, "input_stall": False})
+    assert [(each.kind, each.name) for each in run.alerts()] == [("activation", "2"), ("activation_grad", "2")]
+
+
+@pytest.mark.parametrize(
+    ("config", "lack"),
+    [
+        ({"preset": "light", "alerts": {"stop_on": "dead_layer"}}, "dead_layer can find nothing without activations"),
+        ({"weights": {"updates": False}, "alerts": {"lost_update": "error"}}, "without weights.updates"),
+        ({"alerts": {"router_collapse": {"steps": 5}}}, "without features.routers"),
+        ({"preset": "light", "inputs": True, "alerts": {"repeated_batch": "error", "dead_layer": False}}, None),
+    ],
+)
+def test_a_rule_that_is_counted_on_and_lacks_its_probe_says_so(said, config, lack):
+    TrainerMon(config)
+    assert [lack in each for each in said()] == [True] * bool(lack)
+
+
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_a_crash_is_told_beside_a_verdict_about_something_else(record, capsys, options):
+    mon = record(model := mlp(), optimizer := sgd(model), alerts={"thresholds": {"overview/lr": {"above": 0}}}).mon
+    with pytest.raises(KeyError), mon:
+        train(model, optimizer)
+        raise KeyError("label")
+    assert main(["diagnose", str(mon.output_dir), *options]) == 1
+    assert "Then rank 0 raised KeyError: 'label'" in capsys.readouterr()[bool(options)]
+
+
 def test_a_threshold_that_matches_nothing_says_so(run_of):
     limits = {"grad.norm/block.*": {"above": 1}, "input_grad.max/*": {"above": 1e9}, "activation.max/*": {"above": 1e9}}
     alerts = {"thresholds": limits, "stop_on": ["threshold", "note"], "input_stall": False}

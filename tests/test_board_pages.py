@@ -200,6 +200,16 @@ def test_a_crash_is_told_and_legends_say_which_steps_and_curves_they_stand_for(b
         expect(tab.locator("aside .series").first).to_contain_text("(steps 0 to 1)")
 
 
+def test_a_crash_is_told_under_a_verdict_about_something_else(browser):
+    config = {"output_dir": "run", "alerts": {"thresholds": {"overview/lr": {"above": 0}}}}
+    with pytest.raises(KeyError), TrainerMon(config).monitor(model := mlp(), optimizer := sgd(model)):
+        train(model, optimizer)
+        raise KeyError("label")
+    assert main(["report", "run", "-o", "report.html"]) == 0
+    with watched(browser, Path("report.html").absolute().as_uri()) as (_, tab, _):
+        expect(tab.locator(".verdict")).to_contain_text(re.compile("above the limit.*Then rank 0 raised KeyError"))
+
+
 def test_the_number_of_nans_is_shown_as_a_number(browser, url, logs, planted):
     name, step = planted
     [nans] = open_run(logs / "nan").stats("activation", name, steps=step)["nans"].to_pylist()

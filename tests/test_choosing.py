@@ -94,6 +94,11 @@ def test_a_choice_that_records_less_than_it_seems_to_is_said_once(record, said, 
     assert message in said()[0]
 
 
+def test_excluding_the_root_of_several_models_is_said_to_match_nothing(record, said):
+    record({"a": (model := mlp())}, sgd(model), exclude=["(root)"])
+    assert ['Did you mean "*.(root)"' in each for each in said()] == [True]
+
+
 def test_a_note_is_stored_with_the_step_in_which_it_was_said(record):
     model = torch.nn.Linear(2, 2)
     recording = record(model, optimizer := torch.optim.SGD(model.parameters(), lr=0.1))

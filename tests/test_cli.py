@@ -130,6 +130,7 @@ def test_mistaken_arguments_are_bad_input(record, capsys):
         (["serve", "x" * 300], "is not a folder"),
         (["run", "x" * 300], "there is no file"),
         (["trace", "run", "--module", "typo"], "matches no module"),
+        (["trace", "run", "--module", "typo", "--phase", "forward"], "matches no module"),
         (["diagnose", "run", "-c", "off.yaml"], "no rule to replay"),
     ]:
         assert main(words) == 2

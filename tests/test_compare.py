@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -291,6 +292,9 @@ def _sharded_runs(rank):
 
 def test_one_process_against_two_ranks_and_two_ranks_against_two(compare):
     on_ranks(2, _sharded_runs)
+    shutil.copytree("ddp_None", "half", ignore=shutil.ignore_patterns("rank1"))
+    result = compare(run_gpt(), "half")
+    assert result["first_difference"] is None and "B: some ranks have no record" in result["text"]
     for level in (None, "ops"):
         single = run_gpt(level=level)
         for strategy in ("fsdp", "ddp"):

@@ -215,3 +215,43 @@ def test_a_static_method_stays_one_as_a_custom_api():
     for change in (PrecisionDebugger.register_custom_api, PrecisionDebugger.restore_custom_api):
         change(Operations, "double")
         assert Operations().double(1) == 2
+
+
+def dump_of(folder, loss_of, **options):
+    debugger, model = PrecisionDebugger(saved({"dump_path": folder} | options)), mlp()
+    for step in range(2):
+        debugger.start(model)
+        loss_of(model(data(step)), step).backward()
+        debugger.step()
+    return open_run(folder)
+
+
+@pytest.mark.parametrize(
+    ("loss_of", "maker"),
+    [
+        (lambda output, step: (output + 100 - 200 * step).log().sum(), "by Tensor.log"),
+        (lambda output, step: (output.abs() * (1 - step)).sqrt().sum(), "by the backward of Tensor.sqrt"),
+        (lambda output, step: output.sum() + (output.detach() - 100).log().nan_to_num().sum(), None),
+    ],
+    ids=["forward", "backward", "removed"],
+)
+def test_diagnose_finds_the_first_nan_of_a_dump(capsys, loss_of, maker):
+    verdict = dump_of("dump", loss_of).diagnose()
+    assert main(["diagnose", "dump"]) == bool(maker)
+    assert (maker or "searched only for NaN") in capsys.readouterr().out
+    assert (verdict and verdict.step) == (1 if maker else None)
+
+
+def test_two_dumps_are_compared_within_the_tolerance_of_their_dtypes(capsys):
+    dump_of("a", lambda output, _: output.sum())
+    with torch.autocast("cpu", torch.bfloat16):
+        dump_of("b", lambda output, _: output.sum())
+    assert (main(["compare", "a", "b"]), main(["compare", "a", "b", "--exact"])) == (0, 1)
+    assert "compute in bfloat16" in capsys.readouterr().out
+
+
+def test_the_accuracy_check_takes_msprobes_names_of_operators():
+    options = {"task": "acc_check", "acc_check": {"white_list": ["__add__"], "black_list": ["__mul__"]}}
+    rows = dump_of("dump", lambda output, _: (output * 2 + 1).sum(), **options).trace().to_pylist()
+    assert {row["op"] for row in rows if row["sensitivity"] is not None} == {"Tensor.add"}
+    assert "Tensor.mul" not in {row["op"] for row in rows}

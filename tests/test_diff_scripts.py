@@ -715,3 +715,17 @@ def test_a_script_of_thousands_of_lines_is_within_the_limits(capsys):
         saved("\n".join([*lines, f'python t.py "${{O[@]}}" --option-7 {last}']), name)
     assert main(["diff", "a.sh", "b.sh", "--json"]) == 1
     assert json.loads(capsys.readouterr().out) == {"added": {}, "removed": {}, "changed": {"option_7": [1, 2]}}
+
+
+@pytest.mark.parametrize("launcher", ["monitor run", "accelerate.commands.accelerate_cli launch"])
+def test_a_launchers_main_module_is_followed_by_its_subcommand(launcher):
+    setup = setup_of(f"python -m {launcher} train.py --lr 1")
+    assert (setup["launcher.script"], setup["lr"]) == ("train.py", 1)
+
+
+def test_a_config_that_is_only_named_is_said_not_to_be_compared():
+    script = (
+        "echo '{\"a\": 1}' >own.json\npython t.py a.yaml --deepspeed_config ds.json --config own.json --vocab v.json"
+    )
+    (note,) = read_script(saved(script)).notes
+    assert "not opened" in note and set(re.findall('"(.*?)"', note)) == {"a.yaml", "ds.json"}

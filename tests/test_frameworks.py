@@ -5,6 +5,7 @@ import pickle
 import runpy
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -374,3 +375,15 @@ def test_no_stack_is_imported_unless_it_is_used():
     """
     stacks = {"accelerate", "deepspeed", "IPython", "lightning", "megatron", "msprobe", "peft", "transformers"}
     assert stacks.isdisjoint(run_python(code).stdout.split())
+
+
+def test_only_the_trainers_own_default_folder_gives_way_to_one_that_all_ranks_share(monkeypatch):
+    from transformers.integrations.integration_utils import default_logdir
+
+    from monitor.integrations.transformers import _log_folder
+
+    def folder_for(given):
+        monkeypatch.setenv("TENSORBOARD_LOGGING_DIR", f"out/{given}")
+        return _log_folder(SimpleNamespace(output_dir="out"))
+
+    assert (folder_for(default_logdir()), folder_for("runs/exp1")) == (Path("out/runs"), Path("out/runs/exp1"))

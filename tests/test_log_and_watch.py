@@ -180,3 +180,12 @@ def test_rows_that_never_come_in_a_written_step_are_written_too(record):
     assert recording.steps(name="rare") == list(range(25, 260, 50))
     assert recording.steps(name="often", steps=range(100, 250)) == list(range(124, 250, 30))
     assert len(recording.steps("weight", steps=range(100, 250))) == 15 + 3 + 5
+
+
+@pytest.mark.parametrize("begin", [lambda mon, model: mon.watch("x", data(0)), lambda mon, model: model(data(0))])
+def test_closing_in_an_unfinished_step_leaves_next_step_as_it_was(record, begin):
+    mon = record(model := mlp(), optimizer := sgd(model)).mon
+    train(model, optimizer, 5)
+    begin(mon, model)
+    mon.close()
+    assert mon.next_step == 5

@@ -22,7 +22,7 @@ from monitor.store import rewriting, windows
 from monitor.store.alerted import AlertedSteps
 from monitor.store.quota import Quota
 from tests.generated import Rank
-from tests.harness import data, sgd
+from tests.harness import data, sgd, train
 
 CAP = 3_000_000
 
@@ -106,6 +106,19 @@ def test_a_real_run_stays_under_its_cap_with_all_scalars_and_the_steps_around_it
     assert len(charted) < 200
     assert set(charted) >= {*range(127, 148), *range(0, 600, 64)}
     assert board.Tensors("trainermon/alerts/text_summary")
+
+
+def test_tensorboard_keeps_the_last_steps_before_a_resume(record):
+    model = torch.nn.Sequential(*(torch.nn.Linear(6, 6) for _ in range(12)))
+    config = {"output_dir": "run", "write_every": 1, "alerts": False, "retention": CAP}
+    for first, steps in ((0, 105), (105, 400)):
+        with record(model, optimizer := sgd(model, 0.01), step=first, **config).mon as mon:
+            for _ in range(steps // 5):
+                train(model, optimizer, 5)
+                mon.flush()
+    (board := EventAccumulator("run/rank0", size_guidance={"tensors": 0})).Reload()
+    charted = {each.step for each in board.Tensors("grad.norm/0.weight")}
+    assert charted >= set(range(95, 105)) and not charted >= set(range(80, 90))
 
 
 def test_a_resumed_job_thins_what_earlier_ones_wrote_also_on_ranks_that_it_lacks():

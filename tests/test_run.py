@@ -235,6 +235,23 @@ def test_a_script_with_a_monitor_of_its_own_gets_no_second(discovery, record, sa
     assert ["monitor of its own" in each for each in said()] == [True]
 
 
+def test_a_monitor_that_the_script_attaches_after_a_dry_pass_takes_over(discovery, record):
+    optimizer = sgd(model := mlp())
+    model(data(0))
+    recording = record(model, optimizer)
+    train(model, optimizer)
+    assert recording.steps("grad") == [0, 1] and not len(discovery().stats("grad"))
+
+
+def test_a_rank_that_the_scripts_monitor_leaves_out_gets_none_either(discovery, record, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    record(model := mlp(), optimizer := sgd(model), ranks=[0])
+    train(model, optimizer)
+    with pytest.raises(IndexError):  # it has made no monitor
+        discovery()
+
+
 @pytest.mark.parametrize("folder", [None, "run"])
 def test_attaching_again_replaces_the_earlier_monitor(folder, said):
     optimizer, attach = sgd(model := mlp()), partial(TrainerMon, output_dir=folder, strict=True)

@@ -152,6 +152,14 @@ def test_a_later_setup_of_one_attempt_does_not_replace_the_first():
     assert of_run("run") == {"fingerprints.step": 0}
 
 
+def test_an_attempts_folder_gives_the_setup_of_its_own_rank():
+    for rank in (Rank(0, 2), Rank(1, 2)):
+        no_rows = rank.table, np.empty(0, np.int32), Moments.from_bytes(b"")
+        rank.writer.write(Frame(0, 0.0, *no_rows, {}, setup={"seed": rank.number}))
+        rank.end()
+    assert [of_run(each)["seed"] for each in ("run", "run/rank0/attempt0", "run/rank1/attempt0")] == [0, 0, 1]
+
+
 def test_a_hugging_face_models_config_and_keyword_batch_are_stored(record):
     model, optimizer, loss_of = build("hugging_face")
     recording = record(model, optimizer)

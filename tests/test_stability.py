@@ -46,6 +46,15 @@ def test_a_naive_variance_is_ranked_first_and_a_sound_one_is_not(record, capsys,
     assert "on perturbed inputs: " in capsys.readouterr().out
 
 
+def test_an_operation_is_found_in_whichever_traced_step_it_is_unstable(record, capsys):
+    offsets = iter([0, 100, 0])
+    model = Function(lambda self, x: self.fc(x) * naive_variance(x + next(offsets)), fc=mlp())
+    recording = record(model, optimizer := sgd(model, 0.001), trace={"steps": "0-2", "stability": True})
+    train(model, optimizer, 3)
+    assert {each["step"] for each in ranked(recording.run, capsys)} == {1}
+    assert main(["trace", str(recording.run.path), "--unstable", "--step", "0"]) == 0
+
+
 def test_a_function_that_is_named_is_rerun_whole_in_float64(record, capsys):
     run = traced_run(record, with_variance(traced(naive_variance)), stability="naive_variance")
     (found,) = ranked(run, capsys)

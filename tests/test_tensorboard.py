@@ -54,6 +54,16 @@ def test_every_chart_of_the_layout_has_curves(record, stats):
         assert all(any(re.match(regex, tag) for tag in tags) for regex in regexes), title
 
 
+def test_histograms_and_ranges_come_in_the_next_steps_that_measure_their_tensors(record):
+    config = {"activations": {"every": 3}, "histograms": {"every": 4}, "features": {"slow_every": 4}}
+    recording = record(model := mlp(), optimizer := sgd(model), **config)
+    train(model, optimizer, 9)
+    written = values_by_step(recording.run.path / "rank0")
+    for kind, name, steps in (("activation", "0", [0, 6]), ("grad", "0.bias", [0, 4, 8])):
+        assert [step for step in range(9) if f"{kind}.histogram/{name}" in written[step]] == steps
+        assert recording.steps("fp16_underflow", name=f"{kind}/{name}") == steps
+
+
 def test_histograms_come_at_their_own_interval_for_their_own_targets(record):
     options = {"every": 2, "kinds": ["weight"], "targets": ["0"]}
     recording = record(model := mlp(), optimizer := sgd(model), histograms=options)

@@ -25,7 +25,7 @@ launchers:
     short: {H: hostfile, i: include, e: exclude, q: quiet}
   accelerate:
     subcommand: launch
-    modules: [accelerate.commands.launch]
+    modules: [accelerate.commands.launch, accelerate.commands.accelerate_cli]
     switches: [
       cpu, multi_gpu, tpu, ipex, use_deepspeed, use_fsdp, use_megatron_lm, use_parallelism_config, use_xpu, module,
       no_python, debug, quiet, same_network, enable_cpu_affinity, dynamo_use_dynamic, dynamo_use_fullgraph,
@@ -66,6 +66,7 @@ launchers:
     short: {m: module, p: python, q: quiet, v: verbose, n: no_cache, s: script, w: with}
   trainermon:
     subcommand: run
+    modules: [monitor]
     switches: [module]
     short: {c: config, o: output_dir, m: module}
   tune:

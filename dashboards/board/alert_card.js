@@ -51,6 +51,7 @@ export function verdictCard(app, summary, hasEvidence) {
     h("div", { class: "rule" }, badge(verdict), h("code", {}, verdict.rule), h("span", {}, `seen in ${steps(verdict.since, verdict.last_step)}`)),
     h("h2", {}, sentence(verdict)),
     h("p", {}, later, h("b", {}, "Try: "), verdict.advice),
+    lastError ? h("p", {}, lastError) : null,
     hasEvidence && evidenceOf(verdict),
     goButton(app, verdict, summary, "primary"),
   );

@@ -37,7 +37,7 @@ from monitor.store.survey import StoredAttempt, Surveyor, locate
 from monitor.store.windows import Window, read_windows
 from monitor.traces import files as trace_files
 from monitor.traces.calls import Trace
-from monitor.traces.origins import with_origins
+from monitor.traces.origins import in_dumps, with_origins
 from monitor.wording import quoted
 
 HANG_SECONDS = 15.0
@@ -200,6 +200,11 @@ class Run:
         """False if it was trained with `alerts: false`."""
         return any(attempt.config.has_rules for attempt in attempts) if (attempts := self._attempts(None)) else True
 
+    def is_dump(self) -> bool:
+        """Whether it has traces and nothing else, as a `PrecisionDebugger` leaves it."""
+        steps = [] if read_heartbeats(self.path) else self.traced_steps()
+        return bool(steps) and not len(self.scalars(steps=steps))
+
     def missing_ranks(self) -> list[int]:
         """Those that the last job was to record, and that have nothing of it here."""
         attempts = self._attempts(None)
@@ -296,6 +301,8 @@ class Run:
 
     def _with_origins(self, alerts: list[Alert]) -> list[Alert]:
         try:
+            if not alerts and self.is_dump():
+                return in_dumps(self.find_traces())
             return with_origins(alerts, self.find_traces)
         except RunError as error:
             self._notes.say(str(error))

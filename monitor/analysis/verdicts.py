@@ -9,6 +9,8 @@ from pathlib import Path
 from monitor.alerts import Alert
 from monitor.heartbeat import Heartbeat
 from monitor.rules import Diagnosis
+from monitor.rules.base import reads_heartbeats
+from monitor.rules.hangs import was_meant
 from monitor.wording import printable, quoted
 
 MAX_LISTED = 10
@@ -22,6 +24,13 @@ def last_error(beats: Sequence[Heartbeat]) -> str:
     """An exception that has left no other rank waiting is no alert, and still the reason why the run ends here."""
     failed = next((beat for beat in beats if beat.error), None)
     return f"Then rank {failed.rank} raised {failed.error} at {failed.site}." if failed else ""
+
+
+def untold_error(beats: Sequence[Heartbeat], verdict: Alert | None) -> str:
+    """What a rank has crashed with, unless the verdict is about that."""
+    is_told = verdict is not None and (verdict.rule == "out_of_memory" or reads_heartbeats(verdict.rule))
+    crashed = [beat for beat in beats if beat.has_crashed and not was_meant(beat)]
+    return "" if is_told else last_error(crashed)
 
 
 def earlier_stop(folder: Path, alert: Alert) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 
 from monitor.alerts import Alert, ranks_in_words
 from monitor.analysis.merged_run import PATIENCE_SECONDS
-from monitor.analysis.verdicts import last_error
+from monitor.analysis.verdicts import untold_error
 from monitor.board.layers import PARAMETER_KINDS
 from monitor.board.query import Query
 from monitor.board.runs import FollowedRun, as_filter, has_all_ranks
@@ -62,7 +62,7 @@ def summary(run: FollowedRun, query: Query) -> dict[str, Any]:
         "parameterKinds": PARAMETER_KINDS,
         "tags": _tags(sampled),
         "verdict": diagnosis.verdict and _as_json(diagnosis.verdict),
-        "lastError": last_error([beat for beat in run.findings.beats if beat.has_crashed]),
+        "lastError": untold_error(run.findings.beats, diagnosis.verdict),
         "hasRules": config.has_rules,
         "laterFindings": diagnosis.later_findings,
         "effects": list(map(_as_json, diagnosis.effects[:MAX_ALERTS])),

@@ -8,9 +8,10 @@ import shutil
 import sys
 
 from monitor.analysis.run import Run, open_run
-from monitor.analysis.verdicts import earlier_stop, in_words, last_error
+from monitor.analysis.verdicts import earlier_stop, in_words, last_error, untold_error
 from monitor.cli.arguments import BadInput, add_json, add_run
 from monitor.config import load_config
+from monitor.ranges import format_ranges
 from monitor.rules import diagnose
 from monitor.store.gaps import gaps_in_words, missing_in_words
 from monitor.store.heartbeats import read_heartbeats
@@ -38,10 +39,10 @@ def execute(arguments: argparse.Namespace) -> int:
         alerts = run.alerts(wait=True)
     diagnosis = diagnose(alerts)
     verdict = diagnosis.verdict
+    beats = read_heartbeats(run.path, run.last_job)
     if arguments.json:
         print(json.dumps({"verdict": verdict and verdict.as_json(), "alerts": [each.as_json() for each in alerts]}))
     else:
-        beats = read_heartbeats(run.path, run.last_job) if verdict is None else []
         width = min(shutil.get_terminal_size().columns, 120)
         print(in_words(diagnosis, width, arguments.all, any(beat.has_crashed for beat in beats)))
         if verdict is None:
@@ -49,6 +50,7 @@ def execute(arguments: argparse.Namespace) -> int:
     is_unchecked = not (alerts or arguments.config or run.has_rules())
     stops = [earlier_stop(*each) for each in run.earlier_stops().items()]
     for line in [
+        *filter(None, [untold_error(beats, verdict)] if verdict or arguments.json else []),
         *[_RULES_OFF] * is_unchecked,
         *stops,
         *missing_in_words(run.missing_ranks()),
@@ -59,6 +61,8 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _what_was_checked(run: Run) -> str:
+    if run.is_dump():
+        return f"This is a dump, and was searched only for NaN. Its steps: {format_ranges(run.traced_steps())}."
     last, ranks = run.last_step(), len(run.ranks())
     if last < 0 or (last == 0 and not len(run.scalars("overview/skipped"))):
         notes = dict.fromkeys(run.notes()["message"].to_pylist())

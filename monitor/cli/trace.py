@@ -12,14 +12,14 @@ from monitor.analysis.run import open_run
 from monitor.cli.arguments import BadInput, add_json, add_run, whole_number
 from monitor.ranges import format_ranges
 from monitor.traces import printing
-from monitor.traces.calls import Call
+from monitor.traces.calls import Call, Trace
 from monitor.wording import did_you_mean, quoted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run(parser)
-    parser.add_argument("--step", type=whole_number(0), help="default: the first that was traced")
-    parser.add_argument("--rank", type=whole_number(0), help="default: the lowest")
+    parser.add_argument("--step", type=whole_number(0), help="default: the first traced; with --unstable, the worst")
+    parser.add_argument("--rank", type=whole_number(0), help="default: the lowest; with --unstable, the worst")
     parser.add_argument("--module", metavar="GLOB", help="only these modules, and what is inside them")
     parser.add_argument("--phase", choices=["forward", "backward", "optimizer"])
     parser.add_argument("--depth", type=whole_number(1), help="the most levels of the tree to print")
@@ -31,12 +31,22 @@ def execute(arguments: argparse.Namespace) -> int:
     run = open_run(arguments.run)
     trace = run.traced_calls(arguments.step, arguments.rank)
 
-    def is_wanted(call: Call) -> bool:
+    def is_in_module(call: Call) -> bool:
         globs = ["*"] if arguments.module is None else [arguments.module, f"{arguments.module}.*"]
-        return arguments.phase in (None, call.phase) and any(fnmatchcase(call.module, each) for each in globs)
+        return any(fnmatchcase(call.module, each) for each in globs)
 
+    def is_wanted(call: Call) -> bool:
+        return arguments.phase in (None, call.phase) and is_in_module(call)
+
+    def instability(each: Trace) -> tuple[float, bool]:
+        wanted = list(filter(is_wanted, each.calls))
+        return max((call.instability for call in wanted), default=0.0), any(map(_was_checked, wanted))
+
+    places = [key for key in run.find_traces() if arguments.step in (None, key[0]) and arguments.rank in (None, key[1])]
+    if arguments.unstable and len(places) > 1:
+        trace = max((run.traced_calls(*place) for place in places), key=instability)
     calls = list(filter(is_wanted, trace.calls))
-    if not calls and arguments.module is not None and arguments.phase is None:
+    if arguments.module is not None and not any(map(is_in_module, trace.calls)):
         hint = did_you_mean(arguments.module, {each.module for each in trace.calls})
         raise BadInput(f"--module: {quoted(arguments.module)} matches no module of this trace.{hint}")
     is_checked = any(map(_was_checked, calls))
@@ -49,6 +59,8 @@ def execute(arguments: argparse.Namespace) -> int:
         found = {key: [_as_json(rows[each.index]) for each in chosen] for key, chosen in listed.items()}
         print(json.dumps({"step": trace.step, "rank": trace.rank, "level": trace.level, **found}))
     elif arguments.unstable:
+        if len(places) > 1:
+            print(f"Step {trace.step}, rank {trace.rank}: the least stable of {len(places):,} traces.")
         print("\n".join(printing.ranking(calls)))
     else:
         steps = format_ranges(run.traced_steps())

@@ -32,9 +32,9 @@ _KINDS = {
     "state": (9, "optimizer", "the optimizer's state"),
     "running": (9, "forward", "the running statistic"),
 }
-_RATE = "overview/lr"
+_LOSS, _RATE = "overview/loss", "overview/lr"
 _SCALARS = {
-    "overview/loss": (2, "forward", "the loss"),
+    _LOSS: (2, "forward", "the loss"),
     "overview/grad_norm": (6, "backward", "the norm of the gradients"),
     "overview/grad_norm_applied": (10, "optimizer", "the norm of the clipped gradients"),
     _RATE: (10, "optimizer", "the learning rate"),
@@ -65,8 +65,7 @@ class RowComparison:
         return min(found, key=lambda each: each[0])[1] if found else None
 
     def _in_scalars(self, steps: range) -> Iterator[Ranked]:
-        parts = (run.scalars_in_parts(self._scalars, None, steps, self._is_merged, JoinGaps()) for run in self._runs)
-        pairs = self._paired([pa.concat_tables(each) for each in parts], self._keys)
+        pairs = self._paired([self._scalars_of(side, steps) for side in range(2)], self._keys)
         self._result.steps += sorted(set(pairs["step"].to_pylist()))
         a, b = pairs["value"].to_numpy(), pairs["value_b"].to_numpy()
         with np.errstate(all="ignore"):
@@ -85,6 +84,16 @@ class RowComparison:
                 _order(row, place),
                 FirstDifference(row["step"], row.get("rank"), phase, None, message, size=row["size"]),
             )
+
+    def _scalars_of(self, side: int, steps: range) -> pa.Table:
+        gaps = JoinGaps()
+        table = pa.concat_tables(self._runs[side].scalars_in_parts(self._scalars, None, steps, self._is_merged, gaps))
+        if not gaps.steps:
+            return table
+        note = f"{'AB'[side]}: some ranks have no record, so the loss and the rows that they add to are left out."
+        self._result.notes += [note] * (note not in self._result.notes)
+        is_partial = pc.is_in(table["step"], pa.array(list(gaps.steps), pa.int64()))
+        return table.filter(pc.invert(pc.and_(is_partial, pc.equal(table["name"], _LOSS))))
 
     def _in_batches(self, steps: range) -> Iterator[Ranked]:
         """Its fingerprint shows a change of order, which statistics do not."""

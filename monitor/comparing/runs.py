@@ -14,6 +14,8 @@ from monitor.comparing.rows import RowComparison
 from monitor.comparing.tolerance import BATCH_SHAPES
 from monitor.comparing.traces import TraceComparison
 from monitor.setups.ports import MINDSPORE, side_of_port
+from monitor.setups.runs import IS_PARTIAL
+from monitor.setups.values import Setup
 from monitor.store import RunError
 from monitor.store.gaps import gaps_in_words, missing_in_words
 from monitor.store.survey import Surveyor
@@ -36,12 +38,16 @@ def compare(a: Run, b: Run, asked: float | str | None = None) -> Comparison:
     is_cut_alike = sizes[0] == sizes[1] and (sizes[0] == 1 or all(ours[key] == theirs[key] for key in cuts))
     attempts = [each for run in runs for each in Surveyor(run.path, run.last_job).survey() if each.stands]
     configs = [attempt.config for attempt in attempts]
-    chosen = tolerance.choose(ours, theirs, is_cut_alike, asked)
+    traces_a, traces_b = map(_traces_by_step, runs)
+    numerics = ours, theirs
+    if traces_a and traces_b and (ours.get(IS_PARTIAL) or theirs.get(IS_PARTIAL)):  # as for a PrecisionDebugger's dump
+        numerics = ours | _numerics_in(traces_a), theirs | _numerics_in(traces_b)
+    chosen = tolerance.choose(*numerics, is_cut_alike, asked)
     passes = [_passes_in(run, max(each.first_step() for each in runs)) for run in runs]
     is_split_alike = passes[0] == passes[1] or ours.get(BATCH_SHAPES) == theirs.get(BATCH_SHAPES) or asked == 0
     if asked is None and not (is_split_alike or chosen.relative):
         reason = f"a step has {passes[0]} and {passes[1]} micro-batches"
-        chosen = replace(tolerance.choose(ours, theirs, is_cut_alike, "dtype"), reason=reason)
+        chosen = replace(tolerance.choose(*numerics, is_cut_alike, "dtype"), reason=reason)
     is_cut_alike &= is_split_alike
     if (
         asked is None
@@ -55,7 +61,6 @@ def compare(a: Run, b: Run, asked: float | str | None = None) -> Comparison:
     is_sampled_alike = all(each.update_sample == configs[0].update_sample for each in configs)
     found = _first_in_rows(runs, RowComparison(runs, is_cut_alike, is_sampled_alike, result)) if all(sizes) else None
     result.is_traced_alike = all(each.trace_filters == configs[0].trace_filters for each in configs)
-    traces_a, traces_b = map(_traces_by_step, runs)
     for step in sorted(traces_a.keys() & traces_b.keys()):
         if not is_split_alike:
             result.notes.append("The traces are not compared, as the runs cut a step into other micro-batches.")
@@ -77,6 +82,12 @@ def compare(a: Run, b: Run, asked: float | str | None = None) -> Comparison:
         if not found and run.last_step() > other.last_step() >= 0:
             result.notes.append(f"Only {side} goes on after step {other.last_step():,}, to step {run.last_step():,}.")
     return result
+
+
+def _numerics_in(traces: dict[int, dict[int, Path]]) -> Setup:
+    rank, attempt = min(traces[step := min(traces)].items())
+    dtypes = {each.dtype for each in Trace(attempt, step, rank).tensors() if "float" in each.dtype}
+    return {tolerance.TRACED_DTYPES: sorted(dtypes)}
 
 
 def _passes_in(run: Run, step: int) -> int:

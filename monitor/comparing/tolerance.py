@@ -23,6 +23,8 @@ FLOOR = 0.1
 #: Keys of a setup under which the same computation may round differently.
 _ROUNDING = "numerics.", "hardware.", "versions."
 BATCH_SHAPES = "fingerprints.batch_shapes"
+#: Stands in where a run has no stored setup.
+TRACED_DTYPES = "numerics.traced_dtypes"
 _HARMLESS = "versions.trainermon", "versions.python", "hardware.cpus", "hardware.gpu_gib"
 
 
@@ -67,6 +69,7 @@ def _dtypes(setup: Mapping[str, Any]) -> list[str]:
     # TF32 has the digits of float16.
     has_tf32 = setup.get("numerics.matmul_precision", "highest") != "highest"
     named = [setup.get("numerics.autocast"), *setup.get("numerics.parameter_dtypes", ()), "float16" * has_tf32]
+    named += setup.get(TRACED_DTYPES, ())
     return [
         "bfloat16" if each.startswith("float8") else each
         for each in named

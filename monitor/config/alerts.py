@@ -134,6 +134,11 @@ class AlertOptions(_Delivery):
     def job_rules(self) -> list[str]:
         return [name for name, each in self.rule_options().items() if each.enabled and RULES[name].has("check_job")]
 
+    def named_rules(self) -> list[str]:
+        """Those that are on, and that the user counts on by name."""
+        named = [each for each in dict.fromkeys([*self.stop_on, *self.rules]) if each in RULES and self.enabled]
+        return [each for each in named if self.rules.get(each, {}).get("enabled", True)]
+
     def stops_on(self, alert: Alert) -> bool:
         words = alert.rule, *SEVERITIES[SEVERITIES.index(alert.severity) :]
         return alert.kind != REMINDER and any(each in self.stop_on for each in words)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -28,6 +29,20 @@ _INSTEAD = {
     "nan_check": "the dump is that of statistics",
     "diff_check": "`trainermon compare` finds the first difference between two dumps",
 }
+_OPERATOR = re.compile(r"__([a-z]+)__(?:\.|$)")
+#: As torch passes Python's operators on. The others keep their names.
+_OPERATORS = {name: name for name in ("add", "sub", "mul", "div", "neg", "matmul", "lt", "le", "gt", "ge", "ne")}
+_OPERATORS |= {"iadd": "add_", "isub": "sub_", "imul": "mul_", "idiv": "div_", "itruediv": "div_"}
+_OPERATORS |= {"radd": "add", "rmul": "mul", "truediv": "div", "rtruediv": "__rdiv__", "mod": "remainder"}
+
+
+def in_our_words(name: str) -> str:
+    """An operator at the end gets a dot, as in an entry's name, so that `__add__` is no part of `addmm`."""
+    return _OPERATOR.sub(lambda found: f"{_OPERATORS[found[1]]}." if found[1] in _OPERATORS else found[0], name)
+
+
+def _operations(names: Names) -> tuple[str, ...]:
+    return tuple(in_our_words(name).removesuffix(".") for name in names)
 
 
 class TaskOptions(Section):
@@ -60,8 +75,8 @@ class DebuggerOptions(Section):
         translated = {
             "level": "ops" if is_check else _LEVELS[self.level],
             "mode": _MODES.get(self.task, "statistics"),
-            "stability": (self.chosen.white_list or ("*",)) * is_check,
-            "exclude": self.chosen.black_list,
+            "stability": (_operations(self.chosen.white_list) or ("*",)) * is_check,
+            "exclude": _operations(self.chosen.black_list),
         }
         return TraceOptions.model_validate(translated | self.trace.model_dump(exclude_unset=True))
 

@@ -31,6 +31,7 @@ from monitor.config.values import (
     as_words,
 )
 from monitor.resources import read_resource
+from monitor.rules import RULES
 
 Preset = Literal["light", "default", "full"]
 HistogramKind = Literal[
@@ -213,7 +214,23 @@ class Config(Section):
 
     def warnings(self) -> list[str]:
         """About what is accepted, and has no effect."""
-        return self.alerts.warnings() + ([] if self.msprobe is None else self.msprobe.warnings())
+        blind = [
+            f"alerts: {name} can find nothing without {' and '.join(lacking)}. Turn that on."
+            for name in self.alerts.named_rules()
+            if (lacking := [each for each in RULES[name].needs if not any(map(self._is_on, each.split(" or ")))])
+        ]
+        return self.alerts.warnings() + blind + ([] if self.msprobe is None else self.msprobe.warnings())
+
+    def every_of(self, kind: str) -> int:
+        """How often tensors of that kind are measured."""
+        inputs = self.inputs if self.inputs.enabled else self.activations
+        probes = {"activation": self.activations, "input": inputs, "grad": self.gradients, "weight": self.weights}
+        options = (probes | {"state": self.optimizer}).get(kind.removesuffix("_grad"))
+        return (options and options.every) or self.every
+
+    def _is_on(self, switch: str) -> bool:
+        probe, _, option = switch.partition(".")
+        return bool(getattr(self, probe).enabled and getattr(getattr(self, probe), option or "enabled"))
 
 
 def _over(of_preset: Any, given: Any) -> Any:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
 
 from monitor.integrations.callbacks import MonitorOwner
+
+_DEFAULT_NAME = re.compile(r".+\d\d_\d\d-\d\d-\d\d_")
 
 
 class TrainerMonCallback(MonitorOwner, TrainerCallback):  # type: ignore[misc]
@@ -41,4 +44,4 @@ def _log_folder(args: Any) -> Path:
     """The Trainer's default is `runs/<time>_<host>`, which differs between ranks and after a resume."""
     runs = Path(args.output_dir, "runs")
     given = Path(os.environ.get("TENSORBOARD_LOGGING_DIR") or getattr(args, "logging_dir", None) or runs)
-    return runs if given.parent == runs else given
+    return runs if given.parent == runs and _DEFAULT_NAME.match(given.name) else given

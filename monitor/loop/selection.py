@@ -49,7 +49,7 @@ def check_globs(config: Config, modules: Collection[str], parameters: Collection
             for glob in getattr(section, key) or ():
                 # Excluding the children of a module that has none is no mistake.
                 stem = glob.removesuffix(".*") if key == "exclude" else glob
-                if not any(map(_pattern([stem], root_brings_all=True).match, names)):
+                if not any(map(_pattern([stem], root_brings_all=key == "targets").match, names)):
                     notes.say(f"{prefix}{key}: {quoted(glob)} matches no {what}.{_advice(glob, everything)}")
         selection = Selection(config, section if isinstance(section, TargetedOptions) else TargetedOptions())
         if section.exclude and not any(selection.includes([name]) for name in names):

@@ -9,18 +9,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from monitor.config.debugger import DebuggerOptions
+from monitor.config.debugger import DebuggerOptions, in_our_words
 from monitor.records import ROOT
 from monitor.store.files import write_json
 from monitor.traces import files
 from monitor.traces.calls import Call, Seen, Trace
 
 _PREFIXES = {"torch": "Torch", "functional": "Functional", "aten": "Aten", "c10d": "Distributed"}
-_OPERATOR = re.compile(r"__([a-z]+)__(?:\.|$)")
-#: As torch passes Python's operators on. The others keep their names.
-_OPERATORS = {name: name for name in ("add", "sub", "mul", "div", "neg", "matmul", "lt", "le", "gt", "ge", "ne")}
-_OPERATORS |= {"iadd": "add_", "isub": "sub_", "imul": "mul_", "idiv": "div_", "itruediv": "div_"}
-_OPERATORS |= {"radd": "add", "rmul": "mul", "truediv": "div", "rtruediv": "__rdiv__", "mod": "remainder"}
 
 
 class Dump:
@@ -75,7 +70,7 @@ class Dump:
 
     def _chosen(self, names: dict[Call, str]) -> dict[Call, str]:
         chosen, listed = self._options.chosen, list(names.values())
-        scope, parts = ([_in_our_words(each) for each in given] for given in (chosen.scope, chosen.list))
+        scope, parts = ([in_our_words(each) for each in given] for given in (chosen.scope, chosen.list))
         self.unmatched = [each for each in scope if each not in listed]
         self.unmatched += [each for each in parts if not any(each in name for name in listed)]
         wanted: set[Call] = set()
@@ -154,10 +149,6 @@ class Dump:
             label: self._saved.get(label, self._saved.get(re.sub(r"_grad(?=\.\d+$)", "", label))) for label in tensors
         }
         return {f"{label}.debug": _filled(outline, "", tensors[label]) for label, outline in outlines.items()}
-
-
-def _in_our_words(name: str) -> str:
-    return _OPERATOR.sub(lambda found: f"{_OPERATORS[found[1]]}." if found[1] in _OPERATORS else found[0], name)
 
 
 def _positional(described: Mapping[str, Any]) -> list[Any]:

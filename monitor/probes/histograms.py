@@ -20,18 +20,18 @@ class HistogramProbe:
         options = self._options
         if not options.enabled:
             return
-        schedule = recorder.schedule(options)
+        schedules = recorder.schedules_along(options, options.kinds)
         # The top-level globs have already chosen what is measured.
         own_globs = {"targets": options.targets or (), "exclude": options.exclude or ()}
         selection = target.selection(options.model_copy(update=own_globs))
 
         def count_bins(rows: Rows, key_id: int, tensor: Tensor, scale: Value) -> None:
             kind, name = recorder.key_table.keys[key_id]
-            is_listed = recorder.key_table.is_key_listed(key_id)
-            if is_listed and kind in options.kinds and selection.includes([name.partition(":")[0]]):
+            is_due = kind in schedules and schedules[kind].due
+            if is_due and recorder.key_table.is_key_listed(key_id) and selection.includes([name.partition(":")[0]]):
                 rows.add_histogram(key_id, tensor, scale)
 
         def switch() -> None:
-            recorder.inspect(count_bins, schedule.due)
+            recorder.inspect(count_bins, any(each.due for each in schedules.values()))
 
         target.events.step_started.subscribe(switch)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -92,6 +92,15 @@ class Recorder:
         self._schedules.append(schedule)
         self._update_schedules()
         return schedule
+
+    def schedules_along(self, options: ProbeOptions, measured: Iterable[str], *kinds: str) -> dict[str, Schedule]:
+        """For an inspector, by the kind of tensor: its interval, rounded up to steps in which those are measured."""
+        every, schedules = options.every or self.config.every, {}
+        for kind in measured:
+            schedules[kind] = schedule = self.schedule(options, *kinds)
+            schedule.every = every + -every % self.config.every_of(kind)
+        self._update_schedules()
+        return schedules
 
     def every_by_section(self) -> dict[str, int]:
         """As configured, before any spacing."""

@@ -27,6 +27,7 @@ class AttentionLogits(Rule):
         factor: Factor = 4
         """How much it has grown in the last 200 steps. A pretrained model may start large and stay so."""
 
+    needs = ("features.attention",)
     advice = (
         "Normalise queries and keys (QK-norm), cap the logits, or lower the learning rate or add weight decay on "
         "that module's projections."
@@ -73,6 +74,7 @@ class RouterCollapse(Rule):
     class Options(base.Options):
         steps: Steps = 10
 
+    needs = ("features.routers",)
     advice = "Add or raise the load-balancing loss and the router's z-loss, or lower the router's learning rate."
     explains = NUMERICAL_FAULTS
     precedence = 2

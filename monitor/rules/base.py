@@ -85,6 +85,8 @@ class Rule:
     precedence: ClassVar[int] = 5
     #: Which fault is the verdict if neither explains the other: the lowest number, and then the earliest.
     urgency: ClassVar[int] = 2
+    #: The config's switches without which it finds nothing: each a probe, `probe.option`, or `probe or probe`.
+    needs: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, options: Any) -> None:
         self.options = options

@@ -20,6 +20,7 @@ class RepeatedBatch(Rule):
         """Repeats in a row."""
 
     severity = "note"
+    needs = ("activations or inputs",)
     advice = (
         "Unless you are overfitting one batch on purpose, look for next(iter(loader)) inside the loop, or a seed that "
         "is set at every step."
@@ -48,6 +49,7 @@ class DuplicateData(Rule):
     class Options(base.Options):
         steps: Steps = 3
 
+    needs = ("activations or inputs",)
     advice = (
         "Give each rank its own share: use DistributedSampler, shard an IterableDataset by rank, or add the rank to "
         "the data's seed."

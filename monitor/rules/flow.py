@@ -102,6 +102,7 @@ class DeadLayer(Rule):
         """The share of a rectifier's output that is zero."""
         steps: Steps = 10
 
+    needs = ("activations",)
     advice = (
         "A dead ReLU gets no gradient, and cannot recover. Restart from before it died, with a lower learning rate; "
         "check the bias and initialisation of the layer that feeds it, or use a leaky activation."
@@ -149,6 +150,7 @@ class NoGradient(Rule):
     class Options(base.Options):
         steps: Steps = 15
 
+    needs = ("gradients",)
     advice = (
         "Look for .detach(), .data, .item(), torch.no_grad() or a new torch.tensor(...) between that module and the "
         "loss. Under checkpointing, pass use_reentrant=False. If it is meant to be frozen, call "

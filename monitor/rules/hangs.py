@@ -73,8 +73,12 @@ class RankLost(Rule):
         evidence = [f"lost: {ranks_in_words(ranks)}"] * (len(ranks) > 1) + _stack_of(first)
         evidence += [f"its last known collective was {call.in_words}" for call in first.calls[-1:]]
         # The alert that `stop_on` has stopped for is the fault.
-        is_meant = first.error.partition(":")[0].endswith(TrainingStopped.__name__)
-        yield Finding(message, evidence=evidence, severity="note" if is_meant else None, step=step, ranks=ranks)
+        yield Finding(message, evidence=evidence, severity="note" if was_meant(first) else None, step=step, ranks=ranks)
+
+
+def was_meant(beat: Heartbeat) -> bool:
+    """Whether its error is that of `alerts.stop_on`."""
+    return beat.error.partition(":")[0].endswith(TrainingStopped.__name__)
 
 
 def _fate_of(beat: Heartbeat) -> str:

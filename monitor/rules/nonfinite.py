@@ -128,6 +128,7 @@ class NearOverflow(Rule):
         share: Fraction = 0.5
         """Of float16's largest value. Half of this is enough for an output that is growing fast."""
 
+    needs = ("activations",)
     advice = IN_FLOAT16
     explains = NUMERICAL_FAULTS
     precedence = 1

@@ -185,6 +185,7 @@ class OptimizerReset(Rule):
 
 @rule
 class WeightsReset(Rule):
+    needs = ("weights",)
     advice = (
         "Load the model's state_dict before the first step, with strict=True, so that a prefix such as `module.` "
         "cannot skip it in silence. Check that the checkpoint is that of the step given to monitor()."

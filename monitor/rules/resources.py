@@ -71,6 +71,7 @@ class MemoryLeak(Rule):
         days: Positive = 30
         """A leak that would take longer than this to fill the memory is left alone."""
 
+    needs = ("system",)
     advice = (
         "Look for a list, dict or cache that grows with each step, such as losses kept without .item() or "
         ".detach(), which keep their whole graph."

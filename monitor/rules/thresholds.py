@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from monitor.alerts import Severity
+from monitor.records import KINDS
 from monitor.rules import base
 from monitor.rules.base import Finding, Rule, Steps, and_others, figure, heeded, listed, rule
 from monitor.rules.history import Memory, Streaks
@@ -64,6 +65,13 @@ def row_tag(tag: str) -> tuple[str, str, str] | None:
     return None if match is None else (match[1], match[2], match[3])
 
 
+def _spelt_out(tag: str) -> list[str]:
+    """With a tag for each kind and statistic that a glob such as `*.norm/head` covers."""
+    head, _, name = tag.partition("/")
+    heads = [f"{kind}.{statistic}" for kind in KINDS for statistic in STATISTICS] if "." in head else []
+    return list(dict.fromkeys([tag, *(f"{each}/{name}" for each in fnmatch.filter(heads, head))]))
+
+
 def check_tag(tag: str) -> str:
     if (parts := row_tag(tag)) is not None:
         try:
@@ -77,7 +85,7 @@ def check_tag(tag: str) -> str:
 
 class _Watch:
     def __init__(self, tag: str, limit: Limit) -> None:
-        self.tag, self.limit, self.has_matched, self.was_reported = tag, limit, False, False
+        self.limit, self.has_matched = limit, False
         self._parts = row_tag(tag)
         self.patience = ROW_PATIENCE_STEPS if self._parts and self._parts[0] not in _LATE else SCALAR_PATIENCE_STEPS
         glob = tag if self._parts is None else self._parts[2]
@@ -131,18 +139,21 @@ class Threshold(Rule):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self._watches = [_Watch(tag, limit) for tag, limit in options.limits.items()]
+        self._watches = {tag: [_Watch(each, its) for each in _spelt_out(tag)] for tag, its in options.limits.items()}
+        self._reported: set[str] = set()
         self._steps = 0
 
     def check(self, step: Step) -> Iterator[Finding]:
         self._steps += 1
-        for watch in self._watches:
-            yield from watch.check(step, self)
-            if self._steps >= watch.patience and not (watch.has_matched or watch.was_reported):
-                watch.was_reported = True
-                message = f"the threshold on {watch.tag} has matched no tag so far, so it guards nothing."
+        for tag, watches in self._watches.items():
+            for watch in watches:
+                yield from watch.check(step, self)
+            is_due = self._steps >= min(each.patience for each in watches) and tag not in self._reported
+            if is_due and not any(each.has_matched for each in watches):
+                self._reported.add(tag)
+                message = f"the threshold on {tag} has matched no tag so far, so it guards nothing."
                 advice = "Check the tag against those in TensorBoard."
-                yield Finding(message, REMINDER, watch.tag, advice=advice, severity="note")
+                yield Finding(message, REMINDER, tag, advice=advice, severity="note")
 
 
 @rule

@@ -49,6 +49,7 @@ class LostUpdate(Rule):
         """Of the elements with a gradient, those that do not move."""
         steps: Steps = 10
 
+    needs = ("weights.updates", "gradients")
     advice = (
         "Keep the weights, or a master copy of them, in float32 and use autocast; or use an optimizer with stochastic "
         "rounding or Kahan summation."
@@ -157,6 +158,7 @@ class StaleMoment(Rule):
         factor: Factor = 60
         """The gradient's rms, over the root of the second moment before this step."""
 
+    needs = ("optimizer", "gradients")
     advice = (
         "Lower beta2, if it is above 0.95, so that the second moment keeps up; or clip the update, as StableAdamW and "
         "Adafactor do. After a resume, check that the optimizer's state was loaded whole."

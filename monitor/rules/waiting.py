@@ -104,6 +104,7 @@ class Straggler(Rule):
         steps: Steps = 24
         """In how many of the last steps, of a twelfth more than this."""
 
+    needs = ("collectives",)
     advice = (
         "Compare that rank's data_wait, forward, backward and optimizer seconds with the others'. Check its host for "
         "throttling, other processes and slow storage, and the script for work that only this rank does."

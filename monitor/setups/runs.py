@@ -17,12 +17,12 @@ IS_PARTIAL = "(no stored setup)"
 
 
 def of_run(path: str | os.PathLike[str]) -> Setup:
-    """That of the lowest rank's first attempt that still stands, or of the named attempt's job. Raises `RunError`."""
+    """That of the lowest rank's first attempt that still stands, or of the named attempt. Raises `RunError`."""
     try:
         run, last_job = locate(expanded(path))
         layout.check_run(run)
         for attempt in Surveyor(run, last_job).survey():
-            if not attempt.stands or last_job not in (None, attempt.job):
+            if not (attempt.stands if last_job is None else expanded(path).samefile(attempt.folder)):
                 continue
             if (file := Path(attempt.folder, layout.SETUP_FILE)).exists():
                 return _mapping_in(file)

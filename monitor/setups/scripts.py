@@ -10,7 +10,7 @@ from monitor.config import ConfigError
 from monitor.config.files import MAX_BYTES, NOT_TEXT, TOO_LARGE
 from monitor.setups.shell.files import configs_never_passed
 from monitor.setups.shell.flow import Shell
-from monitor.setups.shell.launchers import directives_in
+from monitor.setups.shell.launchers import CONFIG_SUFFIXES, directives_in
 from monitor.setups.shell.launches import of_environment
 from monitor.setups.shell.limits import TOO_DEEP, Refused, line_of
 from monitor.setups.shell.state import State
@@ -22,6 +22,8 @@ from monitor.wording import some_of
 _BROKEN_CONTINUATION = re.compile(r"^[^#\n]*[ \t]\\[ \t]+$", re.MULTILINE)
 #: bash takes `lr=1` for a variable there, and says nothing.
 _COMMENT_BEFORE_AN_OVERRIDE = re.compile(r"^[^#\n]*\\\n(?:[ \t]*#.*\\\n)+(?=[ \t]+\w+=)", re.MULTILINE)
+#: Other options that end in `.json` name data or a vocabulary.
+_NAMES_A_CONFIG = re.compile(r"conf|cfg|deepspeed|positional|\bc$", re.IGNORECASE)
 _OTHER_SCHEDULER = re.compile(r"^#(?:PBS|BSUB|\$)(?= +-)", re.MULTILINE)
 
 
@@ -76,7 +78,18 @@ def _read(script: str) -> Reading:
         line = line_of(script, min(cut_off))
         notes.append(f"The options from line {line} on reach no program. Is a \\ missing above, or a comment between?")
     shown = {state.unknowns.shown(key): _shown(value, state.unknowns) for key, value in setup.items()}
-    return Reading(state.redactor.setup(shown), tuple(notes))
+    setup = state.redactor.setup(shown)
+    if named := _configs_not_read(setup):
+        notes.append(f"Named, but not opened, so compare these too: {some_of(named, 8)}.")
+    return Reading(setup, tuple(notes))
+
+
+def _configs_not_read(setup: Setup) -> list[str]:
+    """One that the script has written has keys of its own."""
+    read = {key[: dot.start()] for key in setup for dot in re.finditer(r"\.", key)}
+    values = (value for key, value in setup.items() if key not in read and _NAMES_A_CONFIG.search(key))
+    words = (word for value in values for word in (value if isinstance(value, list) else [value]))
+    return list(dict.fromkeys(word for word in words if isinstance(word, str) and word.endswith(CONFIG_SUFFIXES)))
 
 
 def _followed(script: str, is_under_slurm: bool) -> tuple[Shell, bool]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from monitor.alerts import Alert, Phase
-from monitor.records import is_within
+from monitor.records import ROOT, is_within
 from monitor.traces.calls import Call, Seen, Trace
 
 ORIGIN_RULES = "nonfinite", "skipped_steps"
@@ -41,6 +41,22 @@ def with_origins(alerts: Sequence[Alert], find_traces: Callable[[], Mapping[tupl
             alert, message=f"{alert.message} {sentence}", evidence=(*alert.evidence, *_evidence(seen))
         )
     return found
+
+
+def in_dumps(traces: Mapping[tuple[int, int], Path]) -> list[Alert]:
+    """No rule has seen these. Tells of the first whose forward pass ends in NaN, or whose gradients have one."""
+    for (step, rank), attempt in sorted(traces.items()):
+        trace = Trace(attempt, step, rank)
+        is_in_forward = _has_nan_loss(trace)
+        is_faulty = is_in_forward or any(each.nans and each.call.phase != "forward" for each in trace.tensors())
+        if is_faulty and (seen := first_nonfinite(trace, ROOT, is_in_forward)):
+            call, word = seen.call, "NaN" if seen.nans else "Inf"
+            message = f"the first {word} was made by {call} in {call.module}{f', at {call.site}' * bool(call.site)}."
+            kind = "activation" if call.phase == "forward" else "activation_grad"
+            advice = f"`trainermon trace --step {step} --rank {rank}` shows the calls before it."
+            details = step, step, 1, tuple(_evidence(seen)), Phase.FORWARD if is_in_forward else Phase.BACKWARD
+            return [Alert("nonfinite", "error", step, (rank,), kind, call.module, message, advice, *details)]
+    return []
 
 
 def first_nonfinite(trace: Trace, place: str, is_in_forward: bool = False) -> Seen | None:

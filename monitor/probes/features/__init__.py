@@ -22,7 +22,6 @@ class FeatureProbe:
         options = self._options
         if not options.enabled:
             return
-        # On measured steps only: the ranges are counted on the other probes' tensors.
         every = options.every or recorder.config.every
         slow = options.model_copy(update={"every": math.ceil(options.slow_every / every) * every})
         if options.attention:

@@ -19,15 +19,18 @@ _FP8_FORMATS = {"activation": "e4m3", "weight": "e4m3", "activation_grad": "e5m2
 class RangeShares:
     def __init__(self, options: FeatureOptions, target: Target, recorder: Recorder) -> None:
         self._recorder, self._selection = recorder, target.selection(options)
-        self._schedule = recorder.schedule(options, *KINDS)
-        target.events.step_started.subscribe(lambda: recorder.inspect(self._count, self._schedule.due))
+        self._schedules = recorder.schedules_along(options, _FP8_FORMATS, *KINDS)
+        target.events.step_started.subscribe(self._switch)
+
+    def _switch(self) -> None:
+        self._recorder.inspect(self._count, any(each.due for each in self._schedules.values()))
 
     def _count(self, rows: Rows, key_id: int, tensor: Tensor, scale: Value) -> None:
         table = self._recorder.key_table
         kind, name = table.keys[key_id]
         if kind not in _FP8_FORMATS or not table.is_key_listed(key_id) or not tensor.is_floating_point():
             return
-        if self._selection.includes([name.partition(":")[0]]):
+        if self._schedules[kind].due and self._selection.includes([name.partition(":")[0]]):
             with torch_private.unobserved():
                 for piece in filter(Tensor.numel, plain_pieces(tensor)):
                     counts = features.out_of_range(piece, scale, ("fp16", _FP8_FORMATS[kind]))

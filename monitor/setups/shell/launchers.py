@@ -243,8 +243,9 @@ def _enter_launcher(words: deque[str], start: Start, leads_on: Callable[[deque[s
         words.clear()
     if "module" in keys and words:
         if inner := next((each for each, its in launchers.items() if words[0] in its.modules), None):
-            words.popleft()
-            words.extendleft(filter(None, [launchers[inner].subcommand, inner]))
+            subcommand = launchers[inner].subcommand
+            is_implied = words.popleft().endswith(f".{subcommand}")
+            words.extendleft([subcommand, inner] if subcommand and is_implied else [inner])
             options = [option for option in options if option[0] != "module"]
             if name == "python" and not options:
                 return
