@@ -156,6 +156,7 @@ def test_an_attempts_folder_gives_the_setup_of_its_own_rank():
     for rank in (Rank(0, 2), Rank(1, 2)):
         no_rows = rank.table, np.empty(0, np.int32), Moments.from_bytes(b"")
         rank.writer.write(Frame(0, 0.0, *no_rows, {}, setup={"seed": rank.number}))
+        rank.writer.flush()
         rank.end()
     assert [of_run(each)["seed"] for each in ("run", "run/rank0/attempt0", "run/rank1/attempt0")] == [0, 0, 1]
 

@@ -221,13 +221,6 @@ class Config(Section):
         ]
         return self.alerts.warnings() + blind + ([] if self.msprobe is None else self.msprobe.warnings())
 
-    def every_of(self, kind: str) -> int:
-        """How often tensors of that kind are measured."""
-        inputs = self.inputs if self.inputs.enabled else self.activations
-        probes = {"activation": self.activations, "input": inputs, "grad": self.gradients, "weight": self.weights}
-        options = (probes | {"state": self.optimizer}).get(kind.removesuffix("_grad"))
-        return (options and options.every) or self.every
-
     def _is_on(self, switch: str) -> bool:
         probe, _, option = switch.partition(".")
         return bool(getattr(self, probe).enabled and getattr(getattr(self, probe), option or "enabled"))

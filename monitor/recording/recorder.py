@@ -98,7 +98,7 @@ class Recorder:
         every, schedules = options.every or self.config.every, {}
         for kind in measured:
             schedules[kind] = schedule = self.schedule(options, *kinds)
-            schedule.every = every + -every % self.config.every_of(kind)
+            schedule.every = every + -every % _every_of(kind, self.config)
         self._update_schedules()
         return schedules
 
@@ -238,3 +238,11 @@ class Recorder:
         for schedule in self._schedules:
             every = (schedule.every or 0) * schedule.account.spacing
             schedule.due = every > 0 and 0 in [offset % every for offset in offsets]
+
+
+def _every_of(kind: str, config: Config) -> int:
+    """How often tensors of that kind are measured."""
+    inputs = config.inputs if config.inputs.enabled else config.activations
+    probes = {"activation": config.activations, "input": inputs, "grad": config.gradients, "weight": config.weights}
+    options = (probes | {"state": config.optimizer}).get(kind.removesuffix("_grad"))
+    return (options and options.every) or config.every

@@ -183,12 +183,15 @@ def modules_in(trace: TracebackType | None) -> list[nn.Module]:
 
 
 def top_frame_of(thread_id: int) -> FrameType | None:
-    return _top_frames().get(thread_id)
+    with _without_collection():
+        return sys._current_frames().get(thread_id)
 
 
 def stack_of(thread_id: int) -> list[tuple[FrameType, int]]:
     """Frames and lines, outermost first. Where it waits for a GPU's backward thread, that one's follow."""
-    tops = _top_frames()
+    with _without_collection():
+        tops = sys._current_frames()
+    del tops[threading.get_ident()]  # or this frame would hold itself, and with that training's tensors
     stack = list(walk_stack(tops.pop(thread_id)))[::-1] if thread_id in tops else []
     if stack and is_backward_engine(stack[-1][0]):
         tops.pop(threading.main_thread().ident or 0, None)
@@ -198,13 +201,14 @@ def stack_of(thread_id: int) -> list[tuple[FrameType, int]]:
     return stack
 
 
-def _top_frames() -> dict[int, FrameType]:
-    # Before Python 3.12 a collection can start in this call, under a lock, and deadlock the process (CPython 106883).
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Before Python 3.12 one can start in `_current_frames`, under a lock, and deadlock (CPython 106883)."""
     is_paused = sys.version_info < (3, 12) and gc.isenabled()
     if is_paused:
         gc.disable()
     try:
-        return sys._current_frames()
+        yield
     finally:
         if is_paused:
             gc.enable()
