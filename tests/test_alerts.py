@@ -191,6 +191,12 @@ def test_a_rule_that_is_counted_on_and_lacks_its_probe_says_so(said, config, lac
     assert [lack in each for each in said()] == [True] * bool(lack)
 
 
+def test_a_rule_may_need_a_probe_that_has_no_switch(monkeypatch, said):
+    monkeypatch.setattr("monitor.rules.flow.DeadLayer.needs", ("my_probe",))
+    TrainerMon(alerts={"stop_on": "dead_layer"})
+    assert said() == []
+
+
 @pytest.mark.parametrize("options", [[], ["--json"]])
 def test_a_crash_is_told_beside_a_verdict_about_something_else(record, capsys, options):
     mon = record(model := mlp(), optimizer := sgd(model), alerts={"thresholds": {"overview/lr": {"above": 0}}}).mon

@@ -295,6 +295,9 @@ def test_one_process_against_two_ranks_and_two_ranks_against_two(compare):
     shutil.copytree("ddp_None", "half", ignore=shutil.ignore_patterns("rank1"))
     result = compare(run_gpt(), "half")
     assert result["first_difference"] is None and "B: some ranks have no record" in result["text"]
+    shutil.copytree("fsdp_None", "shard", ignore=shutil.ignore_patterns("rank1"))
+    assert main(["compare", run_gpt(), "shard"]) == 2
+    assert compare("ddp_None/rank1/attempt0", "ddp_None")["setup"]["changed"] == {}
     for level in (None, "ops"):
         single = run_gpt(level=level)
         for strategy in ("fsdp", "ddp"):

@@ -217,6 +217,9 @@ def test_a_static_method_stays_one_as_a_custom_api():
         assert Operations().double(1) == 2
 
 
+FACTORS = torch.ones(1), torch.full((1,), torch.nan)
+
+
 def dump_of(folder, loss_of, **options):
     debugger, model = PrecisionDebugger(saved({"dump_path": folder} | options)), mlp()
     for step in range(2):
@@ -231,15 +234,24 @@ def dump_of(folder, loss_of, **options):
     [
         (lambda output, step: (output + 100 - 200 * step).log().sum(), "by Tensor.log"),
         (lambda output, step: (output.abs() * (1 - step)).sqrt().sum(), "by the backward of Tensor.sqrt"),
+        (lambda output, step: (output * FACTORS[step]).sum(), "already in input 1 of Tensor.mul"),
         (lambda output, step: output.sum() + (output.detach() - 100).log().nan_to_num().sum(), None),
     ],
-    ids=["forward", "backward", "removed"],
+    ids=["forward", "backward", "given", "removed"],
 )
 def test_diagnose_finds_the_first_nan_of_a_dump(capsys, loss_of, maker):
     verdict = dump_of("dump", loss_of).diagnose()
     assert main(["diagnose", "dump"]) == bool(maker)
-    assert (maker or "searched only for NaN") in capsys.readouterr().out
+    assert (maker or "searched only for NaN") in " ".join(capsys.readouterr().out.split())
     assert (verdict and verdict.step) == (1 if maker else None)
+
+
+def test_a_dumps_overflow_in_backward_is_only_a_note_in_float16_and_shapes_are_not_called_searched(capsys):
+    with torch.autocast("cpu", torch.float16):
+        run = dump_of("scaled", lambda output, step: 1e30 * output.float().sum() + FACTORS[step].sum())
+    assert [(each.severity, each.step) for each in run.alerts()] == [("note", 0), ("error", 1)]
+    dump_of("shapes", lambda output, _: output.sum(), task="structure")
+    assert main(["diagnose", "shapes"]) == 0 and "no values to search" in capsys.readouterr().out
 
 
 def test_two_dumps_are_compared_within_the_tolerance_of_their_dtypes(capsys):

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from monitor.demo.faults import change_output, corrupt_batch, with_one_nan
 from monitor.demo.recipe import Recipe
 from monitor.demo.workloads import WORKLOADS
-from tests.harness import Function, data, mlp, sgd, train
+from tests.harness import Function, data, mlp, needs_torchscript, sgd, train
 
 
 @pytest.fixture
@@ -67,6 +67,15 @@ def test_a_module_that_returns_its_input_is_blamed_only_if_it_has_written_to_it(
     recording = record(model, optimizer := sgd(model))
     train(model, optimizer)
     assert place(recording.run) == ("nonfinite", maker, 0)
+
+
+@needs_torchscript
+def test_a_scripted_module_that_returns_a_nan_input_breaks_no_probe(record):
+    parts = {"first": nn.Linear(6, 6), "middle": torch.jit.script(nn.Dropout(0.0))}
+    model = Function(lambda self, x: self.middle(self.first(x).log()), **parts)
+    recording = record(model, optimizer := sgd(model))
+    train(model, optimizer)
+    assert recording.run.diagnose().rule == "nonfinite"
 
 
 def test_a_nan_is_not_blamed_on_the_first_module_that_gets_it(record):

@@ -103,6 +103,12 @@ def test_a_rank_that_lingers_after_sigterm_in_a_long_pause_makes_no_fault_of_the
     assert outline([beat(0, 3, 630, 100, **details), *ended]) == [("long_pause", "note", (0, 1, 2, 3))]
 
 
+@pytest.mark.parametrize(("later", "ending"), [(300, {"was_terminated": True}), (5, {"error": CUT_OFF})])
+def test_a_rank_that_is_preempted_in_a_save_is_lost_however_the_others_end(later, ending):
+    others = [beat(rank, 3, 20 + later, 100, **ending) for rank in range(3)]
+    assert outline([*others, beat(3, 2, 20, 100 + later, was_terminated=True)]) == [("rank_lost", "error", (3,))]
+
+
 def test_a_preempted_node_is_lost_if_the_others_wait_and_a_preempted_job_is_no_fault():
     ended = [beat(rank, 2, 0, 100 + rank / 10, was_terminated=True) for rank in range(4)]
     assert outline(ended) == []

@@ -228,10 +228,14 @@ def test_torchtitans_loss_in_chunks_counts_once(record, name, trains_head):
     model = Function(lambda self, x: self.body(x), body=nn.Linear(6, 6), head=nn.Linear(6, 3))
     model.head.requires_grad_(trains_head)
     recording = record(model, optimizer := sgd(model))
-    cut = (hidden := model(data(0))).detach().requires_grad_()
-    losses = [model.head(chunk).square().sum() for chunk in cut.chunk(2)]
-    for loss in losses:
-        loss.backward()
-    type(name, (Bridge,), {}).apply(hidden, cut.grad, total := sum(losses).detach()).backward()
+    totals = []
+    for step in range(2):  # a pipeline's forward passes all come first
+        cut = (hidden := model(data(step))).detach().requires_grad_()
+        losses = [model.head(chunk).square().sum() for chunk in cut.chunk(2)]
+        for loss in losses:
+            loss.backward()
+        totals.append(type(name, (Bridge,), {}).apply(hidden, cut.grad, sum(losses).detach()))
+    for total in totals:
+        total.backward()
     optimizer.step()
-    assert recording.scalar("overview/loss") == {0: pytest.approx(total.item())}
+    assert recording.scalar("overview/loss") == {0: pytest.approx(sum(totals).item())}

@@ -35,9 +35,10 @@ from monitor.store.layout import RunError, Vanished
 from monitor.store.streams import as_arrow
 from monitor.store.survey import StoredAttempt, Surveyor, locate
 from monitor.store.windows import Window, read_windows
+from monitor.traces import dumps
 from monitor.traces import files as trace_files
 from monitor.traces.calls import Trace
-from monitor.traces.origins import in_dumps, with_origins
+from monitor.traces.origins import with_origins
 from monitor.wording import quoted
 
 HANG_SECONDS = 15.0
@@ -302,7 +303,7 @@ class Run:
     def _with_origins(self, alerts: list[Alert]) -> list[Alert]:
         try:
             if not alerts and self.is_dump():
-                return in_dumps(self.find_traces())
+                return dumps.alerts_in(self.find_traces())
             return with_origins(alerts, self.find_traces)
         except RunError as error:
             self._notes.say(str(error))

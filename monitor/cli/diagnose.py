@@ -62,7 +62,9 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _what_was_checked(run: Run) -> str:
     if run.is_dump():
-        return f"This is a dump, and was searched only for NaN. Its steps: {format_ranges(run.traced_steps())}."
+        has_values = any(each.count for each in run.traced_calls().tensors())
+        search = "was searched only for NaN" if has_values else "has no values to search"
+        return f"This is a dump, and {search}. Its steps: {format_ranges(run.traced_steps())}."
     last, ranks = run.last_step(), len(run.ranks())
     if last < 0 or (last == 0 and not len(run.scalars("overview/skipped"))):
         notes = dict.fromkeys(run.notes()["message"].to_pylist())

@@ -55,6 +55,8 @@ class Comparison:
     #: For A and for B: the forward calls that have no counterpart, and the names of the rows that have none.
     unmatched_calls: tuple[list[Call], list[Call]] = field(default_factory=lambda: ([], []))
     unmatched_names: tuple[set[str], set[str]] = field(default_factory=lambda: (set(), set()))
+    #: Of "A" and "B", those that had to be joined without some of their ranks.
+    partial_sides: set[str] = field(default_factory=set)
     #: What only one run has, and so was not compared.
     notes: list[str] = field(default_factory=list)
 

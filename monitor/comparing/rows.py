@@ -32,9 +32,9 @@ _KINDS = {
     "state": (9, "optimizer", "the optimizer's state"),
     "running": (9, "forward", "the running statistic"),
 }
-_LOSS, _RATE = "overview/loss", "overview/lr"
+_RATE = "overview/lr"
 _SCALARS = {
-    _LOSS: (2, "forward", "the loss"),
+    "overview/loss": (2, "forward", "the loss"),
     "overview/grad_norm": (6, "backward", "the norm of the gradients"),
     "overview/grad_norm_applied": (10, "optimizer", "the norm of the clipped gradients"),
     _RATE: (10, "optimizer", "the learning rate"),
@@ -86,14 +86,14 @@ class RowComparison:
             )
 
     def _scalars_of(self, side: int, steps: range) -> pa.Table:
+        """Where ranks are missing, only the norms are known to be the whole job's."""
         gaps = JoinGaps()
         table = pa.concat_tables(self._runs[side].scalars_in_parts(self._scalars, None, steps, self._is_merged, gaps))
         if not gaps.steps:
             return table
-        note = f"{'AB'[side]}: some ranks have no record, so the loss and the rows that they add to are left out."
-        self._result.notes += [note] * (note not in self._result.notes)
+        self._result.partial_sides.add("AB"[side])
         is_partial = pc.is_in(table["step"], pa.array(list(gaps.steps), pa.int64()))
-        return table.filter(pc.invert(pc.and_(is_partial, pc.equal(table["name"], _LOSS))))
+        return table.filter(pc.or_(pc.invert(is_partial), pc.match_substring(table["name"], "_norm")))
 
     def _in_batches(self, steps: range) -> Iterator[Ranked]:
         """Its fingerprint shows a change of order, which statistics do not."""

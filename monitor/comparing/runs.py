@@ -14,7 +14,7 @@ from monitor.comparing.rows import RowComparison
 from monitor.comparing.tolerance import BATCH_SHAPES
 from monitor.comparing.traces import TraceComparison
 from monitor.setups.ports import MINDSPORE, side_of_port
-from monitor.setups.runs import IS_PARTIAL
+from monitor.setups.runs import IS_PARTIAL, of_job
 from monitor.setups.values import Setup
 from monitor.store import RunError
 from monitor.store.gaps import gaps_in_words, missing_in_words
@@ -29,7 +29,7 @@ _PHASES = "forward", "backward", "optimizer"
 
 def compare(a: Run, b: Run, asked: float | str | None = None) -> Comparison:
     """`asked` is a relative tolerance, 0 for exact, `dtype`, or None to go by the two setups."""
-    runs, ours, theirs = (a, b), setups.of_run(a.address), setups.of_run(b.address)
+    runs, ours, theirs = (a, b), of_job(a.address), of_job(b.address)
     sizes = a.world_size(), b.world_size()
     port = side_of_port(ours, theirs)
     # A port has other wrappers and another backend, and is never sharded.
@@ -72,6 +72,10 @@ def compare(a: Run, b: Run, asked: float | str | None = None) -> Comparison:
             # A rank that was handed a difference is not where it began.
             first = min(differences, key=lambda each: (_PHASES.index(each.phase), bool(each.inputs_differ)))
             found = found if found and _began_in_untraced_module(found, first, traces_a[step]) else first
+    for side in sorted(result.partial_sides):
+        if not result.compared:
+            raise RunError(f"Nothing of {side} can be compared, as only some of its ranks were recorded. Record all.")
+        result.notes.append(f"{side}: some ranks have no record, so the loss and what else they add to is left out.")
     if not result.compared:
         raise RunError(f"{quoted(a.path)} and {quoted(b.path)} have no recorded step in common.")
     result.steps = sorted(step for step in {*result.steps, *result.traced_steps} if not found or step <= found.step)

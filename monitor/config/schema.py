@@ -222,8 +222,10 @@ class Config(Section):
         return self.alerts.warnings() + blind + ([] if self.msprobe is None else self.msprobe.warnings())
 
     def _is_on(self, switch: str) -> bool:
+        """A user's own probe has no switch."""
         probe, _, option = switch.partition(".")
-        return bool(getattr(self, probe).enabled and getattr(getattr(self, probe), option or "enabled"))
+        options = getattr(self, probe, None)
+        return not isinstance(options, ProbeOptions) or (options.enabled and bool(getattr(options, option, True)))
 
 
 def _over(of_preset: Any, given: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 import weakref
 from collections.abc import Callable
@@ -111,10 +112,14 @@ def _measure(rows: Rows, key_id: int, tensor: Tensor, only_if: DeviceRows | None
 def _only_passes_on(module: nn.Module) -> bool:
     """Any other module that returns its input may have written to it, and through `.data` that leaves no mark."""
     return all(
-        _PASSES_ON.search(type(each).__name__)
-        or (type(each).forward.__module__.startswith("torch.nn.") and not getattr(each, "inplace", False))
+        _PASSES_ON.search(type(each).__name__) or (_is_torchs_own(each) and not getattr(each, "inplace", False))
         for each in module.modules()
     )
+
+
+def _is_torchs_own(module: nn.Module) -> bool:
+    """Also a subclass that keeps its `forward`. That of a scripted module's class cannot be looked up."""
+    return str(getattr(inspect.getattr_static(type(module), "forward"), "__module__", "")).startswith("torch.nn.")
 
 
 def _version_of(tensor: Tensor) -> int:

@@ -21,7 +21,7 @@ _SUMS_OF_CHUNKS = "_DecoderOutputGradientBackPropBackward", "_ChunkedLossWithPar
 class OverviewProbe:
     def __init__(self, config: Config) -> None:
         self._needs_advice = True
-        self._may_have_chunks = False
+        self._step_of_last_chunk: int | None = None
         self._steps_without_loss: set[int] = set()
         self._step_of_last_pass: int | None = None
         #: The loss is kept in numbered parts, which can be taken back. The first since an update, and the open one.
@@ -87,9 +87,9 @@ class OverviewProbe:
             self._side_marks, self._side_traits = backward.marks, traits
         for root in backward.roots:
             # The chunks' passes go unseen if the head is frozen.
-            is_sum = type(root.grad_fn).__name__ in _SUMS_OF_CHUNKS
-            is_counted, self._may_have_chunks = is_sum and self._may_have_chunks, not is_sum
-            if root.numel() == 1 and not is_counted:
+            if not (is_sum := type(root.grad_fn).__name__ in _SUMS_OF_CHUNKS):
+                self._step_of_last_chunk = self._recorder.step
+            if root.numel() == 1 and not (is_sum and self._step_of_last_chunk == self._recorder.step):
                 self._recorder.rows.add(f"{LOSS_PART}{self._part}", root, backward.scale)
                 self._needs_advice = False
         if self._step_of_last_pass == self._recorder.step:

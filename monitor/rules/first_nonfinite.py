@@ -226,7 +226,8 @@ class Origins:
 
 def _may_have_lain_unread(step: Step, weights: Rows, row: int) -> bool:
     """As in an embedding's unused rows. In 16 bits, an eps that rounds to 0 is the likelier cause there."""
-    return bool(weights.moments.finite[row]) and not step.subjects.fact_of("narrow", weights.subject(row))
+    fact_of, name = step.subjects.fact_of, weights.subject(row)
+    return bool(weights.moments.finite[row] and (fact_of("mastered", name) or not fact_of("narrow", name)))
 
 
 def _was_received(step: Step, onset: int) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -56,8 +57,12 @@ class Standstill:
 
     def _has_lingered(self, beat: Heartbeat) -> bool:
         """It has outlived the others' SIGTERM for as long as a launcher waits before it kills."""
-        longer = self.terminated[0].age_seconds - beat.age_seconds if self.terminated else 0.0
-        return self.has_ended(beat) and TOGETHER_SECONDS < longer < GRACE_SECONDS
+        return self._has_ended_in_grace(beat) and self.terminated[0].age_seconds - beat.age_seconds > TOGETHER_SECONDS
+
+    def _has_ended_in_grace(self, beat: Heartbeat) -> bool:
+        """With the first SIGTERM or soon after it, and not for want of the others."""
+        longer = self.terminated[0].age_seconds - beat.age_seconds if self.terminated else math.inf
+        return 0 <= longer < GRACE_SECONDS and self.has_ended(beat) and not self.has_given_up(beat)
 
     def went_before_sigterm(self, beat: Heartbeat) -> bool:
         """It ended in some other way, and then SIGTERM ended others."""
@@ -93,7 +98,7 @@ class Standstill:
         """Those that have gone while another rank was still there."""
         newest = min(beat.age_seconds for beat in self.beats)
         has_failed = any(map(self.has_given_up, self.beats))
-        is_stopped = all(beat.was_terminated or self._has_lingered(beat) for beat in self.beats)
+        is_stopped = all(map(self._has_ended_in_grace, self.beats))
         is_cut_off = any(beat.error and beat.is_communicating for beat in self.beats)
 
         def is_gone(beat: Heartbeat) -> bool:

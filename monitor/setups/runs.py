@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from monitor.paths import expanded
 from monitor.setups.values import Setup
 from monitor.store import RunError, layout
-from monitor.store.survey import Surveyor, locate
+from monitor.store.survey import StoredAttempt, Surveyor, locate
 from monitor.wording import quoted
 
 #: True in the setup of a run that has stored none, and is known only from its attempt file.
@@ -18,11 +19,20 @@ IS_PARTIAL = "(no stored setup)"
 
 def of_run(path: str | os.PathLike[str]) -> Setup:
     """That of the lowest rank's first attempt that still stands, or of the named attempt. Raises `RunError`."""
+    return _of_first(path, lambda attempt: expanded(path).samefile(attempt.folder))
+
+
+def of_job(path: str | os.PathLike[str]) -> Setup:
+    """As `of_run`, but an attempt's folder stands for the lowest rank of its job."""
+    return _of_first(path, lambda attempt: True)
+
+
+def _of_first(path: str | os.PathLike[str], is_named: Callable[[StoredAttempt], bool]) -> Setup:
     try:
         run, last_job = locate(expanded(path))
         layout.check_run(run)
         for attempt in Surveyor(run, last_job).survey():
-            if not (attempt.stands if last_job is None else expanded(path).samefile(attempt.folder)):
+            if not (attempt.stands if last_job is None else attempt.job == last_job and is_named(attempt)):
                 continue
             if (file := Path(attempt.folder, layout.SETUP_FILE)).exists():
                 return _mapping_in(file)

@@ -23,7 +23,7 @@ _BROKEN_CONTINUATION = re.compile(r"^[^#\n]*[ \t]\\[ \t]+$", re.MULTILINE)
 #: bash takes `lr=1` for a variable there, and says nothing.
 _COMMENT_BEFORE_AN_OVERRIDE = re.compile(r"^[^#\n]*\\\n(?:[ \t]*#.*\\\n)+(?=[ \t]+\w+=)", re.MULTILINE)
 #: Other options that end in `.json` name data or a vocabulary.
-_NAMES_A_CONFIG = re.compile(r"conf|cfg|deepspeed|positional|\bc$", re.IGNORECASE)
+_NAMES_A_CONFIG = re.compile(r"(?!.*(?:save|out)).*(?:conf|cfg|deepspeed|positional|\bc$)", re.IGNORECASE)
 _OTHER_SCHEDULER = re.compile(r"^#(?:PBS|BSUB|\$)(?= +-)", re.MULTILINE)
 
 
@@ -87,7 +87,7 @@ def _read(script: str) -> Reading:
 def _configs_not_read(setup: Setup) -> list[str]:
     """One that the script has written has keys of its own."""
     read = {key[: dot.start()] for key in setup for dot in re.finditer(r"\.", key)}
-    values = (value for key, value in setup.items() if key not in read and _NAMES_A_CONFIG.search(key))
+    values = (value for key, value in setup.items() if key not in read and _NAMES_A_CONFIG.match(key))
     words = (word for value in values for word in (value if isinstance(value, list) else [value]))
     return list(dict.fromkeys(word for word in words if isinstance(word, str) and word.endswith(CONFIG_SUFFIXES)))
 

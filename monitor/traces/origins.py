@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from monitor.alerts import Alert, Phase
-from monitor.records import ROOT, is_within
+from monitor.records import is_within
 from monitor.traces.calls import Call, Seen, Trace
 
 ORIGIN_RULES = "nonfinite", "skipped_steps"
@@ -27,7 +27,7 @@ def with_origins(alerts: Sequence[Alert], find_traces: Callable[[], Mapping[tupl
     origins = []
     for step, rank in near[:3]:
         trace = Trace(traces[step, rank], step, rank)
-        if not is_in_forward and _has_nan_loss(trace):
+        if not is_in_forward and has_nan_loss(trace):
             break  # the update has spread it, and every backward operation now makes one
         if seen := first_nonfinite(trace, alert.name, is_in_forward):
             origins.append((step, seen))
@@ -38,25 +38,9 @@ def with_origins(alerts: Sequence[Alert], find_traces: Callable[[], Mapping[tupl
         call, when = seen.call, "" if step == alert.step else f"In step {step}, which was traced, "
         sentence = f"{when}{'it' if when else 'It'} was made by {call}{f', at {call.site}' * bool(call.site)}."
         found[position] = replace(
-            alert, message=f"{alert.message} {sentence}", evidence=(*alert.evidence, *_evidence(seen))
+            alert, message=f"{alert.message} {sentence}", evidence=(*alert.evidence, *evidence_of(seen))
         )
     return found
-
-
-def in_dumps(traces: Mapping[tuple[int, int], Path]) -> list[Alert]:
-    """No rule has seen these. Tells of the first whose forward pass ends in NaN, or whose gradients have one."""
-    for (step, rank), attempt in sorted(traces.items()):
-        trace = Trace(attempt, step, rank)
-        is_in_forward = _has_nan_loss(trace)
-        is_faulty = is_in_forward or any(each.nans and each.call.phase != "forward" for each in trace.tensors())
-        if is_faulty and (seen := first_nonfinite(trace, ROOT, is_in_forward)):
-            call, word = seen.call, "NaN" if seen.nans else "Inf"
-            message = f"the first {word} was made by {call} in {call.module}{f', at {call.site}' * bool(call.site)}."
-            kind = "activation" if call.phase == "forward" else "activation_grad"
-            advice = f"`trainermon trace --step {step} --rank {rank}` shows the calls before it."
-            details = step, step, 1, tuple(_evidence(seen)), Phase.FORWARD if is_in_forward else Phase.BACKWARD
-            return [Alert("nonfinite", "error", step, (rank,), kind, call.module, message, advice, *details)]
-    return []
 
 
 def first_nonfinite(trace: Trace, place: str, is_in_forward: bool = False) -> Seen | None:
@@ -106,7 +90,7 @@ def _later_removed(trace: Trace, is_in_forward: bool) -> set[Seen]:
     return removed
 
 
-def _has_nan_loss(trace: Trace) -> bool:
+def has_nan_loss(trace: Trace) -> bool:
     outputs = [each for each in trace.tensors() if each.is_output and each.call.phase == "forward"]
     return bool(outputs and outputs[-1].nans)
 
@@ -116,7 +100,7 @@ def _is_leaf(call: Call) -> bool:
     return not any(each.nans or each.infs for child in call.children for each in child.outputs) and not call.recompute
 
 
-def _evidence(seen: Seen) -> list[str]:
+def evidence_of(seen: Seen) -> list[str]:
     call = seen.call
     lines = [
         f"{call} in {call.module}: {seen.label} has {seen.nans:,} NaN and {seen.infs:,} Inf in {seen.count:,} values"

@@ -1,0 +1,40 @@
+"""Finds the first NaN in a `PrecisionDebugger`'s traces, which no rule has seen."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from monitor.alerts import Alert, Phase, Severity
+from monitor.records import ROOT
+from monitor.traces.calls import Trace
+from monitor.traces.origins import evidence_of, first_nonfinite, has_nan_loss
+
+
+def alerts_in(traces: Mapping[tuple[int, int], Path]) -> list[Alert]:
+    """The first error, and the first note before it."""
+    found: dict[Severity, Alert] = {}
+    for (step, rank), attempt in sorted(traces.items()):
+        if alert := _alert_in(Trace(attempt, step, rank)):
+            found.setdefault(alert.severity, alert)
+        if "error" in found:
+            break
+    return list(found.values())
+
+
+def _alert_in(trace: Trace) -> Alert | None:
+    """If its forward pass ends in NaN, or a gradient has one."""
+    tensors, is_in_forward = trace.tensors(), has_nan_loss(trace)
+    if not (is_in_forward or any(each.nans and each.call.phase != "forward" for each in tensors)):
+        return None
+    seen = first_nonfinite(trace, ROOT, is_in_forward) or next(each for each in tensors if each.nans)
+    call, step, word = seen.call, trace.step, "NaN" if seen.nans else "Inf"
+    how = "was made by" if seen.is_output else f"was already in {seen.label} of"
+    message = f"the first {word} {how} {call} in {call.module}{f', at {call.site}' * bool(call.site)}."
+    severity: Severity = "error"
+    if not is_in_forward and any(each.dtype == "float16" for each in tensors):
+        severity, message = "note", f"{message} Under a loss scaler, such a step is only skipped."
+    kind, phase = ("activation", Phase.FORWARD) if is_in_forward else ("activation_grad", Phase.BACKWARD)
+    advice = f"`trainermon trace --step {step} --rank {trace.rank}` shows the calls before it."
+    details = step, step, 1, tuple(evidence_of(seen)), phase
+    return Alert("nonfinite", severity, step, (trace.rank,), kind, call.module, message, advice, *details)
