@@ -255,7 +255,7 @@ class Attachment:
         elif self.recorder.step <= self._config.start_step:
             self._notes.say(
                 f"nothing was recorded, as training ended at step {self.recorder.step}, before start_step "
-                f"({self._config.start_step})."
+                f"({self._config.start_step}). An earlier run in output_dir stays as it was."
             )
         else:
             self.tracing.say_what_was_missed()

@@ -78,6 +78,13 @@ def test_a_probe_whose_interval_does_not_divide_write_every_is_still_written(rec
         ({"targets": ["zzzzzzzzzzz"]}, 'The model has "tokens", "positions"'),
         ({"gradients": {"targets": ["*.act"]}}, 'gradients.targets: "*.act" matches no parameter.'),
         ({"exclude": ["*"]}, "leave no module to record"),
+        ({"exclude": ["head"], "gradients": {"targets": ["head"]}}, "gradients.exclude leave no parameter"),
+        ({"preset": "light", "targets": ["*.act"]}, "for the probes that are on"),
+        ({"targets": ["blocks.0"], "histograms": {"targets": ["head"]}}, "histograms.exclude leave no module"),
+        ({"histograms": {"kinds": ["grad", "input_grad"]}}, "no probe that is on measures input_grad."),
+        ({"trace": {"stability": True}}, "no step was traced"),
+        ({"trace": {"on_alert": True}, "alerts": False}, "alerts are off"),
+        ({"alerts": {"threshold": False, "thresholds": {"overview/lr": {"above": 0}}}}, "guard nothing"),
         ({"ranks": [0, 3]}, "there is no rank 3; this job has only rank 0. The others are recorded."),
         ({"start_step": 50}, "before start_step (50)"),
         ({"stop_step": 5, "step": 5}, "not before stop_step (5)"),
@@ -92,6 +99,14 @@ def test_a_choice_that_records_less_than_it_seems_to_is_said_once(record, said, 
     run_gpt(record, **config).mon.close()
     assert len(said()) == 1
     assert message in said()[0]
+
+
+def test_a_request_for_a_trace_outside_the_recorded_steps_is_said_once(record, said):
+    mon = record(model := mlp(), optimizer := sgd(model), stop_step=1).mon
+    for _ in range(3):
+        train(model, optimizer, 1)
+        mon.trace_next()
+    assert ["trace_next(): step 1 is not traced" in each for each in said()] == [True]
 
 
 def test_excluding_the_root_of_several_models_is_said_to_match_nothing(record, said):

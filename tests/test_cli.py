@@ -142,3 +142,14 @@ def test_a_demo_that_stops_on_its_fault_tells_the_diagnosis(capsys, more):
     Path("stop.yaml").write_text("alerts: {stop_on: threshold, thresholds: {overview/loss: {above: 0}}}")
     assert main(["demo", "--steps", "9", "--no-serve", "-c", "stop.yaml", *more.split()]) == 0
     assert "above the limit" in capsys.readouterr().out
+
+
+def test_each_filter_of_an_export_that_matches_nothing_is_named(record, capsys):
+    recording = record(model := mlp(), optimizer := sgd(model))
+    train(model, optimizer)
+    filters = ["--kind", "grad", "--kind", "wieght", "--name", "0.*", "--name", "9.*", "--ranks", "0,4-7"]
+    assert main(["export", str(recording.run.path), "-o", "rows.csv", *filters]) == 0
+    lines = [line.removeprefix("trainermon export: ") for line in capsys.readouterr().err.splitlines()]
+    assert lines == ['no row matches "wieght".', 'no row matches "9.*".', "the run has no rank 4."]
+    with pytest.warns(UserWarning, match="'overview/loss'"):
+        recording.run.scalars("loss")

@@ -434,6 +434,11 @@ def test_log_only_lists_each_site_once_and_measures_nothing():
     assert (len(calls()), comm_rows()) == (6, {})
 
 
+def test_filters_that_leave_out_every_call_say_so():
+    (said,) = on_ranks(2, call_from_three_places, {"include": [r"train\.py\[23\]"]})[0]
+    assert "left out all 6 calls" in said
+
+
 def test_every_measures_collectives_in_some_steps_only():
     on_ranks(2, call_from_three_places, {"every": 2})
     assert [call["step"] for call in calls()] == [0, 0, 0]

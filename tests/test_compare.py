@@ -24,14 +24,16 @@ NUMBERS = itertools.count()
 SHAPE = replace(TINY, layers=2)
 
 
-def run_gpt(change=None, level=None, seed=0, at_step=0, dtype=None, batch_of=None, wrap=None, folder=None, **trace):
+def run_gpt(
+    change=None, level=None, seed=0, at_step=0, dtype=None, batch_of=None, wrap=None, folder=None, ranks=None, **trace
+):
     model, _ = gpt.build(SHAPE, seed)
     if change and not at_step:
         change(model)
     model = wrap(model) if wrap else model
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     folder, trace = folder or f"run{next(NUMBERS)}", {"steps": "0-2", "level": level} | trace if level else {}
-    with TrainerMon(output_dir=folder, trace=trace, strict=True).monitor(model, optimizer):
+    with TrainerMon(output_dir=folder, trace=trace, ranks=ranks, strict=True).monitor(model, optimizer):
         for step, batch in enumerate(itertools.islice(gpt.batches(SHAPE), 3)):
             if step == at_step != 0:
                 change(model)
@@ -288,15 +290,17 @@ def _sharded_runs(rank):
                 batch_of=lambda batch, step: batch.chunk(2)[rank],
                 folder=f"{strategy}{name}_{level}",
             )
+    half = {"wrap": nn.parallel.DistributedDataParallel, "batch_of": lambda batch, step: batch.chunk(2)[rank]}
+    run_gpt(folder="ddp_lowest", ranks=[0], **half)
 
 
 def test_one_process_against_two_ranks_and_two_ranks_against_two(compare):
     on_ranks(2, _sharded_runs)
-    shutil.copytree("ddp_None", "half", ignore=shutil.ignore_patterns("rank1"))
-    result = compare(run_gpt(), "half")
+    result = compare(run_gpt(), "ddp_lowest")
     assert result["first_difference"] is None and "B: some ranks have no record" in result["text"]
     shutil.copytree("fsdp_None", "shard", ignore=shutil.ignore_patterns("rank1"))
     assert main(["compare", run_gpt(), "shard"]) == 2
+    assert "Only A has recorded rank 1" in compare("ddp_None", "ddp_lowest")["text"]
     assert compare("ddp_None/rank1/attempt0", "ddp_None")["setup"]["changed"] == {}
     for level in (None, "ops"):
         single = run_gpt(level=level)

@@ -225,3 +225,9 @@ def test_a_changed_copy_of_a_config_stays_changed():
     original = load_config(write_every=3)
     changed = load_config(original.model_copy(update={"every": 5}))
     assert (changed.every, changed.write_every, list(original.given())) == (5, 3, ["write_every"])
+
+
+def test_a_no_break_space_is_named_as_the_cause(tmp_path):
+    (path := tmp_path / "monitor.yaml").write_text("every:\N{NO-BREAK SPACE}2\npreset: light\n", encoding="utf-8")
+    with pytest.raises(ConfigError, match="Line 1 has a no-break space"):
+        TrainerMon(path)

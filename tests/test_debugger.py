@@ -267,3 +267,20 @@ def test_the_accuracy_check_takes_msprobes_names_of_operators():
     rows = dump_of("dump", lambda output, _: (output * 2 + 1).sum(), **options).trace().to_pylist()
     assert {row["op"] for row in rows if row["sensitivity"] is not None} == {"Tensor.add"}
     assert "Tensor.mul" not in {row["op"] for row in rows}
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"step": [100]}, "up to 2 here"),
+        ({"statistics": {"data_mode": ["foward"]}}, "foward in data_mode"),
+        ({"statistics": {"list": ["linear.0.backward"], "data_mode": ["forward"]}}, "leave no entry"),
+        ({"trace": {"steps": [1]}}, "trace.steps (use step)"),
+        ({"trace": {"targets": ["nope"]}}, "no call in trace.targets"),
+        ({"trace": {"exclude": ["gleu"]}}, "matches no operation"),
+    ],
+)
+def test_a_dump_that_has_less_than_was_asked_for_is_explained(said, options, cause):
+    dumped(**options)
+    PrecisionDebugger._session.close()
+    assert [cause in each for each in said()] == [True]

@@ -189,3 +189,12 @@ def test_closing_in_an_unfinished_step_leaves_next_step_as_it_was(record, begin)
     begin(mon, model)
     mon.close()
     assert mon.next_step == 5
+
+
+def test_a_rate_and_a_loss_scale_that_are_logged_before_backward_stand(record):
+    recording = record(model := mlp(), optimizer := sgd(model))
+    loss = model(data(0)).sum()
+    recording.mon.log(lr=7, loss_scale=8)
+    loss.backward()
+    optimizer.step()
+    assert (recording.scalar("overview/lr"), recording.scalar("overview/loss_scale")) == ({0: 7}, {0: 8})

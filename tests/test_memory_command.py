@@ -249,3 +249,14 @@ def test_the_verdict_stands_if_the_model_takes_only_some_batches(memory):
     Path("job.py").write_text(JOB.replace("nn.Tanh()", "nn.Unflatten(0, (64, -1)), nn.Flatten(0, 1)"))
     status, text = memory("job.py:build", "--device-memory", "200MiB")
     assert status == 1 and "largest micro-batch is unknown" in " ".join(text.split()) and "checkpoint each" in text
+
+
+def test_what_a_config_leaves_to_defaults_or_has_in_vain_is_said(memory):
+    def notes(fields):
+        Path("config.json").write_text(json.dumps(fields))
+        return " ".join(memory("config.json", "--json", "--sequence-length", 16)[1]["notes"])
+
+    assert "class's defaults" not in notes(LLAMA)
+    misspelt = {key.replace("vocab_size", "Vocab_Size"): value for key, value in LLAMA.items()}
+    said = notes(misspelt | {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}})
+    assert "vocab_size is 32000" in said and "quantization_config is left out" in said

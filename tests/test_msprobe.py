@@ -378,3 +378,18 @@ def test_an_unreduced_gradient_is_listed_though_the_last_pass_did_not_reach_it()
 def test_steps_that_are_counted_by_hand_are_said_to_have_no_effect():
     (warning,) = load_config({"monitors": {"module": {}}, "patch_optimizer_step": False, "ndigits": 0}).warnings()
     assert "patch_optimizer_step" in warning
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"recording_l2_features": True}, "without l2_targets"),
+        ({"recording_l2_features": True, "l2_targets": {"linear_hook": ["nope"]}}, '"nope" matched no module'),
+        ({"xy_distribution": True, "forward_only": True, "backward_only": True}, "both forward_only"),
+        ({"wg_distribution": True, "collect_times": 0}, "collect_times is 0"),
+        ({"monitors": {"weight_grad": {"enable": True}}}, "without `enabled: true`"),
+    ],
+)
+def test_a_config_that_fills_no_table_says_why(record, said, config, cause):
+    record(model := mlp(), sgd(model), **config)
+    assert [cause in each for each in said()] == [True]

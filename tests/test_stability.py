@@ -53,6 +53,7 @@ def test_an_operation_is_found_in_whichever_traced_step_it_is_unstable(record, c
     train(model, optimizer, 3)
     assert {each["step"] for each in ranked(recording.run, capsys)} == {1}
     assert main(["trace", str(recording.run.path), "--unstable", "--step", "0"]) == 0
+    assert main(["trace", str(recording.run.path), "--unstable", "--phase", "backward"]) == 2
 
 
 def test_a_function_that_is_named_is_rerun_whole_in_float64(record, capsys):

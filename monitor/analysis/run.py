@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 import warnings
 from collections.abc import Collection, Iterator, Mapping
@@ -143,6 +144,8 @@ class Run:
         """
         gaps = JoinGaps()
         table = pa.concat_tables(self.scalars_in_parts(name, ranks, steps, merged, gaps))
+        if not len(table) and isinstance(name, str) and name.isidentifier():
+            warnings.warn(f"no scalar is named {name!r}. Give the whole tag, as in 'overview/{name}'.", stacklevel=2)
         gaps.warn(stacklevel=2)
         return table
 
@@ -280,7 +283,8 @@ class Run:
 
     def _steps(self, steps: Numbers) -> NumberFilter:
         wanted = NumberFilter(steps, "steps")
-        if wanted.lowest < 0 and (isinstance(steps, int) or (isinstance(steps, slice) and (steps.stop or 0) <= 0)):
+        is_to_the_end = isinstance(steps, slice) and steps.stop is None
+        if wanted.lowest < 0 and (is_to_the_end or not wanted.overlaps(0, sys.maxsize - 1)):
             self._notes.say("steps are numbers from 0 up, and do not count from the end. Use run.last_step().")
         return wanted
 

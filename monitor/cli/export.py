@@ -17,6 +17,7 @@ import pyarrow.parquet
 from monitor.analysis.run import open_run
 from monitor.cli.arguments import BadInput, add_json, add_ranks_and_steps, add_run
 from monitor.store.files import replacing
+from monitor.store.filters import word_pattern
 from monitor.store.join_gaps import JoinGaps
 from monitor.store.queries import hint_for
 from monitor.wording import printable, quoted
@@ -53,9 +54,10 @@ def execute(arguments: argparse.Namespace) -> int:
         )
     else:
         parts = run.collectives_in_parts(*filters)
-    filled = (part for part in parts if len(part))
+    unmatched = {"kind": arguments.kind, "op" if arguments.table == "collectives" else "name": arguments.name}
+    filled = (_ticked_off(part, unmatched) for part in parts if len(part))
     if (first := next(filled, None)) is None:
-        if gaps.messages():
+        if gaps.messages() and not hint_for(arguments.kind):
             raise BadInput(" ".join(gaps.messages().values()))
         if any([arguments.kind, *filters]):
             raise BadInput(f"no row matches these filters.{hint_for(arguments.kind)}")
@@ -67,10 +69,22 @@ def execute(arguments: argparse.Namespace) -> int:
     except OSError as error:
         raise BadInput(f"cannot write {quoted(output)}: {error.strerror or error}.") from None
     result = {"output": str(output), "table": arguments.table, "rows": rows}
-    for message in gaps.messages().values():
+    unused = [f"no row matches {quoted(word)}." for words in unmatched.values() for word in words or ()]
+    if absent := [each for each in arguments.ranks or () if not any(rank in each for rank in run.ranks())]:
+        unused.append(f"the run has no rank {absent[0].start}.")
+    for message in [*unused, *gaps.messages().values()]:
         print(printable(f"trainermon export: {message}"), file=sys.stderr)
     print(json.dumps(result) if arguments.json else printable(f"Wrote {rows:,} rows of {arguments.table} to {output}"))
     return 0
+
+
+def _ticked_off(part: pa.Table, unmatched: dict[str, list[str] | None]) -> pa.Table:
+    """Leaves in `unmatched`, for each column, the words that have still matched no row."""
+    for column, words in unmatched.items():
+        if words:
+            found = pc.unique(part[column]).to_pylist()
+            unmatched[column] = [word for word in words if not any(map(word_pattern(word).match, found))]
+    return part
 
 
 def _write(schema: pa.Schema, parts: Iterator[pa.Table], path: Path, is_csv: bool) -> int:

@@ -50,8 +50,9 @@ def execute(arguments: argparse.Namespace) -> int:
         hint = did_you_mean(arguments.module, {each.module for each in trace.calls})
         raise BadInput(f"--module: {quoted(arguments.module)} matches no module of this trace.{hint}")
     is_checked = any(map(_was_checked, calls))
-    if arguments.unstable and not any(map(_was_checked, trace.calls)):
-        raise BadInput(f"no call of step {trace.step} was checked. Trace it with `stability: true`.")
+    if arguments.unstable and not is_checked:
+        which = "call" if len(calls) == len(trace.calls) else "such call"
+        raise BadInput(f"no {which} of step {trace.step} was checked. `stability: true` checks its forward operations.")
     unstable = printing.unstable(calls)
     if arguments.json:
         rows = run.trace(trace.step, trace.rank).to_pylist()

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from monitor import setups
+from monitor.alerts import ranks_in_words
 from monitor.analysis.run import Run
 from monitor.comparing import tolerance
 from monitor.comparing.findings import Comparison, FirstDifference
@@ -83,6 +84,8 @@ def compare(a: Run, b: Run, asked: float | str | None = None) -> Comparison:
     for side, run, other in (("A", a, b), ("B", b, a)):
         gaps = [(gap, rank) for gap, rank in run.find_gaps() if not found or gap.first_step <= found.step]
         result.notes += [f"{side}: {line}" for line in missing_in_words(run.missing_ranks()) + gaps_in_words(gaps)]
+        if is_cut_alike and (alone := set(run.ranks()).difference(other.ranks(), other.missing_ranks())):
+            result.notes.append(f"Only {side} has recorded {ranks_in_words(list(alone))}, so that is not compared.")
         if not found and run.last_step() > other.last_step() >= 0:
             result.notes.append(f"Only {side} goes on after step {other.last_step():,}, to step {run.last_step():,}.")
     return result

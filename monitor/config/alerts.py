@@ -145,7 +145,9 @@ class AlertOptions(_Delivery):
 
     def warnings(self) -> list[str]:
         off = [each for each in self.stop_on if not (self.enabled and self.rules.get(each, {}).get("enabled", True))]
-        return [f"alerts.stop_on: {', '.join(off)} cannot stop training, as that is turned off."] if off else []
+        said = [f"alerts.stop_on: {', '.join(off)} cannot stop training, as that is turned off."] if off else []
+        is_unguarded = self.thresholds and not (self.enabled and self.rules.get("threshold", {}).get("enabled", True))
+        return said + ["alerts.thresholds guard nothing, as their rule is turned off."] * bool(is_unguarded)
 
     def without_secrets(self) -> AlertOptions:
         return self.model_copy(update={"webhook": None, "callback": None})

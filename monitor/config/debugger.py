@@ -20,6 +20,7 @@ from monitor.paths import expanded
 Task = Literal["statistics", "tensor", "structure", "acc_check", "nan_check", "diff_check"]
 _LEVELS = {"l0": "modules", "l1": "ops", "mix": "ops", "l2": "aten", "debug": "modules"}
 _MODES = {"tensor": "tensors", "structure": "structure"}
+_DATA_MODES = "all", "forward", "backward", "input", "output"
 #: They change how msprobe works, and not what it gives.
 _WITHOUT_MEANING = "async_dump", "precision", "error_data_path"
 #: The values with which msprobe dumps all, as is done here whatever they are.
@@ -87,6 +88,8 @@ class DebuggerOptions(Section):
             for key, value in others.items()
             if (value not in (None, _AS_HERE[key]) if key in _AS_HERE else value and key not in _WITHOUT_MEANING)
         ]
+        ignored += [f"{each} in data_mode" for each in self.chosen.data_mode if each not in _DATA_MODES]
+        ignored += ["trace.steps (use step)"] * bool(self.trace.steps)
         said = [f"PrecisionDebugger: these keys have no effect here: {', '.join(ignored)}."] * bool(ignored)
         return said + [f"PrecisionDebugger: for the task {self.task}, {_INSTEAD.get(self.task)}."] * (
             self.task in _INSTEAD

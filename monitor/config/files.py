@@ -106,6 +106,12 @@ def _describe(error: yaml.YAMLError) -> str:
     return f"line {mark.line + 1}, column {mark.column + 1}: not valid YAML: {problem}.{hint}"
 
 
+def _place_of_odd_space(content: bytes) -> str:
+    """A config that is copied from a page may have one, and YAML takes it for a letter."""
+    before, space, _ = content.partition("\N{NO-BREAK SPACE}".encode())
+    return f" Line {len((before + space).splitlines())} has a no-break space: type a plain one." if space else ""
+
+
 def read_config_file(path: Path, load_yaml: LoadYaml = _load) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
@@ -122,7 +128,7 @@ def parse_config(text: bytes, source: str, is_json: bool, load_yaml: LoadYaml = 
             raise ValueError("should hold keys and values, such as `every: 10`.")
         return content or {}
     except yaml.YAMLError as error:
-        problem = _describe(error)
+        problem = _describe(error) + _place_of_odd_space(text)
     except RecursionError:
         problem = TOO_DEEP
     except UnicodeError:

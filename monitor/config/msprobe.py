@@ -144,6 +144,13 @@ class MsprobeOptions(Section):
         parts += ['format "api" (TensorBoard and the store are written)'] * (self.format == "api")
         if not self.patch_optimizer_step:
             parts.append("patch_optimizer_step (each step of an optimizer that start() was given is a step here)")
+        parts += ["recording_l2_features (without l2_targets)"] * (self.recording_l2_features and not self.l2_targets)
+        parts += ["xy_distribution (with both forward_only and backward_only)"] * (
+            self.xy_distribution and self.forward_only and self.backward_only
+        )
+        parts += ["all of it (collect_times is 0)"] * (not (self.collect_times or self.dynamic))
+        unset = [name for name, each in (self.monitors or {}).items() if each.enabled is None and name != "module"]
+        parts += [f"monitors.{name} (without `enabled: true`)" for name in unset]
         return [f"these parts of msprobe's config have no effect: {', '.join(parts)}."] if parts else []
 
 

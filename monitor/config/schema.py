@@ -45,6 +45,15 @@ HistogramKind = Literal[
     "watched",
     "watched_grad",
 ]
+_SWITCH_OF_KIND = {
+    "activation": "activations",
+    "activation_grad": "activations.gradients",
+    "input": "activations or inputs",
+    "input_grad": "inputs.gradients",
+    "grad": "gradients",
+    "weight": "weights",
+    "state": "optimizer",
+}
 
 
 class ProbeOptions(Section):
@@ -217,12 +226,19 @@ class Config(Section):
         blind = [
             f"alerts: {name} can find nothing without {' and '.join(lacking)}. Turn that on."
             for name in self.alerts.named_rules()
-            if (lacking := [each for each in RULES[name].needs if not any(map(self._is_on, each.split(" or ")))])
+            if (lacking := [each for each in RULES[name].needs if not self._is_on(each)])
         ]
+        kinds = self.histograms.kinds * (self.histograms.enabled and "kinds" in self.histograms.model_fields_set)
+        if unmeasured := [each for each in kinds if not self._is_on(_SWITCH_OF_KIND.get(each, ""))]:
+            blind.append(f"histograms.kinds: no probe that is on measures {', '.join(unmeasured)}. Turn one on.")
+        if self.trace.on_alert and not self.alerts.enabled:
+            blind.append("trace.on_alert traces nothing, as alerts are off.")
         return self.alerts.warnings() + blind + ([] if self.msprobe is None else self.msprobe.warnings())
 
     def _is_on(self, switch: str) -> bool:
         """A user's own probe has no switch."""
+        if " or " in switch:
+            return any(map(self._is_on, switch.split(" or ")))
         probe, _, option = switch.partition(".")
         options = getattr(self, probe, None)
         return not isinstance(options, ProbeOptions) or (options.enabled and bool(getattr(options, option, True)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from monitor.config import Config, TargetedOptions
 from monitor.notes import Notes
@@ -33,27 +33,45 @@ class Selection:
 
 
 def check_globs(config: Config, modules: Collection[str], parameters: Collection[str], notes: Notes) -> None:
-    """Says which globs match nothing."""
+    """Says which globs match nothing, and which leave nothing together."""
     everything = [*modules, *parameters]
-    sections: list[tuple[str, Config | TargetedOptions, str, Collection[str]]] = [("", config, "module", everything)]
-    for key, options in config:
-        if isinstance(options, TargetedOptions) and options.enabled:
-            if key in ("gradients", "weights", "optimizer"):
-                sections.append((f"{key}.", options, "parameter", parameters))
-            else:
-                sections.append((f"{key}.", options, "module", everything if key == "histograms" else modules))
-    sections.append(("trace.", TargetedOptions(targets=config.trace.targets), "module", modules))
+    probes = {
+        key: (options, parameters if key in ("gradients", "weights", "optimizer") else modules)
+        for key, options in config
+        if isinstance(options, TargetedOptions) and options.enabled and key != "histograms"
+    }
 
-    for prefix, section, what, names in sections:
+    def check(prefix: str, section: TargetedOptions, names: Collection[str], usable: Iterable[str]) -> None:
+        what, has_matched = "parameter" if names is parameters else "module", True
         for key in ("targets", "exclude"):
             for glob in getattr(section, key) or ():
                 # Excluding the children of a module that has none is no mistake.
                 stem = glob.removesuffix(".*") if key == "exclude" else glob
                 if not any(map(_pattern([stem], root_brings_all=key == "targets").match, names)):
                     notes.say(f"{prefix}{key}: {quoted(glob)} matches no {what}.{_advice(glob, everything)}")
-        selection = Selection(config, section if isinstance(section, TargetedOptions) else TargetedOptions())
-        if section.exclude and not any(selection.includes([name]) for name in names):
-            notes.say(f"{prefix}targets and {prefix}exclude leave no {what} to record. Exclude less.")
+                    has_matched = False
+        if has_matched and (section.targets or section.exclude) and not any(usable):
+            cause = "with the top-level ones" if prefix else "for the probes that are on"
+            notes.say(f"{prefix}targets and {prefix}exclude leave no {what} to record, {cause}. Choose more.")
+
+    def chosen(options: TargetedOptions, names: Iterable[str]) -> Iterator[str]:
+        selection = Selection(config, options)
+        return (name for name in names if selection.includes([name]))
+
+    def measured() -> Iterator[str]:
+        return (name for options, names in probes.values() for name in chosen(options, names))
+
+    check("", TargetedOptions(targets=config.targets, exclude=config.exclude), everything, measured())
+    for key, (options, names) in probes.items():
+        check(f"{key}.", options, names, chosen(options, names))
+    if config.histograms.enabled:
+        check("histograms.", config.histograms, everything, chosen(narrowing(config.histograms), measured()))
+    check("trace.", TargetedOptions(targets=config.trace.targets), modules, modules)
+
+
+def narrowing(options: TargetedOptions) -> TargetedOptions:
+    """With its own globs alone, for what the top-level ones have already chosen."""
+    return TargetedOptions(targets=options.targets or (), exclude=options.exclude or ())
 
 
 def _advice(glob: str, names: Sequence[str]) -> str:

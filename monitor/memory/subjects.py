@@ -6,7 +6,7 @@ import inspect
 import json
 import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -24,6 +24,7 @@ OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "sgd": partial(torch.optim.SGD, momentum=0.9),
     "adafactor": torch.optim.Adafactor,
 }
+_SIZES = "hidden_size", "num_hidden_layers", "vocab_size"
 DEFAULT_SEQUENCE = 2048
 MAX_LAYERS = 2000
 _MICRO_BATCH = "micro_batch"
@@ -73,6 +74,7 @@ def from_hugging_face(
             f"{path}: transformers {transformers.__version__} knows no model_type {quoted(kind or '')}. For a model "
             "with code of its own, give file.py:function."
         )
+    given = {key for part in _parts(fields) for key in part}
     # Before the config is built, which may make a list as long.
     if _most_layers(fields) > MAX_LAYERS:
         raise EstimateError(f"{path} has more than {MAX_LAYERS:,} layers.")
@@ -108,7 +110,17 @@ def from_hugging_face(
     data = "images" if task.name == "ImageClassification" else f"sequences of {length:,} tokens"
     weights = str(dtype).removeprefix("torch.")
     note = f"The step trains {auto.__name__} on {data}, with {weights} weights, clipping and {optimizer}."
-    return Subject(lambda size: (build, partial(train_step, micro_batch=size or 1)), 1, f"{note} {left_out}".strip())
+    notes = " ".join(filter(None, [note, left_out, *_assumed(given, text)]))
+    return Subject(lambda size: (build, partial(train_step, micro_batch=size or 1)), 1, notes)
+
+
+def _assumed(given: set[str], config: Any) -> Iterator[str]:
+    """`given` has the file's keys. A size that is misspelt there takes the class's default without a word."""
+    if "quantization_config" in given:
+        yield "Its quantization_config is left out: all weights are counted whole, and as trained."
+    keys = {name: config.attribute_map.get(name, name) for name in _SIZES if hasattr(config, name)}
+    if lacking := [f"{key} is {getattr(config, name)}" for name, key in keys.items() if given.isdisjoint({name, key})]:
+        yield f"By the class's defaults, and not by the file, {', '.join(lacking)}."
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -131,7 +143,10 @@ def _untagged(fields: dict[str, Any]) -> Any:
     return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields
 
 
+def _parts(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    return [fields, *(each for each in fields.values() if isinstance(each, dict))]
+
+
 def _most_layers(fields: dict[str, Any]) -> int:
-    parts = [fields, *(each for each in fields.values() if isinstance(each, dict))]
-    counts = [value for part in parts for key, value in part.items() if key.endswith(("layer", "layers"))]
+    counts = [value for part in _parts(fields) for key, value in part.items() if key.endswith(("layer", "layers"))]
     return max((each for each in counts if isinstance(each, int)), default=0)

@@ -135,14 +135,14 @@ class _Session:
         self._tracer: Tracer | None = None
         self._store: StoreWriter | None = None
         self._rank_id: int | None = None
-        self._tensors_written = 0
+        self._tensors_written, self._was_started = 0, False
         self._hooks, self._dump = ExitStack(), Dump(options)
         for warning in options.warnings():
             self.notes.say(warning)
         atexit.register(self.close)
 
     def start(self, model: Any, rank_id: int | None) -> None:
-        self._rank_id = rank_id
+        self._rank_id, self._was_started = rank_id, True
         if model is not None:
             census = Census(by_prefix(by_label(model, nn.Module, "model", "PrecisionDebugger.start(model)")))
             self._modules.watch(census.modules.values())
@@ -180,9 +180,13 @@ class _Session:
             if self.options.level == "debug" or self._tracer.buffer.tensors_seen > self._tensors_written:
                 self._write(self._tracer.buffer)
             if not self._tracer.buffer.records:
-                self.notes.say("PrecisionDebugger: a dump is empty, as no call of PyTorch ran between start and stop.")
+                chosen = "in trace.targets" if self.options.trace.targets else "of PyTorch"
+                self.notes.say(f"PrecisionDebugger: a dump is empty, as no call {chosen} ran between start and stop.")
             elif unmatched := self._dump.unmatched:
                 self.notes.say(f"PrecisionDebugger: in scope or list, {some_of(unmatched)} matched no entry of a dump.")
+            elif self._dump.is_filtered_out:
+                self.notes.say("PrecisionDebugger: a dump is empty, as scope, list and data_mode leave no entry.")
+            self._tracer.say_unmatched()
         self._dump.forget_saved()
         self._tracer, self.step = None, step
 
@@ -191,6 +195,19 @@ class _Session:
         self.move_to(self.step)
         if self._store is not None and self._folder.exists():
             self._store.close()
+        elif self._store is None and self._was_started and self.options.dump_enable:
+            self._say_why_nothing_was_dumped()
+
+    def _say_why_nothing_was_dumped(self) -> None:
+        """A rank that is left out says nothing, unless all are."""
+        ranks, place = self.options.rank, self._place()
+        if ranks and find_rank() and place and min(ranks) >= place[1]:
+            self.notes.say(f"PrecisionDebugger: nothing was dumped, as the job has no rank {min(ranks)}.")
+        elif self.options.step and (ranks is None or place is None or place[0] in ranks):
+            self.notes.say(
+                f"PrecisionDebugger: nothing was dumped, as start() was called in no step that `step` lists. Each call "
+                f"of step() counts one, up to {self.step} here."
+            )
 
     def _place(self) -> tuple[int, int] | None:
         return find_rank() or (None if self._rank_id is None else (self._rank_id, self._rank_id + 1))

@@ -23,6 +23,7 @@ class Dump:
         self.parameters: set[str] = set()
         #: What `scope` and `list` have named in vain, in the last dump.
         self.unmatched: list[str] = []
+        self.is_filtered_out = False
         self._options = options
         #: What `save` was given in this step, by label. Tensors' places are filled in when it is written.
         self._saved: dict[str, Any] = {}
@@ -46,7 +47,8 @@ class Dump:
         if options.level == "debug":
             write_json(folder / "debug.json", head | {"data": self._debug_entries(trace)})
             return
-        names = self._chosen(dict(self._named(trace.calls)))
+        names = self._chosen(named := dict(self._named(trace.calls)))
+        self.is_filtered_out = bool(named) and not names
         data = {key: entry for call, name in names.items() for key, entry in self._entries(call, name, step)}
         write_json(folder / "dump.json", head | {"data": {} if options.task == "structure" else data})
         write_json(folder / "stack.json", _stacks(names))

@@ -14,6 +14,7 @@ from monitor import torch_private
 from monitor.loop import Call
 from monitor.msprobe import features, input_gradients
 from monitor.msprobe.files import Entry
+from monitor.wording import some_of
 
 if TYPE_CHECKING:
     from monitor.msprobe.tables import TableProbe
@@ -44,6 +45,7 @@ class ModuleLines:
         inside = {
             id(layer): each.item for each in probe.target.named_modules() for layer in [*each.wrappers, each.item]
         }
+        unmatched = {name for names in self._hooks.values() for name in names}
         for chunk, prefix, model in probe.chunks():
             for name, module in model.named_modules():
                 if id(module) not in inside:
@@ -61,10 +63,13 @@ class ModuleLines:
                     tap = _Tap(probe, self._calls, chunk, prefix + (name if is_spelt_out else short), is_chosen)
                     watched.on_enter.append(tap.enter)
                     watched.on_exit.append(tap.exit)
+                unmatched -= spellings
                 for hook, names in self._hooks.items():
                     if not spellings.isdisjoint(names) or (hook == "linear_hook" and not names):
                         entry = Entry(hook, chunk, f"{short}.{_SUFFIXES[hook]}")
                         watched.on_exit.append(partial(self._add_features, entry))
+        if unmatched and inside:
+            probe.recorder.notes.say(f"l2_targets: {some_of(sorted(unmatched))} matched no module.")
 
     def _add_features(self, entry: Entry, call: Call, output: Any) -> None:
         if not self._probe.schedule.due or call.rows is None or call.is_recomputed:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -31,6 +32,8 @@ from monitor.torch_private import needs
 MAX_ROWS_OF_A_CALL = 64
 #: A script may communicate for hours without a step, as in a long evaluation.
 MAX_CALLS_IN_A_STEP = 200_000
+#: Filters that have let no call through are reported after so many steps, or at the end.
+PATIENCE_STEPS = 100
 
 
 class CollectiveProbe:
@@ -59,9 +62,13 @@ class StepLedger(Ledger):
         self._schedule = recorder.schedule(self._options)
         self._key_ids: dict[tuple[str, str, str], list[int]] = defaultdict(list)
         self._reductions = ReductionsByHand(target)
+        #: The calls that the filters have left out, until they let one through.
+        self._filtered_calls: float = 0
+        self._first_step = recorder.step
 
     def attach(self, stack: ExitStack) -> None:
         stack.callback(setattr, self, "_is_open", False)
+        stack.callback(self._say_if_all_were_filtered)
         self.install(stack)
         events = self._target.events
         events.model_changed.subscribe(self._after_model_changed)
@@ -81,6 +88,7 @@ class StepLedger(Ledger):
         recorder.traffic.recent[flight.group.label].append(recent := record or self.stand_in_for(flight))
         recent.is_in_background = self._target.is_on_another_thread and torch_private.graph_task_id() < 0
         if record:
+            self._filtered_calls = -math.inf
             if len(calls := self._recorder.rows.collectives) < MAX_CALLS_IN_A_STEP:
                 calls.append(record)
                 key_ids = () if id(record.place) in self._listed else self._before_call(flight, record)
@@ -90,6 +98,8 @@ class StepLedger(Ledger):
                     f"a step has more than {MAX_CALLS_IN_A_STEP:,} collectives, and the rest of them are not "
                     "recorded. Leave some out with collectives.skip."
                 )
+        else:
+            self._filtered_calls += self._schedule.due
 
     def land(self, record: Collective, key_ids: Sequence[int], outputs: Sequence[Tensor | None]) -> None:
         if record.step is not None and self._is_open:
@@ -150,3 +160,13 @@ class StepLedger(Ledger):
 
     def _before_step_ends(self, is_finished: bool) -> None:
         IN_FLIGHT.loosen()
+        if self._recorder.step == self._first_step + PATIENCE_STEPS:
+            self._say_if_all_were_filtered()
+
+    def _say_if_all_were_filtered(self) -> None:
+        if self._filtered_calls > 0:
+            self.notes.say(
+                f"collectives: `include`, `skip` and `blacklist` have left out all {self._filtered_calls:,} calls so "
+                "far. `log_only: true`, without them, lists the calls and their sites.",
+                topic="all filtered",
+            )

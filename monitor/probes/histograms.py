@@ -9,6 +9,7 @@ from torch import Tensor
 from monitor.config import Config
 from monitor.kernels import Value
 from monitor.loop import Target
+from monitor.loop.selection import narrowing
 from monitor.recording import Recorder, Rows
 
 
@@ -21,9 +22,7 @@ class HistogramProbe:
         if not options.enabled:
             return
         schedules = recorder.schedules_along(options, options.kinds)
-        # The top-level globs have already chosen what is measured.
-        own_globs = {"targets": options.targets or (), "exclude": options.exclude or ()}
-        selection = target.selection(options.model_copy(update=own_globs))
+        selection = target.selection(narrowing(options))
 
         def count_bins(rows: Rows, key_id: int, tensor: Tensor, scale: Value) -> None:
             kind, name = recorder.key_table.keys[key_id]

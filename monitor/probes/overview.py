@@ -97,7 +97,7 @@ class OverviewProbe:
         self._step_of_last_pass = self._recorder.step
         # Of a pipeline's stages, only the last has the loss.
         self._needs_advice = self._needs_advice and not self._target.has_other_ranks()
-        self._recorder.rows.set("overview/loss_scale", backward.scale)
+        self._recorder.set_unless_logged("overview/loss_scale", backward.scale)
 
     def _follow_take_over(self, optimizer: Optimizer, positions: list[int]) -> None:
         if id(self._target.optimizers.get(self._first_label)) in self._target.rivals_of(optimizer):
@@ -110,7 +110,7 @@ class OverviewProbe:
             if group.get("lr") is None:
                 continue
             if index == 0 and label == self._first_label:
-                self._recorder.rows.set("overview/lr", group["lr"])
+                self._recorder.set_unless_logged("overview/lr", group["lr"])
             parts = [label] * self._has_several + [str(index)] * (len(optimizer.param_groups) > 1)
             if parts:
                 self._recorder.rows.set("/".join(["overview/lr", *parts]), group["lr"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -13,10 +14,11 @@ from monitor.loop import Target
 from monitor.recording import Recorder
 from monitor.records import ROOT
 
-_RUNNING = "running_mean", "running_var"
-
 
 class RunningStatisticsProbe:
+    #: Another framework's adapter has its own.
+    names: tuple[str, ...] = "running_mean", "running_var"
+
     def __init__(self, config: Config) -> None:
         self._options = config.weights
         self._is_wanted = config.weights.running or config.alerts.enabled
@@ -31,17 +33,20 @@ class RunningStatisticsProbe:
 
     def _find_buffers(self) -> None:
         """Their places are kept and not the tensors, which `to()` replaces."""
-        self._places: list[tuple[int, Mapping[str, Tensor | None], str]] = []
+        self._places: list[tuple[int, Mapping[str, Any], str]] = []
         for name, module in self._target.modules(self._options):
-            prefix, buffers = f"{name}.".removesuffix(f"{ROOT}."), torch_private.own_buffers(module)
-            for key in filter(buffers.__contains__, _RUNNING):
+            prefix, buffers = f"{name}.".removesuffix(f"{ROOT}."), self._buffers_of(module)
+            for key in filter(buffers.__contains__, self.names):
                 self._places.append((self._recorder.key("running", prefix + key, self._options.running), buffers, key))
 
     def _measure(self, is_finished: bool) -> None:
         if self._places and is_finished and self._schedule.due:
-            found = {
-                key_id: tensor
-                for key_id, buffers, key in self._places
-                if (tensor := buffers.get(key)) is not None and not nn.parameter.is_lazy(tensor)
-            }
+            views = ((key_id, self._viewed(buffers.get(key))) for key_id, buffers, key in self._places)
+            found = {key_id: tensor for key_id, tensor in views if tensor is not None}
             self._recorder.rows.measure_many(list(found), list(found.values()))
+
+    def _buffers_of(self, module: Any) -> Mapping[str, Any]:
+        return torch_private.own_buffers(module)
+
+    def _viewed(self, buffer: Any) -> Tensor | None:
+        return None if nn.parameter.is_lazy(buffer) else buffer

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -50,23 +50,27 @@ class TraceProbe:
         events.gradients_final.subscribe(self._before_update)
         events.optimizer_ended.subscribe(self._after_update)
         events.step_ending.subscribe(self._finish)
-        outside = [
-            s for s in self._listed if s < config.start_step or (config.stop_step is not None and s >= config.stop_step)
-        ]
-        if outside:
-            self._recorder.notes.say(
-                f"trace.steps: step {min(outside)} is not traced, as it is outside start_step and stop_step."
-            )
+        self._say_if_outside("trace.steps", self._listed)
 
     def trace_next(self, steps: int) -> None:
         first = self._recorder.step + (not self._steps.is_at_edge)
         self._requested.update(range(first, first + steps))
+        self._say_if_outside("trace_next()", range(first, first + steps))
         if self._steps.is_at_edge:
             self._prepare()
 
     def say_what_was_missed(self) -> None:
         if self._traced_step < 0 and (later := [each for each in self._listed if each >= self._recorder.step]):
             self._recorder.notes.say(f"trace.steps: nothing was traced, as training ended before step {min(later)}.")
+        elif self._traced_step < 0 and self._options.stability and not (self._listed or self._options.on_alert):
+            self._recorder.notes.say("trace.stability checked nothing, as no step was traced. Set trace.steps.")
+
+    def _say_if_outside(self, source: str, steps: Iterable[int]) -> None:
+        start, stop = self._recorder.config.start_step, self._recorder.config.stop_step
+        if outside := [step for step in steps if step < start or (stop is not None and step >= stop)]:
+            self._recorder.notes.say(
+                f"{source}: step {min(outside)} is not traced, as it is outside start_step and stop_step.", source
+            )
 
     def _prepare(self) -> None:
         recorder, step = self._recorder, self._recorder.step

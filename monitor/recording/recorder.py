@@ -158,6 +158,10 @@ class Recorder:
         if late and self._is_recorded(self.step - 1):
             self._submit(PendingStep(self.step - 1, time.time(), self.key_table, late.send(), KINDS))
 
+    def set_unless_logged(self, tag: str, value: Value) -> None:
+        if tag not in self._logged:
+            self.rows.set(tag, value)
+
     def has_logged(self, tag: str) -> bool:
         return tag in self._ever_logged
 

@@ -76,6 +76,19 @@ def test_dropout_batch_norm_and_random_state_keep_their_bits(record):
     assert recording.names("weight") == ["0.weight", "1.gamma", "1.beta", "5.weight", "5.bias"]
 
 
+def test_a_batch_norms_moving_statistics_are_recorded_and_checked(record):
+    optimizer = sgd(model := nn.SequentialCell(nn.Dense(4, 4), nn.BatchNorm1d(4)).set_train())
+    recording = record(model, optimizer, weights={"running": True})
+    train(model, optimizer, 2, loss_of := lambda model, step: model(ops.randn(3, 4)).abs().mean())
+    expected = model[1].moving_mean.asnumpy().max()
+    model[1].moving_variance.set_data(ops.full((4,), float("nan"), dtype=ms.float32))
+    train(model, optimizer, 2, loss_of)
+    assert recording.rows("running")[1, "running", "1.moving_mean"]["max"] == expected
+    assert [(each.rule, each.name, each.step) for each in recording.run.alerts()] == [
+        ("nonfinite", "1.moving_variance", 2)
+    ]
+
+
 def test_no_tensor_is_kept_alive_and_copies_are_not_recorded(record):
     outputs = []
     model = Function(lambda self, x: outputs.append(weakref.ref(y := self.net(x))) or y + 1, net=net())

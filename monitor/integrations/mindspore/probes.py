@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from monitor.config import Config
@@ -19,6 +20,7 @@ from monitor.loop.holdings import Holding
 from monitor.probes import PROBES
 from monitor.probes.gradients import GradientProbe
 from monitor.probes.manual import ManualProbe
+from monitor.probes.running import RunningStatisticsProbe
 from monitor.probes.setup import SetupProbe
 from monitor.probes.snapshot import SnapshotProbe
 from monitor.probes.trace import TraceProbe
@@ -82,6 +84,17 @@ class CellLocalGradientProbe:
             self._hand_over(optimizer)
 
 
+class CellRunningStatisticsProbe(RunningStatisticsProbe):
+    names = "moving_mean", "moving_variance", *RunningStatisticsProbe.names
+    _target: CellTarget
+
+    def _buffers_of(self, module: Any) -> Mapping[str, Any]:
+        return private.own_parameters(module.cell)
+
+    def _viewed(self, buffer: Any) -> Tensor | None:
+        return None if buffer is None or buffer.requires_grad else self._target.viewer.view(buffer)
+
+
 class CellSetupProbe(SetupProbe):
     def _find_left_out(self, backward: Backward) -> None:
         """A script asks for each gradient, so one that no monitored optimizer takes is another optimizer's."""
@@ -124,8 +137,7 @@ class CellManualProbe(ManualProbe):
         super().log({**given, **views})
 
     def watch(self, name: str, value: Any) -> None:
-        if self._schedule.due:
-            super().watch(name, self._viewer.within(value))
+        super().watch(name, self._viewer.within(value) if self._schedule.due else None)
 
     def _is_recomputed(self) -> bool:
         return self._calls.is_in_backward
@@ -133,7 +145,10 @@ class CellManualProbe(ManualProbe):
 
 class CellTraceProbe(TraceProbe):
     def attach(self, stack: ExitStack) -> None:
-        self._listed = set()
+        pass
+
+    def say_what_was_missed(self) -> None:
+        """A note has said that nothing is traced."""
 
     def trace_next(self, steps: int) -> None:
         self._recorder.notes.say("trace_next() does nothing, as MindSpore's steps cannot be traced. Use watch().")
@@ -148,6 +163,7 @@ _IN_PLACE_OF: dict[str, Callable[[Config], Probe]] = {
     "LocalGradientProbe": CellLocalGradientProbe,
     "GradientProbe": CellGradientProbe,
     "CollectiveProbe": CellCollectiveProbe,
+    "RunningStatisticsProbe": CellRunningStatisticsProbe,
     "SetupProbe": CellSetupProbe,
     "SnapshotProbe": CellSnapshotProbe,
 }
