@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
@@ -65,6 +65,8 @@ class Heartbeat(BaseModel):
     error: str = ""
     #: SIGTERM is ending its process, as a launcher does to all ranks once one has failed.
     was_terminated: bool = False
+    #: The config's `alerts`, as far as they are about hangs. Until a step is recorded, nothing else has them.
+    alerts: dict[str, Any] = {}
 
     # The reader fills these in.
     age_seconds: float = 0.0

@@ -23,6 +23,7 @@ from monitor.heartbeat import BEAT_SECONDS, STUCK_SECONDS, Call, Heartbeat
 from monitor.kernels.clock import BACKLOG
 from monitor.recording import Recorder
 from monitor.records import Attempt
+from monitor.rules.base import reads_heartbeats
 from monitor.store import RunError, layout
 from monitor.store.files import replacing
 from monitor.wording import encodable, quoted
@@ -96,6 +97,12 @@ class Pulse:
     def _process(self) -> dict[str, object]:
         return {"host": socket.gethostname(), "pid": os.getpid(), "process_started": psutil.Process().create_time()}
 
+    @cached_property
+    def _alerts(self) -> dict[str, object]:
+        options = self._attempt.config.alerts
+        rules = {name: each for name, each in options.rules.items() if reads_heartbeats(name)}
+        return {"enabled": options.enabled, "rules": rules} if rules or not options.enabled else {}
+
     def _beat(self) -> Heartbeat:
         attempt, recorder, now = self._attempt, self._recorder, time.monotonic()
         groups = [list(calls) for calls in list(recorder.traffic.recent.values())]
@@ -129,7 +136,11 @@ class Pulse:
             for c in sorted(kept, key=attrgetter("order"))
         ]
         known = {"rank": attempt.rank, "world_size": attempt.world_size, "job": attempt.job, "step": recorder.step}
-        state = {"idle_seconds": now - self._progress_at, "was_terminated": self._was_terminated}
+        state = {
+            "idle_seconds": now - self._progress_at,
+            "was_terminated": self._was_terminated,
+            "alerts": self._alerts,
+        }
         details |= (
             {"calls": calls, "messages": dict(recorder.traffic.messages)} if recorder.traffic.has_counted_alike else {}
         )

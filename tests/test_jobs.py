@@ -287,6 +287,23 @@ def test_a_rank_that_is_killed_in_a_long_checkpoint_is_lost_and_is_still_told_of
     assert open_run(folder).diagnose() == found and open_run(folder).earlier_stops() == {}
     assert main(["diagnose", "run"]) == 0
     assert re.search(r'earlier job ".*attempt0" stopped at step 9, rank 1: .* was killed', capsys.readouterr().out)
+    with webhook() as (url, posts):
+        assert [main(["watch", "run", "--once", "--webhook", url]) for _ in range(2)] == [0, 0]
+    assert [each["alert"]["rule"] for each in posts] == ["rank_lost"]
+
+
+def crash_in_the_first_step(rank, alerts):
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    failure = KeyError("label") if rank else RuntimeError("[gloo] Connection closed by peer")
+    with pytest.raises(type(failure)), TrainerMon(output_dir="run", alerts=alerts).monitor(model, optimizer):
+        raise failure
+
+
+@pytest.mark.parametrize(("alerts", "severities"), [({}, ["error"]), ({"rank_lost": "note"}, ["note"]), (False, [])])
+def test_the_options_of_the_rules_for_hangs_hold_before_any_step_is_recorded(alerts, severities):
+    on_ranks(2, crash_in_the_first_step, alerts)
+    assert [each.severity for each in open_run("run").alerts()] == severities
 
 
 @pytest.mark.parametrize(

@@ -259,6 +259,26 @@ def test_watch_stays_through_restarts_and_tells_each_crash_of_a_job_that_finishe
     assert (lines[-1]["step"], lines[-1]["has_ended"]) == (3, True)
 
 
+def test_a_job_has_not_ended_while_a_rank_that_a_reload_has_retired_trains_on(merged):
+    for number in range(2):
+        write(rank := Rank(number, 2), range(3))
+        rank.end()
+    publish(0, 1, has_closed=True, has_retired=True)
+    assert not merged.update().has_ended
+    publish(0, 1, has_closed=True)
+    assert merged.update().has_ended
+
+
+@pytest.mark.parametrize(("ending", "has_ended"), [({}, False), ({"was_terminated": True}, True)])
+def test_a_job_that_has_recorded_no_step_ends_with_its_heartbeats(merged, monkeypatch, ending, has_ended):
+    for rank in range(2):
+        Path(f"run/rank{rank}").mkdir(parents=True)
+        publish(rank, 1, **ending)
+    assert not merged.update().has_ended
+    monkeypatch.setattr(merged_run, "PATIENCE_SECONDS", 0)
+    assert merged.update().has_ended == has_ended
+
+
 def test_watch_names_the_exception_that_ended_a_lone_process(said):
     with (
         pytest.raises(OSError, match="shard"),

@@ -189,3 +189,8 @@ def test_stages_that_both_send_hang_also_where_the_calls_are_not_recorded():
     for each in beats:
         each.calls.append(Call("send", "default", "0-1", 0, 4, 1 - each.rank, UNRECORDED, True))
     assert [alert.rule for alert in alerts_of(beats)] == ["collective_mismatch"]
+
+
+def test_a_rank_that_waits_for_one_that_does_not_record_is_not_called_busy():
+    (alert,) = alerts_of([beat(1, 3, 20, 0.5, world_size=2, is_communicating=True)])
+    assert "rank 1 is alive and waiting, perhaps for a rank that does not record, at train.py[9]" in alert.message

@@ -84,9 +84,13 @@ class Findings:
             found += judge.alerts + [alert for alert in attempt.alerts() if alert.rule not in RULES]
         return in_order([*found, *self.across_ranks(attempts, None), *self._of_heartbeats(attempts)])
 
-    def _judge_for(self, attempt: StoredAttempt | None) -> Judge:
+    def _judge_for(self, attempt: StoredAttempt | None, beat: Heartbeat | None = None) -> Judge:
+        """`beat` stands in for an attempt of its job."""
+        stored = (
+            beat.alerts if beat and not (attempt and attempt.job == beat.job) else attempt and attempt.config.alerts
+        )
         try:
-            options = self._options or AlertOptions.from_stored(attempt and attempt.config.alerts)
+            options = self._options or AlertOptions.from_stored(stored)
         except (AttributeError, TypeError, ValueError):
             raise RunError(
                 f"the options of the rules in {quoted(attempt.folder if attempt else self._run)} are damaged. Give "
@@ -123,7 +127,7 @@ class Findings:
     def _of_heartbeats(self, attempts: Sequence[StoredAttempt]) -> list[Alert]:
         self.beats = read_heartbeats(self._run, self._last_job)
         newest = max(attempts, key=lambda attempt: attempt.job, default=None)
-        self._hangs = self._judge_for(newest).check_heartbeats(self.beats) if self.beats else []
+        self._hangs = self._judge_for(newest, self.beats[0]).check_heartbeats(self.beats) if self.beats else []
         return self._hangs
 
 

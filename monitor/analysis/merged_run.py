@@ -16,6 +16,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 
 from monitor.alerts import Alert
 from monitor.analysis.charge import Charge
+from monitor.heartbeat import Heartbeat
 from monitor.notes import Notes
 from monitor.records import Frame, KeyTable
 from monitor.retention import Retention
@@ -95,7 +96,8 @@ class MergedRun:
         attempts = self.attempts = self._surveyor.survey()
         self.running = []
         if not attempts:
-            return Status()
+            beats = read_heartbeats(self._run)
+            return Status(has_ended=bool(beats) and not any(map(_may_go_on, beats)))
         newest = max(reversed(attempts), key=lambda attempt: attempt.job)
         # Where ranks could not agree on a job, each one's last attempt stands for it.
         current = {each.rank: each for each in attempts if each.job in (newest.job, 0)}
@@ -105,7 +107,10 @@ class MergedRun:
         is_quiet = time.time() > max((stat.st_mtime for stat in files), default=time.time()) + PATIENCE_SECONDS
         is_complete, furthest = expected <= current.keys(), max(last_steps.values())
         running = [step for rank, step in last_steps.items() if current[rank].ended_at is None]
-        has_ended = (is_quiet and self._were_killed(current.values())) if running else is_complete or is_quiet
+        if running:
+            has_ended = is_quiet and self._were_killed(current.values())
+        else:  # a reload may be moving `ranks` to one that has yet to write
+            has_ended = (is_complete or is_quiet) and not any(map(_trains_on, read_heartbeats(self._run, newest.job)))
         if max(each.world_size for each in attempts) == 1:
             return Status(1, 1, furthest, has_ended)
         self.running = [each for each in current.values() if each.ended_at is None and not is_quiet]
@@ -249,6 +254,18 @@ class MergedRun:
         assert self._file is not None and self._progress is not None
         self._file.flush()
         write_json(self._folder / PROGRESS_FILE, asdict(self._progress))
+
+
+def _trains_on(beat: Heartbeat) -> bool:
+    if beat.was_terminated or (beat.has_closed and not beat.has_retired):
+        return False
+    return beat.age_seconds < PATIENCE_SECONDS if beat.is_process_alive is None else beat.is_process_alive
+
+
+def _may_go_on(beat: Heartbeat) -> bool:
+    """For a while it may yet write its steps, or be started again. One on another host may only be frozen."""
+    is_gone = not _trains_on(beat) if beat.has_closed else beat.was_terminated or beat.is_process_alive is False
+    return beat.age_seconds < PATIENCE_SECONDS or not is_gone
 
 
 def _span(start: int, stop: int) -> NumberFilter:

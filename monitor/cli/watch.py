@@ -101,6 +101,9 @@ class _Watcher:
         self._live = stack.enter_context(Live(console=self._console, auto_refresh=False)) if is_live else None
         self._shown: Status | None = None
         self._has_shown_alert = False
+        #: Of the newest heartbeats, and the number of each earlier job by what stopped it.
+        self._last_job = 0
+        self._earlier_stops: dict[Alert, int] = {}
 
     def follow(self, arguments: argparse.Namespace, stopping: threading.Event) -> None:
         # A run that is damaged or read-only from the start is bad input. Later, such things may pass.
@@ -123,8 +126,13 @@ class _Watcher:
         attempts = self._merged.attempts
         self.alerts = self._findings.alerts(attempts, None if status.has_ended else self._merged.ready)
         self._findings.tell_ranks(self._merged.running)
-        self._announcer.announce(self.alerts, self._job_of)
         beats = self._findings.beats
+        if (job := max((beat.job for beat in beats), default=0)) != self._last_job:
+            # A restart takes away the heartbeats of a hang, which may not have been told or posted yet.
+            self._earlier_stops = {alert: attempt.job for attempt, alert in self._findings.earlier_stops(attempts)}
+            self._last_job = job
+        self._announcer.announce(list(self._earlier_stops), self._earlier_stops.__getitem__)
+        self._announcer.announce(self.alerts, self._job_of)
         crashed = [beat for beat in beats if beat.has_crashed]
         if status.has_ended and crashed and all(alert.severity == "note" for alert in self.alerts):
             self._notes.say(f"no rule has found a fault. {last_error(crashed)}", topic=crashed[0].job)
@@ -139,12 +147,12 @@ class _Watcher:
     def _job_of(self, alert: Alert) -> int:
         """A job that finishes no step leaves only heartbeats."""
         if reads_heartbeats(alert.rule):
-            return max((beat.job for beat in self._findings.beats), default=0)
+            return self._last_job
         return max((each.job for each in self._merged.attempts if each.first_step <= alert.step), default=0)
 
     def _may_restart(self) -> bool:
         """A launcher may start the ranks again after one has failed, and their first step takes a while."""
-        last_job = max(each.job for each in self._merged.attempts)
+        last_job = max((each.job for each in self._merged.attempts), default=0)
         recent = [beat for beat in self._findings.beats if beat.age_seconds < PATIENCE_SECONDS]
         return any((beat.has_crashed and beat.world_size > 1) or beat.job > last_job > 0 for beat in recent)
 
@@ -171,7 +179,7 @@ class _Watcher:
 def _described(status: Status, run: Run) -> str:
     ending = " The job has ended." * status.has_ended
     if not status.ranks:
-        return "No rank has finished a step yet."
+        return "The job has ended, and no rank has recorded a step." if ending else "No rank has finished a step yet."
     if status.world_size == 1:
         return f"Step {status.step}. The job has one rank, so there is nothing to join.{ending}"
     if status.is_taken:

@@ -258,11 +258,13 @@ class LongPause(Rule):
         who, is_one = ranks_in_words(ranks), len(ranks) == 1
         are_held = job.held_by_device.issuperset(ranks)
         doing = "waiting for the GPU" if are_held else "busy"
+        if len(job.beats) < busy[0].world_size and not are_held and all(beat.is_communicating for beat in busy):
+            doing = "waiting, perhaps for a rank that does not record,"
         if is_over:
             message = f"the job ended in a pause of {duration(seconds)}: {who} {'was' if is_one else 'were'} {doing}"
         else:
             message = f"no step has ended for {duration(seconds)}: {who} {'is' if is_one else 'are'} alive and {doing}"
-        message += f" at {busy[0].site}" if busy[0].site else ""
+        message = f"{message} at {busy[0].site}" if busy[0].site else message.removesuffix(",")
         message += f", and {job.waiting_in_words(waiting)}." if waiting else "."
         lead, stack = _held_and_behind(job) if are_held else ("", [])
         evidence = stack or _stack_of(busy[0])
