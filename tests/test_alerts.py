@@ -173,8 +173,10 @@ def test_thresholds_guard_any_tag(record):
 
 def test_a_thresholds_kind_and_statistic_may_be_globs(run_of):
     limits = {"activation*.max/2": {"above": -1e9}, "weight.m??/0.bias": {"below": -1e9}}
+    limits |= {"grad.*/typo": {"above": 0}}
     run = run_of(spiking_at(), 110, alerts={"thresholds": limits, "input_stall": False})
-    assert [(each.kind, each.name) for each in run.alerts()] == [("activation", "2"), ("activation_grad", "2")]
+    expected = [("activation", "2"), ("activation_grad", "2"), ("config", "grad.*/typo")]
+    assert [(each.kind, each.name) for each in run.alerts()] == expected
 
 
 @pytest.mark.parametrize(

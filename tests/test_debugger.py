@@ -246,6 +246,25 @@ def test_diagnose_finds_the_first_nan_of_a_dump(capsys, loss_of, maker):
     assert (verdict and verdict.step) == (1 if maker else None)
 
 
+def test_missing_labels_that_the_loss_leaves_out_are_no_fault_of_a_dump():
+    def loss_of(output, _):
+        loss = (output - FACTORS[1].nan_to_num()).sum()
+        (output.detach() - FACTORS[1]).abs()
+        return loss
+
+    assert dump_of("dump", loss_of).alerts() == []
+
+
+def test_a_rank_that_is_left_out_and_a_step_without_saves_get_no_note(said, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("RANK", "1")
+        patch.setenv("WORLD_SIZE", "2")
+        dumped(rank=[0], step=[0])
+    dumped(level="debug", step=[0])
+    PrecisionDebugger._session.close()
+    assert said() == []
+
+
 def test_a_dumps_overflow_in_backward_is_only_a_note_in_float16_and_shapes_are_not_called_searched(capsys):
     with torch.autocast("cpu", torch.float16):
         run = dump_of("scaled", lambda output, step: 1e30 * output.float().sum() + FACTORS[step].sum())

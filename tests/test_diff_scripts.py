@@ -725,7 +725,7 @@ def test_a_launchers_main_module_is_followed_by_its_subcommand(launcher):
 
 def test_a_config_that_is_only_named_is_said_not_to_be_compared():
     script = (
-        "echo '{\"a\": 1}' >own.json\npython t.py a.yaml --deepspeed_config ds.json --config own.json --vocab v.json"
+        "echo '{\"a\": 1}' >own.json\npython t.py a.yaml --router_config ds.json --config own.json --save_config v.json"
     )
     (note,) = read_script(saved(script)).notes
     assert "not opened" in note and set(re.findall('"(.*?)"', note)) == {"a.yaml", "ds.json"}

@@ -289,7 +289,7 @@ def test_a_rank_that_is_killed_in_a_long_checkpoint_is_lost_and_is_still_told_of
     assert re.search(r'earlier job ".*attempt0" stopped at step 9, rank 1: .* was killed', capsys.readouterr().out)
     with webhook() as (url, posts):
         assert [main(["watch", "run", "--once", "--webhook", url]) for _ in range(2)] == [0, 0]
-    assert [each["alert"]["rule"] for each in posts] == ["rank_lost"]
+    assert [(each["alert"]["rule"], "in an earlier job" in each["text"]) for each in posts] == [("rank_lost", True)]
 
 
 def crash_in_the_first_step(rank, alerts):

@@ -259,13 +259,15 @@ def test_watch_stays_through_restarts_and_tells_each_crash_of_a_job_that_finishe
     assert (lines[-1]["step"], lines[-1]["has_ended"]) == (3, True)
 
 
-def test_a_job_has_not_ended_while_a_rank_that_a_reload_has_retired_trains_on(merged):
+def test_a_job_has_not_ended_while_a_rank_that_a_reload_has_retired_trains_on(merged, monkeypatch):
     for number in range(2):
         write(rank := Rank(number, 2), range(3))
         rank.end()
     publish(0, 1, has_closed=True, has_retired=True)
     assert not merged.update().has_ended
-    publish(0, 1, has_closed=True)
+    monkeypatch.setattr("monitor.store.heartbeats._is_alive", lambda beat: True)
+    monkeypatch.setattr("socket.gethostname", lambda: "")
+    monkeypatch.setattr(merged_run, "PATIENCE_SECONDS", 0)
     assert merged.update().has_ended
 
 

@@ -259,7 +259,9 @@ class MergedRun:
 def _trains_on(beat: Heartbeat) -> bool:
     if beat.was_terminated or (beat.has_closed and not beat.has_retired):
         return False
-    return beat.age_seconds < PATIENCE_SECONDS if beat.is_process_alive is None else beat.is_process_alive
+    # One that has retired says no more, also when its monitor closes. By then its successor has a heartbeat.
+    is_recent = beat.age_seconds < PATIENCE_SECONDS
+    return is_recent if beat.is_process_alive is None else beat.is_process_alive and (is_recent or not beat.has_retired)
 
 
 def _may_go_on(beat: Heartbeat) -> bool:

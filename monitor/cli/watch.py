@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from contextlib import ExitStack, closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from rich.console import Console
@@ -129,7 +129,10 @@ class _Watcher:
         beats = self._findings.beats
         if (job := max((beat.job for beat in beats), default=0)) != self._last_job:
             # A restart takes away the heartbeats of a hang, which may not have been told or posted yet.
-            self._earlier_stops = {alert: attempt.job for attempt, alert in self._findings.earlier_stops(attempts)}
+            self._earlier_stops = {
+                replace(alert, message=f"in an earlier job, which has been restarted, {alert.message}"): attempt.job
+                for attempt, alert in self._findings.earlier_stops(attempts)
+            }
             self._last_job = job
         self._announcer.announce(list(self._earlier_stops), self._earlier_stops.__getitem__)
         self._announcer.announce(self.alerts, self._job_of)

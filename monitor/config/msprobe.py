@@ -145,7 +145,7 @@ class MsprobeOptions(Section):
         if not self.patch_optimizer_step:
             parts.append("patch_optimizer_step (each step of an optimizer that start() was given is a step here)")
         parts += ["recording_l2_features (without l2_targets)"] * (self.recording_l2_features and not self.l2_targets)
-        parts += ["xy_distribution (with both forward_only and backward_only)"] * (
+        parts += ["the tables of xy_distribution (with both forward_only and backward_only)"] * (
             self.xy_distribution and self.forward_only and self.backward_only
         )
         parts += ["all of it (collect_times is 0)"] * (not (self.collect_times or self.dynamic))

@@ -59,9 +59,15 @@ def check_globs(config: Config, modules: Collection[str], parameters: Collection
         return (name for name in names if selection.includes([name]))
 
     def measured() -> Iterator[str]:
-        return (name for options, names in probes.values() for name in chosen(options, names))
+        for key, (options, names) in probes.items():
+            yield from chosen(options, everything if key == "features" else names)
 
-    check("", TargetedOptions(targets=config.targets, exclude=config.exclude), everything, measured())
+    check(
+        "",
+        TargetedOptions(targets=config.targets, exclude=config.exclude),
+        everything,
+        measured() if probes else everything,
+    )
     for key, (options, names) in probes.items():
         check(f"{key}.", options, names, chosen(options, names))
     if config.histograms.enabled:

@@ -119,6 +119,7 @@ def _assumed(given: set[str], config: Any) -> Iterator[str]:
     if "quantization_config" in given:
         yield "Its quantization_config is left out: all weights are counted whole, and as trained."
     keys = {name: config.attribute_map.get(name, name) for name in _SIZES if hasattr(config, name)}
+    keys = {name: key for name, key in keys.items() if key in vars(config)}  # the others are computed
     if lacking := [f"{key} is {getattr(config, name)}" for name, key in keys.items() if given.isdisjoint({name, key})]:
         yield f"By the class's defaults, and not by the file, {', '.join(lacking)}."
 

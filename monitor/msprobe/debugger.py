@@ -135,14 +135,16 @@ class _Session:
         self._tracer: Tracer | None = None
         self._store: StoreWriter | None = None
         self._rank_id: int | None = None
-        self._tensors_written, self._was_started = 0, False
+        self._tensors_written = 0
+        self._was_started = self._has_reached_a_step = False
         self._hooks, self._dump = ExitStack(), Dump(options)
         for warning in options.warnings():
             self.notes.say(warning)
         atexit.register(self.close)
 
     def start(self, model: Any, rank_id: int | None) -> None:
-        self._rank_id, self._was_started = rank_id, True
+        self._rank_id = rank_id
+        self._check_choices()
         if model is not None:
             census = Census(by_prefix(by_label(model, nn.Module, "model", "PrecisionDebugger.start(model)")))
             self._modules.watch(census.modules.values())
@@ -195,19 +197,19 @@ class _Session:
         self.move_to(self.step)
         if self._store is not None and self._folder.exists():
             self._store.close()
-        elif self._store is None and self._was_started and self.options.dump_enable:
-            self._say_why_nothing_was_dumped()
-
-    def _say_why_nothing_was_dumped(self) -> None:
-        """A rank that is left out says nothing, unless all are."""
-        ranks, place = self.options.rank, self._place()
-        if ranks and find_rank() and place and min(ranks) >= place[1]:
-            self.notes.say(f"PrecisionDebugger: nothing was dumped, as the job has no rank {min(ranks)}.")
-        elif self.options.step and (ranks is None or place is None or place[0] in ranks):
+        if self._was_started and not self._has_reached_a_step:
             self.notes.say(
-                f"PrecisionDebugger: nothing was dumped, as start() was called in no step that `step` lists. Each call "
+                "PrecisionDebugger: nothing was dumped, as start() was called in no step that `step` lists. Each call "
                 f"of step() counts one, up to {self.step} here."
             )
+
+    def _check_choices(self) -> None:
+        """A rank that is left out says nothing, unless all are."""
+        options, place = self.options, find_rank()
+        if options.rank and place and min(options.rank) >= place[1]:
+            self.notes.say(f"PrecisionDebugger: nothing is dumped, as the job has no rank {min(options.rank)}.")
+        self._was_started = options.dump_enable
+        self._has_reached_a_step |= not options.step or self.step in options.step
 
     def _place(self) -> tuple[int, int] | None:
         return find_rank() or (None if self._rank_id is None else (self._rank_id, self._rank_id + 1))

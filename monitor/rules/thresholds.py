@@ -148,7 +148,7 @@ class Threshold(Rule):
         for tag, watches in self._watches.items():
             for watch in watches:
                 yield from watch.check(step, self)
-            is_due = self._steps >= max(each.patience for each in watches) and tag not in self._reported
+            is_due = self._steps >= max(each.patience for each in watches[1:] or watches) and tag not in self._reported
             if is_due and not any(each.has_matched for each in watches):
                 self._reported.add(tag)
                 message = f"the threshold on {tag} has matched no tag so far, so it guards nothing."

@@ -23,7 +23,9 @@ _BROKEN_CONTINUATION = re.compile(r"^[^#\n]*[ \t]\\[ \t]+$", re.MULTILINE)
 #: bash takes `lr=1` for a variable there, and says nothing.
 _COMMENT_BEFORE_AN_OVERRIDE = re.compile(r"^[^#\n]*\\\n(?:[ \t]*#.*\\\n)+(?=[ \t]+\w+=)", re.MULTILINE)
 #: Other options that end in `.json` name data or a vocabulary.
-_NAMES_A_CONFIG = re.compile(r"(?!.*(?:save|out)).*(?:conf|cfg|deepspeed|positional|\bc$)", re.IGNORECASE)
+_NAMES_A_CONFIG = re.compile(
+    r"(?!.*(?<![a-z])(?:save|out|output)(?![a-z])).*(?:conf|cfg|deepspeed|positional|\bc$)", re.IGNORECASE
+)
 _OTHER_SCHEDULER = re.compile(r"^#(?:PBS|BSUB|\$)(?= +-)", re.MULTILINE)
 
 

@@ -25,9 +25,13 @@ def alerts_in(traces: Mapping[tuple[int, int], Path]) -> list[Alert]:
 def _alert_in(trace: Trace) -> Alert | None:
     """If its forward pass ends in NaN, or a gradient has one."""
     tensors, is_in_forward = trace.tensors(), has_nan_loss(trace)
-    if not (is_in_forward or any(each.nans and each.call.phase != "forward" for each in tensors)):
+    gradients = [each for each in tensors if each.is_output and each.count and each.call.phase == "backward"]
+    if not (is_in_forward or any(each.nans for each in gradients)):
         return None
-    seen = first_nonfinite(trace, ROOT, is_in_forward) or next(each for each in tensors if each.nans)
+    if (seen := first_nonfinite(trace, ROOT, is_in_forward)) is None:
+        if gradients and not gradients[-1].nans:
+            return None  # as with missing labels, which the loss leaves out and a metric does not
+        seen = next(each for each in tensors if each.nans)
     call, step, word = seen.call, trace.step, "NaN" if seen.nans else "Inf"
     how = "was made by" if seen.is_output else f"was already in {seen.label} of"
     message = f"the first {word} {how} {call} in {call.module}{f', at {call.site}' * bool(call.site)}."
