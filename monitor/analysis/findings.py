@@ -86,9 +86,9 @@ class Findings:
 
     def _judge_for(self, attempt: StoredAttempt | None, beat: Heartbeat | None = None) -> Judge:
         """`beat` stands in for an attempt of its job."""
-        stored = (
-            beat.alerts if beat and not (attempt and attempt.job == beat.job) else attempt and attempt.config.alerts
-        )
+        stored = attempt and attempt.config.alerts
+        if beat is not None and (attempt is None or attempt.job != beat.job):
+            stored = beat.alerts
         try:
             options = self._options or AlertOptions.from_stored(stored)
         except (AttributeError, TypeError, ValueError):

@@ -29,7 +29,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     run = open_run(arguments.run)
-    trace = run.traced_calls(arguments.step, arguments.rank)
 
     def is_in_module(call: Call) -> bool:
         globs = ["*"] if arguments.module is None else [arguments.module, f"{arguments.module}.*"]
@@ -42,9 +41,12 @@ def execute(arguments: argparse.Namespace) -> int:
         wanted = list(filter(is_wanted, each.calls))
         return max((call.instability for call in wanted), default=0.0), any(map(_was_checked, wanted))
 
-    places = [key for key in run.find_traces() if arguments.step in (None, key[0]) and arguments.rank in (None, key[1])]
-    if arguments.unstable and len(places) > 1:
+    searched = run.find_traces() if arguments.unstable else {}
+    places = [key for key in searched if arguments.step in (None, key[0]) and arguments.rank in (None, key[1])]
+    if len(places) > 1:
         trace = max((run.traced_calls(*place) for place in places), key=instability)
+    else:
+        trace = run.traced_calls(arguments.step, arguments.rank)
     calls = list(filter(is_wanted, trace.calls))
     if arguments.module is not None and not any(map(is_in_module, trace.calls)):
         hint = did_you_mean(arguments.module, {each.module for each in trace.calls})

@@ -47,7 +47,7 @@ def gaps_in_words(gaps: Sequence[tuple[Gap, int]]) -> list[str]:
 
 
 def missing_in_words(ranks: Sequence[int]) -> list[str]:
-    remedy = "Unless it ended before its first write, each node has its own disk: `cp -a` their rank folders here."
+    remedy = "A rank may end before its first write. If each node has its own disk, `cp -a` their rank folders here."
     return [f"There is nothing from {ranks_in_words(ranks)} of the last job. {remedy}"] if ranks else []
 
 
