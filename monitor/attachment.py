@@ -259,11 +259,12 @@ class Attachment:
             )
         else:
             self.tracing.say_what_was_missed()
+            if not self.is_one_of_several and self.recorder.has_missed_every_turn():
+                self._notes.say(
+                    f"no layer was measured since step {self._first_step}, as `every` counts from start_step "
+                    f"({self._config.start_step}), and not from a resume. Lower it, or train for longer."
+                )
         writer.close()
-
-
-def open_count() -> int:
-    return len(_OPEN)
 
 
 def _close_earlier(claim: Claim, notes: Notes) -> None:

@@ -17,7 +17,6 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from monitor import torch_private
-from monitor.attachment import open_count
 from monitor.heap_search import find_training, kind_of, models_of
 from monitor.loop.global_hooks import GLOBAL_HOOKS
 from monitor.notes import Notes, to_console
@@ -154,7 +153,7 @@ class Discovery:
         self._has_twins = len(set(kinds)) < len(kinds)
 
     def _say_if_nothing_was_found(self) -> None:
-        if self._mon is None and not self._has_own_monitor and not open_count() and os.getpid() == self._pid:
+        if self._mon is None and not self._has_own_monitor and os.getpid() == self._pid:
             self._notes.say(
                 "nothing was recorded, as no torch optimizer trained a module in this process. If the script starts "
                 "processes to train in, start them with `torchrun -m monitor run`, or call TrainerMon in them."

@@ -50,6 +50,18 @@ def test_spacing_is_taken_back_when_probes_get_cheaper():
     assert simulate(0.02, 0.001, {"activations": 0.001}, budget=budget)[1][-1].spacings == {}
 
 
+@pytest.mark.parametrize("paused", [StepCost(1.0, 0.001, {"activations": 4.0}), StepCost(1.0, 4.0, {"activations": 0})])
+def test_one_pause_spaces_nothing_out(paused):
+    budget, usual = Budget(0.02, {"activations": 1}), StepCost(1.0, 0.001, {"activations": 0.015})
+    assert not any(budget.observe(paused if step == 8 else usual) for step in range(100))
+
+
+def test_the_slow_features_count_though_they_are_rare():
+    budget = Budget(0.02, {"features": 1})
+    costs = (StepCost(1.0, 0.001, {"features": 0.001 if step % 50 else 4.0}) for step in range(60))
+    assert [plan.spacings for plan in map(budget.observe, costs) if plan] == [{"features": 5}]
+
+
 def test_a_limit_below_the_fixed_cost_does_not_turn_the_probes_off():
     (plan,) = simulate(0.01, 0.03, {"activations": 0.02})[1]
     assert plan.spacings == {"activations": 10}

@@ -1,6 +1,7 @@
 """What the config chooses to record, and that choosing nothing is never silent."""
 
 import gc
+import warnings
 
 import pytest
 import torch
@@ -81,6 +82,11 @@ def test_a_probe_whose_interval_does_not_divide_write_every_is_still_written(rec
         ({"exclude": ["head"], "gradients": {"targets": ["head"]}}, "gradients.exclude leave no parameter"),
         ({"preset": "light", "targets": ["*.act"]}, "for the probes that are on"),
         ({"targets": ["blocks.0"], "histograms": {"targets": ["head"]}}, "histograms.exclude leave no module"),
+        ({"histograms": {"targets": ["haed"]}}, 'histograms.targets: "haed" matches no module. Did you mean "head"?'),
+        ({"alerts": {"spike": {"exclude": "block.*"}}}, 'spike.exclude: "block.*" matches no module. Did you mean "b'),
+        ({"alerts": {"dead_layer": {"exclude": "act"}}}, 'Did you mean "*.act", which matches'),
+        ({"every": 10, "step": 11, "alerts": False}, "no layer was measured since step 11"),
+        ({"preset": "light", "gradients": {"every": 10}, "step": 18, "alerts": False}, "no layer was measured"),
         ({"histograms": {"kinds": ["grad", "input_grad"]}}, "no probe that is on measures input_grad."),
         ({"trace": {"stability": True}}, "no step was traced"),
         ({"trace": {"on_alert": True}, "alerts": False}, "alerts are off"),
@@ -99,6 +105,47 @@ def test_a_choice_that_records_less_than_it_seems_to_is_said_once(record, said, 
     run_gpt(record, **config).mon.close()
     assert len(said()) == 1
     assert message in said()[0]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"alerts": {"spike": {"exclude": ["overview/loss", "logits", "head.*", "*:exp_avg", "blocks.*", "(root)"]}}},
+        {"every": 10, "step": 19},
+        {"every": 10, "step": 11, "start_step": 12},
+        {"every": 10, "step": 11, "weights": {"every": 4}},
+        {"preset": "light", "gradients": False, "step": 11},
+    ],
+)
+def test_a_choice_that_records_what_it_seems_to_is_not_remarked_on(record, said, config):
+    run_gpt(record, **{"alerts": False} | config).mon.close()
+    assert said() == []
+
+
+def test_histograms_can_be_narrowed_to_a_watched_tensor(record, said):
+    mon = record(model := mlp(), optimizer := sgd(model), histograms={"targets": "logits"}).mon
+    train(model, optimizer, 2, lambda model, step: (mon.watch("logits", out := model(data(step))), out.sum())[1])
+    mon.close()
+    values = [value for event in events_in(mon.output_dir / "rank0") for value in event.summary.value]
+    assert {value.tag.partition("/")[2] for value in values if value.HasField("histo")} == {"logits"}
+    assert said() == []
+
+
+def test_a_replay_says_which_of_the_named_rules_the_run_has_no_evidence_for(record, said):
+    run = run_gpt(record, preset="light").run
+    assert run.replay({"dead_layer": {"steps": 1}, "spike": {"factor": 50}, "repeated_batch": False}) == []
+    assert said() == ["trainermon: dead_layer can find nothing in this run, which was recorded without activations."]
+
+
+@pytest.mark.parametrize("table", ["stats", "scalars", "collectives", "signals"])
+def test_reading_a_rank_that_the_run_lacks_is_warned_of(record, table):
+    read = getattr(run_mlp(record, 2).run, table)
+    with pytest.warns(UserWarning, match="no such rank. Its ranks: 0") as caught:
+        assert not len(read(ranks=5))
+    assert [each.filename for each in caught] == [__file__]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert not len(read(ranks=[0, 5], steps=99))
 
 
 def test_a_request_for_a_trace_outside_the_recorded_steps_is_said_once(record, said):

@@ -421,3 +421,15 @@ def test_an_earlier_job_has_only_its_own_ranks():
     for rank, ranks, job in [(0, 1, 1), (0, 2, 2), (1, 2, 2)]:
         Rank(rank, ranks, job=job).write(0, loss=1.0)
     assert (open_run("run").ranks(), open_run("run/rank0/attempt0").ranks()) == ([0, 1], [0])
+
+
+@pytest.mark.parametrize("limit", [None, 0.02])
+def test_a_step_that_only_some_ranks_measured_is_put_down_to_max_overhead_if_that_was_set(limit):
+    for number in range(2):
+        rank = Rank(number, 2, max_overhead=limit)
+        for step in range(3):
+            rank.write(step, [("grad", "w", Share(number, 2), [1.0])] * (step % (number + 1) == 0), loss=1.0)
+        rank.end()
+    with pytest.warns(IncompleteWarning, match="grad/w") as caught:
+        assert open_run("run").stats(merged=True)["step"].to_pylist() == [0, 2]
+    assert ("max_overhead" in str(caught[0].message)) == bool(limit)

@@ -277,11 +277,11 @@ def test_in_ipython_a_cell_that_is_run_again_leaves_one_monitor():
         import os
         os.environ["IPYTHONDIR"] = os.getcwd()
         from IPython.core.interactiveshell import InteractiveShell
-        from monitor.attachment import open_count
+        from monitor.attachment import _OPEN
         shell, counts = InteractiveShell.instance(), []
         for cell in ["import torch; from monitor import TrainerMon; kept = []", *[{cell!r}] * 3, {other!r}]:
             shell.run_cell(cell, store_history=True).raise_error()
-            counts.append(open_count())
+            counts.append(len(_OPEN))
         print(counts)
     """
     assert run_python(code).stdout.splitlines()[-1] == "[0, 1, 1, 1, 2]"

@@ -17,6 +17,7 @@ from monitor.alerts import Alert
 from monitor.analysis.findings import Findings
 from monitor.config import load_config
 from monitor.config.alerts import AlertOptions
+from monitor.config.switches import blind_rules
 from monitor.heartbeat import BEAT_SECONDS, STUCK_SECONDS, Heartbeat
 from monitor.notes import Notes
 from monitor.paths import expanded
@@ -96,7 +97,7 @@ class Run:
                 lacks a part is left out, with an `IncompleteWarning`.
         """
         gaps = JoinGaps()
-        table = pa.concat_tables(self.stats_in_parts(kind, name, ranks, steps, merged, gaps))
+        table = self._whole(self.stats_in_parts(kind, name, ranks, steps, merged, gaps), ranks)
         if not len(table) and (hint := queries.hint_for(kind)):
             warnings.warn(f"no row is of the kind {kind!r}.{hint}", stacklevel=2)
         gaps.warn(stacklevel=2)
@@ -131,6 +132,7 @@ class Run:
                 "name": text_column([part[2] for part in parts], keys),
             }
             yield pa.table(columns | {each: _as_column(compute(each, moments)) for each in STATISTICS})
+        self._explain(found)
         if gaps is None:
             found.warn(stacklevel=2)
 
@@ -143,7 +145,7 @@ class Run:
         figures, and the mean of the rest.
         """
         gaps = JoinGaps()
-        table = pa.concat_tables(self.scalars_in_parts(name, ranks, steps, merged, gaps))
+        table = self._whole(self.scalars_in_parts(name, ranks, steps, merged, gaps), ranks)
         if not len(table) and isinstance(name, str) and name.isidentifier():
             warnings.warn(f"no scalar is named {name!r}. Give the whole tag, as in 'overview/{name}'.", stacklevel=2)
         gaps.warn(stacklevel=2)
@@ -168,12 +170,13 @@ class Run:
             yield pa.Table.from_pylist(
                 [dict(zip(("step", "name", "value"), row, strict=True)) for row in rows], _SCALARS
             )
+        self._explain(found)
         if gaps is None:
             found.warn(stacklevel=2)
 
     def collectives(self, op: Words = None, ranks: Numbers = None, steps: Numbers = None) -> pa.Table:
         """One row for each call: `step, rank, seq, op, group, site, module, bytes, seconds` and more, in order."""
-        return pa.concat_tables(self.collectives_in_parts(op, ranks, steps))
+        return self._whole(self.collectives_in_parts(op, ranks, steps), ranks)
 
     def collectives_in_parts(
         self, op: Words = None, ranks: Numbers = None, steps: Numbers = None
@@ -242,7 +245,7 @@ class Run:
         """`step, rank, name, value`: what the probes have noticed for the rules."""
         labels = {"name": Labels(word_pattern(name).match)}
         windows = read_windows(self._attempts(ranks), "signals", self._steps(steps), labels)
-        return pa.concat_tables(_as_table(queries.keep_last(window, "name"), labels) for window in windows)
+        return self._whole((_as_table(queries.keep_last(window, "name"), labels) for window in windows), ranks)
 
     def first_step(self) -> int:
         return min((attempt.first_step for attempt in self._attempts(None)), default=0)
@@ -277,9 +280,28 @@ class Run:
 
     def replay(self, alerts: AlertOptions | Mapping[str, Any] | None = None) -> list[Alert]:
         """Runs the rules again on the stored steps, with a config's `alerts` in place of the run's own."""
-        options = None if alerts is None else load_config(alerts=alerts).alerts
-        findings = Findings(self.path, self._notes, options, self.last_job)
-        return self._with_origins(findings.replayed(self._attempts(None)))
+        options, attempts = None if alerts is None else load_config(alerts=alerts).alerts, self._attempts(None)
+        if options is not None:
+            self._say_which_are_blind(options.named_rules(), attempts)
+        return self._with_origins(Findings(self.path, self._notes, options, self.last_job).replayed(attempts))
+
+    def _say_which_are_blind(self, rules: list[str], attempts: list[StoredAttempt]) -> None:
+        by_attempt = [blind_rules(rules, dict(each.config)) for each in attempts]
+        for name, lacking in by_attempt[0].items() if attempts else ():
+            if all(name in each for each in by_attempt):
+                self._notes.say(f"{name} can find nothing in this run, which was recorded without {lacking}.")
+
+    def _whole(self, parts: Iterator[pa.Table], ranks: Numbers) -> pa.Table:
+        table = pa.concat_tables(parts)
+        if not len(table) and ranks is not None and (recorded := self.ranks()):
+            wanted = NumberFilter(ranks, "ranks")
+            if not any(rank in wanted for rank in recorded):
+                warnings.warn(f"the run has no such rank. Its ranks: {format_ranges(recorded)}.", stacklevel=3)
+        return table
+
+    def _explain(self, gaps: JoinGaps) -> None:
+        if gaps.missing_ranks or gaps.lacking:
+            gaps.are_ranks_spaced = any(each.config.max_overhead for each in self._attempts(None))
 
     def _steps(self, steps: Numbers) -> NumberFilter:
         wanted = NumberFilter(steps, "steps")

@@ -18,6 +18,7 @@ from pydantic import (
 from monitor.config.alerts import AlertOptions
 from monitor.config.msprobe import MsprobeOptions
 from monitor.config.section import Section, tidy_keys
+from monitor.config.switches import SWITCH_OF_KIND, blind_rules, probe_behind
 from monitor.config.trace import TraceOptions
 from monitor.config.values import (
     Count,
@@ -31,7 +32,6 @@ from monitor.config.values import (
     as_words,
 )
 from monitor.resources import read_resource
-from monitor.rules import RULES
 
 Preset = Literal["light", "default", "full"]
 HistogramKind = Literal[
@@ -45,15 +45,6 @@ HistogramKind = Literal[
     "watched",
     "watched_grad",
 ]
-_SWITCH_OF_KIND = {
-    "activation": "activations",
-    "activation_grad": "activations.gradients",
-    "input": "activations or inputs",
-    "input_grad": "inputs.gradients",
-    "grad": "gradients",
-    "weight": "weights",
-    "state": "optimizer",
-}
 
 
 class ProbeOptions(Section):
@@ -223,25 +214,17 @@ class Config(Section):
 
     def warnings(self) -> list[str]:
         """About what is accepted, and has no effect."""
+        keys = self.model_dump()
         blind = [
-            f"alerts: {name} can find nothing without {' and '.join(lacking)}. Turn that on."
-            for name in self.alerts.named_rules()
-            if (lacking := [each for each in RULES[name].needs if not self._is_on(each)])
+            f"alerts: {name} can find nothing without {lacking}. Turn that on."
+            for name, lacking in blind_rules(self.alerts.named_rules(), keys).items()
         ]
         kinds = self.histograms.kinds * (self.histograms.enabled and "kinds" in self.histograms.model_fields_set)
-        if unmeasured := [each for each in kinds if not self._is_on(_SWITCH_OF_KIND.get(each, ""))]:
+        if unmeasured := [each for each in kinds if probe_behind(SWITCH_OF_KIND.get(each, ""), keys) is None]:
             blind.append(f"histograms.kinds: no probe that is on measures {', '.join(unmeasured)}. Turn one on.")
         if self.trace.on_alert and not self.alerts.enabled:
             blind.append("trace.on_alert traces nothing, as alerts are off.")
         return self.alerts.warnings() + blind + ([] if self.msprobe is None else self.msprobe.warnings())
-
-    def _is_on(self, switch: str) -> bool:
-        """A user's own probe has no switch."""
-        if " or " in switch:
-            return any(map(self._is_on, switch.split(" or ")))
-        probe, _, option = switch.partition(".")
-        options = getattr(self, probe, None)
-        return not isinstance(options, ProbeOptions) or (options.enabled and bool(getattr(options, option, True)))
 
 
 def _over(of_preset: Any, given: Any) -> Any:

@@ -18,6 +18,7 @@ from monitor import torch_private
 from monitor.config import TargetedOptions
 from monitor.loop.calls import ModuleCalls
 from monitor.loop.events import Clipping, Events
+from monitor.loop.globs import GlobCheck
 from monitor.loop.gradient_hooks import GradientHooks
 from monitor.loop.holdings import Holding
 from monitor.loop.managed import ManagedOptimizer
@@ -26,7 +27,7 @@ from monitor.loop.optimizers import steppables
 from monitor.loop.ownership import NOBODY, Holders, Ownership
 from monitor.loop.ranks import has_other_ranks
 from monitor.loop.scaling import LossScaling
-from monitor.loop.selection import Selection, check_globs
+from monitor.loop.selection import Selection
 from monitor.recording import Recorder
 from monitor.recording.pieces import lowest_rank_along
 from monitor.shares import OWN, PARAMETER_KINDS, Share
@@ -170,6 +171,11 @@ class Target:
     def selection(self, options: TargetedOptions | None = None) -> Selection:
         return Selection(self._recorder.config, options or TargetedOptions())
 
+    def glob_check(self) -> GlobCheck:
+        modules = [name for each in self.named_modules() for name in each.names]
+        parameters = [name for each in self.named_parameters() for name in each.names]
+        return GlobCheck(self._recorder.config, modules, parameters, self._recorder.notes)
+
     def positions_of(self, optimizer: Optimizer | None) -> list[int]:
         """Where in `holdings` the optimizer's are. For None, those that no optimizer has."""
         return self.ownership.owned.get(id(optimizer), [])
@@ -193,10 +199,8 @@ class Target:
         self._find_ranks_with_the_same_data()
         self.calls.watch(self.named_modules())
         if is_first:
-            modules = [name for each in self.named_modules() for name in each.names]
-            parameters = [name for each in self.named_parameters() for name in each.names]
-            check_globs(self._recorder.config, modules, parameters, self._recorder.notes)
-            if odd := next((name for name in [*modules, *parameters] if ":" in name), None):
+            (globs := self.glob_check()).check()
+            if odd := next((name for name in globs.names if ":" in name), None):
                 self._recorder.notes.say(
                     f"the name {quoted(odd)} has a colon, which elsewhere begins an output's or a state's key. It is "
                     "recorded, but alerts cut it short there, and some rules pass it over. Rename it."

@@ -16,6 +16,7 @@ from monitor.recording import Recorder, Rows
 class HistogramProbe:
     def __init__(self, config: Config) -> None:
         self._options = config.histograms
+        self._has_unchecked_globs = bool(self._options.targets or self._options.exclude)
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
         options = self._options
@@ -33,4 +34,12 @@ class HistogramProbe:
         def switch() -> None:
             recorder.inspect(count_bins, any(each.due for each in schedules.values()))
 
+        def check_globs(is_finished: bool) -> None:
+            """Not sooner, as only a step shows what the script gives to `watch`."""
+            if self._has_unchecked_globs and is_finished and any(each.due for each in schedules.values()):
+                self._has_unchecked_globs = False
+                watched = [key.name.partition(":")[0] for key in recorder.key_table.keys if key.kind == "watched"]
+                target.glob_check().check_histograms(watched)
+
         target.events.step_started.subscribe(switch)
+        target.events.step_ending.subscribe(check_globs)

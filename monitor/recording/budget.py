@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean, median
@@ -17,6 +17,8 @@ REVIEW_STEPS, REMEMBERED = 10, 50
 AIM, AIM_WHEN_RELAXING = 0.9, 0.7
 #: Where the fixed cost alone is over the limit, spacing stops once the rest is this share of it.
 NEGLIGIBLE = 0.25
+#: Sections with parts at different intervals, where one dear step among many is the rule.
+UNEVEN = ("features",)
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,11 @@ class Budget:
     def _review(self) -> Plan | None:
         if (plain := median(cost.plain for cost in self._recent)) <= 0:
             return None
-        fixed = fmean(cost.fixed for cost in self._recent) / plain
-        shares = {name: fmean(seconds) / self._every[name] / plain for name, seconds in self._sections.items()}
+        fixed = _usual([cost.fixed for cost in self._recent]) / plain
+        shares = {
+            name: (fmean if name in UNEVEN else _usual)(seconds) / self._every[name] / plain
+            for name, seconds in self._sections.items()
+        }
 
         def overhead(spacings: Mapping[str, int]) -> float:
             return fixed + sum(share / spacings.get(name, 1) for name, share in shares.items())
@@ -76,6 +81,12 @@ class Budget:
         else:
             return None
         return Plan(self._spacings, overhead(self._spacings), overhead({}), fixed)
+
+
+def _usual(seconds: Iterable[float]) -> float:
+    """The mean without the largest, which may be a pause of the garbage collector. Spacing would keep that for long."""
+    ordered = sorted(seconds)
+    return fmean(ordered[:-1] or ordered)
 
 
 def _fit(shares: Mapping[str, float], room: float) -> dict[str, int]:

@@ -11,6 +11,7 @@ from functools import partial
 from torch import Tensor
 
 from monitor.config import Config, ProbeOptions
+from monitor.config.switches import every_of
 from monitor.kernels import Kernels, Value
 from monitor.kernels.forks import keep_for_good
 from monitor.notes import Notes
@@ -95,10 +96,10 @@ class Recorder:
 
     def schedules_along(self, options: ProbeOptions, measured: Iterable[str], *kinds: str) -> dict[str, Schedule]:
         """For an inspector, by the kind of tensor: its interval, rounded up to steps in which those are measured."""
-        every, schedules = options.every or self.config.every, {}
+        every, schedules, keys = options.every or self.config.every, {}, self.config.model_dump()
         for kind in measured:
             schedules[kind] = schedule = self.schedule(options, *kinds)
-            schedule.every = every + -every % _every_of(kind, self.config)
+            schedule.every = every + -every % every_of(kind, keys)
         self._update_schedules()
         return schedules
 
@@ -108,6 +109,14 @@ class Recorder:
             name: min((each.every for each in self._schedules if each.account is account and each.every), default=1)
             for name, account in self.accounts.items()
         }
+
+    def has_missed_every_turn(self) -> bool:
+        """Whether steps were recorded, and `every` has passed over them all, as it can after a resume."""
+        start, stop = self.config.start_step, min(self.step, self._stop_step or self.step)
+        first = max(self.first_step, start)
+        intervals = [each.every for each in self._schedules if each.kinds and each.account is not self.accounts[FIXED]]
+        turns = [first + (start - first) % every for every in intervals if every]
+        return first < stop <= min(turns, default=first)
 
     def settle_accounts(self, settlement: Settlement) -> None:
         """Adds the scalars that it returns, on the writer thread, to the step that is ending."""
@@ -242,11 +251,3 @@ class Recorder:
         for schedule in self._schedules:
             every = (schedule.every or 0) * schedule.account.spacing
             schedule.due = every > 0 and 0 in [offset % every for offset in offsets]
-
-
-def _every_of(kind: str, config: Config) -> int:
-    """How often tensors of that kind are measured."""
-    inputs = config.inputs if config.inputs.enabled else config.activations
-    probes = {"activation": config.activations, "input": inputs, "grad": config.gradients, "weight": config.weights}
-    options = (probes | {"state": config.optimizer}).get(kind.removesuffix("_grad"))
-    return (options and options.every) or config.every

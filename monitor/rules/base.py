@@ -105,7 +105,7 @@ class Rule:
 
     def heeds(self, name: str) -> bool:
         """False if `exclude` names it. A rule that speaks of several at once leaves those out first."""
-        return not (self.options.exclude and _pattern_of(self.options.exclude).match(name))
+        return not (self.options.exclude and exclusion_pattern(self.options.exclude).match(name))
 
     @classmethod
     def has(cls, method: str) -> bool:
@@ -113,7 +113,7 @@ class Rule:
 
 
 @functools.cache
-def _pattern_of(globs: tuple[str, ...]) -> re.Pattern[str]:
+def exclusion_pattern(globs: tuple[str, ...]) -> re.Pattern[str]:
     """A module brings its children, parameters and outputs."""
     return re.compile("|".join(fnmatch.translate(glob + end) for glob in globs for end in ("", "[.:]*")))
 

@@ -22,6 +22,7 @@ class StoredConfig(BaseModel):
     start_step: int = 0
     stop_step: int | None = None
     retention: Interval | None = None
+    max_overhead: Any = None
     stats: list[str] = []
     alerts: Any = None
     kernel: str = "auto"
@@ -30,6 +31,12 @@ class StoredConfig(BaseModel):
     targets: Any = None
     exclude: Any = None
     gradients: Any = None
+    activations: Any = None
+    inputs: Any = None
+    optimizer: Any = None
+    system: Any = None
+    collectives: Any = None
+    features: Any = None
 
     @property
     def lists_all_gradients(self) -> bool:

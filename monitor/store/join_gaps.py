@@ -22,6 +22,8 @@ class JoinGaps:
     lacking: dict[str, None] = field(default_factory=dict)
     unreduced: dict[str, None] = field(default_factory=dict)
     disagreeing: dict[str, None] = field(default_factory=dict)
+    #: Whether the run had `max_overhead`, under which a healthy job has such gaps.
+    are_ranks_spaced: bool = False
 
     def note_missing_ranks(self, window: Window) -> list[int]:
         """Returns the steps that lack some."""
@@ -35,13 +37,14 @@ class JoinGaps:
         """A warning for each kind of omission, by its topic."""
         said = {}
         left_out = f" Left out as incomplete: {some_of(self.lacking)}." if self.lacking else ""
+        cause = " Under max_overhead, ranks may measure different steps." * self.are_ranks_spaced
         if self.missing_ranks:
             said["missing"] = (
                 f"{_numbers('rank', self.missing_ranks)} missing from {_numbers('step', self.steps, verb=False)}, so "
-                f"whatever only they hold is not in the merged result.{left_out}"
+                f"whatever only they hold is not in the merged result.{left_out}{cause}"
             )
         elif left_out:
-            said["lacking"] = f"not every shard was recorded.{left_out}"
+            said["lacking"] = f"not every shard was recorded.{left_out}{cause}"
         if self.unreduced:
             said["unreduced"] = (
                 f"left out of the merged result, as each rank holds only a term of a sum (a Partial DTensor): "
