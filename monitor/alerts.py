@@ -12,6 +12,9 @@ from monitor.ranges import format_ranges
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 
+#: So many steps before an alert, and after it, are stored whole and never thinned.
+STEPS_AROUND = 10
+
 
 class Phase(IntEnum):
     """The parts of a step, in the order in which a fault can pass through them."""

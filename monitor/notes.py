@@ -42,6 +42,11 @@ def _is_from_signal_handler(error: Exception) -> bool:
     return False
 
 
+def owner_name(listener: Callable[..., object]) -> str:
+    """What to call a listener when it fails: the class that it was written in."""
+    return str(getattr(listener, "__qualname__", type(listener).__name__)).split("<locals>.")[-1].partition(".")[0]
+
+
 def device_fault_in(error: Exception) -> str:
     found = _DEVICE_FAULT.search(str(error))
     return found[0] if found else ""

@@ -42,12 +42,19 @@ FEATURE_KINDS = {
         ("mean",),
     ),
 }  # fmt: skip
+LOSS, RATE, SKIPPED = "overview/loss", "overview/lr", "overview/skipped"
+#: The signal that says over how many values `overview/weight_norm` was taken.
+WEIGHT_COUNT = "weight_count"
 #: Those of the package's own probes.
-SKIPPED = "overview/skipped"
 KINDS = (
     *("activation", "activation_grad", "input", "input_grad", "watched", "watched_grad", "comm"),
     *("grad", "grad_local", "grad_applied", "weight", "update", "state", "running", *FEATURE_KINDS),
 )
+
+
+def subject_of(name: str) -> str:
+    """The module or parameter of a row, without the key of its output or state."""
+    return name.partition(":")[0]
 
 
 def owner_of(name: str) -> str:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import pairwise
 
-from monitor.recording.signals import SIGNAL, WEIGHT_COUNT
-from monitor.records import Attempt
+from monitor.recording.signals import SIGNAL
+from monitor.records import LOSS, RATE, WEIGHT_COUNT, Attempt
 from monitor.store import RunError
 from monitor.store.filters import NumberFilter
 from monitor.store.labels import Labels
@@ -20,7 +20,7 @@ from monitor.store.windows import read_windows
 LAST_STEPS = 20
 #: A schedule is known to be cyclic if it comes back to its first rate within these.
 CYCLE_STEPS = 10_000
-_LOSS, _NORM, _RATE = "overview/loss", "overview/weight_norm", "overview/lr"
+_NORM = "overview/weight_norm"
 #: By name and step, in order.
 _Series = dict[str, dict[int, float]]
 
@@ -39,10 +39,10 @@ def before_the_resume(attempt: Attempt) -> dict[str, float]:
         # Without this job, whose other ranks may already have superseded the steps that it runs again.
         earlier = Surveyor(attempt.folder, attempt.job - 1 if attempt.job else None).survey()
         alike = [each for each in earlier if (each.rank, each.world_size) == own]
-        found = _read(alike, "scalars", steps, lambda tag: tag in (_LOSS, _NORM) or tag.startswith(_RATE))
+        found = _read(alike, "scalars", steps, lambda tag: tag in (LOSS, _NORM) or tag.startswith(RATE))
         found |= _read(alike, "signals", steps, WEIGHT_COUNT.__eq__)
         schedule = _of_schedule([each for each in earlier if not each.rank and each.stands], end)
-    rates = {tag: max(series.values()) for tag, series in found.items() if tag.startswith(_RATE)}
+    rates = {tag: max(series.values()) for tag, series in found.items() if tag.startswith(RATE)}
     rates |= {f"schedule/{name}": rate for name, rate in schedule.items()}
     return {f"{SIGNAL}earlier/{name}": float(value) for name, value in (rates | _of_weights(found)).items()}
 
@@ -52,21 +52,21 @@ def _of_schedule(attempts: Sequence[StoredAttempt], end: int) -> dict[str, float
     before = [each for each in attempts if each.first_step < end <= each.superseded_from]
     if not before or (start := attempts[0].first_step) > 1:
         return {}
-    rates = _read(attempts, "scalars", range(min(end, CYCLE_STEPS)), _RATE.__eq__).get(_RATE, {})
+    rates = _read(attempts, "scalars", range(min(end, CYCLE_STEPS)), RATE.__eq__).get(RATE, {})
     is_at_start = [math.isclose(rate, rates.get(start, math.nan), rel_tol=1e-6) for rate in rates.values()]
     if (False, True) in pairwise(is_at_start):
         return {}
     peak = {"peak": max(rates.values())} if rates else {}
-    rates |= _read(before, "scalars", range(end - 1, end + 2), _RATE.__eq__).get(_RATE, {})
+    rates |= _read(before, "scalars", range(end - 1, end + 2), RATE.__eq__).get(RATE, {})
     named = {"second": start + 1, "last": end - 1, "next": end + 1}
     return {name: rates[step] for name, step in named.items() if step in rates} | peak
 
 
 def _of_weights(found: _Series) -> dict[str, float]:
-    if not {_LOSS, WEIGHT_COUNT} <= found.keys() or len(norms := list(found.get(_NORM, {}).items())) < 2:
+    if not {LOSS, WEIGHT_COUNT} <= found.keys() or len(norms := list(found.get(_NORM, {}).items())) < 2:
         return {}
     return {
-        "loss": max(list(found[_LOSS].values())[-LAST_STEPS:]),
+        "loss": max(list(found[LOSS].values())[-LAST_STEPS:]),
         WEIGHT_COUNT: found[WEIGHT_COUNT].popitem()[1],
         "weight_norm": norms[-1][1],
         "step": norms[-1][0],

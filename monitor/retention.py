@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
+from monitor.alerts import STEPS_AROUND
 from monitor.notes import Notes
 from monitor.sizes import size_in_words
 from monitor.stats.moments import Indices
@@ -33,7 +34,6 @@ from monitor.wording import quoted
 FILL = 0.85
 #: This much of the rows, from the newest back, is thinned only when nothing else can be.
 RECENT_SHARE = 0.25
-STEPS_AROUND = 10
 #: A look is this many times shorter than the pause after it, unless the folder is still too large.
 PAUSE_FACTOR = 50
 #: No rewrite leaves its file alone for this long.

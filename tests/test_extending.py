@@ -1,15 +1,16 @@
 """Statistics, probes and sinks from outside the package."""
 
 import re
+from functools import partial
 
 import pytest
 from torch import nn
 
-from monitor import ConfigError, TrainerMon, probe, sink, statistic
+from monitor import ConfigError, Rule, TrainerMon, probe, rule, sink, statistic
 from monitor.probes import PROBES
 from monitor.sinks import SINKS
 from monitor.stats import STATISTICS
-from tests.harness import REPOSITORY, events_in, sgd, train
+from tests.harness import REPOSITORY, events_in, mlp, sgd, train
 from tests.oracle import assert_row
 
 
@@ -34,6 +35,22 @@ def test_the_example_in_the_manual_works(manual_example, record, capsys):
     assert capsys.readouterr().out == "".join(f"rank 0, step {i}: {loss:.3f}\n" for i, loss in enumerate(losses))
 
 
+def test_a_sampler_can_be_any_callable(record):
+    @probe
+    class Sampling:
+        def __init__(self, config): ...
+
+        def attach(self, target, recorder, stack):
+            recorder.sample_on_writer(recorder.schedule(), partial(dict, {"system/answer": 42.0}))
+
+    try:
+        recording = record(model := mlp(), optimizer := sgd(model))
+    finally:
+        PROBES.remove("Sampling")
+    train(model, optimizer)
+    assert recording.scalar("system/answer") == {0: 42, 1: 42}
+
+
 def test_a_duplicate_name_or_a_wrong_signature_is_refused():
     def norm(moments): ...
 
@@ -44,6 +61,11 @@ def test_a_duplicate_name_or_a_wrong_signature_is_refused():
 
         def write(self, frame): ...
 
+    class Deaf(Rule):
+        def check_heartbeats(self): ...
+
+    with pytest.raises(TypeError, match=re.escape("deaf.check_heartbeats(self, beats)")):
+        rule(Deaf)
     with pytest.raises(ValueError, match='already a statistic named "norm"'):
         statistic(norm)
     with pytest.raises(TypeError, match=re.escape("skew(moments)")):

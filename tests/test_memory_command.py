@@ -249,6 +249,7 @@ def test_the_verdict_stands_if_the_model_takes_only_some_batches(memory):
     Path("job.py").write_text(JOB.replace("nn.Tanh()", "nn.Unflatten(0, (64, -1)), nn.Flatten(0, 1)"))
     status, text = memory("job.py:build", "--device-memory", "200MiB")
     assert status == 1 and "largest micro-batch is unknown" in " ".join(text.split()) and "checkpoint each" in text
+    assert "let the step take" not in " ".join(text.split())
 
 
 def test_what_a_config_leaves_to_defaults_or_has_in_vain_is_said(memory):

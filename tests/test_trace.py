@@ -470,6 +470,8 @@ def test_the_command_prints_the_tree(record, capsys):
     assert [line for line in lines[1:] if line[0] != " "] == ["forward", "backward", "optimizer"]
     main(["trace", str(run.path), "--module", "fc.1", "--phase", "forward", "--json"])
     assert [row["op"] for row in json.loads(capsys.readouterr().out)["records"]] == ["Tanh", "torch.tanh"]
+    main(["trace", str(run.path), "--module", "(root)", "--phase", "forward", "--json"])
+    assert "Tanh" in [row["op"] for row in json.loads(capsys.readouterr().out)["records"]]
     main(["trace", str(run.path), "--depth", "1"])
     assert "fc (" not in capsys.readouterr().out
     assert main(["trace", str(run.path), "--step", "7"]) == main(["trace", str(run.path), "--unstable"]) == 2

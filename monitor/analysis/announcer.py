@@ -45,8 +45,7 @@ class Announcer:
                 self._show(alert)
                 self._shown.add(shown)
             due_at, tries = self._posts.get(posted, (0.0, 0))
-            is_posted = posted in self._posted.marks or posted in self._shown.marks  # older runs have one ledger
-            if webhook and not is_posted and time.monotonic() >= due_at and tries < MAX_POSTS:
+            if webhook and posted not in self._posted.marks and time.monotonic() >= due_at and tries < MAX_POSTS:
                 self._posts[posted] = float("inf"), tries + 1
                 self._courier.send(partial(self._post, webhook, alert, posted))
 

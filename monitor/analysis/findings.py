@@ -14,6 +14,7 @@ from monitor.alerts import Alert
 from monitor.config.alerts import AlertOptions
 from monitor.heartbeat import Heartbeat
 from monitor.notes import Notes
+from monitor.records import FACT
 from monitor.rules import RULES, Judge, diagnose, in_order
 from monitor.rules.job import JobFacts, JobSteps
 from monitor.store import RunError, layout, queries
@@ -22,7 +23,7 @@ from monitor.store.filters import NumberFilter
 from monitor.store.frames import stored_frames
 from monitor.store.heartbeats import read_heartbeats
 from monitor.store.labels import Labels
-from monitor.store.survey import StoredAttempt
+from monitor.store.survey import StoredAttempt, newest_of
 from monitor.store.windows import read_windows
 from monitor.wording import quoted
 
@@ -30,7 +31,7 @@ from monitor.wording import quoted
 MAX_EARLIER_JOBS = 5
 #: Facts about each parameter, which no rule over a job reads, and of which a large job has millions.
 _OF_ONE_RANK = tuple(
-    f"fact/{fact}/"
+    f"{FACT}{fact}/"
     for fact in (
         "trained", "narrow", "beta2", "eps", "optimizer", "replacements", "rectifier", "evaluating", "float16",
         "takes_last_output", "mastered",
@@ -126,7 +127,7 @@ class Findings:
 
     def _of_heartbeats(self, attempts: Sequence[StoredAttempt]) -> list[Alert]:
         self.beats = read_heartbeats(self._run, self._last_job)
-        newest = max(attempts, key=lambda attempt: attempt.job, default=None)
+        newest = newest_of(attempts)
         self._hangs = self._judge_for(newest, self.beats[0]).check_heartbeats(self.beats) if self.beats else []
         return self._hangs
 

@@ -31,7 +31,7 @@ from monitor.store.joined_scalars import JoinedScalars
 from monitor.store.joining import JOINED_COLUMNS, join_stats
 from monitor.store.labels import Labels
 from monitor.store.quota import Quota
-from monitor.store.survey import StoredAttempt, Surveyor
+from monitor.store.survey import StoredAttempt, Surveyor, newest_of
 from monitor.store.windows import catalogues, read_windows
 from monitor.summaries import FAST_CHECKSUM, EventFile, SummaryEncoder, alert_text
 
@@ -95,10 +95,9 @@ class MergedRun:
     def update(self) -> Status:
         attempts = self.attempts = self._surveyor.survey()
         self.running = []
-        if not attempts:
+        if (newest := newest_of(attempts)) is None:
             beats = read_heartbeats(self._run)
             return Status(has_ended=bool(beats) and not any(map(_may_go_on, beats)))
-        newest = max(reversed(attempts), key=lambda attempt: attempt.job)
         # Where ranks could not agree on a job, each one's last attempt stands for it.
         current = {each.rank: each for each in attempts if each.job in (newest.job, 0)}
         expected = newest.expected_ranks

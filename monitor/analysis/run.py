@@ -21,13 +21,14 @@ from monitor.config.switches import blind_rules
 from monitor.heartbeat import BEAT_SECONDS, STUCK_SECONDS, Heartbeat
 from monitor.notes import Notes
 from monitor.paths import expanded
+from monitor.patterns import Words, word_pattern
 from monitor.ranges import format_ranges
 from monitor.records import Gap
 from monitor.rules import diagnose
 from monitor.rules.base import reads_heartbeats
 from monitor.stats import STATISTICS, Moments, compute
 from monitor.store import layout, queries
-from monitor.store.filters import NumberFilter, Numbers, Words, word_pattern
+from monitor.store.filters import NumberFilter, Numbers
 from monitor.store.gaps import find_gaps
 from monitor.store.heartbeats import read_heartbeats
 from monitor.store.join_gaps import JoinGaps
@@ -35,7 +36,7 @@ from monitor.store.joining import JOINED_COLUMNS, join_stats
 from monitor.store.labels import Labels, text_column
 from monitor.store.layout import RunError, Vanished
 from monitor.store.streams import as_arrow
-from monitor.store.survey import StoredAttempt, Surveyor, locate
+from monitor.store.survey import StoredAttempt, Surveyor, locate, newest_of
 from monitor.store.windows import Window, read_windows
 from monitor.traces import dumps
 from monitor.traces import files as trace_files
@@ -215,7 +216,7 @@ class Run:
     def missing_ranks(self) -> list[int]:
         """Those that the last job was to record, and that have nothing of it here."""
         attempts = self._attempts(None)
-        if (newest := max(reversed(attempts), key=lambda attempt: attempt.job, default=None)) is None:
+        if (newest := newest_of(attempts)) is None:
             return []
         return sorted(newest.expected_ranks - {each.rank for each in attempts if each.job == newest.job})
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from monitor.board.grids import Grid
 from monitor.board.query import Query
 from monitor.board.runs import FollowedRun, as_filter, has_all_ranks
-from monitor.records import owner_of
+from monitor.records import owner_of, subject_of
 from monitor.stats import Column, Moments, compute
 from monitor.stats.moments import Indices
 from monitor.store.filters import NumberFilter
@@ -35,7 +35,7 @@ RANK_COST = 5000
 
 
 def module_of(kind: str, name: str) -> str:
-    name = name.partition(":")[0]
+    name = subject_of(name)
     return owner_of(name) if kind in PARAMETER_KINDS else name
 
 

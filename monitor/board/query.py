@@ -6,13 +6,10 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from monitor.store.description import MAX_STEP, Step
 from monitor.store.layout import EXTREME_STATISTICS
 
 MAX_COLUMNS = 2000
-#: JavaScript counts exactly up to here.
-MAX_STEP = 2**53
-
-Step = Annotated[int, Field(ge=0, le=MAX_STEP)]
 
 
 class Query(BaseModel):

@@ -10,6 +10,7 @@ import numpy as np
 from monitor.board.grids import Grid
 from monitor.board.query import Query
 from monitor.board.runs import FollowedRun, as_filter, has_all_ranks
+from monitor.records import LOSS, RATE
 from monitor.shares import PARTIAL
 from monitor.store import queries
 from monitor.store.joined_scalars import is_worst_case
@@ -21,7 +22,7 @@ from monitor.store.windows import Window, read_windows
 GRADIENT_NORM = "overview/grad_norm"
 #: No scalar, but a signal: each step's time inside collectives.
 BLOCKED = "blocked_seconds"
-_OVERVIEW_TAGS = ("overview/loss", GRADIENT_NORM, "overview/lr", "overview/step_seconds")
+_OVERVIEW_TAGS = (LOSS, GRADIENT_NORM, RATE, "overview/step_seconds")
 _FAMILIES = "overview/lr/", f"{GRADIENT_NORM}/rank"
 
 

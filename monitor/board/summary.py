@@ -23,7 +23,7 @@ from monitor.store.gaps import find_gaps, gaps_in_words
 from monitor.store.heartbeats import read_heartbeats
 from monitor.store.labels import Labels
 from monitor.store.layout import EXTREME_STATISTICS
-from monitor.store.survey import StoredAttempt
+from monitor.store.survey import StoredAttempt, newest_of
 from monitor.store.windows import read_windows
 
 MAX_ALERTS, MAX_NOTES = 500, 50
@@ -33,7 +33,7 @@ SAMPLED_RANKS, SAMPLED_BATCHES = 4, 16
 
 def summary(run: FollowedRun, query: Query) -> dict[str, Any]:
     attempts, steps = run.survey(), run.steps()
-    newest = max(attempts, key=lambda each: each.job, default=None)
+    newest = newest_of(attempts)
     current = [each for each in attempts if newest and each.job in (newest.job, 0)]
     files = [stat for each in current for stat in each.newest_files("stats", "scalars")]
     written_at = max((stat.st_mtime for stat in files), default=0)

@@ -7,10 +7,10 @@ import json
 
 import pyarrow.compute as pc
 
+from monitor.alerts import ranks_in_words
 from monitor.analysis.comm import CommSummary
 from monitor.analysis.run import open_run
 from monitor.cli.arguments import add_json, add_ranks_and_steps, add_run
-from monitor.ranges import format_ranges
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps({"ranks": sorted(ranks), "steps": len(steps), "collectives": summary.rows()}))
     elif ranks:
-        of_ranks = f"rank{'s' * (len(ranks) > 1)} {format_ranges(sorted(ranks))}"
+        of_ranks = ranks_in_words(list(ranks))
         print(f"Summed over {of_ranks} and {len(steps):,} step{'s' * (len(steps) > 1)}.\n\n{summary.table()}")
     elif any(filters):
         print("No collective matches these filters.")

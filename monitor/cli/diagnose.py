@@ -12,6 +12,7 @@ from monitor.analysis.verdicts import earlier_stop, in_words, last_error, untold
 from monitor.cli.arguments import BadInput, add_json, add_run
 from monitor.config import load_config
 from monitor.ranges import format_ranges
+from monitor.records import SKIPPED
 from monitor.rules import diagnose
 from monitor.store.gaps import gaps_in_words, missing_in_words
 from monitor.store.heartbeats import read_heartbeats
@@ -66,7 +67,7 @@ def _what_was_checked(run: Run) -> str:
         search = "was searched only for NaN" if has_values else "has no values to search"
         return f"This is a dump, and {search}. Its steps: {format_ranges(run.traced_steps())}."
     last, ranks = run.last_step(), len(run.ranks())
-    if last < 0 or (last == 0 and not len(run.scalars("overview/skipped"))):
+    if last < 0 or (last == 0 and not len(run.scalars(SKIPPED))):
         notes = dict.fromkeys(run.notes()["message"].to_pylist())
         return " ".join(["The run has no finished step yet.", *(f"The monitor has said: {each}" for each in notes)])
     now = f" ({size:,} in its last job)" if (size := run.world_size()) < ranks else ""

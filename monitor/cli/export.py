@@ -16,8 +16,8 @@ import pyarrow.parquet
 
 from monitor.analysis.run import open_run
 from monitor.cli.arguments import BadInput, add_json, add_ranks_and_steps, add_run
-from monitor.store.files import replacing
-from monitor.store.filters import word_pattern
+from monitor.cli.output import writing
+from monitor.patterns import word_pattern
 from monitor.store.join_gaps import JoinGaps
 from monitor.store.queries import hint_for
 from monitor.wording import printable, quoted
@@ -62,12 +62,8 @@ def execute(arguments: argparse.Namespace) -> int:
         if any([arguments.kind, *filters]):
             raise BadInput(f"no row matches these filters.{hint_for(arguments.kind)}")
         raise BadInput(f"the run has no {arguments.table} yet.")
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(output) as temporary:
-            rows = _write(first.schema, chain([first], filled), temporary, output.suffix.lower() == ".csv")
-    except OSError as error:
-        raise BadInput(f"cannot write {quoted(output)}: {error.strerror or error}.") from None
+    with writing(output) as temporary:
+        rows = _write(first.schema, chain([first], filled), temporary, output.suffix.lower() == ".csv")
     result = {"output": str(output), "table": arguments.table, "rows": rows}
     unused = [f"no row matches {quoted(word)}." for words in unmatched.values() for word in words or ()]
     if absent := [each for each in arguments.ranks or () if not any(rank in each for rank in run.ranks())]:

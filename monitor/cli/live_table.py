@@ -10,12 +10,13 @@ from rich.text import Text
 
 from monitor.alerts import Alert
 from monitor.heartbeat import STUCK_SECONDS, Heartbeat
+from monitor.records import LOSS
 from monitor.rules import diagnose
 from monitor.rules.base import figure
 from monitor.wording import printable
 
 MAX_ROWS = 16
-TAGS = {"loss": "overview/loss", "grad norm": "overview/grad_norm", "s/step": "overview/step_seconds"}
+TAGS = {"loss": LOSS, "grad norm": "overview/grad_norm", "s/step": "overview/step_seconds"}
 COLOURS = {"error": "bold red", "warning": "yellow", "note": "cyan"}
 
 

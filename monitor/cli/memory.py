@@ -84,6 +84,7 @@ class _Verdict:
     #: None if it was not looked for.
     largest: int | None = None
     changes: list[Change] | None = None
+    takes_micro_batch: bool = False
 
     @property
     def fits(self) -> bool | None:
@@ -143,7 +144,8 @@ def _judge(arguments: argparse.Namespace) -> _Verdict:
     except EstimateError as error:
         notes = *batch, *found.notes, f"The largest micro-batch is unknown, as another one fails: {error}"
         verdict, largest = _Verdict(replace(found, notes=notes), limit), None
-    return replace(verdict, largest=largest, changes=[] if verdict.fits else cheapest_changes(estimate, setting, limit))
+    changes = [] if verdict.fits else cheapest_changes(estimate, setting, limit)
+    return replace(verdict, largest=largest, changes=changes, takes_micro_batch=setting.micro_batch is not None)
 
 
 def _plan(arguments: argparse.Namespace, is_script: bool) -> Plan:
@@ -201,9 +203,9 @@ def _in_words(verdict: _Verdict) -> list[str]:
         lines[0] += " That is tight, given what is left out." * (spare < TIGHT_SHARE * verdict.limit)
     if verdict.changes is None:
         return lines
-    if verdict.largest is None:
+    if not verdict.takes_micro_batch:
         lines.append("To learn the largest micro-batch, let the step take an argument micro_batch.")
-    else:
+    elif verdict.largest is not None:
         lines.append(
             f"The largest micro-batch that fits is {verdict.largest:,}." if verdict.largest else "No micro-batch fits."
         )

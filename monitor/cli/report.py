@@ -9,7 +9,7 @@ from pathlib import Path
 from monitor.analysis.run import open_run
 from monitor.board.report import report
 from monitor.cli.arguments import BadInput, add_json, add_run
-from monitor.store.files import replacing
+from monitor.cli.output import writing
 from monitor.wording import printable, quoted
 
 
@@ -25,12 +25,8 @@ def execute(arguments: argparse.Namespace) -> int:
     if output.suffix.lower() not in (".html", ".htm"):
         raise BadInput(f"the name of {quoted(output)} should end in .html, or a browser will not open it.")
     page = report([open_run(path).address for path in (arguments.run, arguments.other) if path is not None]).encode()
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(output) as temporary:
-            temporary.write_bytes(page)
-    except OSError as error:
-        raise BadInput(f"cannot write {quoted(output)}: {error.strerror or error}.") from None
+    with writing(output) as temporary:
+        temporary.write_bytes(page)
     result = {"output": str(output), "bytes": len(page)}
     print(json.dumps(result) if arguments.json else printable(f"Wrote {output} ({len(page) / 1e6:.1f} MB)"))
     return 0

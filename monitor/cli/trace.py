@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 import json
 import math
-from fnmatch import fnmatchcase
 from typing import Any
 
 from monitor.analysis.run import open_run
 from monitor.cli.arguments import BadInput, add_json, add_run, whole_number
+from monitor.patterns import module_pattern
 from monitor.ranges import format_ranges
 from monitor.traces import printing
 from monitor.traces.calls import Call, Trace
@@ -29,10 +29,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     run = open_run(arguments.run)
+    modules = module_pattern(["*" if arguments.module is None else arguments.module], root_brings_all=True)
 
     def is_in_module(call: Call) -> bool:
-        globs = ["*"] if arguments.module is None else [arguments.module, f"{arguments.module}.*"]
-        return any(fnmatchcase(call.module, each) for each in globs)
+        return bool(modules.match(call.module))
 
     def is_wanted(call: Call) -> bool:
         return arguments.phase in (None, call.phase) and is_in_module(call)

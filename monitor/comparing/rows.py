@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from monitor.analysis.run import Run
 from monitor.comparing import tolerance
 from monitor.comparing.findings import Comparison, FirstDifference
-from monitor.records import ROOT, owner_of
+from monitor.records import LOSS, RATE, ROOT, owner_of, subject_of
 from monitor.setups.ports import in_torch_words
 from monitor.stats import Column
 from monitor.store.join_gaps import JoinGaps
@@ -32,12 +32,11 @@ _KINDS = {
     "state": (9, "optimizer", "the optimizer's state"),
     "running": (9, "forward", "the running statistic"),
 }
-_RATE = "overview/lr"
 _SCALARS = {
-    "overview/loss": (2, "forward", "the loss"),
+    LOSS: (2, "forward", "the loss"),
     "overview/grad_norm": (6, "backward", "the norm of the gradients"),
     "overview/grad_norm_applied": (10, "optimizer", "the norm of the clipped gradients"),
-    _RATE: (10, "optimizer", "the learning rate"),
+    RATE: (10, "optimizer", "the learning rate"),
     "overview/weight_norm": (11, "optimizer", "the norm of the weights"),
 }
 _OF_PARAMETERS = ["grad_local", "grad", "grad_applied", "update", "weight", "state", "running"]
@@ -57,7 +56,7 @@ class RowComparison:
         self._factors = result.gradient_factors
         # What one framework keeps as a buffer, such as a mask, the other may keep as a frozen parameter.
         self._scalars = [tag for tag in _SCALARS if result.port is None or tag != "overview/weight_norm"]
-        self._scalars += [f"{_RATE}/*"] if result.port is None else []
+        self._scalars += [f"{RATE}/*"] if result.port is None else []
         self._names: tuple[set[str], set[str]] = set(), set()
 
     def first_in(self, steps: range) -> FirstDifference | None:
@@ -72,13 +71,13 @@ class RowComparison:
             sizes = np.nan_to_num(np.abs(a - b) / np.maximum(np.abs(a), np.abs(b)), nan=np.inf)
         sizes[(a == b) | (np.isnan(a) & np.isnan(b))] = 0
         # Groups may be listed in another order.
-        at, is_rate = pairs["step"].to_numpy(), np.array([each.startswith(_RATE) for each in pairs["name"].to_pylist()])
+        at, is_rate = pairs["step"].to_numpy(), np.array([each.startswith(RATE) for each in pairs["name"].to_pylist()])
         for step in np.unique(at[(sizes > 0) & is_rate]) if len(pairs) else ():
             groups = (at == step) & is_rate
             if set(a[groups]) == set(b[groups]):
                 sizes[groups] = 0
         for row in _of_first_step(pairs, sizes, sizes > self._limit):
-            place, phase, words = _SCALARS.get(row["name"]) or (*_SCALARS[_RATE][:2], f"the rate {row['name']}")
+            place, phase, words = _SCALARS.get(row["name"]) or (*_SCALARS[RATE][:2], f"the rate {row['name']}")
             message = f"{words} is {row['value']:.9g} in A and {row['value_b']:.9g} in B."
             yield (
                 _order(row, place),
@@ -119,7 +118,7 @@ class RowComparison:
             sizes, differs = tolerance.gaps(a, b), ((a != b) & ~(np.isnan(a) & np.isnan(b))).any(axis=1)
         for row in _of_first_step(pairs, sizes, differs):
             place, phase, words = _KINDS[kind := row["kind"]]
-            name = row["name"].partition(":")[0]
+            name = subject_of(row["name"])
             module = None if kind == "watched" else owner_of(name) if kind in _OF_PARAMETERS else name
             message = f"{words} {row['name']} differs{tolerance.by_how_much(row['size'])}."
             evidence = f"A: {tolerance.in_words(a[row['at']])}", f"B: {tolerance.in_words(b[row['at']])}"

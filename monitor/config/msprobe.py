@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from monitor.config.section import Section, tidy_keys
 from monitor.config.values import Count, Ranks, Regexes, Step, as_list, as_word, as_words
+from monitor.records import ROOT
 from monitor.wording import did_you_mean, quoted
 
 if TYPE_CHECKING:
@@ -267,7 +268,7 @@ def _globs(options: MsprobeOptions, what: str, chunks: int) -> list[str]:
         chunk, colon, name = target.partition(":") if re.match(r"\d+:", target) else ("", "", target)
         prefix = "" if chunks == 1 else f"{chunk}." if colon else "*."
         name = glob.escape(_unwrapped(name))
-        globs.append(prefix + "*" * options.squash_name + (f"{name}*" if what == "parameters" else name or "(root)"))
+        globs.append(prefix + "*" * options.squash_name + (f"{name}*" if what == "parameters" else name or ROOT))
     return globs
 
 

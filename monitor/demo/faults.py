@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from monitor.demo.recipe import Recipe
 from monitor.demo.workloads import Batch
+from monitor.records import LOSS, RATE, ROOT
 
-LOSS = "overview/loss"
 Plant = TypeVar("Plant", bound=Callable[[Recipe], str])
 
 
@@ -83,7 +83,7 @@ def nan_in_forward(recipe: Recipe) -> str:
 def nan_in_batch(recipe: Recipe) -> str:
     """One value of the batch is NaN."""
     change_next_batch(recipe, lambda inputs, targets: (with_one_nan(inputs), targets))
-    return "(root)"
+    return ROOT
 
 
 @fault("nonfinite")
@@ -145,7 +145,7 @@ def high_learning_rate(recipe: Recipe) -> str:
 def finished_schedule(recipe: Recipe) -> str:
     """The schedule is too short, and leaves the learning rate at 0."""
     recipe.optimizer.param_groups[0]["lr"] = 0.0
-    return "overview/lr"
+    return RATE
 
 
 @fault("vanishing_gradient", workloads=("sigmoid_stack", "tanh_convolutions"), at=0, within=20)
@@ -275,7 +275,7 @@ def _warm_up(recipe: Recipe) -> None:
 def lost_schedule(recipe: Recipe) -> str:
     """A resume loads the weights and the optimizer, and not the scheduler."""
     _warm_up(recipe)
-    return "overview/lr"
+    return RATE
 
 
 @fault("eval_mode")
@@ -284,7 +284,7 @@ def left_in_eval_mode(recipe: Recipe) -> str:
     recipe.model.eval()
     with torch.no_grad():
         recipe.loss_of(next(recipe.batches))
-    return "(root)"
+    return ROOT
 
 
 def _leaking(batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -328,4 +328,4 @@ def slow_loader(recipe: Recipe) -> str:
 def repeated_batch(recipe: Recipe) -> str:
     """One batch comes again and again."""
     recipe.batches = itertools.repeat(next(recipe.batches))
-    return "(root)"
+    return ROOT

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from monitor.demo.faults import change_output, fault, with_one_nan
 from monitor.demo.recipe import Recipe
+from monitor.records import ROOT
 
 CULPRIT = 1
 _ON_ONE = {"ranks": 3, "at": 20, "culprits": (CULPRIT,)}
@@ -42,7 +43,7 @@ def bypassed_ddp(recipe: Recipe) -> str:
 def same_data(recipe: Recipe) -> str:
     """All ranks seed their data alike."""
     recipe.batches = recipe.workload.batches(7)
-    return "(root)"
+    return ROOT
 
 
 @fault("rank_outlier", **_ON_ONE)

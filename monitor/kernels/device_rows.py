@@ -9,12 +9,12 @@ from torch import Tensor
 
 from monitor import torch_private
 from monitor.stats import COLUMNS, Column
+from monitor.stats.moments import ROW_BYTES
 
 #: The moments, then the device's clock when the tensor was begun and when it was finished, as int64 nanoseconds.
 ROW_WIDTH = len(COLUMNS) + 2
 #: What a device loses between two kernels, which their own clocks do not see.
 LAUNCH_SECONDS = 2e-6
-_ROW_BYTES = 8 * len(COLUMNS)
 
 
 class DeviceRows:
@@ -60,5 +60,5 @@ class Windows:
             offset, rows, begun, finished = windows[key]
             first, end = first - offset, first - offset + count
             seconds = (max(finished[first:end]) - min(begun[first:end])) / 1e9 + LAUNCH_SECONDS
-            launches.append((rows[first * _ROW_BYTES : end * _ROW_BYTES], seconds))
+            launches.append((rows[first * ROW_BYTES : end * ROW_BYTES], seconds))
         return launches

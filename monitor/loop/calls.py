@@ -15,12 +15,13 @@ from torch import nn
 
 from monitor import torch_private
 from monitor.loop.call_stack import CallStack, OpenCall
-from monitor.loop.events import Events, owner_name
+from monitor.loop.events import Events
 from monitor.loop.global_hooks import GLOBAL_HOOKS
 from monitor.loop.gradient_hooks import GradientHooks
 from monitor.loop.names import Named
 from monitor.loop.shortcuts import shortcut
 from monitor.loop.tensors import tensors_by_path
+from monitor.notes import owner_name
 from monitor.recording import Recorder, Rows, Schedule
 from monitor.torch_private import arguments
 

@@ -11,15 +11,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from monitor.kernels import Value
+from monitor.notes import owner_name
 from monitor.recording import Recorder
 from monitor.recording.accounts import Account
 
 Arguments = ParamSpec("Arguments")
-
-
-def owner_name(listener: Callable[..., Any]) -> str:
-    """What to call a listener when it fails: the class that it was written in."""
-    return str(getattr(listener, "__qualname__", type(listener).__name__)).split("<locals>.")[-1].partition(".")[0]
 
 
 class Event(Generic[Arguments]):

@@ -6,9 +6,10 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from monitor.config import Config, TargetedOptions
-from monitor.loop.selection import Selection, narrowing, pattern_of
+from monitor.loop.selection import Selection, narrowing
 from monitor.notes import Notes
-from monitor.rules.base import exclusion_pattern
+from monitor.patterns import module_pattern, row_pattern
+from monitor.records import subject_of
 from monitor.wording import did_you_mean, quoted, some_of
 
 #: A rule's `exclude` may name more than the model, such as a tag, so only a glob this near to a name is a slip.
@@ -50,7 +51,7 @@ class GlobCheck:
             for glob in getattr(section, key) or ():
                 # Excluding the children of a module that has none is no mistake.
                 stem = glob.removesuffix(".*") if key == "exclude" else glob
-                if not any(map(pattern_of([stem], root_brings_all=key == "targets").match, names)):
+                if not any(map(module_pattern([stem], root_brings_all=key == "targets").match, names)):
                     advice = self._nearest(glob) or f" The model has {some_of(self.names[1:] or names)}."
                     self._notes.say(f"{prefix}{key}: {quoted(glob)} matches no {what}.{advice}")
                     has_matched = False
@@ -59,8 +60,8 @@ class GlobCheck:
             self._notes.say(f"{prefix}targets and {prefix}exclude leave no {what} to record, {cause}. Choose more.")
 
     def _check_exclusion(self, rule: str, glob: str) -> None:
-        stem = glob.partition(":")[0].removesuffix(".*")
-        is_unmatched = "/" not in glob and not any(map(exclusion_pattern((stem,)).match, self.names))
+        stem = subject_of(glob).removesuffix(".*")
+        is_unmatched = "/" not in glob and not any(map(row_pattern((stem,)).match, self.names))
         if is_unmatched and (advice := self._nearest(glob, SLIP_SIMILARITY)):
             self._notes.say(f"alerts.{rule}.exclude: {quoted(glob)} matches no module.{advice}")
 

@@ -41,6 +41,13 @@ class Named(Generic[Item]):
     def ddp_wrappers(self) -> list[DistributedDataParallel]:
         return [each for each in self.wrappers if isinstance(each, DistributedDataParallel)]
 
+    @property
+    def is_compiled(self: Named[nn.Module]) -> bool:
+        layers = (*self.wrappers, self.item)
+        return any(
+            hasattr(each, torch_private.COMPILED_CHILD) or torch_private.is_compiled_in_place(each) for each in layers
+        )
+
 
 _WRAPPERS = {
     ("torch", "DataParallel"),

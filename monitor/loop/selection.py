@@ -2,29 +2,18 @@
 
 from __future__ import annotations
 
-import fnmatch
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from monitor.config import Config, TargetedOptions
-from monitor.records import ROOT
-
-
-def pattern_of(globs: Iterable[str], root_brings_all: bool) -> re.Pattern[str]:
-    """Matches a glob's names and all below them."""
-    expanded = []
-    for glob in globs:
-        is_root = root_brings_all and glob.endswith(ROOT)
-        expanded += [glob.removesuffix(ROOT) + "*"] if is_root else [glob, f"{glob}.*"]
-    return re.compile("|".join(map(fnmatch.translate, expanded)) or "(?!)")
+from monitor.patterns import module_pattern
 
 
 class Selection:
     def __init__(self, config: Config, options: TargetedOptions) -> None:
         targets = config.targets if options.targets is None else options.targets
-        self._targets = pattern_of(targets or ["*"], root_brings_all=True)
+        self._targets = module_pattern(targets or ["*"], root_brings_all=True)
         # Excluding the root means its own output: nobody excludes the whole model.
-        self._exclude = pattern_of(config.exclude if options.exclude is None else options.exclude, False)
+        self._exclude = module_pattern(config.exclude if options.exclude is None else options.exclude, False)
 
     def includes(self, names: Sequence[str]) -> bool:
         return any(self._targets.match(name) and not self._exclude.match(name) for name in names)

@@ -46,10 +46,7 @@ class Job:
 
     @property
     def is_compiled(self) -> bool:
-        layers = (layer for each in self.census.modules.values() for layer in (*each.wrappers, each.item))
-        return any(
-            hasattr(each, torch_private.COMPILED_CHILD) or torch_private.is_compiled_in_place(each) for each in layers
-        )
+        return any(each.is_compiled for each in self.census.modules.values())
 
     def count(self) -> None:
         self.census = Census(self.models)

@@ -12,7 +12,7 @@ import numpy as np
 from monitor.loop import Backward, Target
 from monitor.probes.backward_graph import BackwardGraph, shape_of
 from monitor.recording import Recorder
-from monitor.records import Frame
+from monitor.records import Frame, subject_of
 
 #: What marks the signal that says which graph a pass had. It is never written.
 _SHAPE = "graph_shape/"
@@ -75,4 +75,4 @@ def _first_reached(frame: Frame) -> str | None:
     if not len(rows):
         return None
     first = rows[0] if frame.onsets is None else rows[frame.onsets[rows].argmin()]
-    return table.keys[int(frame.key_ids[first])].name.partition(":")[0]
+    return subject_of(table.keys[int(frame.key_ids[first])].name)

@@ -7,11 +7,9 @@ from contextlib import ExitStack
 import torch
 from torch import nn
 
-from monitor import torch_private
 from monitor.config import Config
 from monitor.loop import Target
 from monitor.loop.global_hooks import GLOBAL_HOOKS
-from monitor.loop.names import Named
 from monitor.recording import Recorder
 from monitor.torch_private import needs
 from monitor.wording import some_of
@@ -51,7 +49,7 @@ class CoverageProbe:
                 "activations inside nn.DataParallel are not recorded when it spreads over several GPUs, as it "
                 f"runs copies of the modules. {_OTHERS_ARE} DistributedDataParallel hides nothing."
             )
-        elif eager and not self._is_tapped and (GLOBAL_HOOKS.were_traced or any(map(_is_compiled, modules))):
+        elif eager and not self._is_tapped and (GLOBAL_HOOKS.were_traced or any(each.is_compiled for each in modules)):
             say(
                 f"activations of {some_of(eager)} are not recorded, as they ran only inside torch.compile, if at "
                 f"all. {_OTHERS_ARE} {_REMEDY}",
@@ -72,8 +70,3 @@ class CoverageProbe:
 def _is_callable(module: nn.Module) -> bool:
     """A ModuleList, for one, only holds others."""
     return isinstance(module, torch.jit.ScriptModule) or type(module).forward is not nn.Module.forward
-
-
-def _is_compiled(module: Named[nn.Module]) -> bool:
-    is_wrapped = any(hasattr(wrapper, torch_private.COMPILED_CHILD) for wrapper in module.wrappers)
-    return is_wrapped or torch_private.is_compiled_in_place(module.item)

@@ -11,6 +11,7 @@ from monitor.kernels import Value
 from monitor.loop import Target
 from monitor.loop.selection import narrowing
 from monitor.recording import Recorder, Rows
+from monitor.records import subject_of
 
 
 class HistogramProbe:
@@ -28,7 +29,7 @@ class HistogramProbe:
         def count_bins(rows: Rows, key_id: int, tensor: Tensor, scale: Value) -> None:
             kind, name = recorder.key_table.keys[key_id]
             is_due = kind in schedules and schedules[kind].due
-            if is_due and recorder.key_table.is_key_listed(key_id) and selection.includes([name.partition(":")[0]]):
+            if is_due and recorder.key_table.is_key_listed(key_id) and selection.includes([subject_of(name)]):
                 rows.add_histogram(key_id, tensor, scale)
 
         def switch() -> None:
@@ -38,7 +39,7 @@ class HistogramProbe:
             """Not sooner, as only a step shows what the script gives to `watch`."""
             if self._has_unchecked_globs and is_finished and any(each.due for each in schedules.values()):
                 self._has_unchecked_globs = False
-                watched = [key.name.partition(":")[0] for key in recorder.key_table.keys if key.kind == "watched"]
+                watched = [subject_of(key.name) for key in recorder.key_table.keys if key.kind == "watched"]
                 target.glob_check().check_histograms(watched)
 
         target.events.step_started.subscribe(switch)

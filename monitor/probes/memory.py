@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from monitor import torch_private
 from monitor.config import Config
@@ -145,10 +144,7 @@ class MemoryProbe:
         """DDP does not show them. They are as large as the gradients."""
         sizes: Counter[tuple[str, str]] = Counter()
         for named in self._target.named_modules():
-            if any(
-                isinstance(each, DistributedDataParallel) and not each.gradient_as_bucket_view
-                for each in named.wrappers
-            ):
+            if any(not each.gradient_as_bucket_view for each in named.ddp_wrappers):
                 trained = (each for each in named.item.parameters() if each.requires_grad)
                 sizes[COMMUNICATION, named.name] = sum(torch_private.local_values(each).nbytes for each in trained)
         return sizes

@@ -13,6 +13,7 @@ from monitor.loop import Backward, Target
 from monitor.loop.managed import ManagedOptimizer
 from monitor.recording import Recorder
 from monitor.recording.signals import LOSS_PART
+from monitor.records import LOSS, RATE, SKIPPED
 
 #: torchtitan runs backward from each chunk's loss, and then through the rest of the model from a copy of their sum.
 _SUMS_OF_CHUNKS = "_DecoderOutputGradientBackPropBackward", "_ChunkedLossWithParamGradsBackward"
@@ -110,16 +111,16 @@ class OverviewProbe:
             if group.get("lr") is None:
                 continue
             if index == 0 and label == self._first_label:
-                self._recorder.set_unless_logged("overview/lr", group["lr"])
+                self._recorder.set_unless_logged(RATE, group["lr"])
             parts = [label] * self._has_several + [str(index)] * (len(optimizer.param_groups) > 1)
             if parts:
-                self._recorder.rows.set("/".join(["overview/lr", *parts]), group["lr"])
+                self._recorder.rows.set("/".join([RATE, *parts]), group["lr"])
 
     def _set_outcome(self, optimizer: Optimizer, skipped: Value) -> None:
-        self._recorder.rows.add("overview/skipped", skipped)
+        self._recorder.rows.add(SKIPPED, skipped)
         if isinstance(optimizer, ManagedOptimizer) and skipped and optimizer.skips_without_scaler():
             self._recorder.rows.signal("skipped_without_scaler")
-        if self._recorder.is_recording and self._needs_advice and not self._recorder.has_logged("overview/loss"):
+        if self._recorder.is_recording and self._needs_advice and not self._recorder.has_logged(LOSS):
             self._steps_without_loss.add(self._recorder.step)
             # Not at once: the script may log its loss after each step.
             if len(self._steps_without_loss) == 3:

@@ -127,9 +127,7 @@ def _numerics(target: Target) -> Setup:
         "threads": torch.get_num_threads(),
         "matmul_precision": precision,
         "deterministic": torch.are_deterministic_algorithms_enabled(),
-        "compiled": GLOBAL_HOOKS.were_traced
-        or any(torch_private.is_compiled_in_place(each.item) for each in modules)
-        or any(type(wrapper).__name__ == _COMPILING for each in modules for wrapper in each.wrappers),
+        "compiled": GLOBAL_HOOKS.were_traced or any(each.is_compiled for each in modules),
         **{name: _backend_flag(path) for path, name in _FLAGS.items()},
     }
 

@@ -10,16 +10,8 @@ from types import MappingProxyType
 import numpy as np
 
 from monitor.recording.measurements import InTransit, Measurements, combine
-from monitor.recording.signals import (
-    LOSS_PART,
-    SIGNAL,
-    WEIGHT_COUNT,
-    job_signals,
-    outcome_signals,
-    running_signals,
-    suspect_signals,
-)
-from monitor.records import SKIPPED, Collective, Frame, KeyTable
+from monitor.recording.signals import LOSS_PART, SIGNAL, job_signals, outcome_signals, running_signals, suspect_signals
+from monitor.records import LOSS, SKIPPED, WEIGHT_COUNT, Collective, Frame, KeyTable
 from monitor.shares import NO_PORTION, NORM_TAGS, overview_of
 from monitor.stats import Moments, compute
 
@@ -85,8 +77,8 @@ def build_frame(
     signals = {tag[len(SIGNAL) :]: scalars.pop(tag) for tag in list(scalars) if tag.startswith(SIGNAL)}
     signals |= outcome_signals(measured.sums, measured.values)
     parts = [scalars.pop(tag) for tag in list(scalars) if tag.startswith(LOSS_PART)]
-    if parts and "overview/loss" not in measured.values:
-        scalars["overview/loss"] = sum(parts)
+    if parts and LOSS not in measured.values:
+        scalars[LOSS] = sum(parts)
     frame = Frame(
         pending.step,
         pending.wall_time,

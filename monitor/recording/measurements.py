@@ -14,8 +14,8 @@ from torch import Tensor
 
 from monitor.kernels import Block, DeviceRows, Stretch, Transfer, Value
 from monitor.kernels.device_rows import Windows
-from monitor.stats import COLUMNS, Column, Moments
-from monitor.stats.moments import Indices
+from monitor.stats import Column, Moments
+from monitor.stats.moments import ROW_BYTES, Indices
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,7 +132,7 @@ class InTransit:
         for key_id, (_, seconds) in zip(self._superseded_ids, launches, strict=True):
             device_seconds[key_id] += seconds
         rows = b"".join(blocks)
-        key_ids = np.fromiter(chain.from_iterable(self._key_ids), np.int32, len(rows) // (8 * len(COLUMNS)))
+        key_ids = np.fromiter(chain.from_iterable(self._key_ids), np.int32, len(rows) // ROW_BYTES)
         parts = Moments.from_bytes(rows)
         merged_ids, merged = parts.merged_by(key_ids)
         onsets = None if merged is parts else parts.first_to_stand_out(key_ids)

@@ -15,13 +15,12 @@ from monitor.kernels import Block, DeviceRows, Sample, Stretch, Unmeasurable, Va
 from monitor.recording.measurements import InTransit, Measurements, combine
 from monitor.recording.signals import SIGNAL
 from monitor.records import Collective
-from monitor.stats import COLUMNS
+from monitor.stats.moments import ROW_BYTES
 from monitor.wording import quoted
 
 if TYPE_CHECKING:
     from monitor.recording.recorder import Recorder
 
-_ROW_BYTES = 8 * len(COLUMNS)
 #: Entries after which a long step is merged, so that memory does not grow with its micro-batches.
 COMPACT_AFTER = 50_000
 
@@ -181,7 +180,7 @@ class Rows:
         except Unmeasurable as reason:
             self._leave_out(reason, self._recorder.key_table.keys[key_id].name)
             return None
-        count = len(block) // _ROW_BYTES if type(block) is bytes else len(block)
+        count = len(block) // ROW_BYTES if type(block) is bytes else len(block)
         self._blocks.append(((key_id,) * count, block))
         if count == 1 and isinstance(block, Tensor) and block.is_cpu and block.dtype == torch.float64:
             with torch_private.unobserved():

@@ -7,15 +7,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from monitor.records import SKIPPED, Frame
+from monitor.records import LOSS, SKIPPED, Frame
 from monitor.stats import compute
 
 #: What marks a signal among a step's scalars, until its frame is made.
 SIGNAL = "signal/"
 #: Likewise for a part of the loss that the probe may yet take back.
 LOSS_PART = "loss part/"
-#: The signal that says over how many values `overview/weight_norm` was taken.
-WEIGHT_COUNT = "weight_count"
 #: The kind of the rows that say whether a module's input was finite. They are never written.
 SUSPECT_INPUT = "suspect_input"
 #: Likewise for its own parameters and buffers, which are named `module/attribute`.
@@ -30,7 +28,7 @@ def outcome_signals(own: Mapping[str, float], logged: Mapping[str, float]) -> di
 
 def suspect_signals(frame: Frame) -> dict[str, float]:
     """Name the inputs and weights that are not finite. Empty while the loss and the gradient norm are."""
-    if math.isfinite(frame.scalars.get("overview/loss", 0) + frame.scalars.get("overview/grad_norm", 0)):
+    if math.isfinite(frame.scalars.get(LOSS, 0) + frame.scalars.get("overview/grad_norm", 0)):
         return {}
     return _input_signals(frame) | _weight_signals(frame)
 

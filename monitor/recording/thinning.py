@@ -12,12 +12,12 @@ from operator import attrgetter
 
 import numpy as np
 
+from monitor.alerts import STEPS_AROUND
 from monitor.records import Frame
 from monitor.rules.history import Memory
 
 FIRST_STEPS = 100
 LAST_STEPS = 10
-STEPS_BEFORE_AN_ALERT = STEPS_AFTER_AN_ALERT = 10
 #: How late the news of an alert may come from elsewhere. `watch` waits half of this for a rank that is missing.
 HOLD_SECONDS = 60.0
 MAX_HELD_BYTES = 64_000_000
@@ -53,7 +53,7 @@ class Thinning:
         self._extra_turns, self._has_other_ranks = 0, has_other_ranks
         self._hold_seconds = HOLD_SECONDS * has_other_ranks
         # A rank that is ending cannot wait to hear whether one of its last steps has an alert elsewhere.
-        self._last_steps = LAST_STEPS + STEPS_BEFORE_AN_ALERT * has_other_ranks
+        self._last_steps = LAST_STEPS + STEPS_AROUND * has_other_ranks
         self._recent: deque[_Measured] = deque()
         self._bytes = 0
         self._first_lost_step: int | None = None
@@ -96,17 +96,17 @@ class Thinning:
     def keep_around(self, step: int) -> bool:
         """Notes an alert, for `release_alerted`. False if it comes so late that some of its steps were let go."""
         heapq.heappush(self._alerted, step)
-        has_lost = self._first_lost_step is not None and self._first_lost_step <= step + STEPS_AFTER_AN_ALERT
-        return not has_lost or self._position(step) >= STEPS_BEFORE_AN_ALERT
+        has_lost = self._first_lost_step is not None and self._first_lost_step <= step + STEPS_AROUND
+        return not has_lost or self._position(step) >= STEPS_AROUND
 
     def release_alerted(self, next_step: int) -> list[Frame]:
         """The rows held back from around the alerts up to the step that comes next. Those to come will not be."""
         held = []
         while self._alerted and self._alerted[0] <= next_step:
             step = heapq.heappop(self._alerted)
-            stop = step + STEPS_AFTER_AN_ALERT + 1
+            stop = step + STEPS_AROUND + 1
             self._dense_until = max(self._dense_until, stop)
-            held += self._release(self._position(step) - STEPS_BEFORE_AN_ALERT, self._position(stop))
+            held += self._release(self._position(step) - STEPS_AROUND, self._position(stop))
         return held
 
     def release(self) -> list[Frame]:
@@ -133,7 +133,7 @@ class Thinning:
         self._bytes += size
         # The oldest step is needed until the last alert that could ask for it is overdue.
         while len(recent) > self._last_steps + 1 and (
-            self._bytes > MAX_HELD_BYTES or recent[STEPS_BEFORE_AN_ALERT].seen_at + self._hold_seconds <= now
+            self._bytes > MAX_HELD_BYTES or recent[STEPS_AROUND].seen_at + self._hold_seconds <= now
         ):
             oldest = recent.popleft()
             self._bytes -= oldest.bytes

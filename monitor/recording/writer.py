@@ -12,12 +12,11 @@ from dataclasses import replace
 
 from monitor.alerts import Alert
 from monitor.config import Config
-from monitor.notes import device_fault_in
+from monitor.notes import device_fault_in, owner_name
 from monitor.recording.frames import PendingStep, build_frame
 from monitor.recording.outlets import Outlets
 from monitor.recording.signals import outcome_signals
-from monitor.records import Attempt, Frame, Gap, Sink
-from monitor.rules.base import LOSS
+from monitor.records import LOSS, Attempt, Frame, Gap, Sink
 
 #: The queue's bound, in rows of about 100 bytes. A step counts as at least STEP_ROWS.
 MAX_QUEUED_ROWS = 1_000_000
@@ -280,7 +279,7 @@ class Writer:
         """Holds the newest step back for a moment, so that what is logged just after it joins its event."""
         sampled = {"system/dropped_steps": float(self._dropped_steps)} if self._dropped_steps else {}
         for sampler in pending.samplers:
-            with self._outlets.guarded(sampler.__qualname__.partition(".")[0]):
+            with self._outlets.guarded(owner_name(sampler)):
                 sampled.update(sampler())
         if self._newest is not None and self._newest.step != pending.step:
             self._release_newest()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
-import functools
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from monitor.alerts import Phase, Severity
+from monitor.patterns import row_pattern
 from monitor.registry import Registry
 
 if TYPE_CHECKING:
@@ -25,7 +24,7 @@ Factor = Annotated[float, Field(gt=1, allow_inf_nan=False)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
-LOSS = "overview/loss"
+MAX_LISTED = 12
 #: What goes wrong once a model's numbers have gone wrong.
 NUMERICAL_FAULTS = frozenset(
     {
@@ -105,17 +104,11 @@ class Rule:
 
     def heeds(self, name: str) -> bool:
         """False if `exclude` names it. A rule that speaks of several at once leaves those out first."""
-        return not (self.options.exclude and exclusion_pattern(self.options.exclude).match(name))
+        return not (self.options.exclude and row_pattern(self.options.exclude).match(name))
 
     @classmethod
     def has(cls, method: str) -> bool:
         return getattr(cls, method) is not getattr(Rule, method)
-
-
-@functools.cache
-def exclusion_pattern(globs: tuple[str, ...]) -> re.Pattern[str]:
-    """A module brings its children, parameters and outputs."""
-    return re.compile("|".join(fnmatch.translate(glob + end) for glob in globs for end in ("", "[.:]*")))
 
 
 def heeded(rule: Rule, found: Indices, name_of: Callable[[int], str]) -> Indices:
@@ -124,7 +117,9 @@ def heeded(rule: Rule, found: Indices, name_of: Callable[[int], str]) -> Indices
 
 RuleClass = TypeVar("RuleClass", bound=type[Rule])
 
-RULES: Registry[type[Rule]] = Registry("rule", ["options"], methods={"check": ["step"], "check_job": ["steps"]})
+#: The methods that a rule may override, and what each is called with.
+CHECKS = {"check": ["step"], "check_job": ["steps"], "check_heartbeats": ["beats"]}
+RULES: Registry[type[Rule]] = Registry("rule", ["options"], methods=CHECKS)
 #: Keys under `alerts` that are not rules, and words that `stop_on` takes.
 RESERVED = ("webhook", "callback", "stop_on", "thresholds", "enabled", "error", "warning", "note")
 
@@ -133,7 +128,7 @@ def rule(cls: RuleClass) -> RuleClass:
     """Adds a rule, under the class's name in snake case, to every monitor that is made from now on."""
     if not (isinstance(cls, type) and issubclass(cls, Rule)):
         raise TypeError("A rule should be a subclass of monitor.Rule.")
-    if not any(map(cls.has, ("check", "check_job", "check_heartbeats"))):
+    if not any(map(cls.has, CHECKS)):
         raise TypeError(f"A rule needs the method {cls.__name__}.check(self, step).")
     name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
     if name in RESERVED:
@@ -152,10 +147,10 @@ def and_others(names: Sequence[str]) -> str:
     return " and ".join(names) if len(names) <= 2 else f"{names[0]} and {len(names) - 1:,} others"
 
 
-def listed(label: str, names: Sequence[str], shown: int = 12) -> list[str]:
+def listed(label: str, names: Sequence[str]) -> list[str]:
     """A line of evidence, if the message could not name them all."""
-    more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
-    return [f"{label}: {', '.join(names[:shown])}{more}"] if len(names) > 2 else []
+    more = f" and {len(names) - MAX_LISTED:,} more" if len(names) > MAX_LISTED else ""
+    return [f"{label}: {', '.join(names[:MAX_LISTED])}{more}"] if len(names) > 2 else []
 
 
 def reads_heartbeats(name: str) -> bool:

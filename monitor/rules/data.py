@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from monitor.alerts import Phase, ranks_in_words
+from monitor.records import ROOT
 from monitor.rules import base
 from monitor.rules.base import Finding, Rule, Steps, rule
 from monitor.rules.job import JobSteps, RecentHits
@@ -41,7 +42,7 @@ class RepeatedBatch(Rule):
         if self._repeats >= self.options.steps:
             steps = "step" if step.number - self._since == self._repeats else "measured step"
             message = f"the model has had the same batch at every {steps} since step {self._since}."
-            yield Finding(message, "input", "(root)", self._since, Phase.INPUT)
+            yield Finding(message, "input", ROOT, self._since, Phase.INPUT)
 
 
 @rule
@@ -88,5 +89,5 @@ class DuplicateData(Rule):
                     "computes on."
                 )
                 yield Finding(
-                    message, "input", "(root)", since, Phase.INPUT, step=int(numbers[row]), last_step=last, ranks=ranks
+                    message, "input", ROOT, since, Phase.INPUT, step=int(numbers[row]), last_step=last, ranks=ranks
                 )

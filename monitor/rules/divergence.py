@@ -11,11 +11,12 @@ from statistics import median
 import numpy as np
 
 from monitor.alerts import Phase
+from monitor.records import LOSS, RATE
 from monitor.rules import base
-from monitor.rules.base import LOSS, NUMERICAL_FAULTS, Factor, Finding, Rule, Steps, figure, rule
+from monitor.rules.base import NUMERICAL_FAULTS, Factor, Finding, Rule, Steps, figure, rule
 from monitor.rules.losses import LossHistory, noise_of
 from monitor.rules.mishaps import Mishaps
-from monitor.rules.step import RATE, Step
+from monitor.rules.step import Step
 
 #: An update of this share of the weights is large whatever came before, and one below the second never is.
 LARGE_UPDATE, SMALL_UPDATE = 0.1, 0.003

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from monitor.alerts import Phase
-from monitor.records import ROOT, is_within
-from monitor.rules.base import LOSS, Finding
+from monitor.records import LOSS, ROOT, is_within
+from monitor.rules.base import Finding
 from monitor.rules.history import Mask, Memory
 from monitor.rules.origins import (
     FORWARD_KINDS,

@@ -8,10 +8,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from monitor.alerts import Phase
-from monitor.records import ROOT, owner_of
+from monitor.records import LOSS, ROOT, owner_of
 from monitor.rules import base
 from monitor.rules.base import (
-    LOSS,
     NUMERICAL_FAULTS,
     Finding,
     Fraction,

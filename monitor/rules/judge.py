@@ -11,7 +11,7 @@ import numpy as np
 from monitor.alerts import Alert
 from monitor.heartbeat import Heartbeat
 from monitor.records import Frame
-from monitor.rules.base import RULES, Finding, Options, Rule
+from monitor.rules.base import CHECKS, RULES, Finding, Options, Rule
 from monitor.rules.job import JobSteps
 from monitor.rules.step import Past
 
@@ -48,8 +48,7 @@ class Judge:
             except Exception as error:
                 self._on_failure(f"the rule {name}", error)
         self._by_method = {
-            method: [name for name, each in self._rules.items() if each.has(method)]
-            for method in ("check", "check_job", "check_heartbeats")
+            method: [name for name, each in self._rules.items() if each.has(method)] for method in CHECKS
         }
 
     @property

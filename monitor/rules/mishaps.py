@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from monitor.records import WEIGHT_COUNT
 from monitor.rules.base import figure
 from monitor.rules.step import Step
 
@@ -32,7 +33,7 @@ class Mishaps:
         if norm is None or ratio is None:
             return None
         before, steps = self._norm, step.number - self._weighed_at
-        is_comparable = (count := step.signals.get("weight_count", 0.0)) == self._count and steps == 1
+        is_comparable = (count := step.signals.get(WEIGHT_COUNT, 0.0)) == self._count and steps == 1
         self._weighed_at, self._norm, self._count = step.number, norm, count
         # An update cannot change the norm by more than its own. Those of unmeasured steps are unknown.
         if not (is_comparable and abs(norm - before) > max(OVERWRITTEN * before, 2 * ratio * norm)):

@@ -9,9 +9,9 @@ from dataclasses import replace
 import numpy as np
 
 from monitor.alerts import Phase
-from monitor.records import ROOT
+from monitor.records import LOSS, ROOT, SKIPPED
 from monitor.rules import base
-from monitor.rules.base import LOSS, NUMERICAL_FAULTS, Finding, Fraction, Rule, Steps, figure, rule
+from monitor.rules.base import NUMERICAL_FAULTS, Finding, Fraction, Rule, Steps, figure, rule
 from monitor.rules.first_nonfinite import IN_FLOAT16, IN_LOSS, Origins, holds_nonfinite
 from monitor.rules.origins import FORWARD_KINDS
 from monitor.rules.step import Rows, Step
@@ -191,7 +191,7 @@ class SkippedSteps(Rule):
 
     def check(self, step: Step) -> Iterator[Finding]:
         if not step.is_skipped:
-            self._has_trained |= "overview/skipped" in step.scalars
+            self._has_trained |= SKIPPED in step.scalars
             self._length, self._finding = 0, None
             if len(step.frame.moments):
                 self._origins.learn(step, bool(step.frame.moments.infs.any()))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from monitor.alerts import Phase
-from monitor.records import owner_of
+from monitor.records import ROOT, owner_of
 from monitor.rules.history import Mask
 from monitor.rules.step import Rows, Step
 
@@ -31,7 +31,7 @@ WHAT = {
 
 
 def is_models_input(rows: Rows, row: int) -> bool:
-    return rows.kind(row) == "input" and rows.subject(row).endswith("(root)")
+    return rows.kind(row) == "input" and rows.subject(row).endswith(ROOT)
 
 
 def maker_in_backward(step: Step, flowing: Mask, first: int, parameters: list[str]) -> int | None:
@@ -51,4 +51,4 @@ def maker_in_backward(step: Step, flowing: Mask, first: int, parameters: list[st
 
 def _ancestors(name: str) -> list[str]:
     parts = name.split(".")
-    return ["(root)", f"{parts[0]}.(root)", *(".".join(parts[:end]) for end in range(1, len(parts)))]
+    return [ROOT, f"{parts[0]}.{ROOT}", *(".".join(parts[:end]) for end in range(1, len(parts)))]

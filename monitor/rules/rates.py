@@ -6,9 +6,10 @@ import math
 from collections.abc import Iterator
 
 from monitor.alerts import Phase
+from monitor.records import RATE
 from monitor.rules import base
 from monitor.rules.base import NUMERICAL_FAULTS, Finding, Rule, Steps, figure, rule
-from monitor.rules.step import RATE, Step
+from monitor.rules.step import Step
 
 #: A schedule may end below zero by this share of its highest rate, from rounding alone.
 ROUNDING = 1e-9

@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterator
 
 from monitor.alerts import Phase, Severity
-from monitor.rules.base import LOSS, NUMERICAL_FAULTS, Finding, Options, Rule, and_others, figure, listed, rule
+from monitor.records import LOSS, WEIGHT_COUNT
+from monitor.rules.base import NUMERICAL_FAULTS, Finding, Options, Rule, and_others, figure, listed, rule
 from monitor.rules.mishaps import NO_CLIPPING
 from monitor.rules.step import Step
 
@@ -204,7 +205,7 @@ class WeightsReset(Rule):
         if "weight_norm" not in self._earlier or (norm := step.scalars.get("overview/weight_norm")) is None:
             return
         earlier, loss, self._earlier = self._earlier, self._first_loss, {}
-        if step.signals.get("weight_count") != earlier["weight_count"]:
+        if step.signals.get(WEIGHT_COUNT) != earlier[WEIGHT_COUNT]:
             return  # as with a new adapter or teacher
         # A cast, or a schedule-free optimizer's way of saving, changes the norm a little.
         explained = max(3 * earlier["pace"] * (step.number - earlier["step"]), 1e-3 * norm)

@@ -11,9 +11,9 @@ from statistics import median
 import numpy as np
 
 from monitor.alerts import Phase
-from monitor.records import owner_of
+from monitor.records import LOSS, RATE, owner_of
 from monitor.rules import base
-from monitor.rules.base import LOSS, NUMERICAL_FAULTS, Factor, Finding, Rule, figure, rule
+from monitor.rules.base import NUMERICAL_FAULTS, Factor, Finding, Rule, figure, rule
 from monitor.rules.history import Mask, Memory, lined_up
 from monitor.rules.losses import LossHistory
 from monitor.rules.mishaps import Mishaps
@@ -25,7 +25,7 @@ from monitor.rules.origins import (
     maker_in_backward,
 )
 from monitor.rules.stages import FROM_ANOTHER_RANK, HANDED_BACK, came_by_message, gradients_handed_in
-from monitor.rules.step import RATE, USUAL_STEPS, Rows, Step
+from monitor.rules.step import USUAL_STEPS, Rows, Step
 from monitor.stats import Column
 from monitor.stats.moments import Indices
 

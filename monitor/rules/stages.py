@@ -5,8 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from monitor.alerts import Phase
-from monitor.records import ROOT, is_within
-from monitor.rules.base import LOSS
+from monitor.records import LOSS, ROOT, is_within
 from monitor.rules.history import Mask
 from monitor.rules.step import Step
 from monitor.stats.moments import Indices

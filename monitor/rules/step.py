@@ -8,12 +8,11 @@ from functools import cached_property
 
 import numpy as np
 
-from monitor.records import FACT, ROOT, Frame, KeyTable, owner_of
+from monitor.records import FACT, LOSS, RATE, ROOT, Frame, KeyTable, owner_of, subject_of
 from monitor.rules.history import Mask, Memory, lined_up
 from monitor.stats import Column, Moments
 from monitor.stats.moments import Indices
 
-RATE = "overview/lr"
 HISTORY_STEPS = 31
 #: A set of optimizers, or a head, that has not been trained for this long is no longer the usual one.
 USUAL_STEPS = 100
@@ -87,12 +86,12 @@ class _Layout:
     def head(self) -> str | None:
         """The module that the loss was computed from, as backward reaches it first."""
         flowing = self.key_ids[self.codes == self.key_table.code_of("activation_grad")]
-        names = (self.key_table.keys[each].name.partition(":")[0] for each in flowing)
+        names = (subject_of(self.key_table.keys[each].name) for each in flowing)
         return next((name for name in names if not name.endswith(ROOT)), None)
 
     def subject_ids(self, key_ids: Indices) -> Indices:
         if len(new := key_ids[self._of_keys[key_ids] < 0]):
-            names = [self.key_table.keys[each].name.partition(":")[0] for each in new.tolist()]
+            names = [subject_of(self.key_table.keys[each].name) for each in new.tolist()]
             self._of_keys[new] = self.subjects.ids_of(names)
         return self._of_keys[key_ids].astype(np.intp)
 
@@ -152,7 +151,7 @@ class Rows:
 
     def subject(self, row: int) -> str:
         """The row's module or parameter: its name without `:index` or `:key`."""
-        return self.name(row).partition(":")[0]
+        return subject_of(self.name(row))
 
     def names(self, rows: Indices) -> list[str]:
         return [self.name(row) for row in rows.tolist()]
@@ -184,7 +183,7 @@ class Step:
         self.past = past
         is_usual = past.has_usual_passes(frame) & past.has_usual_head(layout.head, frame.step)
         #: None if the loss has other terms than usual: as in a GAN's other turn, another task's, or after a skip.
-        self.comparable_loss = frame.scalars.get("overview/loss") if is_usual else None
+        self.comparable_loss = frame.scalars.get(LOSS) if is_usual else None
         #: Whether another kind of loss has just become the usual one, so that earlier ones are no guide.
         self.has_new_loss = past.take_change() or "new_stage" in frame.signals
         self._layout = layout

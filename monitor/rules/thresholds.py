@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from monitor.alerts import Severity
+from monitor.patterns import word_pattern
 from monitor.records import KINDS
 from monitor.rules import base
 from monitor.rules.base import Finding, Rule, Steps, and_others, figure, heeded, listed, rule
@@ -89,7 +90,7 @@ class _Watch:
         self._parts = row_tag(tag)
         self.patience = ROW_PATIENCE_STEPS if self._parts and self._parts[0] not in _LATE else SCALAR_PATIENCE_STEPS
         glob = tag if self._parts is None else self._parts[2]
-        self._matches = re.compile(f"{re.escape(glob)}\\Z|{fnmatch.translate(glob)}").match
+        self._matches = word_pattern(glob).match
         self._is_wanted, self._streaks = Memory(-1), Streaks()
 
     def check(self, step: Step, rule: Rule) -> Iterator[Finding]:

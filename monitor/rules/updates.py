@@ -9,10 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from monitor.alerts import Phase
-from monitor.records import owner_of
+from monitor.records import LOSS, owner_of
 from monitor.rules import base
 from monitor.rules.base import (
-    LOSS,
     NUMERICAL_FAULTS,
     Factor,
     Finding,

@@ -15,6 +15,7 @@ Indices = NDArray[np.integer[Any]]
 #: A mean and a deviation, unlike sums, neither overflow nor cancel.
 COLUMNS = ("count", "nans", "infs", "zeros", "min", "max", "mean", "std")
 COUNTS = slice(0, 4)
+ROW_BYTES = 8 * len(COLUMNS)
 #: In the bytes of a row: where `nans` and `infs` are, and what is there if both are 0.
 _NONFINITE_AT, _NONE_NONFINITE = 8, bytes(16)
 

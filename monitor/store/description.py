@@ -6,7 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
-MAX_STEP, MAX_WORLD_SIZE = 2**53, 2**24
+#: A double, as in a page, counts exactly up to here.
+MAX_STEP = 2**53
+MAX_WORLD_SIZE = 2**24
 
 Step = Annotated[int, Field(ge=0, le=MAX_STEP)]
 Interval = Annotated[int, Field(ge=1)]

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import fnmatch
 import operator
-import re
 import sys
 from collections.abc import Iterable
 from typing import SupportsIndex
@@ -15,7 +13,6 @@ from numpy.typing import NDArray
 from monitor.stats.moments import Indices
 
 Numbers = int | range | slice | Iterable[int | range] | None
-Words = str | Iterable[str] | None
 
 
 class NumberFilter:
@@ -69,9 +66,3 @@ class NumberFilter:
         if not len(self._singles):
             return np.zeros(len(firsts), bool)
         return self._singles.searchsorted(firsts) < self._singles.searchsorted(lasts, "right")
-
-
-def word_pattern(wanted: Words) -> re.Pattern[str]:
-    """Matches each word itself, and what it matches as a glob. Use `match`."""
-    words = ["*"] if wanted is None else [wanted] if isinstance(wanted, str) else list(wanted)
-    return re.compile("|".join(f"{re.escape(word)}\\Z|{fnmatch.translate(word)}" for word in words) or "(?!)")

@@ -8,8 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from monitor.patterns import Words, word_pattern
 from monitor.records import KINDS
-from monitor.store.filters import NumberFilter, Words, word_pattern
+from monitor.store.filters import NumberFilter
 from monitor.store.join_gaps import JoinGaps
 from monitor.store.joined_scalars import JoinedScalars, Portions, join_scalars
 from monitor.store.labels import Labels

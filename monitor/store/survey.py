@@ -84,6 +84,11 @@ class StoredAttempt:
         return -1
 
 
+def newest_of(attempts: Sequence[StoredAttempt]) -> StoredAttempt | None:
+    """One of the latest job. Where jobs have no numbers, the last to begin."""
+    return max(reversed(attempts), key=lambda attempt: attempt.job, default=None)
+
+
 class Surveyor:
     """Remembers what cannot change, so that following a live job costs only what is new."""
 

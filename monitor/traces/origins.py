@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from monitor.alerts import Alert, Phase
-from monitor.records import is_within
+from monitor.records import is_within, subject_of
 from monitor.traces.calls import Call, Seen, Trace
 
 ORIGIN_RULES = "nonfinite", "skipped_steps"
@@ -55,7 +55,7 @@ def first_nonfinite(trace: Trace, place: str, is_in_forward: bool = False) -> Se
     candidates = [each for each in nans if each not in removed] or [each for each in infs if each not in removed]
     # Yet one was not, as where a script only logs its loss through `nan_to_num`. The last with a graph is nearest.
     candidates = candidates or sorted(nans or infs, key=lambda each: each.requires_grad)[-1:]
-    inside = [each for each in candidates if is_within(each.call.module, place.partition(":")[0])]
+    inside = [each for each in candidates if is_within(each.call.module, subject_of(place))]
     seen = next(iter(inside or candidates), None)
     while seen is not None and (given := next((each for each in seen.call.inputs if each.infs), None)):
         maker = next((each for each in reversed(made) if each.order < given.order and each.has_values_of(given)), None)

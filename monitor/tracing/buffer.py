@@ -22,6 +22,7 @@ from monitor.kernels.unpacking import plain_pieces
 from monitor.notes import Notes
 from monitor.recording.measurements import InTransit
 from monitor.stats import COLUMNS, Moments
+from monitor.stats.moments import ROW_BYTES
 from monitor.traces import files
 from monitor.tracing.arguments import MAX_CHARACTERS, Named
 from monitor.tracing.callers import Site
@@ -29,7 +30,6 @@ from monitor.tracing.values import Budget, Copies
 
 #: Of one step. Each takes about 1 KB until it is written.
 MAX_RECORDS = 500_000
-_ROW_BYTES = 8 * len(COLUMNS)
 
 
 @dataclass(eq=False, slots=True)
@@ -176,12 +176,12 @@ class FinishedTrace:
         self._step, self._level, self._seen, self._copies = step, level, seen, copies
         # Those of one row from the C kernel go as one block, as a pair of lists for each would wake the collector.
         plain = {
-            i: each.block for i, each in enumerate(seen) if type(each.block) is bytes and len(each.block) == _ROW_BYTES
+            i: each.block for i, each in enumerate(seen) if type(each.block) is bytes and len(each.block) == ROW_BYTES
         }
         blocks: list[tuple[Sequence[int], Block]] = [(list(plain), b"".join(plain.values()))]
         for order, each in enumerate(seen):
             if order not in plain and (block := each.block) is not None:
-                blocks.append(([order] * (len(block) // _ROW_BYTES if type(block) is bytes else len(block)), block))
+                blocks.append(([order] * (len(block) // ROW_BYTES if type(block) is bytes else len(block)), block))
         self._scored = [(record, column) for record, column, _ in scores]
         self._rows = InTransit(blocks, [(str(i), score[2], False) for i, score in enumerate(scores)], [])
         self._summed_on_devices = [each for each in seen if isinstance(each.checksum, Tensor)]

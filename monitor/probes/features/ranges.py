@@ -10,6 +10,7 @@ from monitor.kernels import Value, features
 from monitor.kernels.unpacking import plain_pieces
 from monitor.loop import Target
 from monitor.recording import Recorder, Rows
+from monitor.records import subject_of
 
 KINDS = ("fp16_underflow", "fp16_overflow", "fp8_underflow", "fp8_overflow")
 #: The usual recipe: E4M3 going forward, and E5M2 for gradients.
@@ -30,7 +31,7 @@ class RangeShares:
         kind, name = table.keys[key_id]
         if kind not in _FP8_FORMATS or not table.is_key_listed(key_id) or not tensor.is_floating_point():
             return
-        if self._schedules[kind].due and self._selection.includes([name.partition(":")[0]]):
+        if self._schedules[kind].due and self._selection.includes([subject_of(name)]):
             with torch_private.unobserved():
                 for piece in filter(Tensor.numel, plain_pieces(tensor)):
                     counts = features.out_of_range(piece, scale, ("fp16", _FP8_FORMATS[kind]))
