@@ -58,6 +58,7 @@ class Outflow:
         else:
             self.await_retirement()
             self._attempt, self._is_rank_settled = replace(attempt, first_step=self._recorder.step), False
+            self.start_pulse()
 
     def read_earlier_attempt(self) -> dict[str, float]:
         return {} if self._attempt is None else before_the_resume(self._attempt)

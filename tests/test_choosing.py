@@ -111,6 +111,8 @@ def test_a_choice_that_records_less_than_it_seems_to_is_said_once(record, said, 
     "config",
     [
         {"alerts": {"spike": {"exclude": ["overview/loss", "logits", "head.*", "*:exp_avg", "blocks.*", "(root)"]}}},
+        {"features": {"targets": ["*.weight"]}},
+        {"targets": ["*.weight"], "features": {"exclude": ["head"]}, "activations": False},
         {"every": 10, "step": 19},
         {"every": 10, "step": 11, "start_step": 12},
         {"every": 10, "step": 11, "weights": {"every": 4}},

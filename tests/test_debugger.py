@@ -246,6 +246,27 @@ def test_diagnose_finds_the_first_nan_of_a_dump(capsys, loss_of, maker):
     assert (verdict and verdict.step) == (1 if maker else None)
 
 
+@pytest.mark.parametrize("level", ["L0", "L1"])
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_a_nan_in_any_micro_batch_of_a_dump_is_found(level, order):
+    debugger, model = PrecisionDebugger(saved({"dump_path": "dump", "level": level})), mlp()
+    debugger.start(model)
+    for each in order:
+        torch.nn.functional.l1_loss(model(data(each)) * FACTORS[each], torch.zeros(5, 3)).backward()
+    debugger.step()
+    assert open_run("dump").diagnose().severity == "error"
+
+
+def test_a_nan_that_the_optimizer_makes_is_found_in_a_dump():
+    debugger, model = PrecisionDebugger(saved({"dump_path": "dump"})), mlp()
+    debugger.start(model)
+    model(0 * data(0)).sum().backward()
+    torch.optim.Adam(model.parameters(), eps=0).step()
+    debugger.step()
+    verdict = open_run("dump").diagnose()
+    assert verdict.kind == "weight" and "made by Tensor.addcdiv_" in verdict.message
+
+
 def test_missing_labels_that_the_loss_leaves_out_are_no_fault_of_a_dump():
     def loss_of(output, _):
         loss = (output - FACTORS[1].nan_to_num()).sum()
@@ -260,7 +281,13 @@ def test_a_rank_that_is_left_out_and_a_step_without_saves_get_no_note(said, monk
         patch.setenv("RANK", "1")
         patch.setenv("WORLD_SIZE", "2")
         dumped(rank=[0], step=[0])
+        dumped(rank=[0], step=[5])
+        dumped(rank=[5], dump_enable=False)
     dumped(level="debug", step=[0])
+    (debugger := PrecisionDebugger(saved({"dump_path": "saves", "level": "debug", "step": [1]}))).start()
+    for step in range(2):
+        debugger.save(data(step), "x")
+        debugger.step()
     PrecisionDebugger._session.close()
     assert said() == []
 

@@ -135,6 +135,14 @@ def test_without_a_file_there_is_nothing_to_reload(record, said):
     assert "not given as a file" in said()[0]
 
 
+def test_a_rank_that_a_reload_adds_has_a_heartbeat_before_its_next_pass():
+    FILE.write_text(START + "ranks: [1]")
+    with TrainerMon(FILE).monitor(model := mlp(), optimizer := sgd(model)) as mon:
+        edit(mon, START)
+        train(model, optimizer, 1)
+        assert [beat.rank for beat in wait_for(lambda: read_heartbeats(Path("run"), None), 20)] == [0]
+
+
 def change_ranks(rank):
     reloading.POLL_SECONDS = 0.02
     (file := Path(f"rank{rank}.yaml")).write_text(START + "ranks: [0]")

@@ -20,8 +20,9 @@ class GlobCheck:
     def __init__(self, config: Config, modules: Collection[str], parameters: Collection[str], notes: Notes) -> None:
         self._config, self._modules, self._parameters, self._notes = config, modules, parameters, notes
         self.names = [*modules, *parameters]
+        measured = dict.fromkeys(["gradients", "weights", "optimizer"], parameters) | {"features": self.names}
         self._probes = {
-            key: (options, parameters if key in ("gradients", "weights", "optimizer") else modules)
+            key: (options, measured.get(key, modules))
             for key, options in config
             if isinstance(options, TargetedOptions) and options.enabled and key != "histograms"
         }
@@ -70,8 +71,8 @@ class GlobCheck:
         return (name for name in names if selection.includes([name]))
 
     def _measured(self) -> Iterator[str]:
-        for key, (options, names) in self._probes.items():
-            yield from self._chosen(options, self.names if key == "features" else names)
+        for options, names in self._probes.values():
+            yield from self._chosen(options, names)
 
     def _nearest(self, glob: str, cutoff: float = 0.5) -> str:
         candidates = set(names := self.names)

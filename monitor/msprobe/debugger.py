@@ -197,7 +197,7 @@ class _Session:
         self.move_to(self.step)
         if self._store is not None and self._folder.exists():
             self._store.close()
-        if self._was_started and not self._has_reached_a_step:
+        if self._was_started and not self._has_reached_a_step and self._store is None:
             self.notes.say(
                 "PrecisionDebugger: nothing was dumped, as start() was called in no step that `step` lists. Each call "
                 f"of step() counts one, up to {self.step} here."
@@ -206,18 +206,20 @@ class _Session:
     def _check_choices(self) -> None:
         """A rank that is left out says nothing, unless all are."""
         options, place = self.options, find_rank()
-        if options.rank and place and min(options.rank) >= place[1]:
+        if options.dump_enable and options.rank and place and min(options.rank) >= place[1]:
             self.notes.say(f"PrecisionDebugger: nothing is dumped, as the job has no rank {min(options.rank)}.")
-        self._was_started = options.dump_enable
+        self._was_started = self._is_rank_wanted()
         self._has_reached_a_step |= not options.step or self.step in options.step
 
     def _place(self) -> tuple[int, int] | None:
         return find_rank() or (None if self._rank_id is None else (self._rank_id, self._rank_id + 1))
 
-    def _is_wanted(self) -> bool:
+    def _is_rank_wanted(self) -> bool:
         options, place = self.options, self._place()
-        is_rank_wanted = options.rank is None or place is None or place[0] in options.rank
-        return options.dump_enable and is_rank_wanted and (not options.step or self.step in options.step)
+        return options.dump_enable and (options.rank is None or place is None or place[0] in options.rank)
+
+    def _is_wanted(self) -> bool:
+        return self._is_rank_wanted() and (not self.options.step or self.step in self.options.step)
 
     def _new_tracer(self) -> Tracer:
         """A step's several starts and stops add to one buffer."""
