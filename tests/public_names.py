@@ -49,7 +49,7 @@ def config_keys(section=monitor.Config, path=""):
     for name, field in section.model_fields.items():
         yield path + name
         for kind in (field.annotation, *getattr(field.annotation, "__args__", ())):
-            if inspect.isclass(kind) and issubclass(kind, BaseModel):
+            if isinstance(kind, type(BaseModel)):
                 yield from config_keys(kind, f"{path}{name}.")
 
 

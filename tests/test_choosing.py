@@ -192,6 +192,13 @@ def test_a_target_that_never_runs_is_said(record, said):
     assert '"out_proj"' in said()[0]
 
 
+def test_a_target_that_never_runs_is_said_beside_one_that_does(record, said):
+    model = nn.TransformerEncoderLayer(6, 2, 8)
+    record(model, optimizer := sgd(model, 1e-3), targets=["*.out_proj", "linear*"])
+    train(model, optimizer)
+    assert ['no activations of "*.out_proj"' in each for each in said()] == [True]
+
+
 def test_rank_zero_in_one_process_is_recorded(record, said):
     assert run_mlp(record, 1, ranks=[0]).run.stats()["rank"].unique().to_pylist() == [0]
     assert said() == []

@@ -258,6 +258,21 @@ def test_dynamic_monitor_records_collect_times_steps_for_each_save_and_never_wri
     assert json.loads(Path("config.json").read_text())["dynamic_on"]
 
 
+def test_a_live_change_of_ops_widens_the_file_and_invents_no_nan(monkeypatch, said):
+    monkeypatch.setenv("DYNAMIC_MONITOR", "True")
+    monkeypatch.setattr(reloading, "POLL_SECONDS", 0.02)
+    config = {"param_distribution": True, "collect_times": 1, "step_count_per_record": 10}
+    with TrainerMon(saved(config), strict=True).monitor(model := mlp(), optimizer := sgd(model)) as mon:
+        assert "until the config is saved with `dynamic_on: true`" in said()[0]
+        for op in ("norm", "max"):
+            saved(config | {"dynamic_on": True, "ops": [op]})
+            wait_for(lambda: mon._attachment._edits)
+            train(model, optimizer, 2)
+    first, second = (line for line in lines("monitor_output", "param_updated") if line["name"] == "2.bias")
+    assert float(first["norm"]) > 0 and (first["max"], second["norm"]) == ("", "")
+    assert float(second["max"]) == pytest.approx(model[2].bias.max().item(), abs=1e-6)
+
+
 def test_targets_can_name_a_chunk_and_collect_times_counts_from_a_resume(said):
     config = {"param_distribution": True, "targets": {"1:2": {}, "0.bias": {}}, "collect_times": 1, "step_interval": 5}
     chunks, mon = [mlp(0), mlp(1)], TrainerMon(saved(config), strict=True)

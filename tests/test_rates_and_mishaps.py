@@ -292,3 +292,22 @@ def test_a_warm_up_by_epochs_makes_no_spike_of_a_layer_that_began_at_zero(record
     train(model, optimizer, 40, lambda model, step: loss_of(lambda x: model(x, factor ** (step == 33)), step))
     verdict = recording.run.diagnose()
     assert (verdict and (verdict.step, verdict.name)) == ((33, "branch") if factor > 1 else None)
+
+
+@pytest.mark.parametrize(("place", "rate"), [("batch", 1e-2), ("weight", 1e-2), ("batch", 0.1)])
+def test_a_nan_just_after_layers_are_unfrozen_is_not_put_down_to_their_update(record, place, rate):
+    model = mlp()
+    model[0].requires_grad_(False)
+    recording = record(model, optimizer := torch.optim.AdamW(model[2].parameters(), 1e-4))
+
+    def faulty_loss(model, step):
+        if step == 20:
+            optimizer.add_param_group({"params": model[0].requires_grad_().parameters(), "lr": rate})
+        inputs = data(step, 256, 6)
+        if step == 22:
+            (inputs if place == "batch" else model[0].weight.data)[0, 0] = math.nan
+        return (model(inputs) - 3 * inputs[:, :3]).square().mean()
+
+    train(model, optimizer, 30, faulty_loss)
+    verdict = recording.run.diagnose()
+    assert (verdict.rule, verdict.step, verdict.name) == ("nonfinite", 22, "(root)" if place == "batch" else "0")

@@ -540,3 +540,33 @@ def test_a_nan_from_the_backward_of_a_llamas_module_is_traced_past_its_residual(
     recording = record(model, optimizer := sgd(model))
     train(model, optimizer, 1, lambda model, step: model(input_ids=ids, labels=ids).loss)
     assert recording.run.diagnose().name == name and "SqrtBackward0" in recording.run.diagnose().message
+
+
+def _with_table():
+    return Function(lambda self, x: self.inner(x + self.table), inner=mlp(), table=nn.Parameter(torch.ones(6)))
+
+
+def _with_fused_head():
+    metric = nn.Module()
+    metric.register_buffer("best", torch.tensor(torch.nan))
+    return Function(lambda self, x: self.body(x) @ self.head.weight, body=mlp(), metric=metric, head=nn.Linear(2, 3))
+
+
+def _with_parametrization():
+    return nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(6, 3)))
+
+
+@pytest.mark.parametrize(
+    ("build", "parameter", "cause"),
+    [
+        (_with_table, "table", "(root) produced the first NaN from its table,"),
+        (_with_fused_head, "head.weight", "(root) produced the first NaN from its head.weight,"),
+        (_with_parametrization, "0.parametrizations.weight.original", "weight produced the first NaN from its orig"),
+    ],
+)
+def test_a_nan_in_a_weight_is_named_also_where_no_leaf_module_reads_it(record, build, parameter, cause):
+    recording = record(model := build(), optimizer := sgd(model, 1e-3))
+    train(model, optimizer, 2)
+    model.get_parameter(parameter).data.view(-1)[0] = torch.nan
+    train(model, optimizer, 1)
+    assert cause in recording.run.diagnose().message

@@ -235,7 +235,7 @@ def test_distributed_internals():
 
 def test_a_reusable_hook_hears_each_graph_once_and_leaves_the_tensor_alone():
     seen = []
-    attach = private.reusable_hook(lambda gradient: seen.append(gradient.item()))
+    attach, _ = private.reusable_hook(lambda gradient: seen.append(gradient.item()))
     for factor in (2.0, 3.0):
         output = torch.ones((), requires_grad=True) + 1
         attach(output.grad_fn)

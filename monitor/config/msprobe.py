@@ -152,7 +152,9 @@ class MsprobeOptions(Section):
         parts += ["all of it (collect_times is 0)"] * (not (self.collect_times or self.dynamic))
         unset = [name for name, each in (self.monitors or {}).items() if each.enabled is None and name != "module"]
         parts += [f"monitors.{name} (without `enabled: true`)" for name in unset]
-        return [f"these parts of msprobe's config have no effect: {', '.join(parts)}."] if parts else []
+        said = [f"these parts of msprobe's config have no effect: {', '.join(parts)}."] if parts else []
+        waiting = "DYNAMIC_MONITOR is set, so nothing is recorded until the config is saved with `dynamic_on: true`."
+        return said + [waiting] * (self.dynamic and not self.dynamic_on)
 
 
 ALL_KEYS = [key for each in (MsprobeOptions, Monitor, Anomalies, AnomalyRule) for key in each.model_fields]

@@ -24,7 +24,7 @@ from monitor.loop.target import Target
 from monitor.loop.turns import Turns
 from monitor.recording import Recorder
 from monitor.records import SKIPPED
-from monitor.torch_private import distributed
+from monitor.torch_private import compiler, distributed
 
 #: More backward passes than anyone accumulates over.
 SUSPICIOUS_PASSES = 2049
@@ -128,6 +128,8 @@ class StepTracker:
         target = self._target
         if not target.claims_pass(roots):
             return None
+        if compiler.is_autograd_compiled():
+            target.gradients.leave_compiled_pass()
         started = _StartedBackward(target.gradients.is_listening)
         if self._is_paused() or not accumulates or not self._recorder.is_recording:
             target.gradients.is_listening = False

@@ -11,8 +11,9 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 import torch.distributed as dist
@@ -174,12 +175,22 @@ def _append(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
     path.parent.mkdir(mode=0o750, parents=True, exist_ok=True)
     with path.open("a+", encoding="utf-8", newline="") as file:
         file.seek(0)
-        # `ops` may have been changed since the file was begun.
-        header = next(csv.reader(file), None)
-        writer = csv.DictWriter(file, header or list(rows[0]), "nan", "ignore", lineterminator="\n")
-        if header is None:
-            writer.writeheader()
-        writer.writerows(rows)
+        earlier = csv.DictReader(file)
+        header = earlier.fieldnames or []
+        columns = list(dict.fromkeys([*header, *(column for row in rows for column in row)]))
+        if header and columns != header:
+            # `ops` has been changed since the file was begun.
+            with replacing(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as wider:
+                _write_rows(wider, columns, chain(earlier, rows), has_header=True)
+        else:
+            _write_rows(file, columns, rows, has_header=not header)
+
+
+def _write_rows(file: TextIO, columns: list[str], rows: Iterable[Mapping[str, object]], has_header: bool) -> None:
+    writer = csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
+    if has_header:
+        writer.writeheader()
+    writer.writerows(rows)
 
 
 def _write_json(path: Path, content: Mapping[str, Any]) -> Path:

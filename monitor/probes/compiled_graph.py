@@ -42,6 +42,9 @@ class Observer(Protocol):
     def miss(self, operator: str) -> None:
         """The module was traced inside an operator that cannot be tapped."""
 
+    def miss_gradients(self) -> None:
+        """The module was traced under compiled autograd."""
+
 
 class _Label:
     """The compiler shares a graph between modules only if what tells them apart is a tensor that they hold.
@@ -131,16 +134,17 @@ def _call_tapped(call: Callable[..., Any], module: nn.Module, label: _Label, arg
     if not _can_tap(label.wants):
         return call(module, *args, **kwargs)
     number, wants = label.number, label.wants
+    can_follow = _can_follow(wants)
     if "<enter>" in wants:
         _tap(number, None, ENTER, "", False)
     if "<input>" in wants:
         inputs = _find(value=args) + _find(value=kwargs)
-        _tap_all(number, inputs, "input", "<input_grad>" in wants)
+        _tap_all(number, inputs, "input", can_follow and "<input_grad>" in wants)
     elif f"<{SUSPECT_INPUT}>" in wants and len(args) > 0 and _is_tensor(value=args[0]):
         _tap(number, args[0], SUSPECT_INPUT, "", False)
     output = call(module, *args, **kwargs)
     if "<activation>" in wants:
-        _tap_all(number, _find(value=output), "activation", "<activation_grad>" in wants)
+        _tap_all(number, _find(value=output), "activation", can_follow and "<activation_grad>" in wants)
     if "<enter>" in wants:
         _tap(number, None, EXIT, "", False)
     return output
@@ -155,10 +159,22 @@ def _is_exporting() -> bool:
 @torch.compiler.assume_constant_result
 def _can_tap(wants: str) -> bool:
     if (operator := tracing.enclosing_operator()) and wants:
-        for label in list(_LABELS.values()):
-            for observer in label.observers:
-                observer.miss(operator)
+        for observer in _all_observers():
+            observer.miss(operator)
     return not operator
+
+
+@torch.compiler.assume_constant_result
+def _can_follow(wants: str) -> bool:
+    """Compiled autograd traces the backward graph again, and then loses the operator or fails on it."""
+    if (is_compiled := compiler.is_autograd_compiled()) and "_grad>" in wants:
+        for observer in _all_observers():
+            observer.miss_gradients()
+    return not is_compiled
+
+
+def _all_observers() -> list[Observer]:
+    return [observer for label in list(_LABELS.values()) for observer in label.observers]
 
 
 def _is_tensor(*, value: Any) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from monitor import torch_private
 from monitor.config import Config
 from monitor.loop import Backward, Target
+from monitor.loop.gradient_hooks import UNDER_COMPILED_AUTOGRAD
 from monitor.loop.names import Named
 from monitor.loop.tensors import MAX_TENSORS
 from monitor.probes.compiled_graph import ENTER, EXIT, LEAF, TOO_MANY, UNMEASURABLE, observed, tapped_graphs
@@ -146,6 +147,9 @@ class _Site:
         self._recorder.notes.say(
             f"activations.compiled records no module that runs inside {operator}. The modules around it are recorded."
         )
+
+    def miss_gradients(self) -> None:
+        self._recorder.notes.say(UNDER_COMPILED_AUTOGRAD)
 
     def _hear(self, what: str, has_grad: bool) -> None:
         if what == ENTER and self._module is self._root:

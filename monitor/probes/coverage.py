@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 
 import torch
@@ -10,6 +11,8 @@ from torch import nn
 from monitor.config import Config
 from monitor.loop import Target
 from monitor.loop.global_hooks import GLOBAL_HOOKS
+from monitor.loop.names import Named
+from monitor.patterns import module_pattern
 from monitor.recording import Recorder
 from monitor.torch_private import needs
 from monitor.wording import some_of
@@ -65,6 +68,18 @@ class CoverageProbe:
                 f"{copies}{compiled}",
                 topic="compiled",
             )
+        elif eager and (idle := list(self._idle_targets(chosen, set(eager)))):
+            say(
+                f"no activations of {some_of(idle)} were recorded in step {self._recorder.step}, as it was not "
+                "called. Its parent may use its weights directly, as a fused loss does. Those are recorded."
+            )
+
+    def _idle_targets(self, chosen: list[Named[nn.Module]], unseen: set[str]) -> Iterator[str]:
+        """The globs that choose only modules that did not run."""
+        for glob in self._recorder.config.targets if self._options.targets is None else self._options.targets:
+            matches = module_pattern([glob], root_brings_all=True).match
+            if (names := {each.name for each in chosen if any(map(matches, each.names))}) and names <= unseen:
+                yield glob
 
 
 def _is_callable(module: nn.Module) -> bool:

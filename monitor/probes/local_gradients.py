@@ -14,9 +14,11 @@ from torch.utils.hooks import RemovableHandle
 from monitor import torch_private
 from monitor.config import Config
 from monitor.loop import Backward, Target
+from monitor.loop.gradient_hooks import UNDER_COMPILED_AUTOGRAD
 from monitor.loop.holdings import Holding
 from monitor.loop.ranks import has_other_ranks
 from monitor.recording import Recorder, Rows
+from monitor.torch_private import compiler
 
 
 class LocalGradientProbe:
@@ -61,6 +63,10 @@ class LocalGradientProbe:
         """Late, as FSDP2 makes its leaves in the first forward pass, and a parameter may be unfrozen at any time."""
         if not (self._schedule.due and has_other_ranks()):
             self._unhook()
+            return
+        if compiler.is_autograd_compiled():
+            self._unhook()
+            self._recorder.notes.say(UNDER_COMPILED_AUTOGRAD)
             return
         if self._unhooked is None:
             self._unhooked = [position for position, name in enumerate(self._names) if name is not None]

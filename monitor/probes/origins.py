@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -56,12 +56,14 @@ class NonfiniteOrigins:
                     self._measured.add(each.watched.name)
                     self._measure_input(each, output)
             if is_first and (has_nans or is_first_step):
-                self._measure_weights(call, output)
+                self._measure_weights(call, self._used_by(call.module), output)
+                for each in self._target.calls.running:
+                    self._measure_weights(each, [("", each.module)], output)
         elif row is not None or not output.is_cpu:
             self._in_backward.is_blind = True
             # At every step these launches would cost too much. The first shows a bad checkpoint or initialisation.
             if is_first_step:
-                self._measure_weights(call, output, row)
+                self._measure_weights(call, self._used_by(call.module), output, row)
             # A device cannot be asked without a wait, so it gets every input that is not the last output.
             running = self._target.calls.running
             is_leaf = call.args and not torch_private.own_children(call.module)
@@ -88,17 +90,26 @@ class NonfiniteOrigins:
         if tensor is not None and call.rows is not None and call.watched is not None:
             _measure(call.rows, self._recorder.key(SUSPECT_INPUT, call.watched.name, False), tensor, only_if)
 
-    def _measure_weights(self, call: Call, output: Tensor, only_if: DeviceRows | None = None) -> None:
+    def _used_by(self, module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+        """With the children that it has not called, whose weights it may have read itself, as a fused loss does."""
+        yield prefix, module
+        calls, step = self._target.calls, self._recorder.step
+        for name, child in torch_private.own_children(module).items():
+            if child is not None and child in calls and calls[child].last_step < step:
+                yield from self._used_by(child, f"{prefix}{name}.")
+
+    def _measure_weights(
+        self, call: Call, holders: Iterable[tuple[str, nn.Module]], output: Tensor, only_if: DeviceRows | None = None
+    ) -> None:
         if call.rows is None or call.watched is None or call.watched.name in self._weighed:
             return
         self._weighed.add(call.watched.name)
-        for kind, owned in (
-            (SUSPECT_WEIGHT, torch_private.own_parameters(call.module)),
-            (SUSPECT_BUFFER, torch_private.own_buffers(call.module)),
-        ):
-            for attribute, tensor in owned.items():
+        # Not a child's buffers: one that is never called, such as a metric, may hold NaN as a placeholder.
+        owned = [(SUSPECT_WEIGHT, prefix, torch_private.own_parameters(each)) for prefix, each in holders]
+        for kind, prefix, tensors in [*owned, (SUSPECT_BUFFER, "", torch_private.own_buffers(call.module))]:
+            for attribute, tensor in tensors.items():
                 if tensor is not None and _is_readable(local := torch_private.local_values(tensor), output.device):
-                    key_id = self._recorder.key(kind, f"{call.watched.name}/{attribute}", False)
+                    key_id = self._recorder.key(kind, f"{call.watched.name}/{prefix}{attribute}", False)
                     _measure(call.rows, key_id, local, only_if)
 
 

@@ -16,6 +16,7 @@ from monitor.rules import base
 from monitor.rules.base import NUMERICAL_FAULTS, Factor, Finding, Rule, Steps, figure, rule
 from monitor.rules.losses import LossHistory, noise_of
 from monitor.rules.mishaps import Mishaps
+from monitor.rules.origins import is_models_input
 from monitor.rules.step import Step
 
 #: An update of this share of the weights is large whatever came before, and one below the second never is.
@@ -44,6 +45,8 @@ class _Blow:
     is_huge: bool
     #: The learning rate has leapt far above any before it, which a warm restart does not.
     is_unheard_of: bool = False
+    #: It stands out only against tiny updates, as when layers are unfrozen.
+    is_mild: bool = False
 
 
 @rule
@@ -122,6 +125,8 @@ class Divergence(Rule):
             recent = [blow for blow in self._blows if blow.step >= step.number - DELAY_STEPS]
             self._since, self._blow, self._high_steps = step.number, recent[0] if recent else None, 0
             self._raised_steps = 0
+        if not (math.isfinite(loss) or self._high_steps) and _has_nan_in_batch(step):
+            self._blow = None
         is_high, is_raised = not loss <= self._limit(self._blow), self._is_raised(loss)
         if not (self._rise or is_high or is_raised):
             return
@@ -149,7 +154,7 @@ class Divergence(Rule):
             return False
         is_far = not loss <= 5 * max(abs(self._losses.start), abs(self._losses.usual))
         if not math.isfinite(loss):
-            return self._blow.is_leap or self._high_steps > 0
+            return (self._blow.is_leap and not self._blow.is_mild) or self._high_steps > 0
         # Without a warm-up, a sound run may throw its loss far up for a step or two.
         if self._blow.is_leap:
             return is_far or self._high_steps >= 2
@@ -196,7 +201,7 @@ class Divergence(Rule):
         elif is_leap or ratio >= LARGE_UPDATE:
             if rates := set(filter(math.isfinite, step.rates.values())):
                 size += f", at a learning rate of {'up to ' * (len(rates) > 1)}{figure(max(rates))}"
-            self._blows.append(_Blow(step.number, size, is_leap, ratio >= HUGE_UPDATE))
+            self._blows.append(_Blow(step.number, size, is_leap, ratio >= HUGE_UPDATE, is_mild=ratio < LARGE_UPDATE))
         if ratio > 0 and math.isfinite(ratio):
             self._updates.append(ratio)
         self._rates |= step.rates
@@ -226,6 +231,11 @@ class Divergence(Rule):
             return finding
         message += " Or the first batch had no labels, and nothing is wrong."
         return replace(finding, message=message, severity="note")
+
+
+def _has_nan_in_batch(step: Step) -> bool:
+    rows = step.rows("input")
+    return any(is_models_input(rows, row) for row in np.flatnonzero(rows.moments.nans).tolist())
 
 
 def _is_level(losses: list[float]) -> bool:

@@ -126,16 +126,14 @@ class Origins:
                 message = f"the batch, or the code before the first module, gave {name} the first {word}."
                 advice = f"{_IN_BATCH} Then check what the script computes before it calls that module."
                 return Finding(message, "activation", maker, phase=Phase.FORWARD, advice=advice, **place)
+            if finding := _from_weights(step, maker, word, place):
+                return finding
             message = f"{maker} produced the first {word} in its own code, before it called {name}."
             if step.subjects.fact_of("some_unmeasured"):
                 message += " Or a module that `targets` or `exclude` leaves out did."
             return Finding(message, "activation", maker, phase=Phase.FORWARD, advice=_IN_FORWARD, **place)
-        for owned, count in step.named_signals("nonfinite_weight").items():
-            owner, _, attribute = owned.rpartition("/")
-            if owner == name:
-                evidence.append(f"its {attribute} has {count:,.0f} NaN or Inf")
-                message = f"{name} produced the first {word} from its {attribute}, which already held NaN or Inf."
-                return Finding(message, "activation", name, phase=Phase.FORWARD, advice=_IN_WEIGHTS, **place)
+        if finding := _from_weights(step, name, word, place):
+            return finding
         if _is_only_in_losses(step, rows):
             message = f"{name} produced the first {word} in its loss, {rows.name(row)}. No other output had one."
             return Finding(message, "activation", name, phase=Phase.FORWARD, advice=IN_LOSS, **place)
@@ -222,6 +220,16 @@ class Origins:
                 message = f"backward produced the first {word} in the gradient of {name}."
             return Finding(message, kind, name, phase=PHASES[kind], evidence=[_share(rows, row)], advice=advice)
         return None
+
+
+def _from_weights(step: Step, name: str, word: str, place: dict[str, Any]) -> Finding | None:
+    for owned, count in step.named_signals("nonfinite_weight").items():
+        owner, _, attribute = owned.rpartition("/")
+        if owner == name:
+            place["evidence"].append(f"its {attribute} has {count:,.0f} NaN or Inf")
+            message = f"{name} produced the first {word} from its {attribute}, which already held NaN or Inf."
+            return Finding(message, "activation", name, phase=Phase.FORWARD, advice=_IN_WEIGHTS, **place)
+    return None
 
 
 def _may_have_lain_unread(step: Step, weights: Rows, row: int) -> bool:

@@ -70,12 +70,16 @@ def never_compiled(function: Function) -> Function:
     return function
 
 
-def reusable_hook(hook: Callable[[Tensor | None], None]) -> Callable[[Any], None]:
-    """Returns a function that puts the hook on a node's first output, at a tenth of the cost of `register_prehook`."""
+def reusable_hook(hook: Callable[[Tensor | None], None]) -> tuple[Callable[[Any], None], Callable[[], None]]:
+    """One function puts the hook on a node's first output, at a tenth of the cost of `register_prehook`.
+
+    The other takes it off all nodes.
+    """
     with unobserved(), torch.inference_mode(False):
         carrier = torch.empty(0, device="cpu")
-    carrier._backward_hooks = {0: hook}
-    return operator.methodcaller("_register_hook_dict", carrier)
+    hooks: dict[int, Any] = {0: hook}
+    carrier._backward_hooks = hooks
+    return operator.methodcaller("_register_hook_dict", carrier), hooks.clear
 
 
 def node_number(node: Any) -> int:

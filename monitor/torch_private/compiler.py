@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -13,6 +14,11 @@ from monitor.torch_private import Function
 from monitor.torch_private.needs import find
 
 _HOOK_TABLES = "_global_forward_pre_hooks", "_global_forward_hooks"
+
+
+def is_autograd_compiled() -> bool:
+    """Whether a backward pass that began now would be traced, with every hook on its nodes."""
+    return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False))
 
 
 def only_inlined(function: Function) -> Function:
