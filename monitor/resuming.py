@@ -63,10 +63,12 @@ def _of_schedule(attempts: Sequence[StoredAttempt], end: int) -> dict[str, float
 
 
 def _of_weights(found: _Series) -> dict[str, float]:
-    if not {LOSS, WEIGHT_COUNT} <= found.keys() or len(norms := list(found.get(_NORM, {}).items())) < 2:
+    if LOSS not in found:
         return {}
-    return {
-        "loss": max(list(found[LOSS].values())[-LAST_STEPS:]),
+    loss = {"loss": max(list(found[LOSS].values())[-LAST_STEPS:])}
+    if WEIGHT_COUNT not in found or len(norms := list(found.get(_NORM, {}).items())) < 2:
+        return loss
+    return loss | {
         WEIGHT_COUNT: found[WEIGHT_COUNT].popitem()[1],
         "weight_norm": norms[-1][1],
         "step": norms[-1][0],

@@ -15,6 +15,14 @@ TIMING_SLACK_STEPS = 30
 #: The only notes that are a verdict. The others tell of something that is no fault.
 _VERDICT_NOTES = ("repeated_batch",)
 _HARMLESS_BEFORE_ERROR = "nonfinite", "warning", "error"
+#: Their repeats are separate events, though they fold into one alert. It names the first, so only that one explains.
+_EVENTS = "spike", "stale_moment", "nonfinite"
+#: A model can train on like this for good. An error that comes much later has some other cause.
+_STATES = "eval_mode", "dead_layer", "router_collapse"
+#: Errors that leave no harm behind once they have ended.
+_PASSING = "nonfinite", "skipped_steps", "stale_gradient"
+#: A sound loss scaler may skip so many steps in a row.
+USUAL_SKIPS = 3
 
 
 @dataclass(frozen=True)
@@ -50,7 +58,9 @@ def diagnose(alerts: Sequence[Alert]) -> Diagnosis:
     faults = [each for each in alerts if each.severity != "note" or each.rule in _VERDICT_NOTES]
     if not faults:
         return Diagnosis(None, [], list(alerts))
-    verdict = min(faults, key=lambda each: (each.severity == "note", _gravity(each), _onset(each)))
+    last_error = max((each.since for each in faults if each.severity == "error"), default=0)
+    standing = (each for each in faults if each.rule not in _PASSING or last_error <= each.last_step + REACH_STEPS)
+    verdict = min(standing, key=lambda each: (each.severity == "note", _gravity(each), _onset(each)))
     chain = [verdict]
     while cause := next((each for each in faults if each not in chain and _explains(each, verdict)), None):
         chain.append(verdict := cause)
@@ -84,4 +94,14 @@ def _explains(cause: Alert, effect: Alert) -> bool:
         return False  # it has harmed no number, though a script may give up over it
     if cause.rule == "straggler":
         return effect.ranks == cause.ranks and abs(effect.since - cause.since) <= TIMING_SLACK_STEPS
-    return _onset(cause)[:4] < _onset(effect)[:4] and effect.since <= cause.last_step + REACH_STEPS
+    if (effect.rule, effect.kind) == ("nonfinite", "input") and cause.rule != "nonfinite":
+        return False  # it came with the batch
+    if (cause.rule, effect.rule) == ("nonfinite", "skipped_steps") and 0 <= cause.since - effect.since <= USUAL_SKIPS:
+        return True
+    return _onset(cause)[:4] < _onset(effect)[:4] and effect.since <= _last_step_as_cause(cause, effect) + REACH_STEPS
+
+
+def _last_step_as_cause(cause: Alert, effect: Alert) -> int:
+    is_brief = cause.rule in _EVENTS or (cause.rule in _STATES and effect.severity == "error")
+    is_numerical = effect.rule in NUMERICAL_FAULTS
+    return min(cause.last_step, cause.step + REACH_STEPS) if is_brief and is_numerical else cause.last_step

@@ -25,6 +25,8 @@ LARGE_UPDATE, SMALL_UPDATE = 0.1, 0.003
 HUGE_UPDATE = 0.25
 #: How many times the usual an update or a learning rate has to be, to count as a leap.
 LEAP = 8
+#: A loss is far up at so many times its first.
+FAR = 5
 #: A loss rises within this many steps of the update that causes it.
 DELAY_STEPS = 5
 #: A learning rate that climbs within this many steps has leapt too.
@@ -47,6 +49,8 @@ class _Blow:
     is_unheard_of: bool = False
     #: It stands out only against tiny updates, as when layers are unfrozen.
     is_mild: bool = False
+    #: The rate has only gone back to one that the model has trained at, as in a warm restart.
+    is_return: bool = False
 
 
 @rule
@@ -122,9 +126,8 @@ class Divergence(Rule):
 
     def _follow_rise(self, step: Step, loss: float) -> Iterator[Finding]:
         if not self._rise:
-            recent = [blow for blow in self._blows if blow.step >= step.number - DELAY_STEPS]
-            self._since, self._blow, self._high_steps = step.number, recent[0] if recent else None, 0
-            self._raised_steps = 0
+            self._since, self._blow = step.number, self._blow_before(step, loss)
+            self._high_steps = self._raised_steps = 0
         if not (math.isfinite(loss) or self._high_steps) and _has_nan_in_batch(step):
             self._blow = None
         is_high, is_raised = not loss <= self._limit(self._blow), self._is_raised(loss)
@@ -147,12 +150,19 @@ class Divergence(Rule):
                 self._levels.append(self._losses.usual)
             self._rise, self._finding = [], None
 
+    def _blow_before(self, step: Step, loss: float) -> _Blow | None:
+        """A warm restart may undo what was learnt, but does not throw the loss far past its start in one go."""
+        recent = [blow for blow in self._blows if blow.step >= step.number - DELAY_STEPS]
+        if not loss <= FAR * abs(self._losses.start):
+            recent = [blow for blow in recent if not blow.is_return]
+        return min(recent, key=lambda blow: blow.is_return, default=None)
+
     def _has_diverged(self, loss: float) -> bool:
         if max(self._high_steps, self._raised_steps) >= self.options.steps:
             return not self._was_low_by_chance()
         if self._blow is None:
             return False
-        is_far = not loss <= 5 * max(abs(self._losses.start), abs(self._losses.usual))
+        is_far = not loss <= FAR * max(abs(self._losses.start), abs(self._losses.usual))
         if not math.isfinite(loss):
             return (self._blow.is_leap and not self._blow.is_mild) or self._high_steps > 0
         # Without a warm-up, a sound run may throw its loss far up for a step or two.
@@ -191,17 +201,21 @@ class Divergence(Rule):
         # A later group's rate often leaps on purpose, as when it is unfrozen.
         suspects = step.rates if is_leap else {RATE: rate}
         tag = next((tag for tag, each in suspects.items() if each >= LEAP * self._rates.get(tag, 0) > 0), None)
+        is_known = bool(highest) and max(step.rates.values(), default=math.inf) <= 1.1 * highest[-1]
+        is_return = is_known and ratio < LARGE_UPDATE
         if tag is not None and len(self._losses.recent) > 3 and not ratio < SMALL_UPDATE:
             which = "the learning rate" + f" {tag}" * (tag != RATE)
             leap = f"{which} leapt from {figure(self._rates[tag])} to {figure(step.rates[tag])} in step {step.number}"
-            self._blows.append(_Blow(step.number, leap, True, ratio >= HUGE_UPDATE, is_unheard_of))
+            self._blows.append(_Blow(step.number, leap, True, ratio >= HUGE_UPDATE, is_unheard_of, False, is_return))
         elif is_unheard_of:
             climb = f"the learning rate climbed from {figure(known)} to {figure(rate)} by step {step.number}"
             self._blows.append(_Blow(step.number, climb, is_leap, ratio >= HUGE_UPDATE, True))
         elif is_leap or ratio >= LARGE_UPDATE:
             if rates := set(filter(math.isfinite, step.rates.values())):
                 size += f", at a learning rate of {'up to ' * (len(rates) > 1)}{figure(max(rates))}"
-            self._blows.append(_Blow(step.number, size, is_leap, ratio >= HUGE_UPDATE, is_mild=ratio < LARGE_UPDATE))
+            is_return &= any(each.is_return and each.step >= step.number - DELAY_STEPS for each in self._blows)
+            is_mild = ratio < LARGE_UPDATE
+            self._blows.append(_Blow(step.number, size, is_leap, ratio >= HUGE_UPDATE, False, is_mild, is_return))
         if ratio > 0 and math.isfinite(ratio):
             self._updates.append(ratio)
         self._rates |= step.rates

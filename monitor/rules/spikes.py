@@ -54,6 +54,8 @@ RATE_LEAP = 4
 SMALL = 0.1
 #: Fewer values than this are a loss or a gate, whose size varies freely.
 MIN_COUNT = 4
+#: The first loss after a resume has jumped at so many times the highest of the last ones before it.
+RESUME_FACTOR = 20
 #: A batch that is so many times smaller than usual, as an epoch's last may be, gives each example more weight.
 SHORT_BATCH = 3
 
@@ -61,6 +63,18 @@ _BAD_BATCH = (
     "Look at this step's batch, and skip it if it is corrupt. If the loss has not come back down, restart from a "
     "checkpoint before this step."
 )
+_AFTER_RESUME = (
+    "Something has changed with the resume: the code, the data, the precision or a part of the checkpoint. "
+    "`trainermon diff` of the two attempts' folders, such as rank0/attempt0, lists how they were set up differently."
+)
+
+
+def _jump_at_resume(step: Step, loss: float) -> Iterator[Finding]:
+    """The rule has no history yet. A resume on fewer ranks may sum more micro-batches into its loss."""
+    earlier, loss_of_a_pass = step.signals.get("earlier/loss", 0.0), loss / (1 + step.signals.get("further_passes", 0))
+    if earlier > 0 and max(RESUME_FACTOR * earlier, earlier + 1) <= loss_of_a_pass < math.inf:
+        message = f"the loss jumped from at most {figure(earlier)} before the resume to {figure(loss)}."
+        yield Finding(message, "scalar", LOSS, phase=Phase.LOSS, advice=_AFTER_RESUME)
 
 
 class _Highs:
@@ -136,6 +150,8 @@ class Spike(Rule):
                 peak = f"The learning rate has just climbed to {figure(self._highest_rate)}, which may be too high."
                 finding = replace(finding, advice=f"{peak} {finding.advice}")
             yield finding
+        elif not self._losses.recent:
+            yield from _jump_at_resume(step, loss)
         rate = step.scalars.get(RATE, 0.0)
         if rate > RATE_LEAP * self._highest_rate > 0:
             self._rate_leapt_at = step.number

@@ -1,0 +1,102 @@
+"""A long run has a past. The verdict is the fault that did the harm, and not a harmless event before it."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from tests.harness import Function, data
+
+RATE = 0.01
+
+
+class Training:
+    """An event or a fault is a method, called before its step."""
+
+    def __init__(self, record, **config):
+        torch.manual_seed(0)
+        gate = Function(lambda _, x: x * self.gain)
+        self.model = nn.Sequential(nn.Linear(6, 16), nn.ReLU(), gate, nn.Dropout(0.05), nn.Linear(16, 3))
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), RATE)
+        self.scaler = torch.amp.GradScaler("cpu", 1.0, enabled=config.pop("has_scaler", False))
+        self.gain, self._start = 1.0, lambda step: record(self.model, self.optimizer, step=step, **config)
+        self.recording = self._start(0)
+
+    def run(self, steps, plan):
+        for self.step in range(steps):
+            self.inputs = data(self.step, 64, 6)
+            self.labels, self.overflows = self.inputs[:, :3] + data(-1 - self.step, 64, 3) / 2, False
+            for event in plan.get(self.step, "").split():
+                getattr(self, event)()
+            output = self.model(self.inputs)
+            if self.overflows:
+                output.register_hook(lambda gradient: gradient * math.inf)
+            self.scaler.scale((output - self.labels).square().mean()).backward()
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+            self.optimizer.zero_grad()
+        verdict = self.recording.run.diagnose()
+        return verdict and (verdict.rule, verdict.since, verdict.name)
+
+    def odd_batch(self):
+        self.labels += 3
+
+    def nan_batch(self):
+        self.inputs[0, 0] = math.nan
+
+    def nan_label(self):
+        self.labels[0, 0] = math.nan
+
+    def nan_weight(self):
+        self.model[4].weight.data[0, 0] = math.nan
+
+    def overflow(self):
+        self.overflows = True
+
+    def eval_mode(self):
+        self.model.eval()
+
+    def huge_output(self):
+        self.gain = 1000.0
+
+    def low_rate(self):
+        self.optimizer.param_groups[0]["lr"] = RATE / 100
+
+    def restart(self):
+        self.optimizer.param_groups[0]["lr"] = RATE
+
+    def huge_rate(self):
+        self.optimizer.param_groups[0]["lr"] = 300 * RATE
+
+    def resume(self):
+        self.recording.mon.close()
+        self.recording = self._start(self.step)
+
+
+LOSS = "overview/loss"
+SCALED, RESUMED = {"has_scaler": True}, {"output_dir": "run"}
+
+
+@pytest.mark.parametrize(
+    ("plan", "config", "verdict"),
+    [
+        ({30: "odd_batch"}, {}, ("spike", 30, LOSS)),
+        ({30: "odd_batch", 90: "huge_rate"}, {}, ("divergence", 90, LOSS)),
+        ({30: "eval_mode", 90: "nan_label"}, {}, ("nonfinite", 90, LOSS)),
+        ({80: "eval_mode", 90: "nan_batch"}, {}, ("nonfinite", 90, "(root)")),
+        ({30: "nan_batch"}, SCALED, ("nonfinite", 30, "(root)")),
+        ({30: "nan_batch", 90: "huge_rate"}, SCALED, ("divergence", 90, LOSS)),
+        ({78: "overflow", 79: "overflow", 80: "nan_weight"}, SCALED, ("nonfinite", 80, "4")),
+        ({20: "low_rate", 90: "restart"}, {}, None),
+        ({20: "low_rate", 90: "restart", 92: "nan_weight"}, {}, ("nonfinite", 92, "4")),
+        ({20: "low_rate", 90: "restart", 92: "huge_output"}, {}, ("spike", 92, "2")),
+        ({20: "low_rate", 90: "restart", 92: "huge_rate"}, {}, ("divergence", 92, LOSS)),
+        ({90: "resume"}, RESUMED, None),
+        ({90: "resume odd_batch"}, RESUMED, ("spike", 90, LOSS)),
+        ({90: "resume huge_output"}, RESUMED | {"preset": "light"}, ("spike", 90, LOSS)),
+    ],
+    ids=str,
+)
+def test_the_verdict(record, plan, config, verdict):
+    assert Training(record, **config).run(105, plan) == verdict
