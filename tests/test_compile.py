@@ -6,12 +6,13 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import clip_grad_norm_
 
 from monitor import TrainerMon
 from monitor.demo import gpt
 from tests.harness import TINY, Function, Recording, assert_same_weights, data, gpt_loss, mlp, sgd, train
-from tests.oracle import Oracle
+from tests.oracle import Oracle, assert_row
 from tests.ranks import on_ranks
 
 pytestmark = pytest.mark.slow
@@ -213,3 +214,53 @@ def _compiled_ddp(rank):
 
 def test_compiled_ddp_keeps_its_graphs_and_has_a_whole_one_under_the_tap():
     on_ranks(2, _compiled_ddp)
+
+
+def test_a_model_that_was_compiled_and_warmed_up_before_the_monitor_came_gets_the_note(record, said):
+    compiled = torch.compile(model := mlp(), backend="eager")
+    train(compiled, optimizer := sgd(model), 1)
+    record(model, optimizer)
+    train(compiled, optimizer)
+    assert ["ran only inside torch.compile" in each for each in said()] == [True]
+
+
+@pytest.mark.skipif(not hasattr(torch._dynamo.config, "trace_autograd_ops"), reason="this torch traces no backward")
+@pytest.mark.parametrize("is_backward_inside", [False, True])
+def test_clipping_that_hides_the_gradient_is_said(record, said, is_backward_inside):
+    recording = record(model := mlp(), optimizer := sgd(model), preset="light")
+    parameters = list(model.parameters())
+
+    def backward(x):
+        model(x).sum().backward()
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def clip(x):
+        if is_backward_inside:
+            backward(x)
+        return clip_grad_norm_(parameters, 0.01)
+
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        if not is_backward_inside:
+            backward(data(0))
+        norm = clip(data(0)).item()
+    optimizer.step()
+    assert recording.scalar("overview/grad_norm")[0] == pytest.approx(0.01 if is_backward_inside else norm, rel=1e-4)
+    assert any("after clipping" in each for each in said()) == is_backward_inside
+
+
+@pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
+def test_tracing_with_make_fx_is_no_training(record, said, mode):
+    recording = record(model := mlp(), optimizer := sgd(model))
+
+    def gradients_of(parameters, x):
+        return torch.autograd.grad(torch.func.functional_call(model, parameters, x).sum(), [*parameters.values()])
+
+    graph = make_fx(gradients_of, tracing_mode=mode)(parameters := dict(model.named_parameters()), data(0))
+    with torch.no_grad():
+        for parameter, gradient in zip(parameters.values(), graph(parameters, data(1)), strict=True):
+            parameter.grad = gradient
+    optimizer.step()
+    rows = recording.rows()
+    assert_row(rows[0, "grad", "0.weight"], model[0].weight.grad)
+    assert_row(rows[0, "weight", "0.weight"], model[0].weight)
+    assert not recording.names("activation") and ["no activations were" in each for each in said()] == [True]

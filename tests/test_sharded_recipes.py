@@ -9,6 +9,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import Checkpoi
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import (
+    FSDPModule,
     FullyShardedDataParallel,
     MixedPrecision,
     MixedPrecisionPolicy,
@@ -29,7 +30,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from monitor import TrainerMon, open_run
 from monitor.demo import gpt
-from tests.harness import TINY, gpt_loss
+from tests.harness import TINY, data, gpt_loss, mlp, sgd
 from tests.oracle import assert_row
 from tests.ranks import SAID, on_ranks
 
@@ -183,3 +184,34 @@ def train_with_rare_tokens(rank):
 def test_a_shard_of_rare_tokens_has_no_stale_moment():
     on_ranks(2, train_with_rare_tokens)
     assert open_run("run").alerts() == open_run("run").replay() == []
+
+
+def put_off_the_reduction(rank, how):
+    """Returns what one process gets for both ranks' batches."""
+    twin, model = mlp(), mlp()
+    shape = (2, 1) if how == "all_reduce" else (1, 2)
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))
+    for module in (model[0], model[2], model):
+        fully_shard(module, mesh=mesh if how == "all_reduce" else mesh["shard"])
+    with TrainerMon(output_dir="run", strict=True).monitor(model, optimizer := sgd(model)):
+        if how == "finalization":
+            model.set_manual_backward_finalization(True)
+        for part in range(3):
+            if how == "all_reduce":
+                model.set_requires_all_reduce(part == 2)
+            else:
+                model.set_requires_gradient_sync(False)
+            model(data(3 * rank + part)).square().mean().backward()
+        if how == "finalization":
+            model.set_requires_gradient_sync(True)
+            model.finalize_backward()
+        optimizer.step()
+    (loss := sum(twin(data(each)).square().mean() for each in range(6)) / 2).backward()
+    return loss.item(), torch.nn.utils.get_total_norm([each.grad for each in twin.parameters()]).item()
+
+
+@pytest.mark.parametrize("how", ["all_reduce", *["finalization"] * hasattr(FSDPModule, "finalize_backward")])
+def test_a_reduction_that_the_script_puts_off_loses_no_loss_and_no_gradient(how):
+    expected, run = on_ranks(2, put_off_the_reduction, how)[0], open_run("run")
+    found = [run.scalars(f"overview/{tag}", merged=True)["value"][0].as_py() for tag in ("loss", "grad_norm")]
+    assert found == pytest.approx(expected, rel=1e-5)

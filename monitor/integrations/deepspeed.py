@@ -67,7 +67,7 @@ class Zero(ManagedOptimizer):
         with self.stepping():
             guarded(steps, steps.start_managed_step, self)
             guarded(steps, zero.await_offloaded_gradients, self.original)
-            guarded(steps, steps.after_stage_reduction)
+            guarded(steps, steps.after_reduction, True)
             guarded(steps, self._finalise_unless_clipped)
             result = step(*args, **kwargs)
         guarded(steps, steps.end_managed_step, self, float(getattr(self.original, "overflow", False)))

@@ -83,7 +83,7 @@ class Megatron(ManagedOptimizer):
     def _prepare(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         has_found_inf = prepare(*args, **kwargs)
         guarded(self._steps, self._steps.after_unscale, self)
-        guarded(self._steps, self._steps.after_stage_reduction)
+        guarded(self._steps, self._steps.after_reduction, True)
         return has_found_inf
 
     def _update(self, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

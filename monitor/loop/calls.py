@@ -80,6 +80,8 @@ class ModuleCalls(CallStack[Call]):
         self.thread = get_ident()
         #: Whether an input of the model has asked for its gradient since the last backward pass.
         self.has_input_gradient = False
+        #: Whether a module has been called through `torch.compile`'s wrapper, where that is no part of the model.
+        self.is_compiled_outside = False
         self._first_root: nn.Module | None = None
         #: For each measured call since the last backward pass: its module, and the numbers of the nodes that it made.
         self.spans: deque[tuple[str, int, int]] = deque(maxlen=MAX_SPANS)
@@ -145,6 +147,8 @@ class ModuleCalls(CallStack[Call]):
             if id(module) in self._wrappers and not (self._wrapper_entered_at or self._running.calls):
                 self._wrapper_entered_at = perf_counter()
                 self.before_wrapper()
+            if id(torch_private.own_children(module).get(torch_private.COMPILED_CHILD)) in self._watched:
+                self.is_compiled_outside = True
             return
         started, listener = perf_counter(), None
         try:

@@ -90,7 +90,9 @@ class FullyShardedHolding(Holding):
         return all(each is None for each in self._part.unreduced_gradients())
 
     def mark(self) -> Hashable:
-        gradients = self.parameter.grad, *self._part.unreduced_gradients()
+        gradients = [self.parameter.grad, *self._part.unreduced_gradients()]
+        if self.parameter.requires_grad:
+            gradients.append(self._part.partly_reduced_gradients())
         marks = [write_mark(torch_private.local_values(each)) for each in gradients if each is not None]
         return (write_mark(self.parameter.grad), *marks) if marks else None
 

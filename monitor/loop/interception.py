@@ -9,6 +9,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from numbers import Real
 from typing import Any, Protocol
 
@@ -41,7 +42,9 @@ class BackwardListener(Reporting, Protocol):
 class LoopListener(Reporting, Protocol):
     def before_clipping(self, clipping: Clipping) -> None: ...
 
-    def after_stage_reduction(self) -> None: ...
+    def after_traced_clipping(self) -> None: ...
+
+    def after_reduction(self, is_ready: bool) -> None: ...
 
     def after_shadowed_pass(self, wrapper: Any) -> None: ...
 
@@ -107,11 +110,19 @@ def run_as_backward(roots: Sequence[Any], run: Callable[[], Any]) -> Any:
 
 def _wrap_clipping(clip: Callable[..., Any]) -> Callable[..., Any]:
     def clip_monitored(*args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
+            _note_traced_clipping()
+        else:
             _tell_all("before_clipping", _clipping_of(args, kwargs))
         return clip(*args, **kwargs)
 
     return clip_monitored
+
+
+@torch.compiler.assume_constant_result
+def _note_traced_clipping() -> None:
+    """Runs while tracing, and leaves nothing in the graph."""
+    _tell_all("after_traced_clipping")
 
 
 def _clipping_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Clipping:
@@ -122,20 +133,20 @@ def _clipping_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Clipping:
     return Clipping(first, float(limit) if isinstance(limit, Real) else math.nan, listed)
 
 
+def _wrap_reduction(finish: Callable[..., Any], is_ready: bool) -> Callable[..., Any]:
+    @torch.compiler.disable(recursive=False)
+    def finish_monitored(*args: Any, **kwargs: Any) -> Any:
+        result = finish(*args, **kwargs)
+        _tell_all("after_reduction", is_ready)
+        return result
+
+    return finish_monitored  # type: ignore[no-any-return]
+
+
 def _wrap_stage(stage: type, stack: ExitStack) -> None:
     """A pipeline reduces its gradients, and divides them by the micro-batches, after its last backward pass."""
-
-    def wrap(finish: Callable[..., Any]) -> Any:
-        @torch.compiler.disable(recursive=False)
-        def finish_monitored(*args: Any, **kwargs: Any) -> Any:
-            result = finish(*args, **kwargs)
-            _tell_all("after_stage_reduction")
-            return result
-
-        return finish_monitored
-
     if name := next((name for name in ("perform_reduce_grad", "scale_grads") if hasattr(stage, name)), None):
-        stack.enter_context(wrapped(stage, name, wrap))
+        stack.enter_context(wrapped(stage, name, partial(_wrap_reduction, is_ready=True)))
 
 
 def _wrap_shadowing(shadow: Callable[..., Any]) -> Callable[..., Any]:
@@ -194,6 +205,9 @@ def _install(stack: ExitStack) -> None:
     # Without ZeRO, DeepSpeed has a plain optimizer, and clips with a function of its own.
     if hasattr(engine := getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None), "clip_fp32_gradients"):
         stack.enter_context(wrapped(engine, "clip_fp32_gradients", _wrap_clipping))
+    # A script may have FSDP2 reduce the gradients after backward has returned, and wait for that later still.
+    if hasattr(sharded := getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None), "finalize_backward"):
+        stack.enter_context(wrapped(sharded, "finalize_backward", partial(_wrap_reduction, is_ready=False)))
     if hasattr(hook := distributed.join_hook_class(), "main_hook"):
         stack.enter_context(wrapped(hook, "main_hook", _wrap_shadowing))
     for scaler in set(_with_subclasses(GradScaler)):

@@ -199,8 +199,11 @@ class StepTracker:
         if self._target.claims_clipping(clipping) and not (self.is_trying_weights or self._is_capturing()):
             self._events.clipping.emit(clipping)
 
-    def after_stage_reduction(self) -> None:
-        self._events.gradients_reduced.emit(True)
+    def after_traced_clipping(self) -> None:
+        self._target.has_compiled_clipping = True
+
+    def after_reduction(self, is_ready: bool) -> None:
+        self._events.gradients_reduced.emit(is_ready)
 
     def after_shadowed_pass(self, wrapper: Any) -> None:
         """Under DDP's join(), a rank without data counts the others' steps, so that a number means one update."""
@@ -377,7 +380,9 @@ class StepTracker:
         return self.is_trying_weights or self._is_capturing() or distributed.is_inferring_shapes()
 
     def _is_capturing(self) -> bool:
-        """Nothing runs during a capture, and a replay runs no Python, so there is nothing to follow."""
+        """Nothing runs during a capture or a trace, and a replay runs no Python, so there is nothing to follow."""
+        if compiler.is_only_traced():
+            return True
         if is_capturing := streams.is_capturing():
             self._target.has_cuda_graphs = True
             self.notes.say(

@@ -96,6 +96,8 @@ class Target:
         self.is_in_backward = False
         #: Whether a part of training has been captured in one, so that passes may run unseen.
         self.has_cuda_graphs = False
+        #: Whether torch.compile has traced a clipping of gradients, which then runs unseen.
+        self.has_compiled_clipping = False
         #: Called before a collective that training waits for at once. What it returns is called after that wait.
         self.before_blocking_call: Callable[[], Callable[[], None] | None] = lambda: None
 

@@ -52,7 +52,7 @@ class CoverageProbe:
                 "activations inside nn.DataParallel are not recorded when it spreads over several GPUs, as it "
                 f"runs copies of the modules. {_OTHERS_ARE} DistributedDataParallel hides nothing."
             )
-        elif eager and not self._is_tapped and (GLOBAL_HOOKS.were_traced or any(each.is_compiled for each in modules)):
+        elif eager and not self._is_tapped and self._is_any_compiled():
             say(
                 f"activations of {some_of(eager)} are not recorded, as they ran only inside torch.compile, if at "
                 f"all. {_OTHERS_ARE} {_REMEDY}",
@@ -73,6 +73,10 @@ class CoverageProbe:
                 f"no activations of {some_of(idle)} were recorded in step {self._recorder.step}, as it was not "
                 "called. Its parent may use its weights directly, as a fused loss does. Those are recorded."
             )
+
+    def _is_any_compiled(self) -> bool:
+        is_seen = GLOBAL_HOOKS.were_traced or self._target.calls.is_compiled_outside
+        return is_seen or any(each.is_compiled for each in self._target.named_modules())
 
     def _idle_targets(self, chosen: list[Named[nn.Module]], unseen: set[str]) -> Iterator[str]:
         """The globs that choose only modules that did not run."""

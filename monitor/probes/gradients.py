@@ -192,6 +192,11 @@ class GradientProbe:
         if pending is None:
             # Neither a backward pass nor clipping was seen.
             self._measure(rows, self._grad_ids, positions, scale)
+            if self._target.has_compiled_clipping:
+                self._recorder.notes.say(
+                    "backward and the clipping both run inside torch.compile, so grad and overview/grad_norm are those "
+                    "after clipping, and hide spikes. Clip outside the compiled function."
+                )
         elif pending.is_outdated:
             self._measure(rows, self._grad_ids, list(pending.reached), scale)
         else:

@@ -14,11 +14,19 @@ from monitor.torch_private import Function
 from monitor.torch_private.needs import find
 
 _HOOK_TABLES = "_global_forward_pre_hooks", "_global_forward_hooks"
+_mode_under = find("torch._C:_get_dispatch_mode")
+_keys = find("torch._C:_TorchDispatchModeKey")
+_TRACING_KEYS = [getattr(_keys, name) for name in ("FAKE", "PROXY") if hasattr(_keys, name)]
 
 
 def is_autograd_compiled() -> bool:
     """Whether a backward pass that began now would be traced, with every hook on its nodes."""
     return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False))
+
+
+def is_only_traced() -> bool:
+    """Under `make_fx` or fake tensors, a pass trains nothing, and the model may hold stand-ins for its parameters."""
+    return _mode_under is not None and any(_mode_under(key) is not None for key in _TRACING_KEYS)
 
 
 def only_inlined(function: Function) -> Function:

@@ -65,8 +65,8 @@ def flat_parts(module: nn.Module) -> Iterator[FlatPart]:
 class FullyShardedPart:
     """One parameter under FSDP2."""
 
-    def __init__(self, inner: Any) -> None:
-        self._inner, info = inner, inner._module_info
+    def __init__(self, inner: Any, group: Any) -> None:
+        self._inner, self._group, info = inner, group, inner._module_info
         self.sharded: nn.Parameter = inner.sharded_param
         self.places = [(info.module, info.param_name), *zip(info.shared_modules, info.shared_param_names, strict=True)]
         self.device: torch.device = inner.device
@@ -82,10 +82,14 @@ class FullyShardedPart:
         latest, earlier = getattr(self.gathered, "grad", None), getattr(self._inner, "unsharded_accumulated_grad", None)
         return latest, None if earlier is latest else earlier  # in torch 2.16 the second is the first's alias
 
+    def partly_reduced_gradients(self) -> Tensor | None:
+        """Those of its whole group, while HSDP puts off their all-reduce."""
+        return getattr(self._group, "_partial_reduce_output", None)
+
 
 def fully_sharded_parts(module: Any) -> list[FullyShardedPart]:
     if not hasattr(type(module), "_get_fsdp_state"):
         return []
     state = module._get_fsdp_state()
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    return [FullyShardedPart(inner) for group in groups if group for inner in group.fsdp_params]
+    return [FullyShardedPart(inner, group) for group in groups if group for inner in group.fsdp_params]
