@@ -9,7 +9,7 @@ from torch import nn
 
 from monitor import TrainerMon
 from monitor.demo import gpt
-from tests.harness import TINY, data, events_in, gpt_loss, mlp, sgd, train
+from tests.harness import TINY, Function, data, events_in, gpt_loss, mlp, sgd, train
 
 
 def run_gpt(record, **config):
@@ -192,11 +192,17 @@ def test_a_target_that_never_runs_is_said(record, said):
     assert '"out_proj"' in said()[0]
 
 
-def test_a_target_that_never_runs_is_said_beside_one_that_does(record, said):
-    model = nn.TransformerEncoderLayer(6, 2, 8)
-    record(model, optimizer := sgd(model, 1e-3), targets=["*.out_proj", "linear*"])
-    train(model, optimizer)
-    assert ['no activations of "*.out_proj"' in each for each in said()] == [True]
+@pytest.mark.parametrize("steps", [2, 20])
+def test_a_target_that_never_runs_is_said_beside_one_that_does(record, said, steps):
+    def forward(self, x):
+        return self.late(self.layer(x)) if mon.step else self.layer(x)
+
+    model = Function(forward, layer=nn.TransformerEncoderLayer(6, 2, 8), late=nn.Tanh())
+    mon = record(model, optimizer := sgd(model, 1e-3), targets=["*.out_proj", "*.linear*", "late"]).mon
+    train(model, optimizer, steps)
+    assert len(said()) == (steps == 20)
+    mon.close()
+    assert ['no activations of "*.out_proj" are' in each for each in said()] == [True]
 
 
 def test_rank_zero_in_one_process_is_recorded(record, said):

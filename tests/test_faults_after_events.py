@@ -6,7 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from tests.harness import Function, data
+from monitor import Alert
+from monitor.rules import diagnose
+from tests.harness import Function, data, mlp, train
 
 RATE = 0.01
 
@@ -100,3 +102,30 @@ SCALED, RESUMED = {"has_scaler": True}, {"output_dir": "run"}
 )
 def test_the_verdict(record, plan, config, verdict):
     assert Training(record, **config).run(105, plan) == verdict
+
+
+def alert(rule, kind, since, last_step, severity="warning"):
+    return Alert(rule, severity, since, (0,), kind, "name", "", "", since, last_step)
+
+
+@pytest.mark.parametrize(("kind", "verdict"), [("activation", "spike"), ("scalar", "nonfinite")])
+def test_only_a_layers_spikes_explain_a_nan_by_recurring_up_to_it(kind, verdict):
+    alerts = [alert("spike", kind, 30, 200), alert("nonfinite", "activation", 200, 210, "error")]
+    assert diagnose(alerts).verdict.rule == verdict
+
+
+@pytest.mark.parametrize("has_missing_values", [False, True])
+def test_a_groups_first_leap_is_no_warm_restart_and_missing_values_do_not_hide_it(record, has_missing_values):
+    model = Function(lambda self, x: self.inner(self.fill(x)), fill=Function(lambda _, x: x.nan_to_num()), inner=mlp())
+    model.spare = nn.Linear(1, 1)
+    groups = [{"params": model.spare.parameters()}, {"params": model.inner.parameters(), "lr": 1e-6}]
+    recording = record(model, optimizer := torch.optim.Adam(groups, RATE))
+
+    def loss_of(model, step):
+        optimizer.param_groups[1]["lr"] = RATE if step >= 40 else 1e-6
+        inputs = data(step, 64, 6)
+        inputs[0, 0] = math.nan if has_missing_values else 0
+        return (model(inputs) - 1).square().mean() * (math.nan if step > 40 else 1)
+
+    train(model, optimizer, 45, loss_of)
+    assert "overview/lr/1 leapt" in recording.run.diagnose().message

@@ -347,3 +347,10 @@ def test_a_scripted_submodule_or_data_parallel_records_parameters_and_gives_one_
     oracle.assert_matches(recording.rows(), kinds=["grad", "weight", "update"])
     assert len(said()) == 1
     assert kind in said()[0]
+
+
+@needs_torchscript
+def test_a_scripted_module_outside_the_model_is_left_alone(record, said):
+    recording, criterion = record(model := mlp(), optimizer := sgd(model)), torch.jit.script(nn.MSELoss())
+    train(model, optimizer, 2, lambda model, step: criterion(model(data(step)), data(step, 5, 3)))
+    assert recording.steps("activation") == [0, 1] and not said()

@@ -570,3 +570,12 @@ def test_a_nan_in_a_weight_is_named_also_where_no_leaf_module_reads_it(record, b
     model.get_parameter(parameter).data.view(-1)[0] = torch.nan
     train(model, optimizer, 1)
     assert cause in recording.run.diagnose().message
+
+
+def test_a_mask_that_a_block_keeps_as_a_parameter_is_not_blamed_for_its_nan(record):
+    mask = nn.Parameter(torch.full((6,), -math.inf), requires_grad=False)
+    model = nn.Sequential(Function(lambda self, x: self.inner((x + shift).log()), inner=mlp(), mask=mask))
+    recording = record(model, optimizer := sgd(model, 1e-3))
+    for shift in (10, -10):  # noqa: B007  (the model reads it)
+        train(model, optimizer)
+    assert "0 produced the first NaN in its own code" in recording.run.diagnose().message

@@ -147,8 +147,7 @@ class ModuleCalls(CallStack[Call]):
             if id(module) in self._wrappers and not (self._wrapper_entered_at or self._running.calls):
                 self._wrapper_entered_at = perf_counter()
                 self.before_wrapper()
-            if id(torch_private.own_children(module).get(torch_private.COMPILED_CHILD)) in self._watched:
-                self.is_compiled_outside = True
+            self.is_compiled_outside |= id(torch_private.module_compiled_by(module)) in self._watched
             return
         started, listener = perf_counter(), None
         try:

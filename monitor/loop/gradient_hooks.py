@@ -8,7 +8,6 @@ sums and so the bits, and it raises on in-place operations. A hook on the tensor
 from __future__ import annotations
 
 import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from time import perf_counter
@@ -27,8 +26,6 @@ from monitor.wording import quoted
 
 #: A key to measure the gradient under, or a function to call when it arrives.
 Receiver = int | Callable[[], None]
-#: Passes that no step follows would otherwise pile them up.
-MAX_HANDLES = 100_000
 UNDER_COMPILED_AUTOGRAD = (
     "under compiled autograd, the gradients of activations and grad_local are not recorded, as their hooks would "
     "change its graph. Those of parameters are. To see the others, turn compiled autograd off."
@@ -52,8 +49,8 @@ class GradientHooks:
         self._sole_view = 0, 0
         self._attachers: dict[int, Callable[[Any], None]] = {}
         self._detachers: list[Callable[[], None]] = []
-        #: Of the step's hooks that are not reusable.
-        self._handles: deque[RemovableHandle] = deque(maxlen=MAX_HANDLES)
+        #: Those that are not reusable, for as long as their nodes live.
+        self._on_nodes: weakref.WeakSet[_NodeHook] = weakref.WeakSet()
         self._receive = shortcut(self, "receive")
         self._on_leaves: dict[tuple[Receiver, int], tuple[weakref.ref[Tensor], RemovableHandle]] = {}
 
@@ -97,10 +94,8 @@ class GradientHooks:
             is_known = (is_same and is_new) or number in self._whole_views
             fallback = receiver if is_known or callable(receiver) else _Lost(self.recorder, receiver)
             is_overwritten = overwrite_detector(tensor)
-            self._handles += (
-                node.register_prehook(_NodeHook(self, receiver, tensor.output_nr, lambda: not is_overwritten())),
-                base_node.register_prehook(_NodeHook(self, fallback, base.output_nr, is_overwritten)),
-            )
+            self._put(node, _NodeHook(self, receiver, tensor.output_nr, lambda: not is_overwritten()))
+            self._put(base_node, _NodeHook(self, fallback, base.output_nr, is_overwritten))
 
     def start_pass(self) -> None:
         self.passes += 1
@@ -112,13 +107,12 @@ class GradientHooks:
         for _, handle in self._on_leaves.values():
             handle.remove()
         self._on_leaves.clear()
-        self._handles.clear()
 
     def leave_compiled_pass(self) -> None:
         """Compiled autograd would break its graph at each hook, which changes the bits, or refuse them."""
-        if not (self._attachers or self._handles or self._on_leaves):
+        if not (self._attachers or self._on_nodes or self._on_leaves):
             return
-        for remove in [*self._detachers, *(handle.remove for handle in self._handles)]:
+        for remove in [*self._detachers, *(hook.handle.remove for hook in list(self._on_nodes))]:
             remove()
         self._attachers, self._detachers = {}, []
         self.release_leaves()
@@ -127,13 +121,17 @@ class GradientHooks:
     def _hook(self, node: Any, index: int, receiver: Receiver, is_recomputed: bool) -> None:
         """Nearly every hook is the same at each step, and is made only once."""
         if index or is_recomputed or not isinstance(receiver, int):
-            self._handles.append(node.register_prehook(_NodeHook(self, receiver, index)))
+            self._put(node, _NodeHook(self, receiver, index))
             return
         if (attach := self._attachers.get(receiver)) is None:
             attach, detach = torch_private.reusable_hook(partial(self._receive, receiver))
             self._attachers[receiver] = attach
             self._detachers.append(detach)
         attach(node)
+
+    def _put(self, node: Any, hook: _NodeHook) -> None:
+        hook.handle = node.register_prehook(hook)
+        self._on_nodes.add(hook)
 
     @torch_private.never_compiled
     def receive(self, receiver: Receiver, gradient: Tensor | None) -> None:
@@ -160,7 +158,9 @@ class GradientHooks:
 
 
 class _NodeHook:
-    __slots__ = ("_condition", "_hooks", "_index", "_made_in", "_receiver")
+    __slots__ = ("__weakref__", "_condition", "_hooks", "_index", "_made_in", "_receiver", "handle")
+
+    handle: RemovableHandle
 
     def __init__(
         self,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from contextlib import ExitStack
 
 import torch
@@ -17,6 +16,8 @@ from monitor.recording import Recorder
 from monitor.torch_private import needs
 from monitor.wording import some_of
 
+#: Measured steps after which a target that has never run is told of. An expert may sit a few out.
+PATIENCE_STEPS = 20
 _OTHERS_ARE = "Their weights, gradients and optimizer state are recorded."
 _REMEDY = "Set `activations: {compiled: true}` to record inside torch.compile, which can change the bits."
 
@@ -26,20 +27,22 @@ class CoverageProbe:
         self._options = config.activations if config.activations.enabled else config.inputs
         self._is_tapped = config.activations.enabled and config.activations.compiled
         self._checked_when_traced: bool | None = None
+        self._measured_steps = 0
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
         self._target, self._recorder = target, recorder
         self._schedule = recorder.schedule(self._options)
         if not needs.PASSES.lack:
             target.events.step_ending.subscribe(self._check)
+            target.events.step_ending.subscribe(self._count_step)
+            stack.callback(self._say_idle_targets)
 
     def _check(self, is_finished: bool) -> None:
         """Once, and again if compiling begins later."""
         if not (is_finished and self._schedule.due) or self._checked_when_traced == GLOBAL_HOOKS.were_traced:
             return
         self._checked_when_traced = GLOBAL_HOOKS.were_traced
-        modules, selection = self._target.named_modules(), self._target.selection(self._options)
-        chosen = [each for each in modules if selection.includes(each.names) and _is_callable(each.item)]
+        modules, chosen = self._target.named_modules(), self._chosen()
         unseen = [each for each in chosen if self._target.calls[each.item].last_step < self._recorder.step]
         scripted = [each.name for each in unseen if isinstance(each.item, torch.jit.ScriptModule)]
         eager = [each.name for each in unseen if not isinstance(each.item, torch.jit.ScriptModule)]
@@ -68,22 +71,35 @@ class CoverageProbe:
                 f"{copies}{compiled}",
                 topic="compiled",
             )
-        elif eager and (idle := list(self._idle_targets(chosen, set(eager)))):
-            say(
-                f"no activations of {some_of(idle)} were recorded in step {self._recorder.step}, as it was not "
-                "called. Its parent may use its weights directly, as a fused loss does. Those are recorded."
-            )
 
     def _is_any_compiled(self) -> bool:
         is_seen = GLOBAL_HOOKS.were_traced or self._target.calls.is_compiled_outside
         return is_seen or any(each.is_compiled for each in self._target.named_modules())
 
-    def _idle_targets(self, chosen: list[Named[nn.Module]], unseen: set[str]) -> Iterator[str]:
-        """The globs that choose only modules that did not run."""
-        for glob in self._recorder.config.targets if self._options.targets is None else self._options.targets:
+    def _count_step(self, is_finished: bool) -> None:
+        if is_finished and self._schedule.due:
+            self._measured_steps += 1
+            if self._measured_steps == PATIENCE_STEPS:
+                self._say_idle_targets()
+
+    def _say_idle_targets(self) -> None:
+        """The globs that choose only modules that have never run, unless a note has explained that."""
+        globs = self._recorder.config.targets if self._options.targets is None else self._options.targets
+        chosen, idle = self._chosen() if globs and self._measured_steps else [], []
+        for glob in globs:
             matches = module_pattern([glob], root_brings_all=True).match
-            if (names := {each.name for each in chosen if any(map(matches, each.names))}) and names <= unseen:
-                yield glob
+            matched = [each.item for each in chosen if any(map(matches, each.names))]
+            idle += [glob] * (bool(matched) and all(self._target.calls[each].last_step < 0 for each in matched))
+        if idle and not any(isinstance(each.item, torch.jit.ScriptModule) for each in chosen):
+            self._recorder.notes.say(
+                f"no activations of {some_of(idle)} are recorded, as no training pass has called it. It may run only "
+                "under no_grad, or its parent may use its weights directly, as a fused loss does.",
+                topic="compiled",
+            )
+
+    def _chosen(self) -> list[Named[nn.Module]]:
+        modules, selection = self._target.named_modules(), self._target.selection(self._options)
+        return [each for each in modules if selection.includes(each.names) and _is_callable(each.item)]
 
 
 def _is_callable(module: nn.Module) -> bool:

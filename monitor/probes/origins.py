@@ -106,10 +106,13 @@ class NonfiniteOrigins:
         self._weighed.add(call.watched.name)
         # Not a child's buffers: one that is never called, such as a metric, may hold NaN as a placeholder.
         owned = [(SUSPECT_WEIGHT, prefix, torch_private.own_parameters(each)) for prefix, each in holders]
+        is_leaf = not torch_private.own_children(call.module)
         for kind, prefix, tensors in [*owned, (SUSPECT_BUFFER, "", torch_private.own_buffers(call.module))]:
             for attribute, tensor in tensors.items():
                 if tensor is not None and _is_readable(local := torch_private.local_values(tensor), output.device):
-                    key_id = self._recorder.key(kind, f"{call.watched.name}/{prefix}{attribute}", False)
+                    # A block may keep its mask as a frozen parameter, whose Inf is no fault.
+                    as_kind = kind if is_leaf or tensor.requires_grad else SUSPECT_BUFFER
+                    key_id = self._recorder.key(as_kind, f"{call.watched.name}/{prefix}{attribute}", False)
                     _measure(call.rows, key_id, local, only_if)
 
 

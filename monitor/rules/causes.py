@@ -103,5 +103,8 @@ def _explains(cause: Alert, effect: Alert) -> bool:
 
 def _last_step_as_cause(cause: Alert, effect: Alert) -> int:
     is_brief = cause.rule in _EVENTS or (cause.rule in _STATES and effect.severity == "error")
-    is_numerical = effect.rule in NUMERICAL_FAULTS
-    return min(cause.last_step, cause.step + REACH_STEPS) if is_brief and is_numerical else cause.last_step
+    # One layer's spikes may recur until they overflow the next layer.
+    is_of_a_layer = (cause.rule, effect.rule) == ("spike", "nonfinite") and cause.kind not in ("scalar", "input")
+    if not is_brief or effect.rule not in NUMERICAL_FAULTS or (is_of_a_layer and effect.since >= cause.last_step):
+        return cause.last_step
+    return min(cause.last_step, cause.step + REACH_STEPS)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from statistics import median
@@ -72,12 +72,16 @@ class Divergence(Rule):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self._mishaps = Mishaps()
+        #: Whether the model takes batches with NaN, as one does that fills in missing values.
+        self._takes_nans = False
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         self._losses = LossHistory()
         self._updates: deque[float] = deque(maxlen=20)
         self._rates: dict[str, float] = {}
+        #: The highest of each group's.
+        self._peaks: dict[str, float] = defaultdict(float)
         #: The highest learning rate up to each of the last steps.
         self._highest_rates: deque[float] = deque(maxlen=RAMP_STEPS + PLATEAU_STEPS)
         self._blows: deque[_Blow] = deque(maxlen=DELAY_STEPS)
@@ -98,6 +102,7 @@ class Divergence(Rule):
         if self._levels and (self._rise or not loss <= 1.2 * min(self._levels)):
             yield from self._follow_rise(step, loss)
         if not self._rise and math.isfinite(loss):
+            self._takes_nans = self._takes_nans or _has_nan_in_batch(step)
             self._losses.add(loss)
             if self._losses.recent:
                 self._levels.append(self._losses.usual)
@@ -128,7 +133,7 @@ class Divergence(Rule):
         if not self._rise:
             self._since, self._blow = step.number, self._blow_before(step, loss)
             self._high_steps = self._raised_steps = 0
-        if not (math.isfinite(loss) or self._high_steps) and _has_nan_in_batch(step):
+        if not (math.isfinite(loss) or self._high_steps or self._takes_nans) and _has_nan_in_batch(step):
             self._blow = None
         is_high, is_raised = not loss <= self._limit(self._blow), self._is_raised(loss)
         if not (self._rise or is_high or is_raised):
@@ -201,8 +206,7 @@ class Divergence(Rule):
         # A later group's rate often leaps on purpose, as when it is unfrozen.
         suspects = step.rates if is_leap else {RATE: rate}
         tag = next((tag for tag, each in suspects.items() if each >= LEAP * self._rates.get(tag, 0) > 0), None)
-        is_known = bool(highest) and max(step.rates.values(), default=math.inf) <= 1.1 * highest[-1]
-        is_return = is_known and ratio < LARGE_UPDATE
+        is_return = ratio < LARGE_UPDATE and all(each <= 1.1 * self._peaks[tag] for tag, each in step.rates.items())
         if tag is not None and len(self._losses.recent) > 3 and not ratio < SMALL_UPDATE:
             which = "the learning rate" + f" {tag}" * (tag != RATE)
             leap = f"{which} leapt from {figure(self._rates[tag])} to {figure(step.rates[tag])} in step {step.number}"
@@ -219,6 +223,7 @@ class Divergence(Rule):
         if ratio > 0 and math.isfinite(ratio):
             self._updates.append(ratio)
         self._rates |= step.rates
+        self._peaks.update({tag: each for tag, each in step.rates.items() if each > self._peaks[tag]})
         if math.isfinite(rate):
             highest.append(max(rate, highest[-1] if highest else 0))
 

@@ -116,7 +116,7 @@ class Origins:
             message = f"the batch holds {word}: the model's input {rows.name(row)} had it before any module ran."
             return Finding(message, "input", rows.name(row), phase=Phase.INPUT, advice=_IN_BATCH, **place)
         inputs = step.named_signals("nonfinite_input")
-        if rows.kind(row) == "input" or inputs.get(name):
+        if rows.kind(row) == "input" or (inputs.get(name) and not name.endswith(ROOT)):
             # It came from the code of an enclosing module, whose own input was still finite.
             maker = step.enclosing(name)
             while inputs.get(maker) and maker != step.enclosing(maker):
@@ -140,7 +140,7 @@ class Origins:
         growth = step.past.growth(int(rows.ids[row]))
         is_overflow = word == "Inf" and step.subjects.fact_of("float16", name)
         follows_finite = step.subjects.fact_of("takes_last_output", name) and not holds_nonfinite(rows)[row - 1]
-        knows_input = name in inputs or bool(follows_finite)
+        knows_input = inputs.get(name) == 0 or bool(follows_finite)
         details = ["its input was finite"] * knows_input + [f"its output had grown {growth}"] * bool(growth)
         if not knows_input and not len(step.rows("input").ids) > 1:
             evidence.append("its input was not measured; `inputs: true` tells a module from the code just before it")

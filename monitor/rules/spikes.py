@@ -70,9 +70,9 @@ _AFTER_RESUME = (
 
 
 def _jump_at_resume(step: Step, loss: float) -> Iterator[Finding]:
-    """The rule has no history yet. A resume on fewer ranks may sum more micro-batches into its loss."""
-    earlier, loss_of_a_pass = step.signals.get("earlier/loss", 0.0), loss / (1 + step.signals.get("further_passes", 0))
-    if earlier > 0 and max(RESUME_FACTOR * earlier, earlier + 1) <= loss_of_a_pass < math.inf:
+    """The rule has no history yet."""
+    earlier = step.signals.get("earlier/loss", 0.0)
+    if earlier > 0 and max(RESUME_FACTOR * earlier, earlier + 1) <= loss < math.inf:
         message = f"the loss jumped from at most {figure(earlier)} before the resume to {figure(loss)}."
         yield Finding(message, "scalar", LOSS, phase=Phase.LOSS, advice=_AFTER_RESUME)
 

@@ -157,6 +157,12 @@ def is_constructed(module: nn.Module) -> bool:
     return "_modules" in vars(module)
 
 
+def module_compiled_by(wrapper: nn.Module) -> nn.Module | None:
+    """None unless it is `torch.compile`'s wrapper. A scripted module has no dict of children."""
+    children = vars(wrapper).get("_modules")
+    return children.get(COMPILED_CHILD) if isinstance(children, dict) else None
+
+
 def is_compiled_in_place(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None
 
