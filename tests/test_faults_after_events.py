@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from monitor import Alert
-from monitor.rules import diagnose
+from monitor.rules import diagnose, judge
 from tests.harness import Function, data, mlp, train
 
 RATE = 0.01
@@ -23,12 +23,12 @@ class Training:
         self.optimizer = torch.optim.AdamW(self.model.parameters(), RATE)
         self.scaler = torch.amp.GradScaler("cpu", 1.0, enabled=config.pop("has_scaler", False))
         self.gain, self._start = 1.0, lambda step: record(self.model, self.optimizer, step=step, **config)
-        self.recording = self._start(0)
+        self.noise, self.recording = 0.5, self._start(0)
 
     def run(self, steps, plan):
         for self.step in range(steps):
             self.inputs = data(self.step, 64, 6)
-            self.labels, self.overflows = self.inputs[:, :3] + data(-1 - self.step, 64, 3) / 2, False
+            self.labels, self.overflows = self.inputs[:, :3] + data(-1 - self.step, 64, 3) * self.noise, False
             for event in plan.get(self.step, "").split():
                 getattr(self, event)()
             output = self.model(self.inputs)
@@ -43,6 +43,15 @@ class Training:
 
     def odd_batch(self):
         self.labels += 3
+
+    def shift(self):
+        self.noise = 5
+
+    def unshift(self):
+        self.noise = 0.5
+
+    def no_more_skipping(self):
+        self.scaler = torch.amp.GradScaler("cpu", enabled=False)
 
     def nan_batch(self):
         self.inputs[0, 0] = math.nan
@@ -90,6 +99,10 @@ SCALED, RESUMED = {"has_scaler": True}, {"output_dir": "run"}
         ({30: "nan_batch"}, SCALED, ("nonfinite", 30, "(root)")),
         ({30: "nan_batch", 90: "huge_rate"}, SCALED, ("divergence", 90, LOSS)),
         ({78: "overflow", 79: "overflow", 80: "nan_weight"}, SCALED, ("nonfinite", 80, "4")),
+        ({30: "nan_batch", 95: "nan_batch", 90: "huge_rate"}, SCALED, ("divergence", 90, LOSS)),
+        ({30: "eval_mode", 90: "odd_batch", 93: "nan_label"}, {}, ("spike", 90, LOSS)),
+        ({20: "shift", 40: "unshift", 90: "nan_weight"}, {}, ("nonfinite", 90, "4")),
+        ({20: "shift", 90: "nan_weight"}, {}, ("spike", 21, LOSS)),
         ({20: "low_rate", 90: "restart"}, {}, None),
         ({20: "low_rate", 90: "restart", 92: "nan_weight"}, {}, ("nonfinite", 92, "4")),
         ({20: "low_rate", 90: "restart", 92: "huge_output"}, {}, ("spike", 92, "2")),
@@ -104,13 +117,36 @@ def test_the_verdict(record, plan, config, verdict):
     assert Training(record, **config).run(105, plan) == verdict
 
 
-def alert(rule, kind, since, last_step, severity="warning"):
-    return Alert(rule, severity, since, (0,), kind, "name", "", "", since, last_step)
+@pytest.mark.parametrize("config", [{}, {"preset": "light"}, {"every": 7}], ids=str)
+@pytest.mark.parametrize("limit", [1, 50])
+def test_a_nan_that_reaches_the_weights_is_announced_after_any_that_did_not(record, monkeypatch, config, limit):
+    monkeypatch.setattr(judge, "MAX_ALERTS_OF_A_RULE", limit)
+    told = []
+    training = Training(record, alerts={"callback": told.append}, **SCALED, **config)
+    verdict = training.run(105, {30: "nan_label", 60: "nan_label", 90: "no_more_skipping nan_label"})
+    assert verdict == ("nonfinite", 90, LOSS)
+    assert [each.step for each in told] == [30, 90]
+
+
+def alert(rule, kind, since, last_step, severity="warning", rank=0):
+    return Alert(rule, severity, since, (rank,), kind, "name", "", "", since, last_step)
 
 
 @pytest.mark.parametrize(("kind", "verdict"), [("activation", "spike"), ("scalar", "nonfinite")])
 def test_only_a_layers_spikes_explain_a_nan_by_recurring_up_to_it(kind, verdict):
     alerts = [alert("spike", kind, 30, 200), alert("nonfinite", "activation", 200, 210, "error")]
+    assert diagnose(alerts).verdict.rule == verdict
+
+
+@pytest.mark.parametrize(("rank", "verdict"), [(0, "rank_outlier"), (1, "nonfinite")])
+def test_a_ranks_old_outliers_explain_only_its_own_nan(rank, verdict):
+    alerts = [alert("rank_outlier", "grad_local", 30, 190), alert("nonfinite", "activation", 200, 210, "error", rank)]
+    assert diagnose(alerts).verdict.rule == verdict
+
+
+@pytest.mark.parametrize(("last_nan", "verdict"), [(190, "rank_lost"), (200, "nonfinite")])
+def test_skipped_batches_explain_a_crash_only_if_it_follows_at_once(last_nan, verdict):
+    alerts = [alert("nonfinite", "input", 30, last_nan, "error"), alert("rank_lost", "", 200, 200, "error", 1)]
     assert diagnose(alerts).verdict.rule == verdict
 
 

@@ -56,6 +56,8 @@ class Finding:
     step: int | None = None
     last_step: int | None = None
     ranks: Sequence[int] = field(default=())
+    #: It is graver than the earlier ones, and gets an alert of its own unless it follows straight on from one.
+    is_news: bool = False
 
 
 class Options(BaseModel):

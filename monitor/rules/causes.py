@@ -10,17 +10,19 @@ from monitor.rules.base import NUMERICAL_FAULTS, RULES, Rule
 
 #: An effect begins at most this many steps after its cause was last seen.
 REACH_STEPS = 20
+#: One that follows at once begins within so many.
+PROMPT_STEPS = 2
 #: Rules about time see a slow rank and its stalled loader begin up to this many steps apart, in either order.
 TIMING_SLACK_STEPS = 30
 #: The only notes that are a verdict. The others tell of something that is no fault.
 _VERDICT_NOTES = ("repeated_batch",)
 _HARMLESS_BEFORE_ERROR = "nonfinite", "warning", "error"
 #: Their repeats are separate events, though they fold into one alert. It names the first, so only that one explains.
-_EVENTS = "spike", "stale_moment", "nonfinite"
+_EVENTS = "spike", "stale_moment", "nonfinite", "rank_outlier"
 #: A model can train on like this for good. An error that comes much later has some other cause.
 _STATES = "eval_mode", "dead_layer", "router_collapse"
 #: Errors that leave no harm behind once they have ended.
-_PASSING = "nonfinite", "skipped_steps", "stale_gradient"
+_PASSING = "nonfinite", "skipped_steps", "stale_gradient", "divergence"
 #: A sound loss scaler may skip so many steps in a row.
 USUAL_SKIPS = 3
 
@@ -58,8 +60,8 @@ def diagnose(alerts: Sequence[Alert]) -> Diagnosis:
     faults = [each for each in alerts if each.severity != "note" or each.rule in _VERDICT_NOTES]
     if not faults:
         return Diagnosis(None, [], list(alerts))
-    last_error = max((each.since for each in faults if each.severity == "error"), default=0)
-    standing = (each for each in faults if each.rule not in _PASSING or last_error <= each.last_step + REACH_STEPS)
+    errors = [each for each in faults if each.severity == "error"]
+    standing = (each for each in faults if not _was_survived(each, errors))
     verdict = min(standing, key=lambda each: (each.severity == "note", _gravity(each), _onset(each)))
     chain = [verdict]
     while cause := next((each for each in faults if each not in chain and _explains(each, verdict)), None):
@@ -87,7 +89,7 @@ def _gravity(alert: Alert) -> tuple[int, int]:
 
 
 def _explains(cause: Alert, effect: Alert) -> bool:
-    is_prompt = effect.rule in _rule_of(cause).explains_at_once and effect.since <= cause.since + 2
+    is_prompt = effect.rule in _rule_of(cause).explains_at_once and effect.since <= cause.since + PROMPT_STEPS
     if not (is_prompt or effect.rule in _rule_of(cause).explains) or cause.severity == "note":
         return False
     if (cause.rule, cause.severity, effect.severity) == _HARMLESS_BEFORE_ERROR and effect.rule in NUMERICAL_FAULTS:
@@ -98,13 +100,33 @@ def _explains(cause: Alert, effect: Alert) -> bool:
         return False  # it came with the batch
     if (cause.rule, effect.rule) == ("nonfinite", "skipped_steps") and 0 <= cause.since - effect.since <= USUAL_SKIPS:
         return True
-    return _onset(cause)[:4] < _onset(effect)[:4] and effect.since <= _last_step_as_cause(cause, effect) + REACH_STEPS
+    return _onset(cause)[:4] < _onset(effect)[:4] and effect.since <= _last_step_in_reach(cause, effect)
 
 
-def _last_step_as_cause(cause: Alert, effect: Alert) -> int:
-    is_brief = cause.rule in _EVENTS or (cause.rule in _STATES and effect.severity == "error")
-    # One layer's spikes may recur until they overflow the next layer.
-    is_of_a_layer = (cause.rule, effect.rule) == ("spike", "nonfinite") and cause.kind not in ("scalar", "input")
-    if not is_brief or effect.rule not in NUMERICAL_FAULTS or (is_of_a_layer and effect.since >= cause.last_step):
-        return cause.last_step
-    return min(cause.last_step, cause.step + REACH_STEPS)
+def _last_step_in_reach(cause: Alert, effect: Alert) -> int:
+    of_first, of_last = _end_of_first(cause) + REACH_STEPS, cause.last_step + REACH_STEPS
+    if cause.rule in _STATES:
+        return of_first if effect.severity == "error" or effect.rule in _EVENTS else of_last
+    if cause.rule not in _EVENTS or _has_recurred_up_to(cause, effect):
+        return of_last
+    # A script that gives up over a NaN does so at once.
+    return of_first if effect.rule in NUMERICAL_FAULTS else max(of_first, cause.last_step + PROMPT_STEPS)
+
+
+def _end_of_first(alert: Alert) -> int:
+    """Where its first occurrence is taken to have ended."""
+    return min(alert.last_step, alert.step + REACH_STEPS)
+
+
+def _has_recurred_up_to(cause: Alert, effect: Alert) -> bool:
+    """One layer's spikes may go on until they overflow the next, and one device's faults until one is fatal."""
+    if cause.rule == "rank_outlier":
+        return not set(cause.ranks).isdisjoint(effect.ranks)
+    is_of_a_layer = cause.rule == "spike" and cause.kind not in ("scalar", "input")
+    return is_of_a_layer and effect.rule == "nonfinite" and effect.since >= cause.last_step
+
+
+def _was_survived(alert: Alert, errors: Sequence[Alert]) -> bool:
+    """Another error began well after it, and outlasted it."""
+    later = (each for each in errors if each.since > _end_of_first(alert) + REACH_STEPS)
+    return alert.rule in _PASSING and any(each.last_step > alert.last_step for each in later)

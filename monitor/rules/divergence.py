@@ -90,6 +90,8 @@ class Divergence(Rule):
         self._high_steps = self._raised_steps = self._since = 0
         self._blow: _Blow | None = None
         self._finding: Finding | None = None
+        #: The last that the loss has not come back from, and the limit that it passed.
+        self._unhealed: tuple[Finding, float] | None = None
         #: The usual loss at each of the last steps. The lowest shows a rise that is too slow to stand out.
         self._levels: deque[float] = deque(maxlen=200)
 
@@ -106,6 +108,10 @@ class Divergence(Rule):
             self._losses.add(loss)
             if self._losses.recent:
                 self._levels.append(self._losses.usual)
+            if self._unhealed and self._losses.usual > self._unhealed[1]:
+                yield replace(self._unhealed[0], findings=0)
+            else:
+                self._unhealed = None
         self._note_update(step)
 
     def _limit(self, blow: _Blow | None) -> float:
@@ -147,6 +153,8 @@ class Divergence(Rule):
             yield self._finding
         if len(self._rise) >= 2 * self.options.steps:
             is_chance = self._was_low_by_chance()
+            if self._finding is not None and self._finding.severity is None:
+                self._unhealed = self._unhealed or (self._finding, self._limit(self._blow))
             # Whatever it has come to is the new usual.
             for each in filter(math.isfinite, self._rise):
                 self._losses.add(each)

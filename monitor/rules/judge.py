@@ -17,7 +17,7 @@ from monitor.rules.step import Past
 
 #: A fault that returns within this many steps is the same alert.
 FOLD_STEPS = 1000
-#: Beyond this, a rule's findings all fold into its latest alert of the same severity.
+#: Beyond this, a rule's findings all fold into its latest alert of the same severity. News may raise as many again.
 MAX_ALERTS_OF_A_RULE = 50
 
 OnFailure = Callable[[str, Exception], None]
@@ -89,16 +89,16 @@ class Judge:
             try:
                 for finding in getattr(rule, method)(subject) or ():
                     if rule.heeds(str(finding.name)):
-                        self._fold(_as_alert(name, rule, finding, step, ranks))
+                        self._fold(_as_alert(name, rule, finding, step, ranks), finding.is_news)
             except Exception as error:
                 self._on_failure(f"the rule {name}", error)
         return self._alerts[before:]
 
-    def _fold(self, alert: Alert) -> None:
+    def _fold(self, alert: Alert, is_news: bool) -> None:
         key = alert.rule, alert.severity, alert.kind, alert.name, alert.ranks
         index = self._latest.get(key)
-        if index is None or alert.step > self._alerts[index].last_step + FOLD_STEPS:
-            if self._counts[family := key[:2]] < MAX_ALERTS_OF_A_RULE:
+        if index is None or alert.step > self._alerts[index].last_step + (1 if is_news else FOLD_STEPS):
+            if self._counts[family := key[:2]] < MAX_ALERTS_OF_A_RULE * (2 if is_news else 1):
                 self._counts[family] += 1
                 self._latest[key] = self._latest[family] = len(self._alerts)
                 self._alerts.append(alert)

@@ -60,6 +60,7 @@ class Nonfinite(Rule):
         self._origins = Origins()
         self._ongoing: Finding | None = None
         self._in_running: Finding | None = None
+        self._was_last_skipped = self._is_ruined = False
 
     def check(self, step: Step) -> Iterator[Finding]:
         moments, loss = step.frame.moments, step.scalars.get(LOSS, 0.0)
@@ -72,7 +73,7 @@ class Nonfinite(Rule):
         if not is_harmed:
             yield from self._in_statistics(step)
             if len(moments):
-                self._ongoing = None
+                self._ongoing, self._is_ruined = None, False
                 self._origins.learn(step, bad_rows > 0 and self._in_running is None)
             return
         finding = self._ongoing or self._origin(step, loss)
@@ -83,7 +84,17 @@ class Nonfinite(Rule):
                 # As when all of a batch's labels are ignored.
                 message = f"{finding.message} Its gradient was finite, so the weights are unharmed."
                 finding, self._ongoing = replace(finding, message=message, severity="warning"), None
-            yield replace(finding, findings=max(bad_rows, 1))
+            is_news = not self._is_ruined and self._has_reached_weights(step)
+            self._is_ruined, self._was_last_skipped = self._is_ruined or is_news, step.is_skipped
+            yield replace(finding, findings=max(bad_rows, 1), is_news=is_news)
+
+    def _has_reached_weights(self, step: Step) -> bool:
+        """By the best evidence that this step has. A run may have survived any number of such steps before."""
+        if (norm := step.scalars.get("overview/weight_norm")) is not None:
+            return not (math.isfinite(norm) or _is_all_in_frozen_weights(step))
+        if (norm := step.scalars.get("overview/grad_norm_applied")) is not None:
+            return not (math.isfinite(norm) or step.is_skipped)
+        return self._was_last_skipped and not step.is_skipped
 
     def _in_statistics(self, step: Step) -> Iterator[Finding]:
         """Only once it has lasted, as DDP overwrites each rank's buffers with rank 0's."""
