@@ -205,6 +205,15 @@ def test_a_target_that_never_runs_is_said_beside_one_that_does(record, said, ste
     assert ['no activations of "*.out_proj" are' in each for each in said()] == [True]
 
 
+def test_a_target_is_not_called_idle_because_the_model_has_changed_since_it_was_measured(record, said):
+    mon = record(model := mlp(), optimizer := sgd(model), targets=["0"], every=10).mon
+    train(model, optimizer)
+    model.append(nn.Tanh())
+    train(model, optimizer)
+    mon.close()
+    assert said() == []
+
+
 def test_rank_zero_in_one_process_is_recorded(record, said):
     assert run_mlp(record, 1, ranks=[0]).run.stats()["rank"].unique().to_pylist() == [0]
     assert said() == []

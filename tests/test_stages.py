@@ -256,7 +256,8 @@ def test_a_resume_is_checked_where_few_steps_are_measured(record):
         model.load_state_dict(mlp().state_dict())
         with (recording := record(model, optimizer := sgd(model), output_dir="run", every=25, step=first_step)).mon:
             train(model, optimizer, 200, lambda model, step: (model(data(step, 64, 6)) - 5).square().mean())
-    assert [(each.rule, each.step) for each in recording.run.alerts()] == [("weights_reset", 200)]
+    assert [(each.rule, each.step) for each in recording.run.alerts()] == [("weights_reset", 200), ("spike", 200)]
+    assert recording.run.diagnose().rule == "weights_reset"
 
 
 def test_a_loop_that_counts_from_one_has_not_lost_its_optimizer_state(record):

@@ -113,6 +113,8 @@ class ModuleCalls(CallStack[Call]):
         for each in modules:
             self._wrappers.update(map(id, each.wrappers))
             watched[id(each.item)] = entry = WatchedModule(each.name, each.root)
+            if (known := self._watched.get(id(each.item))) is not None:
+                entry.last_step = known.last_step
             watched.update((id(wrapper), entry) for wrapper in filter(hides_its_module, each.wrappers))
         self._watched = watched
 
