@@ -8,7 +8,7 @@ from torch import nn
 
 from monitor import Alert
 from monitor.rules import diagnose, judge
-from tests.harness import Function, data, mlp, train
+from tests.harness import Function, data, mlp, sgd, train
 
 RATE = 0.01
 
@@ -126,6 +126,32 @@ def test_a_nan_that_reaches_the_weights_is_announced_after_any_that_did_not(reco
     verdict = training.run(105, {30: "nan_label", 60: "nan_label", 90: "no_more_skipping nan_label"})
     assert verdict == ("nonfinite", 90, LOSS)
     assert [each.step for each in told] == [30, 90]
+
+
+@pytest.mark.parametrize(("is_fatal", "steps"), [(False, [30]), (True, [30, 90])])
+def test_between_measured_steps_the_next_one_tells_whether_a_nan_was_fatal(record, is_fatal, steps):
+    def loss_of(model, step):
+        if is_fatal and step == 90:
+            model[2].bias.data[0] = math.nan
+        return model(data(step)).square().mean() + (math.nan if step in (30, 45, 60) else 0)
+
+    recording = record(model := mlp(), optimizer := sgd(model, 1e-3), every=7)
+    train(model, optimizer, 100, loss_of)
+    alerts = recording.run.alerts()
+    assert [each.step for each in alerts] == steps and alerts[0].last_step == 60
+
+
+def test_a_nan_weight_that_is_measured_only_now_and_then_is_announced_once(record):
+    model = Function(lambda self, x: self.inner(x), inner=mlp(), spare=nn.Parameter(torch.tensor(math.nan)))
+    recording = record(model, optimizer := sgd(model, 1e-3), weights={"every": 5})
+    train(model, optimizer, 30)
+    assert [each.step for each in recording.run.alerts() if each.rule == "nonfinite"] == [0]
+
+
+def test_a_divergence_that_never_healed_does_not_swallow_a_later_one(record, monkeypatch):
+    monkeypatch.setattr(judge, "FOLD_STEPS", 30)
+    (training := Training(record)).run(105, {20: "shift", 90: "huge_rate"})
+    assert [each.since for each in training.recording.run.alerts() if each.rule == "divergence"] == [21, 90]
 
 
 def alert(rule, kind, since, last_step, severity="warning", rank=0):

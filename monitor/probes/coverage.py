@@ -25,6 +25,7 @@ _REMEDY = "Set `activations: {compiled: true}` to record inside torch.compile, w
 class CoverageProbe:
     def __init__(self, config: Config) -> None:
         self._options = config.activations if config.activations.enabled else config.inputs
+        self._globs = config.targets if self._options.targets is None else self._options.targets
         self._is_tapped = config.activations.enabled and config.activations.compiled
         self._checked_when_traced: bool | None = None
         self._measured_steps = 0
@@ -84,16 +85,15 @@ class CoverageProbe:
 
     def _say_idle_targets(self) -> None:
         """The globs that choose only modules that have never run, unless a note has explained that."""
-        globs = self._recorder.config.targets if self._options.targets is None else self._options.targets
-        chosen, idle = self._chosen() if globs and self._measured_steps else [], []
-        for glob in globs:
+        chosen, idle = self._chosen() if self._globs and self._measured_steps else [], []
+        for glob in self._globs:
             matches = module_pattern([glob], root_brings_all=True).match
             matched = [each.item for each in chosen if any(map(matches, each.names))]
             idle += [glob] * (bool(matched) and all(self._target.calls[each].last_step < 0 for each in matched))
         if idle and not any(isinstance(each.item, torch.jit.ScriptModule) for each in chosen):
             self._recorder.notes.say(
-                f"no activations of {some_of(idle)} are recorded, as no training pass has called it. It may run only "
-                "under no_grad, or its parent may use its weights directly, as a fused loss does.",
+                f"no activations of {some_of(idle)} are recorded, as no measured training pass has called it. It may "
+                "run only under no_grad or in other steps, or its parent may use its weights, as a fused loss does.",
                 topic="compiled",
             )
 

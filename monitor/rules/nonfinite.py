@@ -18,6 +18,7 @@ from monitor.rules.step import Rows, Step
 
 FLOAT16_MAX = 65504.0
 _NORMS = ("overview/grad_norm", "overview/grad_norm_applied")
+_WEIGHT_NORM = "overview/weight_norm"
 _UNSEEN = (
     "No module's output was measured in this step, so the batch, a module or the loss may have made it. To find which, "
     "resume from a checkpoint with activations on and `every: 1`."
@@ -44,8 +45,44 @@ def _is_all_in_frozen_weights(step: Step) -> bool:
 
 
 def _is_only_the_loss(step: Step, bad_rows: int) -> bool:
-    norms = [step.scalars.get(tag, math.nan) for tag in _NORMS] + [step.scalars.get("overview/weight_norm", 0.0)]
+    norms = [step.scalars.get(tag, math.nan) for tag in _NORMS] + [step.scalars.get(_WEIGHT_NORM, 0.0)]
     return not (bad_rows or step.is_skipped or step.subjects.fact_of("trains_others")) and math.isfinite(sum(norms))
+
+
+class _News:
+    """Marks the finding with which a NaN reaches the weights. A run may have survived any number before it."""
+
+    def __init__(self) -> None:
+        #: The tag that showed the harm, which lasts until that is sound again.
+        self._shown_by: str | None = None
+        #: A repeat in a step that measured nothing. Only the next step tells whether it has done harm.
+        self._held: Finding | None = None
+        self._names: set[str] = set()
+
+    def tell(self, step: Step, finding: Finding) -> Iterator[Finding]:
+        held, self._held, is_known = self._held, None, self._shown_by is not None
+        tag = next((each for each in (_WEIGHT_NORM, _NORMS[1]) if each in step.scalars), LOSS)
+        if tag == _WEIGHT_NORM:
+            is_fatal = not (math.isfinite(step.scalars[tag]) or _is_all_in_frozen_weights(step))
+        else:
+            is_fatal = not (math.isfinite(step.scalars.get(tag, 0.0)) or step.is_skipped)
+        if is_fatal and tag == LOSS and held is None:
+            if not is_known and finding.name in self._names:
+                self._held = replace(finding, step=step.number)
+                return
+            is_fatal = False
+        self._names.add(finding.name)
+        self._shown_by = self._shown_by or (tag if is_fatal else None)
+        yield replace(held or finding, is_news=is_fatal and not is_known)
+        if held is not None:
+            yield finding
+
+    def after_sound_step(self, step: Step) -> Iterator[Finding]:
+        held, self._held = self._held, None
+        if held is not None:
+            yield held
+        if self._shown_by in step.scalars:
+            self._shown_by = None
 
 
 @rule
@@ -60,20 +97,21 @@ class Nonfinite(Rule):
         self._origins = Origins()
         self._ongoing: Finding | None = None
         self._in_running: Finding | None = None
-        self._was_last_skipped = self._is_ruined = False
+        self._news = _News()
 
     def check(self, step: Step) -> Iterator[Finding]:
         moments, loss = step.frame.moments, step.scalars.get(LOSS, 0.0)
         bad_rows = int(np.count_nonzero(moments.nans + moments.infs))
         is_harmed = not math.isfinite(loss + sum(step.scalars.get(tag, 0.0) for tag in _NORMS))
-        if not (is_harmed or math.isfinite(step.scalars.get("overview/weight_norm", 0.0))):
+        if not (is_harmed or math.isfinite(step.scalars.get(_WEIGHT_NORM, 0.0))):
             is_harmed = not _is_all_in_frozen_weights(step)
         if bad_rows and not is_harmed:
             is_harmed = bool(holds_nonfinite(step.rows("activation_grad", "grad_local", "state")).any())
         if not is_harmed:
+            yield from self._news.after_sound_step(step)
             yield from self._in_statistics(step)
             if len(moments):
-                self._ongoing, self._is_ruined = None, False
+                self._ongoing = None
                 self._origins.learn(step, bad_rows > 0 and self._in_running is None)
             return
         finding = self._ongoing or self._origin(step, loss)
@@ -84,23 +122,13 @@ class Nonfinite(Rule):
                 # As when all of a batch's labels are ignored.
                 message = f"{finding.message} Its gradient was finite, so the weights are unharmed."
                 finding, self._ongoing = replace(finding, message=message, severity="warning"), None
-            is_news = not self._is_ruined and self._has_reached_weights(step)
-            self._is_ruined, self._was_last_skipped = self._is_ruined or is_news, step.is_skipped
-            yield replace(finding, findings=max(bad_rows, 1), is_news=is_news)
-
-    def _has_reached_weights(self, step: Step) -> bool:
-        """By the best evidence that this step has. A run may have survived any number of such steps before."""
-        if (norm := step.scalars.get("overview/weight_norm")) is not None:
-            return not (math.isfinite(norm) or _is_all_in_frozen_weights(step))
-        if (norm := step.scalars.get("overview/grad_norm_applied")) is not None:
-            return not (math.isfinite(norm) or step.is_skipped)
-        return self._was_last_skipped and not step.is_skipped
+            yield from self._news.tell(step, replace(finding, findings=max(bad_rows, 1)))
 
     def _in_statistics(self, step: Step) -> Iterator[Finding]:
         """Only once it has lasted, as DDP overwrites each rank's buffers with rank 0's."""
         if not (found := step.named_signals("nonfinite_running")):
             # A stored run may have no rows in a measured step, but it has their norm.
-            self._in_running = None if "overview/weight_norm" in step.scalars else self._in_running
+            self._in_running = None if _WEIGHT_NORM in step.scalars else self._in_running
         elif self._in_running is not None:
             yield replace(self._in_running, last_step=step.number)
         else:
