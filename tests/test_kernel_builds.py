@@ -61,7 +61,7 @@ def test_the_c_code_is_clean_under_address_and_undefined_behaviour_sanitizers(tm
     options = "detect_leaks=0:malloc_context_size=0"
     environment = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": options, "PYTHONMALLOC": "malloc"}
     # All instruction sets widen integers with the same code.
-    left_out = "real_models or compiled_autograd or avx and (torch.int or torch.uint or torch.bool)"
+    left_out = "real_models or avx and (torch.int or torch.uint or torch.bool)"
     run_tests(libraries, "-s", "-k", f"not ({left_out})", **environment)
 
 

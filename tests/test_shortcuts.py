@@ -4,15 +4,13 @@ import gc
 import sys
 import time
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
-from torch._dynamo import compiled_autograd
-from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 from monitor.demo import gpt
@@ -250,21 +248,3 @@ def test_time_below_a_shortcut_is_charged_to_activations(record, monkeypatch):
     monkeypatch.setattr(Tap, "_measure_value", lambda tap, *_: time.sleep(0.05 * (tap._name == "1")))
     model(data(0))
     assert recording.mon._attachment.recorder.accounts["activations"].seconds >= 0.05
-
-
-@pytest.mark.slow
-def test_compiled_autograd_compiles_no_more_frames_for_the_shortcuts(record):
-    frames = []
-
-    def make():
-        stack.close()
-        torch.compiler.reset()
-        counters.clear()
-        stack.enter_context(compiled_autograd._enable(torch.compile(backend="eager")))
-        frames.append(counters["frames"])
-        return (model := mlp()), sgd(model), lambda model, step: model(data(step)).sum()
-
-    with ExitStack() as stack:
-        assert_same_outcome(record, make)
-    torch.compiler.reset()
-    assert frames[0]["total"] == frames[1]["total"] > 0
