@@ -16,6 +16,7 @@ from monitor.notes import Notes
 from monitor.shares import ShareTable
 from monitor.stats import Column, Moments
 from monitor.stats.moments import Indices
+from monitor.tags import SKIPPED
 
 if TYPE_CHECKING:
     from contextlib import ExitStack
@@ -42,7 +43,6 @@ FEATURE_KINDS = {
         ("mean",),
     ),
 }  # fmt: skip
-LOSS, RATE, SKIPPED = "overview/loss", "overview/lr", "overview/skipped"
 #: The signal that says over how many values `overview/weight_norm` was taken.
 WEIGHT_COUNT = "weight_count"
 #: Those of the package's own probes.

@@ -9,18 +9,18 @@ from contextlib import suppress
 from itertools import pairwise
 
 from monitor.recording.signals import SIGNAL
-from monitor.records import LOSS, RATE, WEIGHT_COUNT, Attempt
+from monitor.records import WEIGHT_COUNT, Attempt
 from monitor.store import RunError
 from monitor.store.filters import NumberFilter
 from monitor.store.labels import Labels
 from monitor.store.survey import StoredAttempt, Surveyor
 from monitor.store.windows import read_windows
+from monitor.tags import LOSS, RATE, WEIGHT_NORM
 
 #: Of the earlier attempt. Under `every`, more are read, so that they have two measurements of the weights.
 LAST_STEPS = 20
 #: A schedule is known to be cyclic if it comes back to its first rate within these.
 CYCLE_STEPS = 10_000
-_NORM = "overview/weight_norm"
 #: By name and step, in order.
 _Series = dict[str, dict[int, float]]
 
@@ -39,7 +39,7 @@ def before_the_resume(attempt: Attempt) -> dict[str, float]:
         # Without this job, whose other ranks may already have superseded the steps that it runs again.
         earlier = Surveyor(attempt.folder, attempt.job - 1 if attempt.job else None).survey()
         alike = [each for each in earlier if (each.rank, each.world_size) == own]
-        found = _read(alike, "scalars", steps, lambda tag: tag in (LOSS, _NORM) or tag.startswith(RATE))
+        found = _read(alike, "scalars", steps, lambda tag: tag in (LOSS, WEIGHT_NORM) or tag.startswith(RATE))
         found |= _read(alike, "signals", steps, WEIGHT_COUNT.__eq__)
         schedule = _of_schedule([each for each in earlier if not each.rank and each.stands], end)
     rates = {tag: max(series.values()) for tag, series in found.items() if tag.startswith(RATE)}
@@ -66,7 +66,7 @@ def _of_weights(found: _Series) -> dict[str, float]:
     if LOSS not in found:
         return {}
     loss = {"loss": max(list(found[LOSS].values())[-LAST_STEPS:])}
-    if WEIGHT_COUNT not in found or len(norms := list(found.get(_NORM, {}).items())) < 2:
+    if WEIGHT_COUNT not in found or len(norms := list(found.get(WEIGHT_NORM, {}).items())) < 2:
         return loss
     return loss | {
         WEIGHT_COUNT: found[WEIGHT_COUNT].popitem()[1],

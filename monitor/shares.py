@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from monitor.stats.moments import Indices
+from monitor.tags import APPLIED_NORM, GRAD_NORM, UPDATE_RATIO, WEIGHT_NORM
 
 
 class Share(NamedTuple):
@@ -40,9 +41,9 @@ PARAMETER_KINDS = frozenset({"grad", "grad_applied", "weight", "update", "state"
 NO_PORTION = "none"
 #: The tag of each kind's norm over the whole model.
 NORM_TAGS = {
-    "grad": "overview/grad_norm",
-    "grad_applied": "overview/grad_norm_applied",
-    "weight": "overview/weight_norm",
+    "grad": GRAD_NORM,
+    "grad_applied": APPLIED_NORM,
+    "weight": WEIGHT_NORM,
 }
 
 
@@ -50,7 +51,7 @@ def overview_of(norms: dict[str, float]) -> dict[str, float]:
     """The tags that follow from the whole model's norms, given by kind."""
     tags = {tag: norms[kind] for kind, tag in NORM_TAGS.items() if kind in norms}
     if "update" in norms and norms.get("weight"):
-        tags["overview/update_ratio"] = norms["update"] / norms["weight"]
+        tags[UPDATE_RATIO] = norms["update"] / norms["weight"]
     return tags
 
 

@@ -12,7 +12,8 @@ import numpy as np
 
 from monitor.alerts import Alert
 from monitor.config.alerts import AlertOptions
-from monitor.heartbeat import Heartbeat
+from monitor.config.switches import blind_rules
+from monitor.heartbeat import BEAT_SECONDS, STUCK_SECONDS, Heartbeat
 from monitor.notes import Notes
 from monitor.records import FACT
 from monitor.rules import RULES, Judge, diagnose, in_order
@@ -61,6 +62,13 @@ class Findings:
         found = [alert for attempt in attempts for alert in attempt.alerts()]
         return in_order([*found, *self.across_ranks(attempts, ready), *self._of_heartbeats(attempts)])
 
+    @property
+    def is_stalling(self) -> bool:
+        """Whether some ranks of a live job were stuck or silent when `alerts` last looked."""
+        running = [beat for beat in self.beats if not beat.has_closed]
+        is_live = len(self.beats) > 1 and any(beat.age_seconds < STUCK_SECONDS for beat in running)
+        return is_live and any(max(beat.idle_seconds, beat.age_seconds) >= 1.5 * BEAT_SECONDS for beat in running)
+
     def tell_ranks(self, running: Sequence[StoredAttempt]) -> None:
         """Has them store the steps around what `alerts` last found across ranks. They tell each other of their own."""
         folders = {attempt.folder for attempt in running}
@@ -76,6 +84,8 @@ class Findings:
 
     def replayed(self, attempts: Sequence[StoredAttempt]) -> list[Alert]:
         """As `alerts`, but with each rank's own rules run again on what was stored."""
+        if self._options is not None:
+            self._say_which_are_blind(self._options.named_rules(), attempts)
         found = []
         for attempt in attempts:
             judge = self._judge_for(attempt)
@@ -84,6 +94,12 @@ class Findings:
             # A rule that only the training script defines cannot run here.
             found += judge.alerts + [alert for alert in attempt.alerts() if alert.rule not in RULES]
         return in_order([*found, *self.across_ranks(attempts, None), *self._of_heartbeats(attempts)])
+
+    def _say_which_are_blind(self, rules: list[str], attempts: Sequence[StoredAttempt]) -> None:
+        by_attempt = [blind_rules(rules, dict(each.config)) for each in attempts]
+        for name, lacking in by_attempt[0].items() if attempts else ():
+            if all(name in each for each in by_attempt):
+                self._notes.say(f"{name} can find nothing in this run, which was recorded without {lacking}.")
 
     def _judge_for(self, attempt: StoredAttempt | None, beat: Heartbeat | None = None) -> Judge:
         """`beat` stands in for an attempt of its job."""

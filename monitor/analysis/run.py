@@ -17,8 +17,7 @@ from monitor.alerts import Alert
 from monitor.analysis.findings import Findings
 from monitor.config import load_config
 from monitor.config.alerts import AlertOptions
-from monitor.config.switches import blind_rules
-from monitor.heartbeat import BEAT_SECONDS, STUCK_SECONDS, Heartbeat
+from monitor.heartbeat import BEAT_SECONDS
 from monitor.notes import Notes
 from monitor.paths import expanded
 from monitor.patterns import Words, word_pattern
@@ -263,10 +262,10 @@ class Run:
         """
         deadline = time.monotonic() + HANG_SECONDS * wait
         while True:
-            findings = Findings(self.path, self._notes, last_job=self.last_job)
+            findings = self._findings()
             alerts = findings.alerts(self._attempts(None))
             is_told = any(reads_heartbeats(each.rule) for each in alerts)
-            if is_told or time.monotonic() >= deadline or not _is_stalling(findings.beats):
+            if is_told or time.monotonic() >= deadline or not findings.is_stalling:
                 return self._with_origins(alerts)
             time.sleep(BEAT_SECONDS)
 
@@ -276,21 +275,16 @@ class Run:
 
     def earlier_stops(self) -> dict[Path, Alert]:
         """The hang or lost rank that stopped each of the last five jobs before this one, by a folder that opens it."""
-        stops = Findings(self.path, self._notes, last_job=self.last_job).earlier_stops(self._attempts(None))
+        stops = self._findings().earlier_stops(self._attempts(None))
         return {Path(attempt.folder): alert for attempt, alert in stops}
 
     def replay(self, alerts: AlertOptions | Mapping[str, Any] | None = None) -> list[Alert]:
         """Runs the rules again on the stored steps, with a config's `alerts` in place of the run's own."""
-        options, attempts = None if alerts is None else load_config(alerts=alerts).alerts, self._attempts(None)
-        if options is not None:
-            self._say_which_are_blind(options.named_rules(), attempts)
-        return self._with_origins(Findings(self.path, self._notes, options, self.last_job).replayed(attempts))
+        options = None if alerts is None else load_config(alerts=alerts).alerts
+        return self._with_origins(self._findings(options).replayed(self._attempts(None)))
 
-    def _say_which_are_blind(self, rules: list[str], attempts: list[StoredAttempt]) -> None:
-        by_attempt = [blind_rules(rules, dict(each.config)) for each in attempts]
-        for name, lacking in by_attempt[0].items() if attempts else ():
-            if all(name in each for each in by_attempt):
-                self._notes.say(f"{name} can find nothing in this run, which was recorded without {lacking}.")
+    def _findings(self, options: AlertOptions | None = None) -> Findings:
+        return Findings(self.path, self._notes, options, self.last_job)
 
     def _whole(self, parts: Iterator[pa.Table], ranks: Numbers) -> pa.Table:
         table = pa.concat_tables(parts)
@@ -348,13 +342,6 @@ class Run:
     def _attempts(self, ranks: Numbers) -> list[StoredAttempt]:
         wanted = NumberFilter(ranks, "ranks")
         return [attempt for attempt in self._surveyor.survey() if attempt.rank in wanted]
-
-
-def _is_stalling(beats: list[Heartbeat]) -> bool:
-    """Some ranks of a live job are stuck, or have fallen silent."""
-    running = [beat for beat in beats if not beat.has_closed]
-    is_live = len(beats) > 1 and any(beat.age_seconds < STUCK_SECONDS for beat in running)
-    return is_live and any(max(beat.idle_seconds, beat.age_seconds) >= 1.5 * BEAT_SECONDS for beat in running)
 
 
 def _as_column(values: np.typing.NDArray[Any]) -> pa.Array:

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 from monitor.store.description import MAX_STEP, Step
 from monitor.store.layout import EXTREME_STATISTICS
+from monitor.tags import STEP_SECONDS
 
 MAX_COLUMNS = 2000
 
@@ -25,7 +26,7 @@ class Query(BaseModel):
     #: Its own rows and those of its parameters, of every kind.
     module: str | None = None
     stat: str = "rms"
-    tag: str = "overview/step_seconds"
+    tag: str = STEP_SECONDS
 
     @field_validator("stat")
     @classmethod

@@ -10,7 +10,6 @@ import numpy as np
 from monitor.board.grids import Grid
 from monitor.board.query import Query
 from monitor.board.runs import FollowedRun, as_filter, has_all_ranks
-from monitor.records import LOSS, RATE
 from monitor.shares import PARTIAL
 from monitor.store import queries
 from monitor.store.joined_scalars import is_worst_case
@@ -18,12 +17,12 @@ from monitor.store.joining import REPLICA_TOLERANCE
 from monitor.store.labels import Labels
 from monitor.store.survey import StoredAttempt
 from monitor.store.windows import Window, read_windows
+from monitor.tags import GRAD_NORM, LOSS, RATE, STEP_SECONDS
 
-GRADIENT_NORM = "overview/grad_norm"
 #: No scalar, but a signal: each step's time inside collectives.
 BLOCKED = "blocked_seconds"
-_OVERVIEW_TAGS = (LOSS, GRADIENT_NORM, RATE, "overview/step_seconds")
-_FAMILIES = "overview/lr/", f"{GRADIENT_NORM}/rank"
+_OVERVIEW_TAGS = (LOSS, GRAD_NORM, RATE, STEP_SECONDS)
+_FAMILIES = "overview/lr/", f"{GRAD_NORM}/rank"
 
 
 def job_scalars(run: FollowedRun, query: Query) -> dict[str, Any]:
@@ -43,19 +42,19 @@ def job_scalars(run: FollowedRun, query: Query) -> dict[str, Any]:
             at, ids = groups // len(tags.texts) + at[0], groups % len(tags.texts)
             values = np.where(np.array(list(map(is_worst_case, tags.texts)))[ids], largest, means)
             is_alone = np.isin(at, [step for step, size in window.world_sizes.items() if size == 1])
-            is_kept = is_alone | (ids != tags.add(GRADIENT_NORM))
+            is_kept = is_alone | (ids != tags.add(GRAD_NORM))
             at, ids, values = at[is_kept], ids[is_kept], values[is_kept]
         grid.add(ids, at, values)
     if not has_all_ranks(attempts) and query.rank is None:
-        _add_first_ranks_norms(grid, tags.add(f"{GRADIENT_NORM}/rank{attempts[0].rank}"), attempts, steps)
+        _add_first_ranks_norms(grid, tags.add(f"{GRAD_NORM}/rank{attempts[0].rank}"), attempts, steps)
     elif any(is_shared):
-        _add_gradient_norms(grid, tags.add(GRADIENT_NORM), attempts, steps)
+        _add_gradient_norms(grid, tags.add(GRAD_NORM), attempts, steps)
     return grid.as_json(tags.texts)
 
 
 def _add_first_ranks_norms(grid: Grid, row: int, attempts: Sequence[StoredAttempt], steps: range) -> None:
     own = [each for each in attempts if each.rank == attempts[0].rank]
-    for window in queries.scalar_windows(own, as_filter(steps), Labels(lambda tag: tag == GRADIENT_NORM)):
+    for window in queries.scalar_windows(own, as_filter(steps), Labels(lambda tag: tag == GRAD_NORM)):
         grid.add(np.full(len(window), row), window.columns["step"], window.columns["value"])
 
 

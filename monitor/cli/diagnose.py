@@ -12,10 +12,10 @@ from monitor.analysis.verdicts import earlier_stop, in_words, last_error, untold
 from monitor.cli.arguments import BadInput, add_json, add_run
 from monitor.config import load_config
 from monitor.ranges import format_ranges
-from monitor.records import SKIPPED
 from monitor.rules import diagnose
 from monitor.store.gaps import gaps_in_words, missing_in_words
 from monitor.store.heartbeats import read_heartbeats
+from monitor.tags import SKIPPED
 from monitor.wording import printable, quoted
 
 _RULES_OFF = "The run had `alerts: false`, so no rule has checked it. `-c default` checks the steps that are stored."

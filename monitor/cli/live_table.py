@@ -10,13 +10,13 @@ from rich.text import Text
 
 from monitor.alerts import Alert
 from monitor.heartbeat import STUCK_SECONDS, Heartbeat
-from monitor.records import LOSS
 from monitor.rules import diagnose
 from monitor.rules.base import figure
+from monitor.tags import GRAD_NORM, LOSS, STEP_SECONDS
 from monitor.wording import printable
 
 MAX_ROWS = 16
-TAGS = {"loss": LOSS, "grad norm": "overview/grad_norm", "s/step": "overview/step_seconds"}
+TAGS = {"loss": LOSS, "grad norm": GRAD_NORM, "s/step": STEP_SECONDS}
 COLOURS = {"error": "bold red", "warning": "yellow", "note": "cyan"}
 
 

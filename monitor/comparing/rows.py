@@ -12,10 +12,11 @@ import pyarrow.compute as pc
 from monitor.analysis.run import Run
 from monitor.comparing import tolerance
 from monitor.comparing.findings import Comparison, FirstDifference
-from monitor.records import LOSS, RATE, ROOT, owner_of, subject_of
+from monitor.records import ROOT, owner_of, subject_of
 from monitor.setups.ports import in_torch_words
 from monitor.stats import Column
 from monitor.store.join_gaps import JoinGaps
+from monitor.tags import APPLIED_NORM, GRAD_NORM, LOSS, RATE, WEIGHT_NORM
 
 #: Each has its place in the order in which a difference passes through a step, its phase, and its words.
 _KINDS = {
@@ -34,10 +35,10 @@ _KINDS = {
 }
 _SCALARS = {
     LOSS: (2, "forward", "the loss"),
-    "overview/grad_norm": (6, "backward", "the norm of the gradients"),
-    "overview/grad_norm_applied": (10, "optimizer", "the norm of the clipped gradients"),
+    GRAD_NORM: (6, "backward", "the norm of the gradients"),
+    APPLIED_NORM: (10, "optimizer", "the norm of the clipped gradients"),
     RATE: (10, "optimizer", "the learning rate"),
-    "overview/weight_norm": (11, "optimizer", "the norm of the weights"),
+    WEIGHT_NORM: (11, "optimizer", "the norm of the weights"),
 }
 _OF_PARAMETERS = ["grad_local", "grad", "grad_applied", "update", "weight", "state", "running"]
 #: These depend on how a job is cut. Adam also makes a full step of a gradient that is only rounding.
@@ -55,7 +56,7 @@ class RowComparison:
         self._kinds = [kind for kind in self._kinds if is_sampled_alike or kind != "update"]
         self._factors = result.gradient_factors
         # What one framework keeps as a buffer, such as a mask, the other may keep as a frozen parameter.
-        self._scalars = [tag for tag in _SCALARS if result.port is None or tag != "overview/weight_norm"]
+        self._scalars = [tag for tag in _SCALARS if result.port is None or tag != WEIGHT_NORM]
         self._scalars += [f"{RATE}/*"] if result.port is None else []
         self._names: tuple[set[str], set[str]] = set(), set()
 

@@ -15,7 +15,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from monitor.demo.recipe import Recipe
 from monitor.demo.workloads import Batch
-from monitor.records import LOSS, RATE, ROOT
+from monitor.records import ROOT
+from monitor.tags import DATA_WAIT_SECONDS, LOSS, RATE
 
 Plant = TypeVar("Plant", bound=Callable[[Recipe], str])
 
@@ -321,7 +322,7 @@ def worker_leak(recipe: Recipe) -> str:
 def slow_loader(recipe: Recipe) -> str:
     """Each batch takes a fifth of a second to load."""
     recipe.before_forward = lambda: time.sleep(0.2)
-    return "overview/data_wait_seconds"
+    return DATA_WAIT_SECONDS
 
 
 @fault("repeated_batch", within=5)

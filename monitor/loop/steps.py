@@ -23,7 +23,7 @@ from monitor.loop.optimizers import members, state_of
 from monitor.loop.target import Target
 from monitor.loop.turns import Turns
 from monitor.recording import Recorder
-from monitor.records import SKIPPED
+from monitor.tags import SKIPPED
 from monitor.torch_private import compiler, distributed
 
 #: More backward passes than anyone accumulates over.

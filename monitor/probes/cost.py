@@ -16,6 +16,7 @@ from monitor.recording import Recorder
 from monitor.recording.accounts import FIXED
 from monitor.recording.budget import REMEMBERED, Budget, Plan, StepCost
 from monitor.recording.measurements import Measurements
+from monitor.tags import STEP_SECONDS
 
 #: The writer's work on any step, in rows that would cost it as much.
 STEP_ROWS = 500
@@ -68,7 +69,7 @@ class CostProbe:
         self, is_device_behind: bool, on_host: Mapping[str, float], due: Collection[str], measured: Measurements
     ) -> dict[str, float]:
         """Runs on the writer thread."""
-        if (seconds := measured.sums.get("overview/step_seconds")) is None:
+        if (seconds := measured.sums.get(STEP_SECONDS)) is None:
             return {}
         total = self._recorder.writer_seconds
         writing, self._writer_seconds = total - self._writer_seconds, total

@@ -13,7 +13,7 @@ from monitor.loop import Backward, Target
 from monitor.loop.managed import ManagedOptimizer
 from monitor.recording import Recorder
 from monitor.recording.signals import LOSS_PART
-from monitor.records import LOSS, RATE, SKIPPED
+from monitor.tags import LOSS, LOSS_SCALE, RATE, SKIPPED
 
 #: torchtitan runs backward from each chunk's loss, and then through the rest of the model from a copy of their sum.
 _SUMS_OF_CHUNKS = "_DecoderOutputGradientBackPropBackward", "_ChunkedLossWithParamGradsBackward"
@@ -98,7 +98,7 @@ class OverviewProbe:
         self._step_of_last_pass = self._recorder.step
         # Of a pipeline's stages, only the last has the loss.
         self._needs_advice = self._needs_advice and not self._target.has_other_ranks()
-        self._recorder.set_unless_logged("overview/loss_scale", backward.scale)
+        self._recorder.set_unless_logged(LOSS_SCALE, backward.scale)
 
     def _follow_take_over(self, optimizer: Optimizer, positions: list[int]) -> None:
         if id(self._target.optimizers.get(self._first_label)) in self._target.rivals_of(optimizer):

@@ -16,6 +16,7 @@ from monitor.loop import Backward, Target
 from monitor.loop.ranks import has_process_group
 from monitor.recording import Recorder
 from monitor.recording.signals import SIGNAL
+from monitor.tags import STEP_SECONDS
 
 #: Of the blocking collectives between two passes, so many are timed. Scripts count tokens or average a metric there.
 MAX_HOLD_UPS = 16
@@ -155,7 +156,7 @@ class TimingProbe:
         else:
             self._lap("optimizer", now := self._now())
         self._recorder.state("waits_on_device", "", now.device is not None and not _blocks_the_host())
-        self._recorder.rows.add_seconds("overview/step_seconds", self._step_mark.until(now))
+        self._recorder.rows.add_seconds(STEP_SECONDS, self._step_mark.until(now))
         self._step_mark = now
 
 

@@ -11,9 +11,10 @@ import numpy as np
 
 from monitor.recording.measurements import InTransit, Measurements, combine
 from monitor.recording.signals import LOSS_PART, SIGNAL, job_signals, outcome_signals, running_signals, suspect_signals
-from monitor.records import LOSS, SKIPPED, WEIGHT_COUNT, Collective, Frame, KeyTable
+from monitor.records import WEIGHT_COUNT, Collective, Frame, KeyTable
 from monitor.shares import NO_PORTION, NORM_TAGS, overview_of
 from monitor.stats import Moments, compute
+from monitor.tags import LOSS, SKIPPED
 
 Reader = Callable[[Frame], Frame]
 

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from monitor.records import LOSS, SKIPPED, Frame
+from monitor.records import Frame
 from monitor.stats import compute
+from monitor.tags import GRAD_NORM, LOSS, SKIPPED, STEP_SECONDS
 
 #: What marks a signal among a step's scalars, until its frame is made.
 SIGNAL = "signal/"
@@ -28,7 +29,7 @@ def outcome_signals(own: Mapping[str, float], logged: Mapping[str, float]) -> di
 
 def suspect_signals(frame: Frame) -> dict[str, float]:
     """Name the inputs and weights that are not finite. Empty while the loss and the gradient norm are."""
-    if math.isfinite(frame.scalars.get(LOSS, 0) + frame.scalars.get("overview/grad_norm", 0)):
+    if math.isfinite(frame.scalars.get(LOSS, 0) + frame.scalars.get(GRAD_NORM, 0)):
         return {}
     return _input_signals(frame) | _weight_signals(frame)
 
@@ -66,11 +67,11 @@ def _input_signals(frame: Frame) -> dict[str, float]:
 
 def job_signals(frame: Frame) -> dict[str, float]:
     signals = {}
-    if (seconds := frame.scalars.get("overview/step_seconds")) is not None and frame.collectives:
+    if (seconds := frame.scalars.get(STEP_SECONDS)) is not None and frame.collectives:
         signals["step_seconds"] = seconds
         signals["blocked_seconds"] = sum(call.seconds for call in frame.collectives)
         signals["blocked_between_passes"] = sum(call.seconds for call in frame.collectives if not call.place.phase)
-    table, whole = frame.key_table, frame.scalars.get("overview/grad_norm", math.nan)
+    table, whole = frame.key_table, frame.scalars.get(GRAD_NORM, math.nan)
     if not math.isfinite(whole) or frame.is_skipped:
         return signals
     signals["reduced_norm"] = whole

@@ -16,7 +16,8 @@ from monitor.notes import device_fault_in, owner_name
 from monitor.recording.frames import PendingStep, build_frame
 from monitor.recording.outlets import Outlets
 from monitor.recording.signals import outcome_signals
-from monitor.records import LOSS, Attempt, Frame, Gap, Sink
+from monitor.records import Attempt, Frame, Gap, Sink
+from monitor.tags import LOSS, STEP_SECONDS
 
 #: The queue's bound, in rows of about 100 bytes. A step counts as at least STEP_ROWS.
 MAX_QUEUED_ROWS = 1_000_000
@@ -298,7 +299,7 @@ class Writer:
             signals = {**outcome_signals(self._newest.scalars, frame.scalars), **self._newest.signals}
             frame = replace(self._newest, scalars={**self._newest.scalars, **frame.scalars}, signals=signals)
         self._newest = frame
-        step_seconds = frame.scalars.get("overview/step_seconds", 0.0)
+        step_seconds = frame.scalars.get(STEP_SECONDS, 0.0)
         self._quiet_at = time.monotonic() + max(QUIET_SECONDS, QUIET_STEPS * step_seconds)
 
     def _release_newest(self) -> None:

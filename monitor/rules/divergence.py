@@ -11,13 +11,13 @@ from statistics import median
 import numpy as np
 
 from monitor.alerts import Phase
-from monitor.records import LOSS, RATE
 from monitor.rules import base
 from monitor.rules.base import NUMERICAL_FAULTS, Factor, Finding, Rule, Steps, figure, rule
 from monitor.rules.losses import LossHistory, noise_of
 from monitor.rules.mishaps import Mishaps
 from monitor.rules.origins import is_models_input
 from monitor.rules.step import Step
+from monitor.tags import LOSS, RATE, UPDATE_RATIO
 
 #: An update of this share of the weights is large whatever came before, and one below the second never is.
 LARGE_UPDATE, SMALL_UPDATE = 0.1, 0.003
@@ -202,7 +202,7 @@ class Divergence(Rule):
         return self._blow is None and len(self._losses.recent) <= 2
 
     def _note_update(self, step: Step) -> None:
-        ratio, rate = step.scalars.get("overview/update_ratio", math.nan), step.rates.get(RATE, math.nan)
+        ratio, rate = step.scalars.get(UPDATE_RATIO, math.nan), step.rates.get(RATE, math.nan)
         if step.is_skipped:
             return
         is_settled = len(self._updates) >= 3

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from monitor.alerts import Phase
-from monitor.records import LOSS, ROOT, is_within
+from monitor.records import ROOT, is_within
 from monitor.rules.base import Finding
 from monitor.rules.history import Mask, Memory
 from monitor.rules.origins import (
@@ -22,6 +22,7 @@ from monitor.rules.origins import (
 from monitor.rules.stages import FROM_ANOTHER_RANK, HANDED_BACK, came_by_message
 from monitor.rules.step import Rows, Step
 from monitor.stats.moments import Indices
+from monitor.tags import LOSS
 
 _IN_FORWARD = (
     "Look in that module for a division by zero, a log or root of a negative number, or an exp that overflows, "

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from monitor.alerts import Phase
-from monitor.records import LOSS, ROOT, owner_of
+from monitor.records import ROOT, owner_of
 from monitor.rules import base
 from monitor.rules.base import (
     NUMERICAL_FAULTS,
@@ -25,6 +25,7 @@ from monitor.rules.base import (
 from monitor.rules.history import Mask, Memory, Streaks
 from monitor.rules.step import Step
 from monitor.stats.moments import Column, Indices
+from monitor.tags import GRAD_NORM, LOSS, WEIGHT_NORM
 
 #: A layer that shrinks a gradient so many times is a gate, such as ControlNet's zero convolutions early on.
 GATE = 30
@@ -186,7 +187,7 @@ class NoGradient(Rule):
         yield from self._if_all_are_zero(step)
         peak = gradients.by_subject(gradients.peak + gradients.moments.nans, trained)
         # FSDP1, and DDP when it looks for unused parameters, leave zeros. So do a warm-up and a layer that starts at 0.
-        lacks = np.isnan(peak) | ((peak == 0) & (step.scalars.get("overview/grad_norm", 0) > 0))
+        lacks = np.isnan(peak) | ((peak == 0) & (step.scalars.get(GRAD_NORM, 0) > 0))
         # One that has come back is used only now and then, as an expert is.
         self._has_had_gaps[trained[(self._was_lacking[trained] > 0) & (peak > 0)]] = 1
         self._was_lacking[trained] = lacks
@@ -214,21 +215,21 @@ class NoGradient(Rule):
         if self._flat_steps is None:
             return
         is_a_part = step.subjects.fact_of("trains_others") or step.rows("grad").are_shards.any()
-        if is_a_part or step.scalars.get("overview/grad_norm"):
+        if is_a_part or step.scalars.get(GRAD_NORM):
             self._flat_steps = None
             return
-        if "overview/grad_norm" in step.scalars and abs(step.scalars.get(LOSS, 0)) > 0:
+        if GRAD_NORM in step.scalars and abs(step.scalars.get(LOSS, 0)) > 0:
             self._flat_steps.append(step.number)
         if len(self._flat_steps) == self.options.steps:
             flowing, since, self._flat_steps = step.rows("activation_grad"), self._flat_steps[0], None
             message = f"every gradient has been exactly 0 since step {since}, though the loss is not."
             if (row := flowing.first(flowing.peak == 0)) is not None:
                 message += f" Backward brings only zeros to the output of {flowing.name(row)}."
-            yield Finding(message, "scalar", "overview/grad_norm", since, Phase.GRADIENT, advice=_IF_FLAT)
+            yield Finding(message, "scalar", GRAD_NORM, since, Phase.GRADIENT, advice=_IF_FLAT)
 
     def _if_nothing_trains(self, step: Step) -> Iterator[Finding]:
         """A rank of several may hold a frozen stage, and an optimizer may move weights without gradients."""
-        norm = step.scalars.get("overview/weight_norm")
+        norm = step.scalars.get(WEIGHT_NORM)
         since, first_norm = self._idle_from = self._idle_from or (step.number, norm)
         is_elsewhere = step.frame.portions or step.subjects.fact_of("trains_others")
         is_idle = not (len(step.rows("grad")) or is_elsewhere) and norm == first_norm
@@ -236,7 +237,7 @@ class NoGradient(Rule):
         if self._idle_steps >= self.options.steps:
             message = f"nothing is trained: no parameter of the optimizer has had a gradient since step {since}."
             advice = "Build the optimizer on the model that the loss comes from, and not on a frozen copy of it."
-            yield Finding(message, "scalar", "overview/grad_norm", since, Phase.SETUP, advice=advice)
+            yield Finding(message, "scalar", GRAD_NORM, since, Phase.SETUP, advice=advice)
 
     def _should_have_one(self, step: Step, trained: Indices, is_absent: Mask) -> Mask:
         """Its module has run. An expert that got no token has not."""

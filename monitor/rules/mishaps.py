@@ -8,6 +8,7 @@ from typing import NamedTuple
 from monitor.records import WEIGHT_COUNT
 from monitor.rules.base import figure
 from monitor.rules.step import Step
+from monitor.tags import APPLIED_NORM, GRAD_NORM, LOSS_SCALE, UPDATE_RATIO, WEIGHT_NORM
 
 #: Of the weights' norm. A cast changes it by less.
 OVERWRITTEN = 0.01
@@ -29,7 +30,7 @@ class Mishaps:
         self.latest = self._overwritten(step) or _still_scaled(step) or _reversed(step) or self.latest
 
     def _overwritten(self, step: Step) -> Mishap | None:
-        norm, ratio = step.scalars.get("overview/weight_norm"), step.scalars.get("overview/update_ratio")
+        norm, ratio = step.scalars.get(WEIGHT_NORM), step.scalars.get(UPDATE_RATIO)
         if norm is None or ratio is None:
             return None
         before, steps = self._norm, step.number - self._weighed_at
@@ -48,8 +49,8 @@ class Mishaps:
 
 
 def _still_scaled(step: Step) -> Mishap | None:
-    scale, norm = step.scalars.get("overview/loss_scale", 1), step.scalars.get("overview/grad_norm", 0)
-    if not (scale > 2 and norm > 0 and step.scalars.get("overview/grad_norm_applied", 0) > scale * norm / 2):
+    scale, norm = step.scalars.get(LOSS_SCALE, 1), step.scalars.get(GRAD_NORM, 0)
+    if not (scale > 2 and norm > 0 and step.scalars.get(APPLIED_NORM, 0) > scale * norm / 2):
         return None
     return Mishap(
         step.number,

@@ -9,16 +9,16 @@ from dataclasses import replace
 import numpy as np
 
 from monitor.alerts import Phase
-from monitor.records import LOSS, ROOT, SKIPPED
+from monitor.records import ROOT
 from monitor.rules import base
 from monitor.rules.base import NUMERICAL_FAULTS, Finding, Fraction, Rule, Steps, figure, rule
 from monitor.rules.first_nonfinite import IN_FLOAT16, IN_LOSS, Origins, holds_nonfinite
 from monitor.rules.origins import FORWARD_KINDS
 from monitor.rules.step import Rows, Step
+from monitor.tags import APPLIED_NORM, GRAD_NORM, LOSS, LOSS_SCALE, SKIPPED, WEIGHT_NORM
 
 FLOAT16_MAX = 65504.0
-_NORMS = ("overview/grad_norm", "overview/grad_norm_applied")
-_WEIGHT_NORM = "overview/weight_norm"
+_NORMS = (GRAD_NORM, APPLIED_NORM)
 _UNSEEN = (
     "No module's output was measured in this step, so the batch, a module or the loss may have made it. To find which, "
     "resume from a checkpoint with activations on and `every: 1`."
@@ -45,7 +45,7 @@ def _is_all_in_frozen_weights(step: Step) -> bool:
 
 
 def _is_only_the_loss(step: Step, bad_rows: int) -> bool:
-    norms = [step.scalars.get(tag, math.nan) for tag in _NORMS] + [step.scalars.get(_WEIGHT_NORM, 0.0)]
+    norms = [step.scalars.get(tag, math.nan) for tag in _NORMS] + [step.scalars.get(WEIGHT_NORM, 0.0)]
     return not (bad_rows or step.is_skipped or step.subjects.fact_of("trains_others")) and math.isfinite(sum(norms))
 
 
@@ -61,8 +61,8 @@ class _News:
 
     def tell(self, step: Step, finding: Finding) -> Iterator[Finding]:
         held, self._held, is_known = self._held, None, self._shown_by is not None
-        tag = next((each for each in (_WEIGHT_NORM, _NORMS[1]) if each in step.scalars), LOSS)
-        if tag == _WEIGHT_NORM:
+        tag = next((each for each in (WEIGHT_NORM, APPLIED_NORM) if each in step.scalars), LOSS)
+        if tag == WEIGHT_NORM:
             is_fatal = not (math.isfinite(step.scalars[tag]) or _is_all_in_frozen_weights(step))
         else:
             is_fatal = not (math.isfinite(step.scalars.get(tag, 0.0)) or step.is_skipped)
@@ -103,7 +103,7 @@ class Nonfinite(Rule):
         moments, loss = step.frame.moments, step.scalars.get(LOSS, 0.0)
         bad_rows = int(np.count_nonzero(moments.nans + moments.infs))
         is_harmed = not math.isfinite(loss + sum(step.scalars.get(tag, 0.0) for tag in _NORMS))
-        if not (is_harmed or math.isfinite(step.scalars.get(_WEIGHT_NORM, 0.0))):
+        if not (is_harmed or math.isfinite(step.scalars.get(WEIGHT_NORM, 0.0))):
             is_harmed = not _is_all_in_frozen_weights(step)
         if bad_rows and not is_harmed:
             is_harmed = bool(holds_nonfinite(step.rows("activation_grad", "grad_local", "state")).any())
@@ -128,7 +128,7 @@ class Nonfinite(Rule):
         """Only once it has lasted, as DDP overwrites each rank's buffers with rank 0's."""
         if not (found := step.named_signals("nonfinite_running")):
             # A stored run may have no rows in a measured step, but it has their norm.
-            self._in_running = None if _WEIGHT_NORM in step.scalars else self._in_running
+            self._in_running = None if WEIGHT_NORM in step.scalars else self._in_running
         elif self._in_running is not None:
             yield replace(self._in_running, last_step=step.number)
         else:
@@ -146,7 +146,7 @@ class Nonfinite(Rule):
 
     def _origin(self, step: Step, loss: float) -> Finding | None:
         is_loss_finite = math.isfinite(loss)
-        has_scaler = "overview/loss_scale" in step.scalars and "skipped_without_scaler" not in step.signals
+        has_scaler = LOSS_SCALE in step.scalars and "skipped_without_scaler" not in step.signals
         if step.is_skipped and is_loss_finite and has_scaler:
             return None  # a loss scaler is finding its scale
         if found := self._origins.in_forward(step):
@@ -235,7 +235,7 @@ class SkippedSteps(Rule):
             if len(step.frame.moments):
                 self._origins.learn(step, bool(step.frame.moments.infs.any()))
             return
-        scale = step.scalars.get("overview/loss_scale", 1.0)
+        scale = step.scalars.get(LOSS_SCALE, 1.0)
         if not self._length:
             self._since, self._first_scale = step.number, scale
         self._length += 1
@@ -260,6 +260,6 @@ class SkippedSteps(Rule):
             message = f"the last {self._length} steps were all skipped, and the loss scale stayed at {figure(scale)}."
             advice = _IF_SCALE_STAYS
         if origin is None:
-            return Finding(message, "scalar", "overview/loss_scale", self._since, advice=advice)
+            return Finding(message, "scalar", LOSS_SCALE, self._since, advice=advice)
         message, advice = f"{message} In this one, {origin.message}", origin.advice if is_unscaled else advice
         return replace(origin, message=message, since=self._since, advice=advice, phase=Phase.UPDATE)

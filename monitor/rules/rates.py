@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator
 
 from monitor.alerts import Phase
-from monitor.records import RATE
 from monitor.rules import base
 from monitor.rules.base import NUMERICAL_FAULTS, Finding, Rule, Steps, figure, rule
 from monitor.rules.step import Step
+from monitor.tags import RATE, UPDATE_RATIO
 
 #: A schedule may end below zero by this share of its highest rate, from rounding alone.
 ROUNDING = 1e-9
@@ -53,7 +53,7 @@ class LearningRate(Rule):
         if not rates or step.is_skipped:
             return
         # An optimizer that finds its own rate may leave this one at zero.
-        if (ratio := step.scalars.get("overview/update_ratio")) is not None:
+        if (ratio := step.scalars.get(UPDATE_RATIO)) is not None:
             self._has_stood_still = ratio == 0
         is_learning = not all(abs(rate) <= NEGLIGIBLE * self._highest[tag] for tag, rate in rates.items())
         if is_learning or not (ratio or 0) <= NEGLIGIBLE:

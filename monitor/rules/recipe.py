@@ -6,10 +6,11 @@ import math
 from collections.abc import Iterator
 
 from monitor.alerts import Phase, Severity
-from monitor.records import LOSS, WEIGHT_COUNT
+from monitor.records import WEIGHT_COUNT
 from monitor.rules.base import NUMERICAL_FAULTS, Finding, Options, Rule, and_others, figure, listed, rule
 from monitor.rules.mishaps import NO_CLIPPING
 from monitor.rules.step import Step
+from monitor.tags import APPLIED_NORM, GRAD_NORM, LOSS, LOSS_SCALE, WEIGHT_NORM
 
 #: What follows from a mistake that only some ranks make.
 _RANKS_DIFFER = frozenset({"replica_drift", "rank_outlier"})
@@ -94,10 +95,10 @@ class DiscardedGradient(Rule):
         may_be_meant, self._is_first_step = self._is_first_step or "started_over" in step.signals, False
         self._steps_in_a_row = self._steps_in_a_row + 1 if passes else 0
         # A script may well clear a NaN, and step all the same.
-        norm = scalars.get("overview/grad_norm", 1)
+        norm = scalars.get(GRAD_NORM, 1)
         had_gradient = math.isfinite(norm) and (norm > 0 or _has_flowed_everywhere(step))
         # Clearing through `.data` leaves no trace but the norm. A norm of Inf clips to nothing too.
-        is_zeroed = scalars.get("overview/grad_norm_applied") == 0 and norm < 1e18
+        is_zeroed = scalars.get(APPLIED_NORM) == 0 and norm < 1e18
         had_gradient &= not step.is_skipped
         if had_gradient and is_zeroed and step.signals.get("clipped_to") == 0:
             message = "the gradients were clipped to a limit of 0, so the step learnt nothing."
@@ -122,7 +123,7 @@ class ClipBeforeUnscale(Rule):
     _unscaled_limit = math.nan
 
     def check(self, step: Step) -> Iterator[Finding]:
-        limit, scale = step.signals.get("clipped_while_scaled"), step.scalars.get("overview/loss_scale", 1)
+        limit, scale = step.signals.get("clipped_while_scaled"), step.scalars.get(LOSS_SCALE, 1)
         if limit is None or not scale > 1:
             return
         if limit >= 100:
@@ -132,9 +133,7 @@ class ClipBeforeUnscale(Rule):
         outcome = f"so the real limit is {figure(limit / scale)}"
         if "left_to_script" in step.signals:
             # Only the result tells whether the script has divided by the scale, and when.
-            norm, applied = (
-                step.scalars.get(f"overview/{tag}", math.nan) for tag in ("grad_norm", "grad_norm_applied")
-            )
+            norm, applied = (step.scalars.get(tag, math.nan) for tag in (GRAD_NORM, APPLIED_NORM))
             if applied > 1.5 * norm and math.isclose(applied, min(limit, scale * norm), rel_tol=0.01):
                 outcome = "and were never unscaled"
             elif not applied <= 1.01 * limit / scale < norm:
@@ -202,7 +201,7 @@ class WeightsReset(Rule):
     def check(self, step: Step) -> Iterator[Finding]:
         if self._earlier is None:
             self._earlier, self._first_loss = step.named_signals("earlier"), step.scalars.get(LOSS, math.nan)
-        if "weight_norm" not in self._earlier or (norm := step.scalars.get("overview/weight_norm")) is None:
+        if "weight_norm" not in self._earlier or (norm := step.scalars.get(WEIGHT_NORM)) is None:
             return
         earlier, loss, self._earlier = self._earlier, self._first_loss, {}
         if step.signals.get(WEIGHT_COUNT) != earlier[WEIGHT_COUNT]:

@@ -11,7 +11,7 @@ from statistics import median
 import numpy as np
 
 from monitor.alerts import Phase
-from monitor.records import LOSS, RATE, owner_of
+from monitor.records import owner_of
 from monitor.rules import base
 from monitor.rules.base import NUMERICAL_FAULTS, Factor, Finding, Rule, figure, rule
 from monitor.rules.history import Mask, Memory, lined_up
@@ -28,6 +28,7 @@ from monitor.rules.stages import FROM_ANOTHER_RANK, HANDED_BACK, came_by_message
 from monitor.rules.step import USUAL_STEPS, Rows, Step
 from monitor.stats import Column
 from monitor.stats.moments import Indices
+from monitor.tags import LOSS, RATE
 
 _GRADIENT_KINDS = ("activation_grad", "grad_local", "grad", "grad_applied")
 #: Steps before a row is judged at all, and before it is judged by the plain factor.

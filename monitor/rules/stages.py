@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from monitor.alerts import Phase
-from monitor.records import LOSS, ROOT, is_within
+from monitor.records import ROOT, is_within
 from monitor.rules.history import Mask
 from monitor.rules.step import Step
 from monitor.stats.moments import Indices
+from monitor.tags import LOSS
 
 #: After all that the sender can have found in its own backward pass, even from its parameters alone.
 HANDED_BACK = Phase.APPLIED_GRADIENT

@@ -8,10 +8,11 @@ from functools import cached_property
 
 import numpy as np
 
-from monitor.records import FACT, LOSS, RATE, ROOT, Frame, KeyTable, owner_of, subject_of
+from monitor.records import FACT, ROOT, Frame, KeyTable, owner_of, subject_of
 from monitor.rules.history import Mask, Memory, lined_up
 from monitor.stats import Column, Moments
 from monitor.stats.moments import Indices
+from monitor.tags import LOSS, RATE
 
 HISTORY_STEPS = 31
 #: A set of optimizers, or a head, that has not been trained for this long is no longer the usual one.

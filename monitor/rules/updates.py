@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from monitor.alerts import Phase
-from monitor.records import LOSS, owner_of
+from monitor.records import owner_of
 from monitor.rules import base
 from monitor.rules.base import (
     NUMERICAL_FAULTS,
@@ -30,6 +30,7 @@ from monitor.rules.spikes import ROUNDING_SHARE
 from monitor.rules.step import Rows, Step
 from monitor.stats import Column
 from monitor.stats.moments import Indices
+from monitor.tags import APPLIED_NORM, GRAD_NORM, LOSS, UPDATE_RATIO, WEIGHT_NORM
 
 #: Steps before a second moment says what a gradient usually is.
 SETTLING_STEPS = 5
@@ -67,21 +68,19 @@ class LostUpdate(Rule):
 
     def _of_whole_model(self, step: Step) -> Iterator[Finding]:
         """An optimizer that gathers several steps before it moves shows in the norm, whichever steps are measured."""
-        ratio, norm = step.scalars.get("overview/update_ratio"), step.scalars.get("overview/weight_norm")
+        ratio, norm = step.scalars.get(UPDATE_RATIO), step.scalars.get(WEIGHT_NORM)
         if self._idle_steps is None or ratio is None:
             return
         self._first_norm = self._first_norm or norm
         if ratio or norm != self._first_norm:
             self._idle_steps = None
-        elif (
-            min(step.rates.values(), default=0) > 0 and 0 < step.scalars.get("overview/grad_norm_applied", 0) < math.inf
-        ):
+        elif min(step.rates.values(), default=0) > 0 and 0 < step.scalars.get(APPLIED_NORM, 0) < math.inf:
             self._idle_steps.append(step.number)
             if len(self._idle_steps) == STILL_FACTOR * self.options.steps:
                 message = "no weight has changed yet, though there are gradients and the learning rate is above 0."
                 advice = "Check that the optimizer updates these very parameters, in place, and supports this device."
                 since, self._idle_steps = self._idle_steps[0], None
-                yield Finding(message, "scalar", "overview/update_ratio", since, Phase.UPDATE, advice=advice)
+                yield Finding(message, "scalar", UPDATE_RATIO, since, Phase.UPDATE, advice=advice)
 
     def _of_narrow(self, step: Step) -> Iterator[Finding]:
         updates, gradients = step.rows("update"), step.rows("grad_applied")
@@ -201,7 +200,7 @@ class StaleMoment(Rule):
         beta, squares, now = fact("beta2", ids), gradients.by_subject(gradients.rms**2, ids), moments.moments.mean
         if not len(step.rows("grad_applied")):
             # A stored run has gradients only as they were before clipping.
-            applied, whole = (step.scalars.get(f"overview/{tag}", 1.0) for tag in ("grad_norm_applied", "grad_norm"))
+            applied, whole = (step.scalars.get(tag, 1.0) for tag in (APPLIED_NORM, GRAD_NORM))
             squares *= np.divide(applied, whole) ** 2
         if self._is_first:
             self._is_first, self._updates[ids] = False, max(step.signals.get("optimizer_steps", 1) - 1, 0)

@@ -17,6 +17,7 @@ from monitor.rules.job import JobSteps, RecentHits
 from monitor.rules.step import Step
 from monitor.stats import Column
 from monitor.stats.moments import Indices
+from monitor.tags import DATA_WAIT_SECONDS, STEP_SECONDS
 
 #: A process may have many other children, such as a compiler's. Pauses further apart are no loader's.
 MAX_ROUND = 16
@@ -53,7 +54,7 @@ class InputStall(Rule):
         self._stalled_rounds = 0
 
     def check(self, step: Step) -> Iterator[Finding]:
-        wait, seconds = step.scalars.get("overview/data_wait_seconds"), step.scalars.get("overview/step_seconds")
+        wait, seconds = step.scalars.get(DATA_WAIT_SECONDS), step.scalars.get(STEP_SECONDS)
         if wait is None or not seconds:
             return
         # Waits for other ranks. A host that is ahead also waits for its own device in NCCL's barrier.
@@ -91,7 +92,7 @@ def _stall(step: Step, who_waits: str, wait: float, seconds: float, since: int) 
     )
     if step.subjects.fact_of("unseen_waits"):
         message += " Or it waits there for a slow rank: turn on `collectives` to tell which."
-    return Finding(message, "scalar", "overview/data_wait_seconds", since)
+    return Finding(message, "scalar", DATA_WAIT_SECONDS, since)
 
 
 @rule

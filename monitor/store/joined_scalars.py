@@ -13,8 +13,9 @@ from monitor.store.join_gaps import JoinGaps
 from monitor.store.joining import REPLICA_TOLERANCE
 from monitor.store.layout import WALL_TIME
 from monitor.store.windows import Window
+from monitor.tags import UPDATE_RATIO
 
-_KINDS_OF_TAGS = {tag: [kind] for kind, tag in NORM_TAGS.items()} | {"overview/update_ratio": ["update", "weight"]}
+_KINDS_OF_TAGS = {tag: [kind] for kind, tag in NORM_TAGS.items()} | {UPDATE_RATIO: ["update", "weight"]}
 
 
 @dataclass(frozen=True)

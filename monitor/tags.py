@@ -1,0 +1,12 @@
+"""The tags of the overview's scalars that more than one module names."""
+
+LOSS = "overview/loss"
+LOSS_SCALE = "overview/loss_scale"
+RATE = "overview/lr"
+SKIPPED = "overview/skipped"
+GRAD_NORM = "overview/grad_norm"
+APPLIED_NORM = "overview/grad_norm_applied"
+WEIGHT_NORM = "overview/weight_norm"
+UPDATE_RATIO = "overview/update_ratio"
+STEP_SECONDS = "overview/step_seconds"
+DATA_WAIT_SECONDS = "overview/data_wait_seconds"
