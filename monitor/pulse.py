@@ -17,6 +17,7 @@ from types import FrameType
 import psutil
 
 from monitor import torch_private
+from monitor.code_sites import site_text
 from monitor.collectives.sites import SiteFinder
 from monitor.config.schema import CollectiveOptions
 from monitor.heartbeat import BEAT_SECONDS, STUCK_SECONDS, Call, Heartbeat
@@ -150,7 +151,7 @@ class Pulse:
         """`frames` are outermost first."""
         if self._sites is None:
             self._sites = SiteFinder(CollectiveOptions(blacklist=self._attempt.config.collectives.blacklist))
-        stack = [encodable(f"{frame.f_code.co_filename}[{line}] {frame.f_code.co_name}") for frame, line in frames]
+        stack = [encodable(site_text(frame.f_code, line)) for frame, line in frames]
         users = [text for text, (frame, line) in zip(stack, frames, strict=True) if self._sites.is_users(frame, line)]
         module = str(frames[-1][0].f_globals.get("__name__")) if frames else ""
         return {

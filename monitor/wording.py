@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 def quoted(text: object) -> str:
@@ -38,3 +38,13 @@ def duration(seconds: float) -> str:
     units = (86_400, "days"), (3600, "hours"), (60, "minutes")
     unit, name = next((pair for pair in units if seconds >= 2 * pair[0]), (1, "seconds"))
     return f"{seconds / unit:,.0f} {name}"
+
+
+def table(rows: Iterable[Sequence[str]], left: Sequence[int] = (0,)) -> list[str]:
+    """The columns in `left` are text, and the others figures."""
+    cells = list(rows)
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  ".join(cell.ljust(widths[i]) if i in left else cell.rjust(widths[i]) for i, cell in enumerate(row)).rstrip()
+        for row in cells
+    ]

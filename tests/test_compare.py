@@ -4,6 +4,7 @@ import itertools
 import json
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,8 +16,10 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 from monitor import TrainerMon
 from monitor.cli.main import main
+from monitor.comparing import tolerance
 from monitor.demo import gpt
 from monitor.kernels import native
+from monitor.setups.runs import of_run
 from tests.harness import TINY, Function, data, mlp, sgd, train
 from tests.ranks import on_ranks
 
@@ -475,3 +478,37 @@ def test_groups_in_another_order_are_no_difference(compare):
         ):
             train(model, optimizer, 2)
     assert compare("a", "b", "--tolerance", "1e-9")["first_difference"] is None
+
+
+@pytest.mark.parametrize(("at", "factor"), [(3, 0), (3, 1e-9), (0, 0)])
+def test_a_gradient_that_is_zero_or_later_all_rounding_hides_no_difference_in_its_weight(compare, at, factor):
+    def run(decay):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 16, bias=False), nn.Linear(16, 4))
+        groups = [{"params": model[::2].parameters()}, {"params": model[1].parameters(), "weight_decay": decay}]
+        optimizer = torch.optim.AdamW(groups, lr=0.01)
+        with TrainerMon(output_dir=f"decay{decay}").monitor(model, optimizer):
+            for step in range(4):
+                with model[1].weight.register_hook(partial(torch.mul, other=factor if step == at else 1)):
+                    model(torch.randn(4, 8)).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return f"decay{decay}"
+
+    assert place(compare(run(0), run(0.5), "--tolerance", "1e-3")) == (0, "optimizer", "1")
+
+
+@pytest.mark.parametrize(
+    ("capability", "is_allowed", "layer", "relative"),
+    [("8.0", True, "Conv2d", 2e-2), ("10.0", True, "ConvTranspose1d", 2e-2), ("7.5", True, "Conv2d", 1e-4),
+     ("8.0", False, "Conv2d", 1e-4), ("8.0", True, "Conv1D", 1e-4)],
+)  # fmt: skip
+def test_convolutions_on_a_gpu_with_tf32_get_its_tolerance(capability, is_allowed, layer, relative):
+    model = nn.Sequential(type(layer, (nn.Linear,), {})(2, 2))
+    with TrainerMon(output_dir="run").monitor(model, optimizer := sgd(model)):
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+    volta = of_run("run") | {"hardware.gpu_capability": "7.0"}
+    assert volta["numerics.cudnn_tf32"]
+    other = volta | {"hardware.gpu_capability": capability, "numerics.cudnn_tf32": is_allowed}
+    assert tolerance.choose(volta, other, True, None).relative == relative

@@ -100,6 +100,7 @@ def test_a_quoted_number_with_more_zeros_is_the_same_number(compare):
 
 def test_ordinary_settings_are_not_taken_for_secrets(compare):
     settings = {"cond_stage_key": "caption", "first_token": 5, "task": "Basic arithmetic", "data": "abfss://train@a/b"}
+    settings |= {"ntoken": 267735, "n_token": 9, "d_key": 64, "low_pass": 0.5, "data_key": "images"}
     assert compare(a_json="{}", b_json=json.dumps(settings))["added"] == settings
 
 

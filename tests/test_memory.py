@@ -1,5 +1,6 @@
 """`estimate_memory` against torch's profiler, and against sizes that are worked out by hand."""
 
+import itertools
 import random
 import sys
 from functools import partial
@@ -330,3 +331,55 @@ def test_autocast_leaves_a_part_that_the_model_keeps_in_float32():
     build = builder(lambda: Function(forward, head=layers()))
     plain, planned = (estimate_memory(build, step, plan) for plan in (None, Plan(autocast=torch.bfloat16)))
     assert planned.peak_bytes == plain.peak_bytes
+
+
+class Named(nn.Module):
+    def __init__(self, parts):
+        super().__init__()
+        for name, part in parts.items():
+            self.add_module(name, part)
+
+
+class TiedGpt(nn.Module):
+    def __init__(self, container, stack):
+        super().__init__()
+        self.body = container({"wte": nn.Embedding(64, WIDTH), "h": stack(layers(8)), "norm": nn.LayerNorm(WIDTH)})
+        self.head = nn.Linear(WIDTH, 64, bias=False)
+        self.head.weight = self.body.wte.weight
+
+    def forward(self, x):
+        x = self.body.wte(torch.zeros(len(x), dtype=torch.long))
+        for block in self.body.h:
+            x = block(x)
+        return self.head(self.body.norm(x))
+
+
+@pytest.mark.parametrize("stack", [nn.ModuleList, lambda blocks: blocks])
+@pytest.mark.parametrize("plan", [Plan(data_parallel=4, zero=3), Plan(pipeline_parallel=4)])
+def test_a_dict_that_only_names_a_models_parts_is_no_stack_of_layers(plan, stack):
+    in_dict, plain = (
+        estimate_memory(builder(partial(TiedGpt, each, stack)), step, plan) for each in (nn.ModuleDict, Named)
+    )
+    assert [each.peak_bytes for each in in_dict.stages] == [each.peak_bytes for each in plain.stages]
+
+
+@pytest.mark.parametrize(("period", "matrices"), [(1, 5), (5, 5), (100, 1)])
+def test_an_optimizer_that_steps_now_and_then_is_awaited_or_named(period, matrices):
+    calls = itertools.count(1)
+
+    def build():
+        models = {"generator": layers(4), "critic": layers(1)}
+        return models, {name: torch.optim.Adam(each.parameters()) for name, each in models.items()}
+
+    def train_step(models, optimizers):
+        for name in ["critic", "generator"][: 1 + (next(calls) % period == 0)]:
+            step(models[name], optimizers[name])
+
+    estimate = estimate_memory(build, train_step)
+    assert estimate.most_by_category["optimizer_state"] == pytest.approx(2 * matrices * MATRIX, rel=0.01)
+    assert sum("sat out" in note for note in estimate.notes) == (period == 100)
+
+
+def test_a_wrong_shape_is_not_put_down_to_tracing_alone():
+    with pytest.raises(EstimateError, match="A real step may fail there too"):
+        estimate_memory(builder(), partial(step, width=WIDTH + 1))

@@ -118,3 +118,9 @@ def test_mixtral_gets_that_hook_by_itself():
     build = builder(partial(hugging_face, "Mixtral", num_local_experts=4, num_hidden_layers=2))
     train_step = Case("Mixtral", batch=2).train_step
     assert estimate_memory(build, train_step).peak_bytes == pytest.approx(real_peak(build, train_step), rel=0.03)
+
+
+def test_a_later_figure_stands_also_after_one_of_zero():
+    parent = hook("offloaded", lambda evaluator: evaluator.set_category("optimizer_state", 0))
+    child = hook("partly", lambda evaluator: evaluator.set_category("optimizer_state", 1000), parent)
+    assert estimate_memory(builder(), step, hooks=child).most_by_category["optimizer_state"] == 1000

@@ -276,7 +276,7 @@ def test_a_mode_is_placed_under_the_others_and_compiled_calls_are_heard_of_once_
         compiled(data(0)), compiled(data(0))
     assert heard == ["in", "out"] * 2
     add = torch.ops.aten.add_.Tensor
-    assert (modes.qualified_name(add), modes.written_arguments(add)) == (("aten", "add_"), ["self"])
+    assert (modes.qualified_name(add), modes.written_positions(add)) == (("aten", "add_"), [(0, "self")])
     assert modes.named_arguments(add, (1, 2), {}) == {"self": 1, "other": 2, "alpha": 1}
 
 
@@ -288,7 +288,7 @@ def test_fake_tensors_know_their_memory_and_refuse_to_give_values():
     assert storages.storage_id(fake.T) == fakes.id_of_storage(fake.untyped_storage()) != storages.storage_id(product)
     with pytest.raises(fakes.NEEDS_VALUES):
         maker.run(torch.ops.aten.nonzero.default, (fake,), {})
-    assert fakes.written_positions(torch.ops.aten.add.out) == [(3, "out")]
+    assert modes.written_positions(torch.ops.aten.add.out) == [(3, "out")]
     assert not storages.has_storage(torch.eye(2).to_sparse())
 
 

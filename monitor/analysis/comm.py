@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from monitor.records import ROOT, Place
 from monitor.sizes import size_in_words
-from monitor.wording import printable
+from monitor.wording import printable, table
 
 _KEYS = ["module", "phase", "op", "site"]
 _HEADINGS = ("module / op", "phase", "calls", "bytes", "blocked", "call site")
@@ -69,10 +69,7 @@ class CommSummary:
         """A module's line counts all below it."""
         if not self._totals:
             return "No collectives."
-        lines = [_HEADINGS, *_lines(ROOT, self._tree(), "")]
-        widths = [max(len(line[column]) for line in lines) for column in range(len(_HEADINGS) - 1)]
-        form = "{{:<{}}}  {{:<{}}}  {{:>{}}}  {{:>{}}}  {{:>{}}}  {{}}".format(*widths)
-        return "\n".join(form.format(*line).rstrip() for line in lines)
+        return "\n".join(table([_HEADINGS, *_lines(ROOT, self._tree(), "")], left=(0, 1, 5)))
 
     def _tree(self) -> _Node:
         root = _Node()

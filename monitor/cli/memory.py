@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from monitor.cli.arguments import BadInput, add_json, whole_number
 from monitor.sizes import parse_size, size_in_words
-from monitor.wording import quoted
+from monitor.wording import quoted, table
 
 if TYPE_CHECKING:
     from monitor.memory.advice import Change
@@ -191,7 +191,6 @@ def _as_json(verdict: _Verdict) -> dict[str, Any]:
 
 
 def _in_words(verdict: _Verdict) -> list[str]:
-    from monitor.memory.printing import table
 
     if verdict.limit is None:
         return []

@@ -8,6 +8,7 @@ import sys
 from pathlib import PurePath
 from types import CodeType, FrameType
 
+from monitor.code_sites import site_text
 from monitor.config.schema import CollectiveOptions
 from monitor.resources import read_resource
 
@@ -76,7 +77,7 @@ class SiteFinder:
         is_builtin = is_builtin or code.co_filename.startswith(self._ignored_folders)
         by_line = {}
         for line in {None, code.co_firstlineno, *(line for _, _, line in code.co_lines())}:
-            text = f"{code.co_filename}[{line}] {code.co_name}"
+            text = site_text(code, line)
             is_blacklisted = _matches(self._blacklist, text)
             is_ignored = is_builtin or is_blacklisted or _matches(self._ignored, text)
             is_included = not is_blacklisted and _matches(self._include, text)

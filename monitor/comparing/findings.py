@@ -8,10 +8,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from monitor import setups
+from monitor.code_sites import short_site
 from monitor.comparing.tolerance import Tolerance
 from monitor.ranges import format_ranges
 from monitor.traces.calls import Call
-from monitor.traces.printing import short_site
 from monitor.wording import printable
 
 MAX_LISTED = 5

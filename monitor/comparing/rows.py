@@ -59,6 +59,7 @@ class RowComparison:
         self._scalars = [tag for tag in _SCALARS if result.port is None or tag != WEIGHT_NORM]
         self._scalars += [f"{RATE}/*"] if result.port is None else []
         self._names: tuple[set[str], set[str]] = set(), set()
+        self._noisy_since: dict[str, int] = {}
 
     def first_in(self, steps: range) -> FirstDifference | None:
         found = [*self._in_scalars(steps), *self._in_batches(steps), *self._in_rows(steps)]
@@ -134,16 +135,11 @@ class RowComparison:
         family = pc.binary_join_element_wise(pairs["kind"], pc.replace_substring_regex(pairs["name"], "^[^:]*", ""), "")
         families = _codes(pc.if_else(pc.equal(pairs["kind"], "state"), family, pairs["kind"]))
         typical = tolerance.typical_sizes(a, steps * (families.max(initial=0) + 1) + families)
-        sizes = tolerance.gaps(a, b, tolerance.FLOOR * typical)
-        is_scaled = np.isin(kinds, ["activation_grad", "input_grad"])
-        for factor in self._factors:
-            sizes = np.where(
-                is_scaled, np.minimum(sizes, tolerance.gaps(a, b, tolerance.FLOOR * typical, factor)), sizes
-            )
+        sizes = tolerance.lenient_gaps(a, b, typical, np.isin(kinds, ["activation_grad", "input_grad"]), self._factors)
         # A gradient that should be 0, such as that of a key's bias, is all rounding, and Adam scales that up to a step.
-        owners = _codes(pc.replace_substring_regex(pairs["name"], ":.*", ""))
-        is_noise = (kinds == "grad") & (np.maximum(a[:, -1], b[:, -1]) < self._limit * typical)
-        sizes[np.isin(owners, owners[is_noise]) & np.isin(kinds, ["weight", "state"]) & np.isfinite(sizes)] = 0
+        rms = np.maximum(a[:, -1], b[:, -1])
+        is_noise = (kinds == "grad") & (rms > 0) & (rms < self._limit * typical)
+        sizes[self._follows_noise(pairs, is_noise) & np.isin(kinds, ["weight", "state"]) & np.isfinite(sizes)] = 0
         # That step shifts the output of a bias's own module, which the batch norm or softmax after it takes away again.
         biases = pc.filter(pairs["name"], is_noise & (a[:, -1] > 0)).to_pylist()
         shifted = pa.array({owner_of(name) for name in biases if name.endswith(".bias")}, pa.string())
@@ -151,6 +147,14 @@ class RowComparison:
         sizes[is_shifted & (kinds == "activation") & np.isfinite(sizes)] = 0
         # Joined rows of other sizes are not shards of one tensor. Each rank's own loss is one such.
         return np.where(a[:, 0] == b[:, 0], sizes, 0 if self._is_merged else np.inf)
+
+    def _follows_noise(self, pairs: pa.Table, is_noise: np.typing.NDArray[np.bool_]) -> np.typing.NDArray[np.bool_]:
+        """For each row, whether its parameter has had such a gradient by then."""
+        owners, steps = pc.replace_substring_regex(pairs["name"], ":.*", ""), pairs["step"].to_numpy()
+        for name, step in zip(pc.filter(owners, is_noise).to_pylist(), steps[is_noise].tolist(), strict=True):
+            self._noisy_since.setdefault(name, step)
+        since = np.array([self._noisy_since.get(name, np.inf) for name in pc.unique(owners).to_pylist()])
+        return np.asarray(steps >= since[_codes(owners)])
 
     def _paired(self, tables: Sequence[pa.Table], keys: list[str]) -> pa.Table:
         """In A's order."""

@@ -26,6 +26,8 @@ BATCH_SHAPES = "fingerprints.batch_shapes"
 #: Stands in where a run has no stored setup.
 TRACED_DTYPES = "numerics.traced_dtypes"
 _HARMLESS = "versions.trainermon", "versions.python", "hardware.cpus", "hardware.gpu_gib"
+_FROM_AMPERE_ON = re.compile(r"(?:[89]|\d\d)\.")
+_CONVOLUTION = re.compile(r"Conv(?:Transpose)?[123]d")
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ def choose(a: Mapping[str, Any], b: Mapping[str, Any], is_cut_alike: bool, asked
 
 def _dtypes(setup: Mapping[str, Any]) -> list[str]:
     # TF32 has the digits of float16.
-    has_tf32 = setup.get("numerics.matmul_precision", "highest") != "highest"
+    has_tf32 = setup.get("numerics.matmul_precision", "highest") != "highest" or _convolves_in_tf32(setup)
     named = [setup.get("numerics.autocast"), *setup.get("numerics.parameter_dtypes", ()), "float16" * has_tf32]
     named += setup.get(TRACED_DTYPES, ())
     return [
@@ -75,6 +77,13 @@ def _dtypes(setup: Mapping[str, Any]) -> list[str]:
         for each in named
         if each and (each in BY_DTYPE or "float8" in each)
     ]
+
+
+def _convolves_in_tf32(setup: Mapping[str, Any]) -> bool:
+    """As cuDNN does by default, from Ampere on, whatever is set for matmuls."""
+    classes = (str(value) for key, value in setup.items() if key.startswith("model.") and key.endswith(".class"))
+    is_allowed = setup.get("numerics.cudnn_tf32") and _FROM_AMPERE_ON.match(str(setup.get("hardware.gpu_capability")))
+    return bool(is_allowed) and any(map(_CONVOLUTION.search, classes))
 
 
 @np.errstate(all="ignore")
@@ -86,6 +95,16 @@ def gaps(a: Column, b: Column, floors: Column | float = 0.0, factor: float = 1.0
     found = np.nan_to_num(np.abs(ours - theirs) / np.column_stack([peak, peak, rms, rms])).max(axis=1)
     result: Column = np.where(((a[:, 1:3] > 0) != (b[:, 1:3] > 0)).any(axis=1), np.inf, found)
     return result
+
+
+def lenient_gaps(
+    a: Column, b: Column, typical: Column, is_scaled: np.typing.NDArray[Any], factors: set[float]
+) -> Column:
+    """As `gaps`, with a floor from each row's peers. A row that `is_scaled` may be off by any of `factors`."""
+    found = gaps(a, b, floors := FLOOR * typical)
+    for factor in factors:
+        found = np.where(is_scaled, np.minimum(found, gaps(a, b, floors, factor)), found)
+    return found
 
 
 def gradient_factors(a: Mapping[str, Any], b: Mapping[str, Any], ranks: tuple[int, int]) -> set[float]:

@@ -47,9 +47,7 @@ class TraceComparison:
         a, b = (np.array([each[2][side] for each in read]) for side in (0, 1))
         groups = np.array([each.name if each.call.kind == "update" else each.call.phase for each in seen])
         typical = tolerance.typical_sizes(a, groups) * bool(self._limit)
-        gaps, floors = tolerance.gaps(a, b, tolerance.FLOOR * typical), tolerance.FLOOR * typical
-        for factor in self._factors:
-            gaps = np.where(groups == "backward", np.minimum(gaps, tolerance.gaps(a, b, floors, factor)), gaps)
+        gaps = tolerance.lenient_gaps(a, b, typical, groups == "backward", self._factors)
         is_noise = (groups == "grad") & (np.maximum(a[:, -1], b[:, -1]) < self._limit * typical)
         noisy = {each.call for each, is_so in zip(seen, is_noise, strict=True) if is_so}
         found[positions] = np.where([each.call in noisy for each in seen] & np.isfinite(gaps), 0, gaps)

@@ -24,11 +24,12 @@ from monitor.memory.experts import MixtureOfExperts, declares_experts, mixtures_
 from monitor.memory.hooks import HOOK_CLASSES, MemEvalHook, Runner
 from monitor.memory.job import Job
 from monitor.memory.pipeline import stage_timelines
+from monitor.memory.planner import Planner
 from monitor.memory.plans import Plan
 from monitor.memory.replicas import Buckets
 from monitor.memory.results import MemoryEstimate, Peak
 from monitor.memory.timeline import Timeline
-from monitor.memory.tracer import Tracer, Untraceable
+from monitor.memory.tracer import NeedsData, Tracer, Untraceable
 from monitor.patching import wrapped
 from monitor.torch_private import fakes, needs
 from monitor.wording import did_you_mean, quoted
@@ -37,6 +38,8 @@ Hook = type[MemEvalHook] | MemEvalHook | str
 
 #: Calls of `train_step` without a step of the optimizer, and steps in which its state still grows.
 MAX_ACCUMULATION, MAX_SETTLING_STEPS = 128, 128
+#: Steps of the other optimizers, for which one is awaited. A GAN's generator may step once in five.
+MAX_TURNS = 16
 _ABOUT_FAKES = re.compile(r"fake ?tensor|meta tensor|data pointer|tensor subclass", re.IGNORECASE)
 
 
@@ -65,7 +68,7 @@ def estimate_memory(
     plan, runners = plan or Plan(), _runners(hooks)
     if device is not None and (device := str(device).partition(":")[0].lower()) not in ("cpu", "cuda"):
         raise ValueError(f"device should be cuda or cpu, not {quoted(device)}.")
-    if lack := needs.ESTIMATES.lack or ((plan.is_sharded or plan.tensor_parallel > 1) and needs.TRACED_PLANS.lack):
+    if lack := needs.ESTIMATES.lack or (plan.splits_weights and needs.TRACED_PLANS.lack):
         raise EstimateError(lack)
     tracer, buckets, job = Tracer(), Buckets(), None
     cuda = CudaOnCpu(device, lambda: setattr(tracer, "has_cpu_kernels", False))
@@ -79,11 +82,10 @@ def estimate_memory(
             evaluator = Evaluator(job.model, plan, job.modules, tracer)
             for run in (_named_for(job) | runners).values():
                 run(evaluator)
-            job.apply_plan(plan, stack)
+            (planner := Planner(job, plan, buckets)).apply(stack)
             timeline, has_settled = _settled_step(job, train_step, tracer, stack)
         except Exception as error:
-            is_spread = plan.is_sharded or plan.tensor_parallel > 1
-            if is_spread and tracer.optimizer_depth and not isinstance(error, EstimateError | Untraceable):
+            if plan.splits_weights and tracer.optimizer_depth and not isinstance(error, EstimateError | Untraceable):
                 raise EstimateError(
                     f"The optimizer cannot step on weights that are split over ranks: {_first_line(str(error))}. "
                     "Choose another optimizer, or zero=1."
@@ -91,10 +93,10 @@ def estimate_memory(
             if (explained := _explained(error, job)) is None:
                 raise
             raise explained from error
-        timelines = stage_timelines(timeline, plan, job.cuts(plan)) if plan.pipeline_parallel > 1 else [timeline]
+        timelines = stage_timelines(timeline, plan, planner.cuts()) if plan.pipeline_parallel > 1 else [timeline]
     stages = tuple(Peak.of(evaluator.corrected(each)) for each in timelines)
     facts = assumptions.Facts(cuda.is_cuda, bool(buckets), tracer.has_guessed, has_settled, job.is_compiled)
-    notes = *evaluator.notes, *job.notes, *assumptions.notes(plan, timeline, facts)
+    notes = *evaluator.notes, *planner.notes, *job.notes, *assumptions.notes(plan, timeline, facts)
     highest = max(stages, key=lambda each: each.peak_bytes)
     return MemoryEstimate(**vars(highest), stages=stages, device=cuda.device or "cpu", notes=notes)
 
@@ -128,8 +130,11 @@ def _collecting_between_steps() -> Iterator[None]:
 def _settled_step(
     job: Job, train_step: Callable[[Any, Any], object], tracer: Tracer, stack: ExitStack
 ) -> tuple[Timeline, bool]:
-    """From the end of one optimizer step's call to the end of the next, once its state has stopped growing."""
+    """The calls of `train_step` in which every optimizer steps, once their state has stopped growing."""
     state_bytes: dict[int, int] = {}
+    #: By their list of groups, which a wrapper shares.
+    stepped: set[int] = set()
+    awaited = {id(each.param_groups) for each in job.optimizers} if len(job.optimizers) > 1 else set()
     steps = 0
 
     def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -140,7 +145,16 @@ def _settled_step(
         nonlocal steps
         tracer.optimizer_depth -= 1
         steps += 1
+        stepped.add(id(optimizer.param_groups))
         state_bytes[id(optimizer)] = job.label_state(optimizer)
+
+    def take_turn() -> None:
+        before = steps
+        for _ in range(MAX_ACCUMULATION):
+            train_step(job.model, job.optimizer)
+            if steps > before or not job.optimizers:
+                return
+        raise EstimateError(f"train_step ran {MAX_ACCUMULATION} times, and never called optimizer.step().")
 
     stack.enter_context(register_optimizer_step_pre_hook(before_step))
     stack.enter_context(register_optimizer_step_post_hook(after_step))
@@ -152,13 +166,15 @@ def _settled_step(
     for _ in range(MAX_SETTLING_STEPS):
         gc.collect(1)
         job.label_weights()
-        start, before = len(tracer.ledger.moments), steps
-        for _ in range(MAX_ACCUMULATION):
-            train_step(job.model, job.optimizer)
-            if steps > before or not job.optimizers:
+        start = len(tracer.ledger.moments)
+        stepped.clear()
+        for _ in range(MAX_TURNS):
+            take_turn()
+            if awaited <= stepped:
                 break
         else:
-            raise EstimateError(f"train_step ran {MAX_ACCUMULATION} times, and never called optimizer.step().")
+            job.notes.append(f"An optimizer sat out {MAX_TURNS} steps of the others, so its own step is left out.")
+            awaited &= stepped
         if has_settled := earlier == (earlier := sum(state_bytes.values())):
             break
     job.count()
@@ -205,8 +221,10 @@ def _explained(error: Exception, job: Job | None) -> EstimateError | None:
             f"{'build' if job is None else 'train_step'} cannot be traced outside the model: {reason}. Leave that "
             "part out, or move it into a module whose figures a hook gives (see MemEvalHook)."
         )
+    is_for_want_of_data = isinstance(error.__cause__, NeedsData)
+    give = "Give" if is_for_want_of_data else "A real step may fail there too. If it does not, give"
     return EstimateError(
-        f"{quoted(module)} cannot be traced: {reason}. Give its figures in a hook: subclass MemEvalHook, and call "
+        f"{quoted(module)} cannot be traced: {reason}. {give} its figures in a hook: subclass MemEvalHook, and call "
         f"evaluator.set_module({quoted(module)}, activations=...) in run_hooks. If it routes tokens to experts, use "
         'the hook "mixture-of-experts".'
     )

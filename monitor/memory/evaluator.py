@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,34 +12,17 @@ import torch
 from torch import Tensor, nn
 
 from monitor.memory.errors import EstimateError
+from monitor.memory.layers import Modules, modules_matching
 from monitor.memory.plans import Plan
 from monitor.memory.timeline import Block, Timeline
 from monitor.memory.tracer import Router, Tracer
 from monitor.records import ROOT, is_within
 from monitor.sizes import CATEGORIES
 from monitor.torch_private import fakes
-from monitor.wording import did_you_mean, quoted, some_of
+from monitor.wording import quoted, some_of
 
-#: A glob over names, a class, or a module itself.
-Modules = str | type[nn.Module] | nn.Module
 #: Bytes, or a function that gives them.
 Figure = float | Callable[..., float]
-
-
-def modules_matching(named: Mapping[str, nn.Module], wanted: Modules) -> dict[str, nn.Module]:
-    """By name. In a glob, `*` stands for no dot, so `layers.*` is the layers without their children."""
-    if not isinstance(wanted, str):
-        kind = wanted if isinstance(wanted, type) else ()
-        found = {name: each for name, each in named.items() if each is wanted or isinstance(each, kind)}
-    else:
-        depth = wanted.count(".")
-        found = {
-            name: each for name, each in named.items() if name.count(".") == depth and fnmatch.fnmatchcase(name, wanted)
-        }
-    if not found:
-        label = wanted if isinstance(wanted, str) else getattr(wanted, "__name__", type(wanted).__name__)
-        raise EstimateError(f"{quoted(label)} matches no module.{did_you_mean(label, named)}")
-    return found
 
 
 class Evaluator:
@@ -114,7 +96,7 @@ class Evaluator:
             traced = int(timeline.totals(chosen).max())
             size = _bytes(figure, traced)
             blocks = [
-                replace(each, size=round(each.size * size / traced)) if each in chosen else each
+                replace(each, size=round(each.size * size / traced)) if traced and each in chosen else each
                 for each in timeline.blocks
             ]
             if not traced and (owners or names is None):

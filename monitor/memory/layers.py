@@ -1,19 +1,38 @@
-"""The repeated blocks of a model, which are what is sharded, checkpointed and dealt out to stages."""
+"""Chooses a model's modules: by name, or its repeated blocks, which are sharded, checkpointed and dealt out."""
 
 from __future__ import annotations
 
+import fnmatch
 from collections.abc import Mapping
 
 from torch import nn
 
 from monitor.loop.names import unwrap
 from monitor.memory.errors import EstimateError
-from monitor.memory.evaluator import modules_matching
 from monitor.records import is_within
+from monitor.wording import did_you_mean, quoted
 
+#: A glob over names, a class, or a module itself.
+Modules = str | type[nn.Module] | nn.Module
 _CONTAINERS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 #: Of the model's parameters. Less is a head or a stem, and no stack of layers.
 MIN_SHARE = 0.02
+
+
+def modules_matching(named: Mapping[str, nn.Module], wanted: Modules) -> dict[str, nn.Module]:
+    """By name. In a glob, `*` stands for no dot, so `layers.*` is the layers without their children."""
+    if not isinstance(wanted, str):
+        kind = wanted if isinstance(wanted, type) else ()
+        found = {name: each for name, each in named.items() if each is wanted or isinstance(each, kind)}
+    else:
+        depth = wanted.count(".")
+        found = {
+            name: each for name, each in named.items() if name.count(".") == depth and fnmatch.fnmatchcase(name, wanted)
+        }
+    if not found:
+        label = wanted if isinstance(wanted, str) else getattr(wanted, "__name__", type(wanted).__name__)
+        raise EstimateError(f"{quoted(label)} matches no module.{did_you_mean(label, named)}")
+    return found
 
 
 def find_layers(modules: Mapping[str, nn.Module], glob: str | None) -> dict[str, nn.Module]:
@@ -25,7 +44,7 @@ def find_layers(modules: Mapping[str, nn.Module], glob: str | None) -> dict[str,
     layers: dict[str, nn.Module] = {}
     stacks: list[str] = []
     for name, each in modules.items():
-        if isinstance(each, _CONTAINERS) and not any(is_within(name, stack) for stack in stacks):
+        if _may_be_a_stack(each) and not any(is_within(name, stack) for stack in stacks):
             members = [unwrap(child)[0] for child in _members(each) if _size(child)]
             if len(members) > 1 and _size(each) >= MIN_SHARE * whole:
                 stacks.append(name)
@@ -37,6 +56,13 @@ def needed_layers(layers: dict[str, nn.Module], purpose: str) -> dict[str, nn.Mo
     if not layers:
         raise EstimateError(f'No repeated blocks were found {purpose}. Name them, as in layers="blocks.*".')
     return layers
+
+
+def _may_be_a_stack(module: nn.Module) -> bool:
+    """A dict with containers beside other modules only gives them names, as nanoGPT's `transformer` does."""
+    if not isinstance(module, nn.ModuleDict):
+        return isinstance(module, _CONTAINERS)
+    return len({isinstance(child, _CONTAINERS) for child in module.children() if _size(child)}) == 1
 
 
 def _members(container: nn.Module) -> list[nn.Module]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from monitor.torch_private import fakes, storages
 from monitor.torch_private.fakes import FakeTensor
-from monitor.torch_private.modes import OpOverload, qualified_name
+from monitor.torch_private.modes import OpOverload, qualified_name, written_positions
 
 _META = torch.device("meta")
 #: These share their input's memory, though their schemas do not say so.
@@ -46,7 +46,7 @@ def traits_of(operator: OpOverload) -> Traits:
         torch.Tag.pointwise in tags,
         torch.Tag.pointwise in tags or name.startswith(("_foreach_", "_fused_")),
         torch.Tag.nondeterministic_seeded in tags,
-        fakes.written_positions(operator),
+        written_positions(operator),
     )
 
 

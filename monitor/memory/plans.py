@@ -60,6 +60,10 @@ class Plan:
         return self.zero >= 2 and self.data_parallel > 1
 
     @property
+    def splits_weights(self) -> bool:
+        return self.is_sharded or self.tensor_parallel > 1
+
+    @property
     def pipeline_batches(self) -> int:
         return self.micro_batches or self.pipeline_parallel
 

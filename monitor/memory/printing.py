@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from monitor.sizes import by_like_modules, size_in_words
-from monitor.wording import printable
+from monitor.wording import printable, table
 
 if TYPE_CHECKING:
     from monitor.memory.results import MemoryEstimate, Peak
@@ -30,16 +30,6 @@ def in_words(estimate: MemoryEstimate, verdict: Sequence[str] = ()) -> str:
 
 def highest_stage(estimate: MemoryEstimate) -> int:
     return [each.peak_bytes for each in estimate.stages].index(estimate.peak_bytes)
-
-
-def table(rows: Iterable[Sequence[str]], left: Sequence[int] = (0,)) -> list[str]:
-    """The columns in `left` are text, and the others figures."""
-    cells = list(rows)
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [
-        "  ".join(cell.ljust(widths[i]) if i in left else cell.rjust(widths[i]) for i, cell in enumerate(row)).rstrip()
-        for row in cells
-    ]
 
 
 def _categories(peak: Peak) -> list[str]:

@@ -17,7 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 
 from monitor import torch_private
 from monitor.memory.errors import EstimateError
-from monitor.memory.evaluator import modules_matching
+from monitor.memory.layers import modules_matching
 from monitor.memory.plans import Plan
 from monitor.records import ROOT, owner_of
 from monitor.torch_private import fakes

@@ -138,7 +138,7 @@ class Tracer(TorchDispatchMode):
         if traits.name == "index" and all(values.has(each, may_guess) for each in inputs[1:]):
             indices = [index for each in args[1] for index in self._as_positions(each)]
             return self.layouts.run(operator, traits, (args[0], indices), kwargs, [])
-        raise _NeedsData
+        raise NeedsData
 
     def _as_positions(self, index: Tensor | None) -> tuple[Tensor | None, ...]:
         is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
@@ -195,7 +195,7 @@ class Tracer(TorchDispatchMode):
             self.values.give(indices, partial(router, indices.shape, args[0].shape[dim]))
 
 
-class _NeedsData(Exception):
+class NeedsData(Exception):
     pass
 
 
@@ -210,7 +210,7 @@ def _tensors_in(value: Any) -> list[Tensor]:
 
 
 def _reason(traits: Traits, error: Exception) -> str:
-    if not isinstance(error, _NeedsData):
+    if not isinstance(error, NeedsData):
         return f"{traits.namespace}.{traits.name} fails on fake tensors ({type(error).__name__}: {error})"
     if traits.name == "_local_scalar_dense":
         return "it reads a value that depends on the data, through item() or a condition"

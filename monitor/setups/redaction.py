@@ -24,10 +24,13 @@ _SECRET_ENDING = re.compile(r"(?:token|\bkey|\bauth|\bpass|[a-z] pwd|\bpw|\bpat|
 _HARMLESS_ENDING = re.compile(
     r"\b(?:bos|eos|eod|eot|pad|unk|sep|cls|mask|image|start|stop|end|per|special|first|last) token$"
     r"|\b(?:input|output|prompt|response|label|text|json|chosen|rejected|sort|metric|reward|fn) key$"
-    r"|\b(?:forward|backward|single|two) pass$|\b(?:max|min|num) (?:[a-z]+ )?token$"
+    r"|\b(?:forward|backward|single|two|low|high|band) pass$|\b(?:max|min|num|n) (?:[a-z]+ )?token$|\bntoken$"
 )
 #: In a config these name a field of a batch. In capitals they are as likely to be a service's key.
-_FIELD_ENDING = re.compile(r"\b(?:stage|monitor|image|video|audio|target|question|answer|messages?|caption) key$")
+_FIELD_ENDING = re.compile(
+    r"\b(?:stage|monitor|image|video|audio|target|question|answer|messages?|caption|data|labels|features?|obs|action"
+    r"|src|tgt|loss|d|dim) key$"
+)
 #: Under such a name, a value is hidden if it looks random.
 _SUSPECT_NAME = re.compile(r"\b(?:tokens?|keys?|auth|login|sas)\b")
 _RANDOM = re.compile(r"(?=.*[0-9])(?=.*[A-Za-z])[\w+=-]{12,}")

@@ -51,11 +51,6 @@ def id_of_storage(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
 
 
-def written_positions(operator: Any) -> list[tuple[int, str]]:
-    arguments = enumerate(operator._schema.arguments)
-    return [(position, each.name) for position, each in arguments if each.alias_info and each.alias_info.is_write]
-
-
 def finished_collective(operator: Any, args: tuple[Any, ...]) -> Any:
     """What a c10d operator returns: its first argument and a handle, a handle alone, or nothing."""
     work = torch._C._distributed_c10d.FakeWork().boxed()

@@ -108,5 +108,6 @@ def named_arguments(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[st
     return defaults | dict(zip((each.name for each in declared), args, strict=False)) | kwargs
 
 
-def written_arguments(operator: OpOverload) -> list[str]:
-    return [each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write]
+def written_positions(operator: OpOverload) -> list[tuple[int, str]]:
+    arguments = enumerate(operator._schema.arguments)
+    return [(position, each.name) for position, each in arguments if each.alias_info and each.alias_info.is_write]

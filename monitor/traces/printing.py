@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import PurePath
 
+from monitor.code_sites import short_site
 from monitor.traces.calls import Call, Seen, Trace
 from monitor.wording import printable
 
 #: In roundings. Sound operations stay below 10, and no score in bfloat16 can pass 256.
 UNSTABLE = 32
 MAX_TENSORS = 4
-
-
-def short_site(site: str) -> str:
-    """`train.py:23`, which terminals and editors can follow."""
-    match = re.fullmatch(r"(.*)\[(\d+)\] .*", site, re.DOTALL)
-    return f"{PurePath(match[1]).name}:{match[2]}" if match else site
 
 
 def layout_of(seen: Seen) -> str:

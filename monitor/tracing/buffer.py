@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from monitor import torch_private
+from monitor.code_sites import site_text
 from monitor.config.trace import TraceOptions
 from monitor.kernels import Block, Kernels, Transfer, Unmeasurable, Value, checksum
 from monitor.kernels.forks import kept_in_children
@@ -227,5 +228,4 @@ def _site_in_words(site: Site | None) -> tuple[str, str]:
     if site is None:
         return "", ""
     code, line = site
-    place = f"{code.co_filename}[{line}] {code.co_name}"
-    return place, linecache.getline(code.co_filename, line or 0).strip()[:MAX_CHARACTERS]
+    return site_text(code, line), linecache.getline(code.co_filename, line or 0).strip()[:MAX_CHARACTERS]

@@ -34,7 +34,7 @@ class _Guard(modes.TorchDispatchMode):
         # Attention is marked as random whether or not it has dropout.
         is_random = torch.Tag.nondeterministic_seeded in function.tags and named.get("dropout_p") != 0
         # Batch norm writes to its running statistics without declaring it.
-        written = [*modes.written_arguments(function), "running_mean", "running_var"]
+        written = [*(name for _, name in modes.written_positions(function)), "running_mean", "running_var"]
         if (
             is_random
             or modes.qualified_name(function)[0] in listing()["communicating_namespaces"]
