@@ -36,8 +36,12 @@ class Courier:
         self._jobs: queue.Queue[Callable[[], object] | None] = queue.Queue()
         self._thread: threading.Thread | None = None
 
+    @property
+    def has_room(self) -> bool:
+        return self._jobs.qsize() < MAX_WAITING
+
     def send(self, job: Callable[[], object]) -> None:
-        if self._jobs.qsize() >= MAX_WAITING:
+        if not self.has_room:
             self._notes.say(f"the alert {self._name} is stuck, so further alerts do not reach it.")
             return
         self._jobs.put(job)
@@ -113,7 +117,5 @@ def post(url: str, alert: Alert, run: str, notes: Notes) -> bool:
             cause = type(getattr(error, "reason", error)).__name__
         if pause is not None:
             time.sleep(pause)
-    notes.say(
-        f"an alert did not reach the webhook ({cause}). Check its URL. The run's folder has all alerts.", "webhook"
-    )
+    notes.say(f"an alert did not reach the webhook ({cause}). Check its URL. The run's folder has all alerts.")
     return False

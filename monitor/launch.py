@@ -21,9 +21,13 @@ from monitor.wording import quoted
 
 DEFAULT_PARENT, DEFAULT_NAME = "monitor_output", "%Y-%m-%d_%H-%M-%S"
 STORE_TIMEOUT = timedelta(seconds=10)
+#: There is none, or its host has gone.
+_NO_STORE = AttributeError, KeyError, RuntimeError, ValueError
 
 _folders_in_use: set[Path] = set()
 _times_agreed: Counter[str] = Counter()
+#: By the folder's name, the last job that this process has been a part of.
+_last_jobs: Counter[str] = Counter()
 
 
 def is_recorded(config: Config, rank: int, world_size: int, notes: Notes) -> bool:
@@ -85,7 +89,22 @@ def job_number(folder: Path, first_step: int) -> int:
         return int(started_at * 1e6) + _times_agreed[topic]
     # torchrun keeps its store when it restarts the workers. Each node counts only the restarts that it has caused.
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT") if os.environ.get("GROUP_WORLD_SIZE") == "1" else None
-    return int(_agree(ascii(f"job/{restarts}/{_world_size()}/{first_step}/{folder.name}"), str(now)) or 0)
+    key = ascii(f"trainermon/job/{restarts}/{folder.name}/{_last_jobs[folder.name]}")
+    with suppress(*_NO_STORE):
+        _last_jobs[folder.name] = _join_or_begin(_store(), key, f"{_world_size()} ranks from {first_step}", now)
+        return _last_jobs[folder.name]
+    return 0
+
+
+def _join_or_begin(store: dist.Store, key: str, start: str, now: int) -> int:
+    """The key holds the latest job. One that starts otherwise, as after a rollback, must get a larger number."""
+    latest, number = "", 0
+    while True:
+        latest = store.compare_set(key, latest, f"{max(now, number + 1)}:{start}").decode()
+        digits, _, latest_start = latest.partition(":")
+        number = int(digits)
+        if latest_start == start:
+            return number
 
 
 def can_agree() -> bool:
@@ -108,14 +127,15 @@ def _agree(topic: str, proposal: str) -> str | None:
     """The first rank's proposal stands. No rank waits for another, so it is safe with a monitor on only some."""
     _times_agreed[topic] += 1
     try:
-        if _has_agent_store():
-            address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-            store = dist.TCPStore(*address, timeout=STORE_TIMEOUT)
-        else:
-            store = distributed.default_store()
-        return str(store.compare_set(f"trainermon/{topic}/{_times_agreed[topic]}", "", proposal).decode())
-    except (AttributeError, KeyError, RuntimeError, ValueError):
-        return None  # there is no store, or its host has gone
+        return str(_store().compare_set(f"trainermon/{topic}/{_times_agreed[topic]}", "", proposal).decode())
+    except _NO_STORE:
+        return None
+
+
+def _store() -> dist.Store:
+    if not _has_agent_store():
+        return distributed.default_store()
+    return dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=STORE_TIMEOUT)
 
 
 def _has_agent_store() -> bool:

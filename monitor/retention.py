@@ -22,10 +22,10 @@ from monitor.notes import Notes
 from monitor.sizes import size_in_words
 from monitor.stats.moments import Indices
 from monitor.store import layout
+from monitor.store.alert_file import AlertFile
 from monitor.store.alerted import all_alerted_steps
 from monitor.store.files import TEMPORARY_GLOB
 from monitor.store.rewriting import delete_stream, steps_in_stream, thin_stream
-from monitor.store.survey import read_alerts
 from monitor.summaries.event_file import EVENTS_PREFIX
 from monitor.summaries.rewriting import steps_in_events, thin_events
 from monitor.wording import quoted
@@ -147,7 +147,7 @@ class Retention:
 
     def _alerted_steps(self) -> list[int]:
         attempts = layout.numbered_folders(self._folder, "attempt").values()
-        own = [step for each in attempts for alert in read_alerts(each) for step in (alert.since, alert.step)]
+        own = [step for each in attempts for alert in AlertFile(each).read() for step in (alert.since, alert.step)]
         return own + all_alerted_steps(self._folder.parent)
 
     def _ends(self, keys: list[tuple[Path, int]]) -> list[int]:

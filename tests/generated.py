@@ -33,5 +33,11 @@ class Rank:
         self.writer.write(Frame(step, 1000.0 + step, self.table, key_ids, moments, tags))
         self.writer.flush()
 
+    def tell(self, step, **parts):
+        """A step with a loss, and with the frame's other parts, such as `alerts`. It waits for the next flush."""
+        no_rows = np.empty(0, np.int32), Moments(np.empty((0, 8)))
+        self.writer.write(Frame(step, 1000.0 + step, self.table, *no_rows, {"overview/loss": 1.0}, **parts))
+
     def end(self):
+        self.writer.flush()
         self.writer.close()

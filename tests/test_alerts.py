@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from monitor import Alert, ConfigError, Finding, Rule, TrainerMon, TrainingStopped, delivery, open_run, rule
+from monitor.analysis import announcer
 from monitor.analysis.announcer import Announcer
 from monitor.analysis.following import update_or_say
 from monitor.analysis.verdicts import in_words
@@ -200,13 +201,15 @@ def test_a_rule_may_need_a_probe_that_has_no_switch(monkeypatch, said):
 
 
 @pytest.mark.parametrize("options", [[], ["--json"]])
-def test_a_crash_is_told_beside_a_verdict_about_something_else(record, capsys, options):
+def test_a_crash_is_told_beside_a_verdict_about_something_else(record, capsys, said, options):
     mon = record(model := mlp(), optimizer := sgd(model), alerts={"thresholds": {"overview/lr": {"above": 0}}}).mon
     with pytest.raises(KeyError), mon:
         train(model, optimizer)
         raise KeyError("label")
     assert main(["diagnose", str(mon.output_dir), *options]) == 1
     assert "Then rank 0 raised KeyError: 'label'" in capsys.readouterr()[bool(options)]
+    assert main(["watch", str(mon.output_dir), "--once", *options]) == 1
+    assert any("raised KeyError" in each for each in said())
 
 
 def test_a_threshold_that_matches_nothing_says_so(run_of):
@@ -547,3 +550,22 @@ def test_watch_ends_when_nobody_reads_its_output():
 
     with pytest.raises(BrokenPipeError):
         update_or_say(print_to_nobody, Path("run"), Notes())
+
+
+def test_a_failed_post_is_tried_again_after_a_rollback_has_taken_its_alert(monkeypatch, said):
+    monkeypatch.setattr(announcer, "REPOST_SECONDS", 0.05)
+    Path("run/merged").mkdir(parents=True)
+    alert = Alert("nonfinite", "error", 3, (0,), "", "", "", "")
+    with webhook(400, 403) as (url, posts), closing(Announcer(Path("run"), Notes(), bool, url)) as teller:
+        teller.announce([alert], lambda _: 1)
+        wait_for(lambda: teller.announce([], lambda _: 2) or posts)
+    assert len(posts) == 1 and [re.search(r"status (\d+)", each)[1] for each in said()] == ["400", "403"]
+
+
+def test_a_backlog_longer_than_the_queue_is_all_posted_once(monkeypatch):
+    monkeypatch.setattr(delivery, "MAX_WAITING", 2)
+    Path("run/merged").mkdir(parents=True)
+    alerts = [Alert("spike", "warning", step, (0,), "", "", "", "") for step in range(8)]
+    with webhook(delay=0.02) as (url, posts), closing(Announcer(Path("run"), Notes(), bool, url)) as teller:
+        wait_for(lambda: teller.announce(alerts, lambda _: 1) or len(posts) >= 8)
+    assert sorted(each["alert"]["step"] for each in posts) == list(range(8))

@@ -326,3 +326,28 @@ def test_the_verdict_names_the_operation_of_a_traced_nan_as_diagnose_does():
 def test_an_earlier_attempt_has_its_own_heartbeats():
     trained(steps=3), trained(steps=7)
     assert [row["step"] for row in summary.heartbeats(FollowedRun(Path("run/rank0/attempt0")), None)] == [3]
+
+
+def log_norms_and_losses(rank):
+    for folder, config in [("unmeasured", {"gradients": False}), ("spaced", {"every": 2})]:
+        model = torch.nn.parallel.DistributedDataParallel(mlp())
+        with TrainerMon(config, output_dir=folder).monitor(model, optimizer := sgd(model)) as mon:
+            for step in range(4):
+                model(data(step + rank)).square().sum().backward()
+                others = dict.fromkeys(
+                    ["val/loss", "val_loss_epoch", "val_loss/dataloader_idx_0", "loss_scale", "glossary"], 1
+                )
+                mon.log(grad_norm=torch.nn.utils.clip_grad_norm_(model.parameters(), 1), **others)
+                optimizer.step()
+                optimizer.zero_grad()
+
+
+def test_the_overview_has_a_norm_that_only_the_script_has_logged_and_any_of_its_losses():
+    on_ranks(2, log_norms_and_losses)
+    for folder in ("unmeasured", "spaced"):
+        shown = cells(Board().ask("scalars", run=folder))
+        norms = open_run(folder).scalars("overview/grad_norm", merged=True)["value"].to_pylist()
+        assert [shown["overview/grad_norm", step, step][1] for step in range(4)] == pytest.approx(norms)
+        assert {name.removeprefix("overview/") for name, _, _ in shown if "loss" in name} == {
+            "loss", "val/loss", "val_loss_epoch", "val_loss/dataloader_idx_0",
+        }  # fmt: skip

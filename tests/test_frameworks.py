@@ -384,6 +384,8 @@ def test_only_the_trainers_own_default_folder_gives_way_to_one_that_all_ranks_sh
 
     def folder_for(given):
         monkeypatch.setenv("TENSORBOARD_LOGGING_DIR", f"out/{given}")
-        return _log_folder(SimpleNamespace(output_dir="out"))
+        return _log_folder(SimpleNamespace(output_dir="out"), "")
 
     assert (folder_for(default_logdir()), folder_for("runs/exp1")) == (Path("out/runs"), Path("out/runs/exp1"))
+    monkeypatch.setenv("TENSORBOARD_LOGGING_DIR", "s3://bucket/logs")
+    assert "://" in str(_log_folder(SimpleNamespace(output_dir="out"), "trial0"))

@@ -1,10 +1,13 @@
 """How the ranks of a job come to write one run."""
 
+import itertools
 import json
 import os
 import sys
 import time
+from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -124,3 +127,21 @@ def test_scripts_that_start_in_one_second_get_a_folder_each(monkeypatch):
         with each.monitor(model := torch.nn.Linear(1, 1), optimizer := torch.optim.SGD(model.parameters())):
             optimizer.step()
     assert [each.output_dir.name for each in monitors] == ["now", "now_2", "now_3"]
+
+
+def test_a_job_that_goes_back_to_an_earlier_checkpoint_under_one_store_is_the_later_job(monkeypatch):
+    """As on several nodes, where torchrun keeps its store and no count of restarts is common to all."""
+    store, clock = dist.HashStore(), itertools.count(10**9, -1000)  # each rank's clock is behind the one before
+    monkeypatch.setattr(launch, "_store", lambda: store)
+    monkeypatch.setattr(launch, "time", SimpleNamespace(time_ns=clock.__next__))
+
+    def numbers_of_one_process(*first_steps):
+        monkeypatch.setattr(launch, "_last_jobs", Counter())
+        return tuple(launch.job_number(Path("run"), each) for each in first_steps)
+
+    jobs = []
+    for ranks, first_step in [(2, 0), (2, 10), (2, 20), (2, 10), (4, 10), (2, 10)]:
+        monkeypatch.setattr(launch, "_world_size", lambda ranks=ranks: ranks)
+        (agreed,) = {numbers_of_one_process(first_step) for _ in range(ranks)}
+        jobs += agreed
+    assert jobs == sorted(set(jobs)) and len(jobs) == 6

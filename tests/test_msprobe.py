@@ -408,3 +408,41 @@ def test_steps_that_are_counted_by_hand_are_said_to_have_no_effect():
 def test_a_config_that_fills_no_table_says_why(record, said, config, cause):
     record(model := mlp(), sgd(model), **config)
     assert [cause in each for each in said()] == [True]
+
+
+def test_a_spectrum_is_true_under_autocast_and_finite_for_zeros():
+    model = torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.Linear(512, 2))
+    torch.nn.init.zeros_(model[1].weight)
+    values = torch.linalg.svdvals(model[0].weight.detach().double())
+    config = {"output_dir": "out", "recording_l2_features": True, "l2_targets": {"linear_hook": []}}
+    with TrainerMon(config, strict=True).monitor(model, optimizer := sgd(model)):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(torch.ones(2, 512)).sum()
+        loss.backward()
+        optimizer.step()
+    found = [float(line[key]) for line in lines("out", "linear_hook_0") for key in ("kernel_norm", "sr")]
+    assert found == pytest.approx([values[0].item(), (values.norm() / values[0]).item(), 0, 0], rel=1e-4)
+
+
+def test_an_empty_tensor_is_no_anomaly():
+    config = {
+        "xy_distribution": True,
+        "all_xy": True,
+        "ops": ["min", "mean"],
+        "alert": {"rules": [{"rule_name": "AnomalyNan"}]},
+    }
+    with TrainerMon(config, output_dir="out").monitor(model := mlp(), optimizer := sgd(model)):
+        (model(data(0)).sum() + model(data(0)[:0]).sum()).backward()
+        optimizer.step()
+    assert "nan" in {line["min"] for line in lines("out", "actv_0")} and not open_run("out").alerts()
+
+
+def test_v2_counts_on_when_it_is_started_in_each_epoch(said):
+    monitor, model = TrainerMonitorV2({"monitors": {"weight_grad": {"enabled": True}}}), mlp()
+    optimizer = sgd(model)
+    for _ in range(2):
+        monitor.start(model, optimizer)
+        train(model, optimizer, 3)
+        monitor.stop()
+    assert open_run(monitor.mon.output_dir).scalars("overview/loss")["step"].to_pylist() == list(range(6))
+    assert not said()

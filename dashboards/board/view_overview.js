@@ -3,7 +3,7 @@ import { Chart, curvesOf } from "./chart.js";
 import { fill, h } from "./dom.js";
 
 const CHARTS = {
-  Loss: /^overview\/(.*_)?loss$/,
+  Loss: /^overview\/(.*[/_])?loss($|[/_](?!scale))/,
   "Gradient norm": /^overview\/grad_norm(\/rank\d+)?$/,
   "Learning rate": /^overview\/lr(\/.*)?$/,
   "Step time, in seconds": /^overview\/step_seconds$/,

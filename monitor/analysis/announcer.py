@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +23,13 @@ REPOST_SECONDS, MAX_POSTS = 60.0, 5
 CLOSING_SECONDS = 8.0
 
 
+@dataclass
+class _Post:
+    alert: Alert
+    due_at: float = 0.0
+    failures: int = 0
+
+
 class Announcer:
     """An alert is marked after it has arrived, so only a kill between the two can repeat one, and none is lost."""
 
@@ -31,33 +40,42 @@ class Announcer:
         self._shown = _Ledger(folder / "announced.jsonl", folder / "announcing.lock", notes)
         self._posted = _Ledger(folder / "posted.jsonl", folder / "posting.lock", notes)
         self._courier = Courier("webhook", notes)
-        #: When each may next be posted, and how often it has been.
-        self._posts: dict[str, tuple[float, int]] = {}
+        #: By mark. They are kept here, as a rollback takes its alerts out of the run.
+        self._posts: dict[str, _Post] = {}
 
     def announce(self, alerts: Sequence[Alert], job_of: Callable[[Alert], int]) -> None:
         """While another process is in charge of posting, this one only shows them."""
         if alerts:
             self._shown.take_charge()
-        webhook = self._webhook if alerts and self._webhook and self._posted.take_charge() else None
+        is_posting = bool(alerts and self._webhook and self._posted.take_charge())
         for alert in alerts:
             shown, posted = (mark_of(place, alert, job_of(alert)) for place in ("console", "webhook"))
             if shown not in self._shown.marks:
                 self._show(alert)
                 self._shown.add(shown)
-            due_at, tries = self._posts.get(posted, (0.0, 0))
-            if webhook and posted not in self._posted.marks and time.monotonic() >= due_at and tries < MAX_POSTS:
-                self._posts[posted] = float("inf"), tries + 1
-                self._courier.send(partial(self._post, webhook, alert, posted))
+            if is_posting and posted not in self._posted.marks:
+                self._posts.setdefault(posted, _Post(alert)).alert = alert
+        if self._webhook:
+            self._send_those_due(self._webhook)
 
     def close(self) -> None:
         self._courier.close(CLOSING_SECONDS)
         self._shown.close()
         self._posted.close()
 
-    def _post(self, url: str, alert: Alert, mark: str) -> None:
-        if post(url, alert, str(self._run), self._notes):
+    def _send_those_due(self, url: str) -> None:
+        self._posts = {mark: each for mark, each in self._posts.items() if mark not in self._posted.marks}
+        for mark, each in self._posts.items():
+            if time.monotonic() >= each.due_at and each.failures < MAX_POSTS and self._courier.has_room:
+                each.due_at = math.inf
+                self._courier.send(partial(self._post, url, each, mark))
+
+    def _post(self, url: str, pending: _Post, mark: str) -> None:
+        if post(url, pending.alert, str(self._run), self._notes):
             self._posted.add(mark)
-        self._posts[mark] = time.monotonic() + REPOST_SECONDS, self._posts[mark][1]
+        else:
+            pending.failures += 1
+            pending.due_at = time.monotonic() + REPOST_SECONDS
 
 
 class _Ledger:

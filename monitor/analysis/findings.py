@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import groupby, pairwise
 from pathlib import Path
@@ -18,6 +18,7 @@ from monitor.notes import Notes
 from monitor.records import FACT
 from monitor.rules import RULES, Judge, diagnose, in_order
 from monitor.rules.job import JobFacts, JobSteps
+from monitor.rules.judge import FOLD_STEPS
 from monitor.store import RunError, layout, queries
 from monitor.store.alerted import AlertedSteps
 from monitor.store.filters import NumberFilter
@@ -25,7 +26,7 @@ from monitor.store.frames import stored_frames
 from monitor.store.heartbeats import read_heartbeats
 from monitor.store.labels import Labels
 from monitor.store.survey import StoredAttempt, newest_of
-from monitor.store.windows import read_windows
+from monitor.store.windows import Columns, read_windows
 from monitor.wording import quoted
 
 #: Each takes reading a file of every rank.
@@ -186,8 +187,17 @@ class _Job:
             steps = NumberFilter(range(first, end), "steps")
             for window in filter(len, read_windows(attempts, "signals", steps, {"name": names})):
                 differing = partial(_differing_weights, attempts)
-                self.judge.check_job(JobSteps(window.columns, names.texts, self._facts, differing))
+                for columns in _in_spans(window.columns):
+                    self.judge.check_job(JobSteps(columns, names.texts, self._facts, differing))
         self._next_step = int(stop)
+
+
+def _in_spans(columns: Columns) -> Iterator[Columns]:
+    """A rule tells of a fault once in each call, so a call must be shorter than the pause between two alerts."""
+    spans = columns["step"] // (FOLD_STEPS // 2)
+    for span in np.unique(spans):
+        is_inside = spans == span
+        yield columns if is_inside.all() else {name: each[is_inside] for name, each in columns.items()}
 
 
 def _differing_weights(attempts: list[StoredAttempt], step: int, ranks: Sequence[int]) -> list[str]:

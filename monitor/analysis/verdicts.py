@@ -10,6 +10,7 @@ from monitor.alerts import Alert
 from monitor.heartbeat import Heartbeat
 from monitor.rules import Diagnosis
 from monitor.rules.base import reads_heartbeats
+from monitor.rules.causes import most_pressing
 from monitor.rules.hangs import was_meant
 from monitor.wording import printable, quoted
 
@@ -45,7 +46,8 @@ def in_words(diagnosis: Diagnosis, width: int, lists_all: bool = False, has_cras
     def shortened(alerts: Sequence[Alert]) -> tuple[Sequence[Alert], list[str]]:
         if lists_all or len(alerts) <= MAX_LISTED:
             return alerts, []
-        return alerts[:MAX_LISTED], [f"  and {len(alerts) - MAX_LISTED:,} more; --all lists them"]
+        shown = alerts[:MAX_LISTED] if alerts is diagnosis.effects else most_pressing(alerts, MAX_LISTED)
+        return shown, [f"  and {len(alerts) - MAX_LISTED:,} more; --all lists them"]
 
     def section(title: str, alerts: Sequence[Alert]) -> list[str]:
         shown, more = shortened(alerts)

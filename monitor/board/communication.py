@@ -13,13 +13,14 @@ from monitor.board.runs import FollowedRun, as_filter
 from monitor.stats.moments import Indices
 from monitor.store import queries
 from monitor.store.labels import Labels
+from monitor.store.shapes import TABLES
 from monitor.store.survey import StoredAttempt
 from monitor.store.windows import Columns, read_windows
 
 #: Of more calls than this, the latest are counted.
 MAX_CALLS = 500_000
 MAX_WAIT_STEPS, MAX_LATE_RANKS = 50, 16
-_CALL_BYTES = 69
+_CALL_BYTES = sum(column.row_bytes for column in TABLES["collectives"].columns.values())
 _PLACE = ("module", "phase", "op", "site")
 
 

@@ -24,7 +24,7 @@ from monitor.store.survey import StoredAttempt
 from monitor.store.windows import read_windows
 
 #: The kinds whose names are those of parameters.
-PARAMETER_KINDS = (
+KINDS_BY_PARAMETER = (
     *("grad", "grad_local", "grad_applied", "weight", "update", "state", "running"),
     *("spectral_norm", "stable_rank", "sign_agreement"),
 )
@@ -36,7 +36,7 @@ RANK_COST = 5000
 
 def module_of(kind: str, name: str) -> str:
     name = subject_of(name)
-    return owner_of(name) if kind in PARAMETER_KINDS else name
+    return owner_of(name) if kind in KINDS_BY_PARAMETER else name
 
 
 def layers(run: FollowedRun, query: Query) -> dict[str, Any]:

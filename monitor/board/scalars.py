@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from monitor.board.grids import Grid
 from monitor.board.query import Query
 from monitor.board.runs import FollowedRun, as_filter, has_all_ranks
-from monitor.shares import PARTIAL
+from monitor.shares import NO_PORTION, PARTIAL
 from monitor.store import queries
 from monitor.store.joined_scalars import is_worst_case
 from monitor.store.joining import REPLICA_TOLERANCE
@@ -22,15 +23,21 @@ from monitor.tags import GRAD_NORM, LOSS, RATE, STEP_SECONDS
 #: No scalar, but a signal: each step's time inside collectives.
 BLOCKED = "blocked_seconds"
 _OVERVIEW_TAGS = (LOSS, GRAD_NORM, RATE, STEP_SECONDS)
+#: As in `view_overview.js`.
+_LOSS = re.compile(r"overview/(?:.*[/_])?loss(?:$|[/_](?!scale))")
 _FAMILIES = "overview/lr/", f"{GRAD_NORM}/rank"
 
 
 def job_scalars(run: FollowedRun, query: Query) -> dict[str, Any]:
     """The overview's curves, joined as `run.scalars(merged=True)` joins them, but over whole columns."""
     attempts, steps = run.attempts(query.rank), run.steps(query)
-    tags = Labels(lambda tag: tag in _OVERVIEW_TAGS or tag.startswith(_FAMILIES) or tag.endswith("_loss"))
+    tags = Labels(lambda tag: tag in _OVERVIEW_TAGS or tag.startswith(_FAMILIES) or bool(_LOSS.match(tag)))
     grid = Grid(steps, query.columns, len(_OVERVIEW_TAGS))
     is_shared = [query.rank is None and each.world_size > 1 for each in attempts]
+    is_whole_job = has_all_ranks(attempts) or query.rank is not None
+    measured = (
+        _add_gradient_norms(grid, tags.add(GRAD_NORM), attempts, steps) if is_whole_job and any(is_shared) else []
+    )
     for window in queries.scalar_windows(attempts, as_filter(steps), tags):
         at, ids, values = (window.columns[name] for name in ("step", "name", "value"))
         if any(is_shared) and len(window):
@@ -42,13 +49,16 @@ def job_scalars(run: FollowedRun, query: Query) -> dict[str, Any]:
             at, ids = groups // len(tags.texts) + at[0], groups % len(tags.texts)
             values = np.where(np.array(list(map(is_worst_case, tags.texts)))[ids], largest, means)
             is_alone = np.isin(at, [step for step, size in window.world_sizes.items() if size == 1])
-            is_kept = is_alone | (ids != tags.add(GRAD_NORM))
+            is_logged = (
+                is_whole_job
+                & ~np.isin(at, measured)
+                & (np.isnan(means) | np.isclose(means, largest, REPLICA_TOLERANCE, 0))
+            )
+            is_kept = is_alone | is_logged | (ids != tags.add(GRAD_NORM))
             at, ids, values = at[is_kept], ids[is_kept], values[is_kept]
         grid.add(ids, at, values)
-    if not has_all_ranks(attempts) and query.rank is None:
+    if not is_whole_job:
         _add_first_ranks_norms(grid, tags.add(f"{GRAD_NORM}/rank{attempts[0].rank}"), attempts, steps)
-    elif any(is_shared):
-        _add_gradient_norms(grid, tags.add(GRAD_NORM), attempts, steps)
     return grid.as_json(tags.texts)
 
 
@@ -58,12 +68,17 @@ def _add_first_ranks_norms(grid: Grid, row: int, attempts: Sequence[StoredAttemp
         grid.add(np.full(len(window), row), window.columns["step"], window.columns["value"])
 
 
-def _add_gradient_norms(grid: Grid, row: int, attempts: Sequence[StoredAttempt], steps: range) -> None:
-    portions = Labels(lambda label: label.startswith("grad/"))
+def _add_gradient_norms(grid: Grid, row: int, attempts: Sequence[StoredAttempt], steps: range) -> list[int]:
+    """Returns the steps in which any rank has measured a gradient. In others, a norm is the script's own."""
+    portions, measured = Labels(lambda label: label.startswith("grad/")), []
     for window in read_windows(attempts, "portions", as_filter(steps), {"name": portions}):
         if len(window):
             at, norms = _whole_norms(window, portions)
-            grid.add(np.full(len(at), row), at, norms)
+            with_rows = np.unique(window.columns["step"][window.columns["name"] != portions.add(f"grad/{NO_PORTION}")])
+            is_kept = np.isin(at, with_rows)
+            grid.add(np.full(is_kept.sum(), row), at[is_kept], norms[is_kept])
+            measured += with_rows.tolist()
+    return measured
 
 
 @np.errstate(all="ignore")

@@ -11,13 +11,14 @@ import numpy as np
 from monitor.alerts import Alert, ranks_in_words
 from monitor.analysis.merged_run import PATIENCE_SECONDS
 from monitor.analysis.verdicts import untold_error
-from monitor.board.layers import PARAMETER_KINDS
+from monitor.board.layers import KINDS_BY_PARAMETER
 from monitor.board.query import Query
 from monitor.board.runs import FollowedRun, as_filter, has_all_ranks
 from monitor.board.scalars import BLOCKED
 from monitor.heartbeat import STUCK_SECONDS, Heartbeat
 from monitor.records import FEATURE_KINDS
 from monitor.rules import diagnose
+from monitor.rules.causes import most_pressing
 from monitor.store.description import StoredConfig
 from monitor.store.gaps import find_gaps, gaps_in_words
 from monitor.store.heartbeats import read_heartbeats
@@ -59,14 +60,14 @@ def summary(run: FollowedRun, query: Query) -> dict[str, Any]:
         "ranks": ranks,
         "hasAllRanks": has_all_ranks(attempts),
         "kinds": {kind: FEATURE_KINDS.get(kind, EXTREME_STATISTICS) for kind in _kinds(sampled, steps)},
-        "parameterKinds": PARAMETER_KINDS,
+        "parameterKinds": KINDS_BY_PARAMETER,
         "tags": _tags(sampled),
         "verdict": diagnosis.verdict and _as_json(diagnosis.verdict),
         "lastError": untold_error(run.findings.beats, diagnosis.verdict),
         "hasRules": config.has_rules,
         "laterFindings": diagnosis.later_findings,
         "effects": list(map(_as_json, diagnosis.effects[:MAX_ALERTS])),
-        "others": list(map(_as_json, diagnosis.others[:MAX_ALERTS])),
+        "others": list(map(_as_json, most_pressing(diagnosis.others, MAX_ALERTS))),
         "unlisted": sum(max(0, len(each) - MAX_ALERTS) for each in (diagnosis.effects, diagnosis.others)),
         "notes": run.earlier_stops() + gaps_in_words(find_gaps(attempts, run.findings.beats)) + _notes(sampled),
     }
@@ -133,4 +134,7 @@ def _notes(attempts: Sequence[StoredAttempt]) -> list[str]:
     messages = Labels()
     for _ in read_windows(attempts, "notes", as_filter(range(2**62)), {"message": messages}):
         pass
-    return messages.texts[:MAX_NOTES]
+    earlier = len(messages.texts) - MAX_NOTES
+    return [f"Earlier notes are not shown: run.notes() has {earlier:,} more."] * (earlier > 0) + messages.texts[
+        -MAX_NOTES:
+    ]

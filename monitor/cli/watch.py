@@ -22,11 +22,12 @@ from monitor.analysis.findings import Findings
 from monitor.analysis.following import POLL_SECONDS, update_or_say
 from monitor.analysis.merged_run import PATIENCE_SECONDS, MergedRun, Status
 from monitor.analysis.run import Run, open_run
-from monitor.analysis.verdicts import headline, last_error
+from monitor.analysis.verdicts import headline, last_error, untold_error
 from monitor.cli.arguments import BadInput, add_json, add_run
 from monitor.cli.live_table import COLOURS, TAGS, chosen_rows, live_table
 from monitor.config import load_config
 from monitor.config.alerts import check_webhook
+from monitor.heartbeat import Heartbeat
 from monitor.notes import Notes
 from monitor.paths import expanded
 from monitor.rules import diagnose
@@ -137,8 +138,8 @@ class _Watcher:
         self._announcer.announce(list(self._earlier_stops), self._earlier_stops.__getitem__)
         self._announcer.announce(self.alerts, self._job_of)
         crashed = [beat for beat in beats if beat.has_crashed]
-        if status.has_ended and crashed and all(alert.severity == "note" for alert in self.alerts):
-            self._notes.say(f"no rule has found a fault. {last_error(crashed)}", topic=crashed[0].job)
+        if status.has_ended and crashed:
+            self._tell_of_crash(crashed)
         if self._live is not None:
             table = live_table(_described(status, self._run), beats, self._last_scalars(), self.alerts)
             self._live.update(table, refresh=True)
@@ -146,6 +147,12 @@ class _Watcher:
             self._shown = status
             print(json.dumps(asdict(status)) if self._is_json else _described(status, self._run), flush=True)
         return status.has_ended and not self._may_restart()
+
+    def _tell_of_crash(self, crashed: list[Heartbeat]) -> None:
+        if all(alert.severity == "note" for alert in self.alerts):
+            self._notes.say(f"no rule has found a fault. {last_error(crashed)}", topic=crashed[0].job)
+        elif error := untold_error(crashed, diagnose(self.alerts).verdict):
+            self._notes.say(f"the job has crashed. {error}", topic=crashed[0].job)
 
     def _job_of(self, alert: Alert) -> int:
         """A job that finishes no step leaves only heartbeats."""

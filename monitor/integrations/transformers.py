@@ -25,7 +25,7 @@ class TrainerMonCallback(MonitorOwner, TrainerCallback):  # type: ignore[misc]
             return
         trial = state.trial_name or (f"trial{self._trials}" if state.is_hyper_param_search else "")
         self._trials += state.is_hyper_param_search
-        self._start(parts["model"], parts["optimizer"], state.global_step, lambda: _log_folder(args) / trial)
+        self._start(parts["model"], parts["optimizer"], state.global_step, lambda: _log_folder(args, trial))
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **parts: Any) -> None:
         if self.mon is not None:
@@ -40,8 +40,11 @@ class TrainerMonCallback(MonitorOwner, TrainerCallback):  # type: ignore[misc]
         self._stop()
 
 
-def _log_folder(args: Any) -> Path:
+def _log_folder(args: Any, trial: str) -> Path | str:
     """The Trainer's default is `runs/<time>_<host>`, which differs between ranks and after a resume."""
     runs = Path(args.output_dir, "runs")
-    given = Path(os.environ.get("TENSORBOARD_LOGGING_DIR") or getattr(args, "logging_dir", None) or runs)
-    return runs if given.parent == runs and _DEFAULT_NAME.match(given.name) else given
+    text = str(os.environ.get("TENSORBOARD_LOGGING_DIR") or getattr(args, "logging_dir", None) or runs)
+    if "://" in text:
+        return text  # a Path would make a local folder of it
+    given = Path(text)
+    return (runs if given.parent == runs and _DEFAULT_NAME.match(given.name) else given) / trial

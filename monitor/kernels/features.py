@@ -1,13 +1,15 @@
-"""Figures beyond a tensor's moments. Call under `torch_private.unobserved()`. None waits for the device."""
+"""Figures beyond a tensor's moments. Call under `working_on`. None waits for the device."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
+from monitor import torch_private
 from monitor.kernels.reference import CHUNK, chunks, wide_dtype
 
 #: For each format: at or below the first a value rounds to zero, and above the second to Inf, or to NaN in E4M3.
@@ -16,6 +18,13 @@ LANCZOS_STEPS = 64
 SQUARINGS = 20
 #: A logit below this is a mask's. Many are not -inf but the lowest number, which is -65,504 in float16.
 MASKED = -3e4
+
+
+@contextmanager
+def working_on(tensor: Tensor) -> Iterator[None]:
+    """Unseen by autograd and modes, and outside the script's autocast, under which products would lose their digits."""
+    with torch_private.unobserved(), torch.autocast(tensor.device.type, enabled=False):
+        yield
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -94,7 +103,7 @@ def spectrum(weight: Tensor) -> tuple[Tensor, Tensor]:
         matrix = _krylov_basis(matrix, size) @ matrix
     unit = matrix.to(wide_dtype(matrix.device)) / size
     share = _largest_eigenvalue(unit @ unit.T)
-    return share.sqrt() * size, 1 / share
+    return share.sqrt() * size, torch.where(share == 0, 0, 1 / share)
 
 
 def _krylov_basis(matrix: Tensor, size: Tensor) -> Tensor:

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from monitor import torch_private
+from monitor.kernels.unpacking import PLAIN_TYPES
 
 try:
     from monitor.kernels import _moments as kernel
@@ -37,13 +38,12 @@ DTYPE_CODES = {
     torch.uint8: 8,
     torch.bool: 8,
 }
-_PLAIN_TYPES = (Tensor, nn.Parameter)
 
 
 @torch_private.never_compiled
 def span_of(tensor: Tensor) -> Span | None:
     """None unless the tensor is plain numbers in this process's memory."""
-    if type(tensor) not in _PLAIN_TYPES or not tensor.is_cpu or tensor.is_neg():
+    if type(tensor) not in PLAIN_TYPES or not tensor.is_cpu or tensor.is_neg():
         return None
     dtype = tensor.dtype
     try:
@@ -74,7 +74,7 @@ def as_integers(span: Span, width: int) -> NDArray[Any]:
 def connect(use_dlpack: bool = True) -> bool:
     """Returns whether the kernel reads tensors through DLPack, which is ten times as fast as `span_of`."""
     exchange = getattr(Tensor, "__dlpack_c_exchange_api__", None) if use_dlpack else None
-    return kernel.describe_with(span_of, *_PLAIN_TYPES, exchange)
+    return kernel.describe_with(span_of, *PLAIN_TYPES, exchange)
 
 
 if IS_BUILT:

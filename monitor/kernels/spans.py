@@ -7,20 +7,20 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from monitor.kernels import native
+from monitor.kernels.unpacking import PLAIN_TYPES
 
 #: Address, dtype code, distinct elements, all elements, and `size0, stride0, size1, stride1, stride2`.
 Span = tuple[int, ...]
 #: Of tensors without gaps: a row for each, with the first four of its span.
 Table = NDArray[np.int64]
-_PLAIN_TYPES = (Tensor, nn.Parameter)
 
 
 def span_of(tensor: Tensor) -> Span | None:
     """None unless the tensor is plain numbers, in at most three dimensions once adjacent ones are joined."""
-    if type(tensor) not in _PLAIN_TYPES or tensor.is_neg() or tensor.is_nested or tensor.layout is not torch.strided:
+    if type(tensor) not in PLAIN_TYPES or tensor.is_neg() or tensor.is_nested or tensor.layout is not torch.strided:
         return None
     dtype = tensor.dtype
     try:

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from monitor import torch_private
 from monitor.kernels import streams
 
+#: No operation on these runs a subclass's code.
+PLAIN_TYPES = (Tensor, nn.Parameter)
 _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
@@ -18,7 +20,7 @@ class Unmeasurable(Exception):
 
 def is_plain(tensor: object) -> bool:
     """Whether it is a dense tensor with values, and of no subclass whose code an operation would run."""
-    if not isinstance(tensor, Tensor) or type(tensor) not in (Tensor, nn.Parameter):
+    if not isinstance(tensor, Tensor) or type(tensor) not in PLAIN_TYPES:
         return False
     return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
 

@@ -35,6 +35,8 @@ class Anomalies:
         rank, stage, mates = place
         first_hits: dict[str, tuple[str, float]] = {}
         for position, (entry, values) in enumerate(lines):
+            if 0 in (entry.shape or ()):
+                continue  # as for an expert without tokens. It has no mean or extremes, and that is no fault.
             micro_step = "" if entry.micro_step is None else f":{entry.micro_step}"
             tag = f"{entry.chunk}:{entry.name}{micro_step}/rank{rank}/{_TAGS.get(entry.table, entry.table)}"
             for op in values if entry.column else ops:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from monitor import torch_private
 from monitor.kernels import features
-from monitor.kernels.unpacking import computable
+from monitor.kernels.unpacking import PLAIN_TYPES, computable
 
 
 def matrix_of(module: nn.Module) -> Tensor | None:
@@ -19,15 +19,16 @@ def matrix_of(module: nn.Module) -> Tensor | None:
         return None
     module = torch_private.own_children(module).get("base_layer") or module  # PEFT's
     weights = (torch_private.peek_at(module, name) for name in ("weight", "wg"))
-    return next((each for each in weights if type(each) in (Tensor, nn.Parameter) and each.dim() == 2), None)
+    return next((each for each in weights if type(each) in PLAIN_TYPES and each.dim() == 2), None)
 
 
 def of_weight(hook: str, weight: Tensor) -> dict[str, Tensor]:
-    if hook == "linear_hook":
-        norm, stable_rank = features.spectrum(weight)
-        return {"sr": stable_rank.sqrt(), "kernel_norm": norm}
-    # There are fewer experts than dimensions.
-    return {"router_weight_similarity": features.mean_cosine(weight if len(weight) < weight.shape[1] else weight.T)}
+    with features.working_on(weight):
+        if hook == "linear_hook":
+            norm, stable_rank = features.spectrum(weight)
+            return {"sr": stable_rank.sqrt(), "kernel_norm": norm}
+        # There are fewer experts than dimensions.
+        return {"router_weight_similarity": features.mean_cosine(weight if len(weight) < weight.shape[1] else weight.T)}
 
 
 def of_attention(inputs: Sequence[object], order: str) -> dict[str, Tensor]:
@@ -36,7 +37,8 @@ def of_attention(inputs: Sequence[object], order: str) -> dict[str, Tensor]:
     if len(pair := [each for each in own if each is not None]) < 2:
         return {}
     query, key = ((each[:, 0, 0] if order.startswith("s") else each[0, :, 0]).float() for each in pair)
-    logits = query @ key.T / math.sqrt(query.shape[-1])
+    with features.working_on(query):
+        logits = query @ key.T / math.sqrt(query.shape[-1])
     weights = (logits + torch.full_like(logits, -math.inf).triu(1)).softmax(-1)
     return {"entropy": torch.special.entr(weights).sum(-1), "softmax_max": weights.amax(-1)}
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import json
 import math
 import re
 import secrets
@@ -26,7 +25,7 @@ from monitor.msprobe.anomalies import Anomalies
 from monitor.paths import expanded
 from monitor.records import Frame
 from monitor.stats import Moments, compute
-from monitor.store.files import replacing
+from monitor.store.files import replacing, write_json
 
 #: The kind of the rows that only these files want.
 KIND = "msprobe"
@@ -195,6 +194,5 @@ def _write_rows(file: TextIO, columns: list[str], rows: Iterable[Mapping[str, ob
 
 def _write_json(path: Path, content: Mapping[str, Any]) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as temporary:
-        temporary.write_text(json.dumps(content, indent=2), encoding="utf-8")
+    write_json(path, content)
     return path

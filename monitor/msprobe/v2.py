@@ -20,14 +20,17 @@ class TrainerMonitorV2:
         self.mon: monitor.TrainerMon | None = None
 
     def start(self, model: Any = None, optimizer: Any = None, **context: Any) -> None:
-        """`context` gives msprobe the number of micro-batches, which is inferred here."""
+        """`context` gives msprobe the number of micro-batches, which is inferred here. A second start counts on."""
         self.stop()
         overrides: dict[str, Any] = dict(self._overrides)
         if optimizer is None and model is not None:
             chunks = model if isinstance(model, list | tuple) else [model]
             optimizer = self._counter = _Counter(torch.nn.ModuleList(chunks).parameters(), {})
             overrides["alerts"] = False  # to the rules, nothing would seem to be learning
-        self.mon = monitor.TrainerMon(self._source, **overrides).monitor(model, optimizer)
+        step = 0
+        if self.mon is not None:
+            step, overrides["output_dir"] = self.mon.next_step, self.mon.output_dir
+        self.mon = monitor.TrainerMon(self._source, **overrides).monitor(model, optimizer, step=step)
 
     def step(self) -> None:
         """Ends a step, if `start` got no optimizer whose own steps do that."""

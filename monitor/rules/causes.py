@@ -74,6 +74,12 @@ def diagnose(alerts: Sequence[Alert]) -> Diagnosis:
     return Diagnosis(verdict, sorted(family[1:], key=_onset), rest)
 
 
+def most_pressing(alerts: Sequence[Alert], count: int) -> list[Alert]:
+    """Of a list that is too long, the gravest and then the latest, in their order."""
+    ranked = sorted(range(len(alerts)), key=lambda at: (SEVERITIES.index(alerts[at].severity), -alerts[at].last_step))
+    return [alerts[at] for at in sorted(ranked[:count])]
+
+
 def _rule_of(alert: Alert) -> type[Rule]:
     """A user's rule may be unknown to the process that reads the run."""
     return RULES[alert.rule] if alert.rule in RULES else Rule  # noqa: SIM401

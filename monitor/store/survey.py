@@ -7,12 +7,12 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from monitor.alerts import Alert
 from monitor.store import layout
+from monitor.store.alert_file import AlertFile
 from monitor.store.description import Description, StoredConfig
 from monitor.store.filters import NumberFilter
 from monitor.store.index import Stream
@@ -40,6 +40,11 @@ class StoredAttempt:
     has_gaps: bool = False
     has_unwritten: bool = False
 
+    def __post_init__(self) -> None:
+        self._alert_file = AlertFile(self.folder)
+        #: With the name and size of the file that gave it. An index may be let go, and is dear to make again.
+        self._last_written: tuple[tuple[str, int], int] = ("", 0), -1
+
     @property
     def stands(self) -> bool:
         """False if a later attempt has run all of its steps again."""
@@ -52,7 +57,7 @@ class StoredAttempt:
 
     def alerts(self) -> list[Alert]:
         """Those that its rank raised while training, and that still stand."""
-        found, last = read_alerts(self.folder) if self.has_alerts else [], self.superseded_from - 1
+        found, last = self._alert_file.read() if self.has_alerts else [], self.superseded_from - 1
         return [replace(each, last_step=min(each.last_step, last)) for each in found if each.step <= last]
 
     def streams_of(self, table: str, steps: NumberFilter) -> list[tuple[Segment, Stream]]:
@@ -79,7 +84,10 @@ class StoredAttempt:
     def last_written_step(self) -> int:
         """The last that has scalars, which are written after a step's other tables. -1 if none has."""
         for _, entry in reversed(self.files.get("scalars", ())):
+            if (state := (entry.name, _status_of(entry).st_size)) == self._last_written[0]:
+                return self._last_written[1]
             if (stream := self.stream("scalars", entry)).last_steps:
+                self._last_written = state, stream.last_step
                 return stream.last_step
         return -1
 
@@ -151,21 +159,6 @@ def last_step_in(attempt_folder: Path) -> int:
         if stream.last_steps:
             return stream.last_step
     return -1
-
-
-def read_alerts(attempt_folder: str) -> list[Alert]:
-    found = {}
-    try:
-        lines = Path(attempt_folder, layout.ALERTS_FILE).read_bytes().splitlines()
-    except FileNotFoundError:
-        return []
-    except OSError as error:
-        raise RunError(f"{quoted(error.filename)} cannot be read: {error.strerror}.") from None
-    for line in lines:
-        with suppress(KeyError, TypeError, ValueError, OverflowError, RecursionError):  # a kill has cut it short
-            alert = Alert.from_json(json.loads(line))
-            found[alert.identity] = alert
-    return list(found.values())
 
 
 def locate(path: Path) -> tuple[Path, int | None]:

@@ -71,7 +71,7 @@ def withholds_handle(caller: Any) -> bool:
     return is_torchs or caller.f_code.co_name in ("all_reduce_coalesced", "all_gather_coalesced")
 
 
-def default_store() -> Any:
+def default_store() -> torch.distributed.Store:
     return torch.distributed.distributed_c10d._get_default_store()
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from monitor.alerts import Alert, Phase
 from monitor.records import is_within, subject_of
+from monitor.rules import diagnose
 from monitor.traces.calls import Call, Seen, Trace
 
 ORIGIN_RULES = "nonfinite", "skipped_steps"
@@ -16,13 +17,17 @@ MAX_STEPS_LATER = 20
 
 
 def with_origins(alerts: Sequence[Alert], find_traces: Callable[[], Mapping[tuple[int, int], Path]]) -> list[Alert]:
-    """The first alert about a NaN or Inf gains the operation and line, if its step or one just after was traced."""
-    found = list(alerts)
-    if (position := next((i for i, alert in enumerate(found) if alert.rule in ORIGIN_RULES), None)) is None:
-        return found
-    if (alert := found[position]).phase == Phase.INPUT:
-        return found  # it came with the batch
-    traces, is_in_forward = find_traces(), alert.phase <= Phase.LOSS
+    """The first alert about a NaN or Inf, and the verdict, gain the operation and line, if a trace shows them."""
+    about_nans = [each for each in alerts if each.rule in ORIGIN_RULES]
+    chosen = [*about_nans[:1], diagnose(alerts).verdict] if about_nans else []
+    # One in the input came with the batch.
+    chosen = [each for each in about_nans if each in chosen and each.phase != Phase.INPUT]
+    traces = find_traces() if chosen else {}
+    return [_with_origin(each, traces) if each in chosen else each for each in alerts]
+
+
+def _with_origin(alert: Alert, traces: Mapping[tuple[int, int], Path]) -> Alert:
+    is_in_forward = alert.phase <= Phase.LOSS
     near = [key for key in traces if alert.since <= key[0] <= alert.step + MAX_STEPS_LATER and key[1] in alert.ranks]
     origins = []
     for step, rank in near[:3]:
@@ -37,10 +42,8 @@ def with_origins(alerts: Sequence[Alert], find_traces: Callable[[], Mapping[tupl
         step, seen = min(origins, key=lambda each: (each[0], _may_have_received(each[1].call)))
         call, when = seen.call, "" if step == alert.step else f"In step {step}, which was traced, "
         sentence = f"{when}{'it' if when else 'It'} was made by {call}{f', at {call.site}' * bool(call.site)}."
-        found[position] = replace(
-            alert, message=f"{alert.message} {sentence}", evidence=(*alert.evidence, *evidence_of(seen))
-        )
-    return found
+        return replace(alert, message=f"{alert.message} {sentence}", evidence=(*alert.evidence, *evidence_of(seen)))
+    return alert
 
 
 def first_nonfinite(trace: Trace, place: str, is_in_forward: bool = False) -> Seen | None:

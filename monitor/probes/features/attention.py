@@ -66,7 +66,7 @@ class AttentionFeatures:
             return
         started, self._is_measuring, key = perf_counter(), True, self._recorder.key
         try:
-            with torch_private.unobserved(), torch.autocast(first.device.type, enabled=False):
+            with features.working_on(first):
                 figures = self._of_fused(arguments) if family == "fused" else self._of_softmax(arguments, call.module)
                 for largest, entropy in figures:
                     # A row that is all masked has -inf, or the lowest number, as its largest logit.

@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -76,7 +75,7 @@ class Spectra:
     def _measure(self, rows: Rows, name: str, weight: Any) -> None:
         if _has_floats(weight) and weight.dim() > 1 and 1 < len(weight) < weight.numel():
             self._measured.add(name)
-            with torch_private.unobserved(), torch.autocast(weight.device.type, enabled=False):
+            with features.working_on(weight):
                 for kind, figure in zip(self._schedule.kinds, features.spectrum(weight.detach()), strict=True):
                     rows.measure(self._recorder.key(kind, name), figure)
 

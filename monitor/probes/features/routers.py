@@ -12,7 +12,7 @@ from monitor import torch_private
 from monitor.config import TargetedOptions
 from monitor.config.schema import FeatureOptions
 from monitor.kernels import features
-from monitor.kernels.unpacking import computable
+from monitor.kernels.unpacking import PLAIN_TYPES, computable
 from monitor.loop import Call, Target
 from monitor.loop.tensors import tensors_by_path
 from monitor.recording import Recorder
@@ -123,8 +123,8 @@ class _Router:
         weight = _weight(self._scorer)
         # The last layer inside it may give noise, so it serves only if nothing that is returned does.
         fitting = self._scores_in(output) or self._scores_in(inner)
-        is_whole = type(weight) in (Tensor, nn.Parameter) and weight.dim() == 2
-        with torch_private.unobserved(), torch.autocast(weight.device.type, enabled=False):
+        is_whole = type(weight) in PLAIN_TYPES and weight.dim() == 2
+        with features.working_on(weight):
             if fitting:
                 if not (known := [own for each in fitting if (own := computable(each, -1)) is not None]):
                     self._recorder.notes.say(
