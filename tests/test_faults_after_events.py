@@ -1,5 +1,6 @@
 """A long run has a past. The verdict is the fault that did the harm, and not a harmless event before it."""
 
+import copy
 import math
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from torch import nn
 
 from monitor import Alert
-from monitor.rules import diagnose, judge
+from monitor.rules import diagnose, divergence, judge
 from tests.harness import Function, data, mlp, sgd, train
 
 RATE = 0.01
@@ -62,6 +63,9 @@ class Training:
     def nan_weight(self):
         self.model[4].weight.data[0, 0] = math.nan
 
+    def detach(self):
+        self.model[0].register_forward_hook(lambda _, inputs, output: output.detach())
+
     def overflow(self):
         self.overflows = True
 
@@ -103,6 +107,11 @@ SCALED, RESUMED = {"has_scaler": True}, {"output_dir": "run"}
         ({30: "eval_mode", 90: "odd_batch", 93: "nan_label"}, {}, ("spike", 90, LOSS)),
         ({20: "shift", 40: "unshift", 90: "nan_weight"}, {}, ("nonfinite", 90, "4")),
         ({20: "shift", 90: "nan_weight"}, {}, ("spike", 21, LOSS)),
+        ({20: "shift", 30: "unshift", 90: "huge_rate"}, {}, ("divergence", 90, LOSS)),
+        ({30: "nan_label", 90: "nan_weight"}, SCALED | {"preset": "light"}, ("nonfinite", 90, LOSS)),
+        ({30: "nan_label", 90: "nan_weight"}, SCALED | {"every": 7}, ("nonfinite", 90, "4")),
+        ({30: "nan_label", 104: "no_more_skipping nan_label"}, SCALED, ("nonfinite", 104, LOSS)),
+        ({20: "nan_label", 60: "detach"}, SCALED, ("no_gradient", 60, "0.weight")),
         ({20: "low_rate", 90: "restart"}, {}, None),
         ({20: "low_rate", 90: "restart", 92: "nan_weight"}, {}, ("nonfinite", 92, "4")),
         ({20: "low_rate", 90: "restart", 92: "huge_output"}, {}, ("spike", 92, "2")),
@@ -129,7 +138,7 @@ def test_a_nan_that_reaches_the_weights_is_announced_after_any_that_did_not(reco
 
 
 @pytest.mark.parametrize(("is_fatal", "steps"), [(False, [30]), (True, [30, 90])])
-def test_between_measured_steps_the_next_one_tells_whether_a_nan_was_fatal(record, is_fatal, steps):
+def test_between_measured_steps_the_next_ones_tell_whether_a_nan_was_fatal(record, is_fatal, steps):
     def loss_of(model, step):
         if is_fatal and step == 90:
             model[2].bias.data[0] = math.nan
@@ -138,7 +147,7 @@ def test_between_measured_steps_the_next_one_tells_whether_a_nan_was_fatal(recor
     recording = record(model := mlp(), optimizer := sgd(model, 1e-3), every=7)
     train(model, optimizer, 100, loss_of)
     alerts = recording.run.alerts()
-    assert [each.step for each in alerts] == steps and alerts[0].last_step == 60
+    assert [each.step for each in alerts] == steps
 
 
 def test_a_nan_weight_that_is_measured_only_now_and_then_is_announced_once(record):
@@ -148,8 +157,57 @@ def test_a_nan_weight_that_is_measured_only_now_and_then_is_announced_once(recor
     assert [each.step for each in recording.run.alerts() if each.rule == "nonfinite"] == [0]
 
 
-def test_a_divergence_that_never_healed_does_not_swallow_a_later_one(record, monkeypatch):
-    monkeypatch.setattr(judge, "FOLD_STEPS", 30)
+def test_pairs_of_harmless_nans_are_one_alert(record):
+    def loss_of(model, step):
+        return model(data(step)).square().mean() + (math.nan if step % 10 in (3, 4) else 0)
+
+    recording = record(model := mlp(), optimizer := sgd(model, 1e-3), every=10)
+    train(model, optimizer, 60, loss_of)
+    assert [(each.step, each.last_step) for each in recording.run.alerts()] == [(3, 54)]
+
+
+def test_a_script_that_always_rolls_back_still_hears_of_the_nan_that_it_does_not(record):
+    training = Training(record, preset="light")
+    saved = copy.deepcopy(training.model.state_dict())
+    training.roll_back = lambda: (training.model.load_state_dict(saved), training.optimizer.state.clear())
+    plan = {step + late: ("nan_label", "roll_back")[late] for step in range(3, 90, 3) for late in (0, 1)}
+    training.run(105, plan | {95: "nan_label"})
+    steps = [each.step for each in training.recording.run.alerts() if each.rule == "nonfinite"]
+    assert steps == [*range(3, 33, 3), 95]
+
+
+@pytest.mark.parametrize("drops", [False, True])
+@pytest.mark.parametrize("bad_batch", [None, 5])
+def test_a_script_that_checks_its_loss_before_backward_is_told_what_ruined_it(record, drops, bad_batch):
+    recording = record(model := mlp(), optimizer := sgd(model, 1e-3))
+    for attempt in range(30):
+        if attempt == 20:
+            model[0].weight.data[0, 0] = math.nan
+        loss = model(data(attempt) * (math.nan if attempt == bad_batch else 1)).square().mean()
+        if loss.isfinite():
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        elif attempt == 20 and not drops:
+            break
+    (found,) = recording.run.alerts()
+    assert (found.rule, found.step, found.name) == ("nonfinite", 20 - bool(bad_batch), "0")
+
+
+def test_an_output_that_always_has_nan_is_no_fault_in_a_last_pass_without_backward(record):
+    model = nn.Sequential(mlp(), Function(lambda _, x: x.masked_fill(torch.arange(len(x))[:, None] == 0, math.nan)))
+    recording = record(model, optimizer := sgd(model, 1e-3))
+    train(model, optimizer, 5, lambda model, step: model(data(step))[1:].square().mean())
+    model(data(5))
+    assert recording.run.alerts() == []
+
+
+def test_a_loss_that_stays_up_does_not_explain_a_much_later_nan(record, monkeypatch):
+    monkeypatch.setattr(divergence, "UNHEALED_STEPS", 10)
+    assert Training(record).run(105, {20: "shift", 90: "nan_weight"}) == ("nonfinite", 90, "4")
+
+
+def test_a_divergence_that_never_healed_does_not_swallow_a_later_one(record):
     (training := Training(record)).run(105, {20: "shift", 90: "huge_rate"})
     assert [each.since for each in training.recording.run.alerts() if each.rule == "divergence"] == [21, 90]
 
@@ -191,3 +249,24 @@ def test_a_groups_first_leap_is_no_warm_restart_and_missing_values_do_not_hide_i
 
     train(model, optimizer, 45, loss_of)
     assert "overview/lr/1 leapt" in recording.run.diagnose().message
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_old_the_verdict"),
+    [
+        (alert("replica_drift", "weight", 10, 99, "error"), alert("nonfinite", "input", 4000, 4000, "error"), False),
+        (alert("replica_drift", "weight", 10, 99, "error"), alert("nonfinite", "input", 400, 400, "error"), True),
+        (alert("not_optimized", "weight", 0, 0, "error"), alert("nonfinite", "input", 4000, 4000, "error"), True),
+        (alert("threshold", "scalar", 10, 10, "error"), alert("nonfinite", "input", 400, 400, "error"), False),
+        (alert("spike", "scalar", 10, 10), alert("dead_layer", "activation", 4000, 4100), False),
+        (alert("spike", "scalar", 10, 10), alert("input_stall", "scalar", 4000, 4100), True),
+        (alert("nonfinite", "input", 10, 4100, "error"), alert("dead_layer", "activation", 4000, 4101), True),
+    ],
+)
+def test_what_ended_long_ago_gives_way_to_a_fault_as_grave(old, new, is_old_the_verdict):
+    assert (diagnose([old, new]).verdict is old) == is_old_the_verdict
+
+
+def test_a_nan_straight_after_a_skipped_one_of_another_cause_has_its_own_step(record):
+    (training := Training(record, **SCALED)).run(50, {39: "nan_label", 40: "nan_weight"})
+    assert [(each.step, each.name) for each in training.recording.run.alerts()] == [(39, LOSS), (40, "4")]

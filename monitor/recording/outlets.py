@@ -81,6 +81,7 @@ class Outlets:
         if alerts:
             self.alerted_steps += any(alert.severity != "note" for alert in alerts)
             self._thinning.keep_around(frame.step)
+            self._update_alerts_at = 0.0  # or one that still lasts would seem to have ended before these
         for held in self._thinning.release_alerted(frame.step):
             self._pass_on(held)
         frame = frame.with_rows(frame.key_table.is_listed(frame.key_ids))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from monitor.alerts import SEVERITIES, Alert
 from monitor.rules.base import NUMERICAL_FAULTS, RULES, Rule
+from monitor.rules.judge import FOLD_STEPS
 
 #: An effect begins at most this many steps after its cause was last seen.
 REACH_STEPS = 20
@@ -22,7 +23,8 @@ _EVENTS = "spike", "stale_moment", "nonfinite", "rank_outlier"
 #: A model can train on like this for good. An error that comes much later has some other cause.
 _STATES = "eval_mode", "dead_layer", "router_collapse"
 #: Errors that leave no harm behind once they have ended.
-_PASSING = "nonfinite", "skipped_steps", "stale_gradient", "divergence"
+_PASSING = "nonfinite", "skipped_steps", "stale_gradient", "divergence", "threshold"
+_PLAIN_WARNING = SEVERITIES.index("warning"), Rule.urgency
 #: A sound loss scaler may skip so many steps in a row.
 USUAL_SKIPS = 3
 
@@ -60,9 +62,9 @@ def diagnose(alerts: Sequence[Alert]) -> Diagnosis:
     faults = [each for each in alerts if each.severity != "note" or each.rule in _VERDICT_NOTES]
     if not faults:
         return Diagnosis(None, [], list(alerts))
-    errors = [each for each in faults if each.severity == "error"]
-    standing = (each for each in faults if not _was_survived(each, errors))
-    verdict = min(standing, key=lambda each: (each.severity == "note", _gravity(each), _onset(each)))
+    verdict = min(
+        _standing(faults), key=lambda each: (each.severity == "note", _gravity(each), _onset(each)), default=faults[0]
+    )
     chain = [verdict]
     while cause := next((each for each in faults if each not in chain and _explains(each, verdict)), None):
         chain.append(verdict := cause)
@@ -132,7 +134,22 @@ def _has_recurred_up_to(cause: Alert, effect: Alert) -> bool:
     return is_of_a_layer and effect.rule == "nonfinite" and effect.since >= cause.last_step
 
 
-def _was_survived(alert: Alert, errors: Sequence[Alert]) -> bool:
-    """Another error began well after it, and outlasted it."""
-    later = (each for each in errors if each.since > _end_of_first(alert) + REACH_STEPS)
-    return alert.rule in _PASSING and any(each.last_step > alert.last_step for each in later)
+def _standing(faults: Sequence[Alert]) -> Iterator[Alert]:
+    """Without those that the run has survived."""
+    errors = [each for each in faults if each.severity == "error"]
+    warnings = [each for each in faults if _gravity(each) == _PLAIN_WARNING]
+    states = [each for each in warnings if each.rule not in _EVENTS]
+    last_error, last_warning = (max((each.since for each in kind), default=0) for kind in (errors, warnings))
+    for alert in faults:
+        # Some rules tell of a lasting fault only once, so a single step is no sign of its end.
+        has_end = alert.rule in _EVENTS or (alert.severity == "error" and alert.last_step > alert.step)
+        is_long_past = alert.last_step + FOLD_STEPS < (last_error if alert.severity == "error" else last_warning)
+        rivals = errors + states if alert.rule == "nonfinite" else errors if alert.rule in _PASSING else []
+        if not ((has_end and is_long_past) or any(_outlasts(each, alert) for each in rivals)):
+            yield alert
+
+
+def _outlasts(later: Alert, alert: Alert) -> bool:
+    """It began well after the other, and was seen after its end. A warning has to begin after that end."""
+    end = _end_of_first(alert) if later.severity == "error" else alert.last_step
+    return later.since > end + REACH_STEPS and later.last_step > alert.last_step

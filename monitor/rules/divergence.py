@@ -33,6 +33,10 @@ DELAY_STEPS = 5
 RAMP_STEPS = 50
 #: A climb counts from a high that has stood for so many steps, which none does in a warm-up.
 PLATEAU_STEPS = 10
+#: A rise after so many steps without one is another divergence.
+CALM_STEPS = 40
+#: A loss that stays up, and level, for longer than this has become the usual one.
+UNHEALED_STEPS = 200
 #: A first loss below this share of the following ones may be that of a batch without labels.
 EMPTY_BATCH = 1e-3
 
@@ -74,6 +78,8 @@ class Divergence(Rule):
         self._mishaps = Mishaps()
         #: Whether the model takes batches with NaN, as one does that fills in missing values.
         self._takes_nans = False
+        #: The last step in which the loss was seen to diverge.
+        self._risen_at = -math.inf
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -108,7 +114,8 @@ class Divergence(Rule):
             self._losses.add(loss)
             if self._losses.recent:
                 self._levels.append(self._losses.usual)
-            if self._unhealed and self._losses.usual > self._unhealed[1]:
+            is_recent = step.number <= self._risen_at + UNHEALED_STEPS
+            if self._unhealed and self._losses.usual > self._unhealed[1] and is_recent:
                 yield replace(self._unhealed[0], findings=0)
             else:
                 self._unhealed = None
@@ -148,8 +155,9 @@ class Divergence(Rule):
         self._rise.append(loss)
         self._high_steps += is_high and math.isfinite(loss)
         if self._finding is None and self._has_diverged(loss):
-            self._finding = self._describe(step)
+            self._finding = replace(self._describe(step), is_news=self._since > self._risen_at + CALM_STEPS)
         if self._finding is not None and (is_high or is_raised):
+            self._risen_at = step.number
             yield self._finding
         if len(self._rise) >= 2 * self.options.steps:
             is_chance = self._was_low_by_chance()

@@ -34,7 +34,6 @@ class Judge:
         self.reconfigure(options)
         self._alerts: list[Alert] = []
         self._latest: dict[tuple[object, ...], int] = {}
-        self._seen_at: dict[tuple[object, ...], int] = {}
         self._counts: Counter[tuple[str, str]] = Counter()
         self._changed: set[int] = set()
 
@@ -97,11 +96,8 @@ class Judge:
 
     def _fold(self, alert: Alert, is_news: bool) -> None:
         key = alert.rule, alert.severity, alert.kind, alert.name, alert.ranks
-        index, seen_at = self._latest.get(key), self._seen_at.get(key, 0)
-        # One without findings only says that the harm lasts, and must not keep the next fault from being told.
-        if alert.findings:
-            self._seen_at[key] = max(seen_at, alert.last_step)
-        if index is None or (alert.findings and alert.step > seen_at + (1 if is_news else FOLD_STEPS)):
+        index = self._latest.get(key)
+        if index is None or not _is_repeat(alert, self._alerts[index], is_news):
             if self._counts[family := key[:2]] < MAX_ALERTS_OF_A_RULE * (2 if is_news else 1):
                 self._counts[family] += 1
                 self._latest[key] = self._latest[family] = len(self._alerts)
@@ -112,6 +108,10 @@ class Judge:
         last_step = max(known.last_step, alert.last_step)
         self._alerts[index] = replace(known, last_step=last_step, findings=known.findings + alert.findings)
         self._changed.add(index)
+
+
+def _is_repeat(alert: Alert, known: Alert, is_news: bool) -> bool:
+    return alert.step <= known.last_step + FOLD_STEPS and not (is_news and alert.since > known.step)
 
 
 def _as_alert(name: str, rule: Rule, finding: Finding, step: int, ranks: Sequence[int]) -> Alert:

@@ -18,6 +18,10 @@ from monitor.rules.step import Rows, Step
 from monitor.tags import APPLIED_NORM, GRAD_NORM, LOSS, LOSS_SCALE, SKIPPED, WEIGHT_NORM
 
 FLOAT16_MAX = 65504.0
+#: A NaN in so many steps in a row has come to stay.
+LASTING_STEPS = 5
+#: So many times, a NaN in the weights is news at once. Past that the script evidently rolls back, and it has to last.
+PROMPT_RUINS = 10
 _NORMS = (GRAD_NORM, APPLIED_NORM)
 _UNSEEN = (
     "No module's output was measured in this step, so the batch, a module or the loss may have made it. To find which, "
@@ -37,11 +41,13 @@ def _has_root(rows: Rows) -> bool:
     return any(rows.subject(row).endswith(ROOT) for row in range(len(rows)))
 
 
-def _is_all_in_frozen_weights(step: Step) -> bool:
+def _has_ruined_weights(step: Step) -> bool:
     """A mask may be kept as a parameter. One that does harm shows in the loss."""
+    if math.isfinite(step.scalars.get(WEIGHT_NORM, 0.0)):
+        return False
     rows = step.rows("weight")
     bad = rows.subjects[holds_nonfinite(rows)]
-    return bool(len(bad) and len(step.subjects.having("trained")) and not step.subjects.fact("trained", bad).any())
+    return not (len(bad) and len(step.subjects.having("trained"))) or bool(step.subjects.fact("trained", bad).any())
 
 
 def _is_only_the_loss(step: Step, bad_rows: int) -> bool:
@@ -49,40 +55,40 @@ def _is_only_the_loss(step: Step, bad_rows: int) -> bool:
     return not (bad_rows or step.is_skipped or step.subjects.fact_of("trains_others")) and math.isfinite(sum(norms))
 
 
-class _News:
-    """Marks the finding with which a NaN reaches the weights. A run may have survived any number before it."""
+def _ends_in_nan(step: Step) -> bool:
+    """Whether the last output of a forward pass holds one."""
+    return bool(step.rows("activation").moments.nans[-1:].any())
+
+
+class _Streak:
+    """Follows the steps in a row that have a NaN, and marks the finding that shows it to have done lasting harm."""
 
     def __init__(self) -> None:
-        #: The tag that showed the harm, which lasts until that is sound again.
-        self._shown_by: str | None = None
-        #: A repeat in a step that measured nothing. Only the next step tells whether it has done harm.
-        self._held: Finding | None = None
-        self._names: set[str] = set()
+        self.latest: Finding | None = None
+        self._since = self._length = self._ruins = 0
+        self._is_told = self._were_weights_ruined = False
 
-    def tell(self, step: Step, finding: Finding) -> Iterator[Finding]:
-        held, self._held, is_known = self._held, None, self._shown_by is not None
-        tag = next((each for each in (WEIGHT_NORM, APPLIED_NORM) if each in step.scalars), LOSS)
-        if tag == WEIGHT_NORM:
-            is_fatal = not (math.isfinite(step.scalars[tag]) or _is_all_in_frozen_weights(step))
-        else:
-            is_fatal = not (math.isfinite(step.scalars.get(tag, 0.0)) or step.is_skipped)
-        if is_fatal and tag == LOSS and held is None:
-            if not is_known and finding.name in self._names:
-                self._held = replace(finding, step=step.number)
-                return
-            is_fatal = False
-        self._names.add(finding.name)
-        self._shown_by = self._shown_by or (tag if is_fatal else None)
-        yield replace(held or finding, is_news=is_fatal and not is_known)
-        if held is not None:
-            yield finding
+    def end(self, step: Step) -> None:
+        self.latest = None
+        self._were_weights_ruined &= WEIGHT_NORM not in step.scalars
 
-    def after_sound_step(self, step: Step) -> Iterator[Finding]:
-        held, self._held = self._held, None
-        if held is not None:
-            yield held
-        if self._shown_by in step.scalars:
-            self._shown_by = None
+    def add(self, step: Step, finding: Finding) -> Finding:
+        if self.latest is None:
+            self._since, self._length, self._is_told = step.number, 0, False
+        elif finding.name != self.latest.name and self.latest.advice != _UNSEEN:
+            self._since = step.number  # another fault has followed at once
+        self.latest, self._length = finding, self._length + 1
+        self._ruins += (is_ruin := self._has_just_ruined_weights(step) and not self._is_told)
+        if self._is_told or not (self._length >= LASTING_STEPS or (is_ruin and self._ruins <= PROMPT_RUINS)):
+            return finding
+        self._is_told = True
+        return replace(finding, step=self._since, last_step=step.number, is_news=True)
+
+    def _has_just_ruined_weights(self, step: Step) -> bool:
+        if WEIGHT_NORM not in step.scalars:
+            return not (math.isfinite(step.scalars.get(APPLIED_NORM, 0.0)) or step.is_skipped)
+        before, self._were_weights_ruined = self._were_weights_ruined, _has_ruined_weights(step)
+        return self._were_weights_ruined and not before
 
 
 @rule
@@ -97,32 +103,43 @@ class Nonfinite(Rule):
         self._origins = Origins()
         self._ongoing: Finding | None = None
         self._in_running: Finding | None = None
-        self._news = _News()
+        self._streak = _Streak()
+        #: Of the last sound step that was measured. The first is taken for the usual.
+        self._ended_in_nan = True
 
     def check(self, step: Step) -> Iterator[Finding]:
         moments, loss = step.frame.moments, step.scalars.get(LOSS, 0.0)
         bad_rows = int(np.count_nonzero(moments.nans + moments.infs))
         is_harmed = not math.isfinite(loss + sum(step.scalars.get(tag, 0.0) for tag in _NORMS))
-        if not (is_harmed or math.isfinite(step.scalars.get(WEIGHT_NORM, 0.0))):
-            is_harmed = not _is_all_in_frozen_weights(step)
+        is_harmed = is_harmed or _has_ruined_weights(step)
         if bad_rows and not is_harmed:
             is_harmed = bool(holds_nonfinite(step.rows("activation_grad", "grad_local", "state")).any())
+            # A script that checks its loss gives up before backward, and so before the monitor has seen that loss.
+            is_harmed |= SKIPPED not in step.scalars and LOSS not in step.scalars and _ends_in_nan(step)
         if not is_harmed:
-            yield from self._news.after_sound_step(step)
+            self._streak.end(step)
             yield from self._in_statistics(step)
             if len(moments):
                 self._ongoing = None
-                self._origins.learn(step, bad_rows > 0 and self._in_running is None)
+                # A pass that ends in NaN and does no harm has been dropped by the script, unless all do.
+                before, self._ended_in_nan = self._ended_in_nan, bad_rows > 0 and _ends_in_nan(step)
+                is_dropped = self._ended_in_nan and not before
+                self._origins.learn(step, bad_rows > 0 and self._in_running is None and not is_dropped)
             return
-        finding = self._ongoing or self._origin(step, loss)
-        if finding is not None:
+        is_unseen_skip = step.is_skipped and not len(moments)
+        finding = self._ongoing or (self._streak.latest if is_unseen_skip else None) or self._origin(step, loss)
+        if finding is None:
+            self._streak.end(step)
+        elif _is_only_the_loss(step, bad_rows):
+            # As when all of a batch's labels are ignored.
+            self._ongoing = None
+            self._streak.end(step)
+            message = f"{finding.message} Its gradient was finite, so the weights are unharmed."
+            yield replace(finding, message=message, severity="warning")
+        else:
             # Once the weights hold NaN, every later step has it from its first layer on.
             self._ongoing = finding if not step.is_skipped else None
-            if _is_only_the_loss(step, bad_rows):
-                # As when all of a batch's labels are ignored.
-                message = f"{finding.message} Its gradient was finite, so the weights are unharmed."
-                finding, self._ongoing = replace(finding, message=message, severity="warning"), None
-            yield from self._news.tell(step, replace(finding, findings=max(bad_rows, 1)))
+            yield self._streak.add(step, replace(finding, findings=max(bad_rows, 1)))
 
     def _in_statistics(self, step: Step) -> Iterator[Finding]:
         """Only once it has lasted, as DDP overwrites each rank's buffers with rank 0's."""
