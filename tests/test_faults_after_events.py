@@ -176,32 +176,6 @@ def test_a_script_that_always_rolls_back_still_hears_of_the_nan_that_it_does_not
     assert steps == [*range(3, 33, 3), 95]
 
 
-@pytest.mark.parametrize("drops", [False, True])
-@pytest.mark.parametrize("bad_batch", [None, 5])
-def test_a_script_that_checks_its_loss_before_backward_is_told_what_ruined_it(record, drops, bad_batch):
-    recording = record(model := mlp(), optimizer := sgd(model, 1e-3))
-    for attempt in range(30):
-        if attempt == 20:
-            model[0].weight.data[0, 0] = math.nan
-        loss = model(data(attempt) * (math.nan if attempt == bad_batch else 1)).square().mean()
-        if loss.isfinite():
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        elif attempt == 20 and not drops:
-            break
-    (found,) = recording.run.alerts()
-    assert (found.rule, found.step, found.name) == ("nonfinite", 20 - bool(bad_batch), "0")
-
-
-def test_an_output_that_always_has_nan_is_no_fault_in_a_last_pass_without_backward(record):
-    model = nn.Sequential(mlp(), Function(lambda _, x: x.masked_fill(torch.arange(len(x))[:, None] == 0, math.nan)))
-    recording = record(model, optimizer := sgd(model, 1e-3))
-    train(model, optimizer, 5, lambda model, step: model(data(step))[1:].square().mean())
-    model(data(5))
-    assert recording.run.alerts() == []
-
-
 def test_a_loss_that_stays_up_does_not_explain_a_much_later_nan(record, monkeypatch):
     monkeypatch.setattr(divergence, "UNHEALED_STEPS", 10)
     assert Training(record).run(105, {20: "shift", 90: "nan_weight"}) == ("nonfinite", 90, "4")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -16,6 +18,7 @@ from monitor.records import Frame, subject_of
 
 #: What marks the signal that says which graph a pass had. It is never written.
 _SHAPE = "graph_shape/"
+_ANOMALY = re.compile(r"Function '(.+?)' returned nan values")
 KEPT_GRAPHS = 4
 #: A walk visits every node in Python. After the first few, one is allowed in so many passes.
 FREE_WALKS, PASSES_PER_WALK = 8, 100
@@ -34,6 +37,8 @@ class BackwardOrigins:
         target.events.step_ending.subscribe(self._before_step_ends)
 
     def _after_backward(self, backward: Backward) -> None:
+        if backward.has_failed and (found := _ANOMALY.match(str(sys.exc_info()[1]))):
+            self._recorder.rows.signal(f"anomaly_detected/{found[1]}")
         if backward.first_nonfinite is not None:
             if origin := BackwardGraph(backward.roots, self._spans, backward.first_nonfinite).origin():
                 self._recorder.rows.signal(f"backward_origin/{origin}")

@@ -24,6 +24,8 @@ from monitor.rules.step import Rows, Step
 from monitor.stats.moments import Indices
 from monitor.tags import LOSS
 
+#: The signal that names the autograd node at which `detect_anomaly` has raised.
+STOPPED_AT = "anomaly_detected"
 _IN_FORWARD = (
     "Look in that module for a division by zero, a log or root of a negative number, or an exp that overflows, "
     "and at its weights if anything but the optimizer writes to them. "
@@ -50,6 +52,16 @@ def holds_nonfinite(rows: Rows) -> Mask:
     return rows.moments.nans + rows.moments.infs > 0
 
 
+def reached_in_every_pass(step: Step) -> Mask:
+    """For each `activation_grad` row, whether its module has had a gradient for all that it put out."""
+    outputs, gradients = step.rows("activation"), step.rows("activation_grad")
+    made, got = (
+        np.bincount(each.subjects, each.moments.count, len(step.subjects.names)) for each in (outputs, gradients)
+    )
+    is_reached: Mask = (got >= made)[gradients.subjects]
+    return is_reached
+
+
 def _word(rows: Rows, row: int) -> str:
     return "NaN" if rows.moments.nans[row] else "Inf"
 
@@ -66,7 +78,8 @@ def _is_only_in_losses(step: Step, rows: Rows) -> bool:
     """Some models return their loss beside their other outputs, as Hugging Face's do."""
     passes, bad = 1 + step.signals.get("further_passes", 0), np.flatnonzero(rows.moments.nans)
     is_scalar = len(bad) > 0 and bool((rows.moments.count[bad] <= passes).all())
-    return is_scalar and all(":" in name for name in rows.names(bad)) and math.isnan(step.scalars.get(LOSS, 0.0))
+    may_be_loss = math.isnan(step.scalars.get(LOSS, 0.0)) or not step.is_finished
+    return is_scalar and may_be_loss and all(":" in name for name in rows.names(bad))
 
 
 def _last_reached(rows: Rows, among: Indices) -> str:
@@ -90,6 +103,11 @@ class Origins:
             rows = step.rows(*FORWARD_KINDS)
             self._usual_nans[rows.ids[rows.moments.nans > 0]] = 1
             self._usual_infs[rows.ids[rows.moments.infs > 0]] = 1
+
+    def has_news_in_forward(self, step: Step) -> bool:
+        """Until a step has shown what is usual, an Inf may be a mask's."""
+        may_tell = self._has_seen_health or step.rows(*FORWARD_KINDS).moments.nans.any()
+        return bool(may_tell and self.in_forward(step))
 
     def in_forward(self, step: Step) -> Finding | None:
         rows = step.rows(*FORWARD_KINDS)
@@ -154,7 +172,7 @@ class Origins:
         rows = step.rows("activation_grad")
         is_bad = holds_nonfinite(rows)
         if (row := rows.first(is_bad)) is None:
-            return None
+            return _where_torch_stopped(step, rows)
         word, evidence = _word(rows, row), [_share(rows, row)]
         # An Inf in a message may be a mask's, unless the stage has no loss and its first gradient is faulty.
         messages, is_at_the_start = step.rows("comm"), is_bad[0] and LOSS not in step.scalars
@@ -221,6 +239,30 @@ class Origins:
                 message = f"backward produced the first {word} in the gradient of {name}."
             return Finding(message, kind, name, phase=PHASES[kind], evidence=[_share(rows, row)], advice=advice)
         return None
+
+
+def _where_torch_stopped(step: Step, rows: Rows) -> Finding | None:
+    """Anomaly detection raises before any hook gets the NaN."""
+    if (node := next(iter(step.named_signals(STOPPED_AT)), None)) is None:
+        return None
+    ending = f"produced the first NaN, in {node}, and torch's anomaly detection stopped there."
+    if not len(reached := np.flatnonzero(reached_in_every_pass(step))):
+        part, advice = (
+            ("the backward of the loss", IN_LOSS) if len(step.rows("activation")) else ("backward", _IN_BACKWARD)
+        )
+        return Finding(f"{part} {ending}", "scalar", LOSS, phase=Phase.BACKWARD, advice=advice)
+    name, evidence = (
+        _last_reached(rows, reached),
+        ["backward had got this far; the code before that module may be the one"],
+    )
+    return Finding(
+        f"the backward of {name} {ending}",
+        "activation_grad",
+        name,
+        phase=Phase.BACKWARD,
+        evidence=evidence,
+        advice=_IN_BACKWARD,
+    )
 
 
 def _from_weights(step: Step, name: str, word: str, place: dict[str, Any]) -> Finding | None:

@@ -12,10 +12,17 @@ from monitor.alerts import Phase
 from monitor.records import ROOT
 from monitor.rules import base
 from monitor.rules.base import NUMERICAL_FAULTS, Finding, Fraction, Rule, Steps, figure, rule
-from monitor.rules.first_nonfinite import IN_FLOAT16, IN_LOSS, Origins, holds_nonfinite
+from monitor.rules.first_nonfinite import (
+    IN_FLOAT16,
+    IN_LOSS,
+    STOPPED_AT,
+    Origins,
+    holds_nonfinite,
+    reached_in_every_pass,
+)
 from monitor.rules.origins import FORWARD_KINDS
 from monitor.rules.step import Rows, Step
-from monitor.tags import APPLIED_NORM, GRAD_NORM, LOSS, LOSS_SCALE, SKIPPED, WEIGHT_NORM
+from monitor.tags import APPLIED_NORM, GRAD_NORM, LOSS, LOSS_SCALE, WEIGHT_NORM
 
 FLOAT16_MAX = 65504.0
 #: A NaN in so many steps in a row has come to stay.
@@ -53,11 +60,6 @@ def _has_ruined_weights(step: Step) -> bool:
 def _is_only_the_loss(step: Step, bad_rows: int) -> bool:
     norms = [step.scalars.get(tag, math.nan) for tag in _NORMS] + [step.scalars.get(WEIGHT_NORM, 0.0)]
     return not (bad_rows or step.is_skipped or step.subjects.fact_of("trains_others")) and math.isfinite(sum(norms))
-
-
-def _ends_in_nan(step: Step) -> bool:
-    """Whether the last output of a forward pass holds one."""
-    return bool(step.rows("activation").moments.nans[-1:].any())
 
 
 class _Streak:
@@ -104,27 +106,26 @@ class Nonfinite(Rule):
         self._ongoing: Finding | None = None
         self._in_running: Finding | None = None
         self._streak = _Streak()
-        #: Of the last sound step that was measured. The first is taken for the usual.
-        self._ended_in_nan = True
+        #: Whether a step has shown that each forward pass gets a backward pass, and that both are measured.
+        self._has_seen_both_ways = False
 
     def check(self, step: Step) -> Iterator[Finding]:
         moments, loss = step.frame.moments, step.scalars.get(LOSS, 0.0)
         bad_rows = int(np.count_nonzero(moments.nans + moments.infs))
         is_harmed = not math.isfinite(loss + sum(step.scalars.get(tag, 0.0) for tag in _NORMS))
-        is_harmed = is_harmed or _has_ruined_weights(step)
+        is_harmed = (
+            is_harmed or _has_ruined_weights(step) or (not step.is_finished and bool(step.named_signals(STOPPED_AT)))
+        )
         if bad_rows and not is_harmed:
             is_harmed = bool(holds_nonfinite(step.rows("activation_grad", "grad_local", "state")).any())
             # A script that checks its loss gives up before backward, and so before the monitor has seen that loss.
-            is_harmed |= SKIPPED not in step.scalars and LOSS not in step.scalars and _ends_in_nan(step)
+            is_harmed |= not step.is_finished and self._origins.has_news_in_forward(step)
         if not is_harmed:
             self._streak.end(step)
             yield from self._in_statistics(step)
             if len(moments):
                 self._ongoing = None
-                # A pass that ends in NaN and does no harm has been dropped by the script, unless all do.
-                before, self._ended_in_nan = self._ended_in_nan, bad_rows > 0 and _ends_in_nan(step)
-                is_dropped = self._ended_in_nan and not before
-                self._origins.learn(step, bad_rows > 0 and self._in_running is None and not is_dropped)
+                yield from self._in_sound_step(step, bad_rows > 0 and self._in_running is None)
             return
         is_unseen_skip = step.is_skipped and not len(moments)
         finding = self._ongoing or (self._streak.latest if is_unseen_skip else None) or self._origin(step, loss)
@@ -140,6 +141,18 @@ class Nonfinite(Rule):
             # Once the weights hold NaN, every later step has it from its first layer on.
             self._ongoing = finding if not step.is_skipped else None
             yield self._streak.add(step, replace(finding, findings=max(bad_rows, 1)))
+
+    def _in_sound_step(self, step: Step, has_any: bool) -> Iterator[Finding]:
+        """A NaN that does no harm is usual for the model, unless the script has dropped the pass that had it."""
+        if not self._has_seen_both_ways:
+            if len(step.rows("activation_grad")) and reached_in_every_pass(step).any():
+                self._has_seen_both_ways, self._origins = True, Origins()
+        elif has_any and step.rows(*FORWARD_KINDS).moments.nans.any() and not reached_in_every_pass(step).any():
+            if (found := self._origins.in_forward(step)) is not None:
+                message = f"{found.message} The script ran no backward pass from it."
+                yield replace(found, message=message, severity="warning")
+            return
+        self._origins.learn(step, has_any)
 
     def _in_statistics(self, step: Step) -> Iterator[Finding]:
         """Only once it has lasted, as DDP overwrites each rank's buffers with rank 0's."""
@@ -247,7 +260,7 @@ class SkippedSteps(Rule):
 
     def check(self, step: Step) -> Iterator[Finding]:
         if not step.is_skipped:
-            self._has_trained |= SKIPPED in step.scalars
+            self._has_trained |= step.is_finished
             self._length, self._finding = 0, None
             if len(step.frame.moments):
                 self._origins.learn(step, bool(step.frame.moments.infs.any()))

@@ -74,6 +74,12 @@ def _has_flowed_everywhere(step: Step) -> bool:
     return len(flowing) > 1 and bool((flowing.rms > 1e-12).all())
 
 
+_IF_SKIPPED = (
+    "If it skips updates whose gradient is too large, raise that limit or find why the norm has grown. Otherwise call "
+    "optimizer.zero_grad() only after optimizer.step()."
+)
+
+
 @rule
 class DiscardedGradient(Rule):
     advice = (
@@ -109,8 +115,14 @@ class DiscardedGradient(Rule):
         elif self._steps_in_a_row >= (SKIPS_IN_A_ROW if may_be_meant else 1):
             lost = "one backward pass was" if passes == 1 else f"{passes:.0f} backward passes were"
             message = f"the gradients were cleared between micro-batches, so {lost} lost."
+            advice = None
+            if "started_over" in step.signals:
+                message, advice = (
+                    f"the script keeps dropping batches after backward; before this update, {lost} lost.",
+                    _IF_SKIPPED,
+                )
             first = step.number + 1 - self._steps_in_a_row
-            yield Finding(message, phase=Phase.SETUP, step=first, last_step=step.number)
+            yield Finding(message, phase=Phase.SETUP, advice=advice, step=first, last_step=step.number)
 
 
 @rule

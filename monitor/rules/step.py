@@ -12,7 +12,7 @@ from monitor.records import FACT, ROOT, Frame, KeyTable, owner_of, subject_of
 from monitor.rules.history import Mask, Memory, lined_up
 from monitor.stats import Column, Moments
 from monitor.stats.moments import Indices
-from monitor.tags import LOSS, RATE
+from monitor.tags import LOSS, RATE, SKIPPED
 
 HISTORY_STEPS = 31
 #: A set of optimizers, or a head, that has not been trained for this long is no longer the usual one.
@@ -181,8 +181,12 @@ class Step:
         self.signals = frame.signals
         self.subjects = layout.subjects
         self.is_skipped = frame.is_skipped
+        #: False if the script has ended before any optimizer stepped.
+        self.is_finished = SKIPPED in frame.scalars
         self.past = past
         is_usual = past.has_usual_passes(frame) & past.has_usual_head(layout.head, frame.step)
+        # Only an update tells how many of the passes the script has skipped.
+        is_usual &= self.is_finished or "further_passes" not in frame.signals
         #: None if the loss has other terms than usual: as in a GAN's other turn, another task's, or after a skip.
         self.comparable_loss = frame.scalars.get(LOSS) if is_usual else None
         #: Whether another kind of loss has just become the usual one, so that earlier ones are no guide.

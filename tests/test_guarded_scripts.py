@@ -1,0 +1,105 @@
+"""Scripts guard themselves against NaN: they exit, drop the batch or skip the update. Its cause is still named."""
+
+import math
+from contextlib import suppress
+
+import pytest
+import torch
+from torch import nn
+
+from tests.harness import Function, data, mlp, sgd, train
+
+
+def with_two_heads():
+    """Its last output is sound when the other head fails."""
+
+    def forward(self, x):
+        hidden = self.body(x)
+        return self.boxes(hidden), self.classes(hidden)
+
+    return Function(forward, body=nn.Linear(6, 8), boxes=nn.Linear(8, 4), classes=nn.Linear(8, 3))
+
+
+def guarded_training(record, guard, bad_batches=(), micro_batches=1, bad_value=None):
+    """With `bad_value`, a bias gets it before the last micro-batch of the 21st turn."""
+    model = with_two_heads()
+    recording = record(model, optimizer := sgd(model, 1e-3))
+    with suppress(FloatingPointError):
+        for turn in range(30):
+            for part in range(micro_batches):
+                if bad_value and (turn, part) == (20, micro_batches - 1):
+                    model.boxes.bias.data[0] = bad_value
+                outputs = model(data(turn) * (math.nan if turn in bad_batches else 1))
+                loss = sum(each.square().mean() for each in outputs)
+                if is_finite := loss.isfinite():
+                    loss.backward()
+                elif guard == "raises":
+                    raise FloatingPointError
+            if is_finite or guard == "steps":
+                optimizer.step()
+                optimizer.zero_grad()
+    return recording.run
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.parametrize(("guard", "micro_batches"), [("raises", 1), ("raises", 2), ("continues", 1), ("steps", 1)])
+def test_a_script_that_checks_its_loss_before_backward_is_told_what_ruined_it(record, guard, micro_batches, value):
+    verdict = guarded_training(record, guard, (), micro_batches, value).diagnose()
+    assert (verdict.rule, verdict.severity, verdict.step, verdict.name) == ("nonfinite", "error", 20, "boxes")
+    assert "from its bias" in verdict.message or (guard, value) == ("steps", math.inf)
+
+
+@pytest.mark.parametrize("guard", ["continues", "steps"])
+@pytest.mark.parametrize("bad_batches", [(0,), (5,), (5, 6), (5, 7)])
+def test_dropped_batches_are_a_warning_and_do_not_make_nan_the_usual(record, guard, bad_batches):
+    *dropped, fatal = guarded_training(record, guard, bad_batches, bad_value=math.nan).alerts()[
+        : 1 + bool(bad_batches[0])
+    ]
+    assert [(each.severity, each.step, each.kind) for each in dropped] == [("warning", 5, "input")] * bool(
+        bad_batches[0]
+    )
+    assert (fatal.severity, fatal.name) == ("error", "boxes")
+
+
+@pytest.mark.parametrize(("filling", "steps"), [(math.nan, 5), (-math.inf, 5), (-math.inf, 0)])
+def test_a_masked_output_is_no_fault_in_a_last_pass_without_backward(record, filling, steps):
+    model = nn.Sequential(mlp(), Function(lambda _, x: x.masked_fill(torch.arange(len(x))[:, None] == 0, filling)))
+    recording = record(model, optimizer := sgd(model, 1e-3))
+    train(model, optimizer, steps, lambda model, step: model(data(step))[1:].square().mean())
+    model(data(5))
+    assert recording.run.alerts() == []
+
+
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_the_module_is_named_at_which_anomaly_detection_stops_backward(record, micro_batches):
+    is_faulty = False
+    model = nn.Sequential(nn.Linear(6, 6), Function(lambda _, x: x + (x * 0 + (not is_faulty)).sqrt()), mlp())
+    recording = record(model, optimizer := sgd(model, 1e-3))
+    with (
+        pytest.raises(RuntimeError, match="returned nan"),
+        pytest.warns(UserWarning),
+        torch.autograd.set_detect_anomaly(True),
+    ):
+        for step in range(5):
+            for part in range(micro_batches):
+                is_faulty = (step, part) == (3, micro_batches - 1)
+                model(data(step)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    verdict = recording.run.diagnose()
+    assert (verdict.step, verdict.kind, verdict.name) == (
+        3,
+        "activation_grad",
+        "1",
+    ) and "MulBackward0" in verdict.message
+
+
+@pytest.mark.parametrize(("skips", "words"), [(range(30, 90), None), (range(30, 90, 2), "keeps dropping batches")])
+def test_skipped_updates_are_no_spike_of_the_loss_and_are_told_if_they_recur(record, skips, words):
+    recording = record(model := mlp(), optimizer := sgd(model, 1e-3))
+    for turn in range(90):
+        model(data(turn)).square().mean().backward()
+        if turn not in skips:
+            optimizer.step()
+        optimizer.zero_grad()
+    assert [words in each.message for each in recording.run.alerts()] == [True] * bool(words)
