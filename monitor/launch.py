@@ -26,8 +26,6 @@ _NO_STORE = AttributeError, KeyError, RuntimeError, ValueError
 
 _folders_in_use: set[Path] = set()
 _times_agreed: Counter[str] = Counter()
-#: By the folder's name, the last job that this process has been a part of.
-_last_jobs: Counter[str] = Counter()
 
 
 def is_recorded(config: Config, rank: int, world_size: int, notes: Notes) -> bool:
@@ -89,22 +87,30 @@ def job_number(folder: Path, first_step: int) -> int:
         return int(started_at * 1e6) + _times_agreed[topic]
     # torchrun keeps its store when it restarts the workers. Each node counts only the restarts that it has caused.
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT") if os.environ.get("GROUP_WORLD_SIZE") == "1" else None
-    key = ascii(f"trainermon/job/{restarts}/{folder.name}/{_last_jobs[folder.name]}")
-    with suppress(*_NO_STORE):
-        _last_jobs[folder.name] = _join_or_begin(_store(), key, f"{_world_size()} ranks from {first_step}", now)
-        return _last_jobs[folder.name]
-    return 0
+    _times_agreed[topic := ascii(f"job/{restarts}/{_world_size()}/{first_step}/{folder.name}")] += 1
+    try:
+        return _number_in(
+            _store(), f"trainermon/{topic}/{_times_agreed[topic]}", ascii(f"trainermon/latest/{folder.name}"), now
+        )
+    except _NO_STORE:
+        return 0
 
 
-def _join_or_begin(store: dist.Store, key: str, start: str, now: int) -> int:
-    """The key holds the latest job. One that starts otherwise, as after a rollback, must get a larger number."""
-    latest, number = "", 0
-    while True:
-        latest = store.compare_set(key, latest, f"{max(now, number + 1)}:{start}").decode()
-        digits, _, latest_start = latest.partition(":")
-        number = int(digits)
-        if latest_start == start:
-            return number
+def _number_in(store: dist.Store, key: str, latest_key: str, now: int) -> int:
+    """A rollback starts as an earlier job did. If another job has come between the two, it needs a larger number."""
+
+    def is_new_to_this_rank(number: int) -> bool:
+        return store.add(f"{key}/{number}/{rank_and_size()[0]}", 1) == 1
+
+    latest = int(store.compare_set(latest_key, "", "0"))
+    proposal = str(max(now, latest + 1))
+    number = int(store.compare_set(key, "", proposal))
+    if not is_new_to_this_rank(number) and number < latest:
+        number = int(store.compare_set(key, str(number), proposal))
+        is_new_to_this_rank(number)
+    if number > latest:
+        store.compare_set(latest_key, str(latest), str(number))
+    return number
 
 
 def can_agree() -> bool:

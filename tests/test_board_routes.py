@@ -335,7 +335,7 @@ def log_norms_and_losses(rank):
             for step in range(4):
                 model(data(step + rank)).square().sum().backward()
                 others = dict.fromkeys(
-                    ["val/loss", "val_loss_epoch", "val_loss/dataloader_idx_0", "loss_scale", "glossary"], 1
+                    ["val/loss", "val_loss_epoch", "val_loss/dataloader_idx_0", "loss_scale", "aux_loss_weight"], 1
                 )
                 mon.log(grad_norm=torch.nn.utils.clip_grad_norm_(model.parameters(), 1), **others)
                 optimizer.step()

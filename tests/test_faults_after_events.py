@@ -176,6 +176,12 @@ def test_a_script_that_always_rolls_back_still_hears_of_the_nan_that_it_does_not
     assert steps == [*range(3, 33, 3), 95]
 
 
+def test_a_loss_that_rises_steadily_is_one_divergence(record):
+    recording = record(model := mlp(), optimizer := sgd(model, 1e-9), preset="light")
+    train(model, optimizer, 400, lambda model, step: model(data(0)).square().mean() * 1.012**step)
+    assert [each.rule for each in recording.run.alerts()].count("divergence") == 1
+
+
 def test_a_loss_that_stays_up_does_not_explain_a_much_later_nan(record, monkeypatch):
     monkeypatch.setattr(divergence, "UNHEALED_STEPS", 10)
     assert Training(record).run(105, {20: "shift", 90: "nan_weight"}) == ("nonfinite", 90, "4")
@@ -234,6 +240,8 @@ def test_a_groups_first_leap_is_no_warm_restart_and_missing_values_do_not_hide_i
         (alert("threshold", "scalar", 10, 10, "error"), alert("nonfinite", "input", 400, 400, "error"), False),
         (alert("spike", "scalar", 10, 10), alert("dead_layer", "activation", 4000, 4100), False),
         (alert("spike", "scalar", 10, 10), alert("input_stall", "scalar", 4000, 4100), True),
+        (alert("nonfinite", "running", 50, 200, "error"), alert("dead_layer", "activation", 250, 290), True),
+        (alert("nonfinite", "input", 50, 50, "error"), alert("threshold", "scalar", 250, 250), True),
         (alert("nonfinite", "input", 10, 4100, "error"), alert("dead_layer", "activation", 4000, 4101), True),
     ],
 )

@@ -103,3 +103,16 @@ def test_skipped_updates_are_no_spike_of_the_loss_and_are_told_if_they_recur(rec
             optimizer.step()
         optimizer.zero_grad()
     assert [words in each.message for each in recording.run.alerts()] == [True] * bool(words)
+
+
+def test_padding_with_nan_in_some_batches_is_no_dropped_batch(record):
+    is_padded = False
+    pad = Function(lambda _, x: torch.cat([x, torch.full_like(x[:1], math.nan if is_padded else 0)]))
+    recording = record(model := nn.Sequential(mlp(), pad), optimizer := sgd(model, 1e-3))
+    for step in range(9):
+        is_padded = step % 3 == 2
+        model(data(step))[:-1].square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model(data(9))
+    assert recording.run.alerts() == []

@@ -135,13 +135,25 @@ def test_a_job_that_goes_back_to_an_earlier_checkpoint_under_one_store_is_the_la
     monkeypatch.setattr(launch, "_store", lambda: store)
     monkeypatch.setattr(launch, "time", SimpleNamespace(time_ns=clock.__next__))
 
-    def numbers_of_one_process(*first_steps):
-        monkeypatch.setattr(launch, "_last_jobs", Counter())
-        return tuple(launch.job_number(Path("run"), each) for each in first_steps)
+    def number_in_a_new_process(rank, ranks, first_step):
+        monkeypatch.setattr(launch, "_times_agreed", Counter())
+        monkeypatch.setattr(launch, "rank_and_size", lambda: (rank, ranks))
+        return launch.job_number(Path("run"), first_step)
 
     jobs = []
-    for ranks, first_step in [(2, 0), (2, 10), (2, 20), (2, 10), (4, 10), (2, 10)]:
-        monkeypatch.setattr(launch, "_world_size", lambda ranks=ranks: ranks)
-        (agreed,) = {numbers_of_one_process(first_step) for _ in range(ranks)}
-        jobs += agreed
-    assert jobs == sorted(set(jobs)) and len(jobs) == 6
+    for ranks, first_step in [(2, 0), (2, 10), (2, 20), (2, 10), (4, 10), (2, 10), (2, 20), (2, 10)]:
+        (agreed,) = {number_in_a_new_process(rank, ranks, first_step) for rank in range(ranks)}
+        jobs.append(agreed)
+    assert jobs == sorted(set(jobs))
+
+
+def record_one_rank_and_then_all(rank):
+    model = torch.nn.parallel.DistributedDataParallel(mlp())
+    for step, ranks in [(0, [0]), (2, None)]:
+        with TrainerMon(output_dir="run", ranks=ranks).monitor(model, optimizer := sgd(model), step=step):
+            train(model, optimizer, 2)
+
+
+def test_ranks_agree_on_a_job_though_one_has_had_no_part_in_the_last():
+    on_ranks(2, record_one_rank_and_then_all)
+    assert open_run("run").scalars("overview/loss")["rank"].to_pylist() == [0, 0, 0, 1, 0, 1]

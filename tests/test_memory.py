@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from benchmarks import planned
 from benchmarks.footprints import Case, real_peak
 from monitor import EstimateError, Plan, estimate_memory
+from monitor.memory.layers import find_layers
 from tests.harness import REPOSITORY, Function, run_python
 from tests.ranks import on_ranks
 
@@ -383,3 +384,25 @@ def test_an_optimizer_that_steps_now_and_then_is_awaited_or_named(period, matric
 def test_a_wrong_shape_is_not_put_down_to_tracing_alone():
     with pytest.raises(EstimateError, match="A real step may fail there too"):
         estimate_memory(builder(), partial(step, width=WIDTH + 1))
+
+
+def test_a_dict_of_blocks_stays_a_stack_beside_a_head_of_several_layers():
+    blocks = {f"block{index}": nn.Linear(WIDTH, WIDTH) for index in range(6)}
+    model = nn.ModuleDict(blocks | {"head": layers(2)})
+    assert list(find_layers(dict(model.named_modules(prefix="net")), None)) == [f"net.{each}" for each in model]
+
+
+def test_a_pipeline_is_estimated_though_a_second_optimizer_steps_less_often():
+    calls = itertools.count(1)
+
+    def build():
+        model = layers()
+        return model, [torch.optim.Adam(part.parameters()) for part in (model[:2], model[2:])]
+
+    def train_step(model, optimizers):
+        step(model, optimizers[0])
+        if next(calls) % 4 == 0:
+            optimizers[1].step()
+
+    stages = estimate_memory(build, train_step, Plan(pipeline_parallel=2)).stages
+    assert [each.most_by_category["optimizer_state"] for each in stages] == pytest.approx([4 * MATRIX] * 2, rel=0.01)

@@ -439,9 +439,8 @@ def test_an_empty_tensor_is_no_anomaly():
 
 def test_v2_counts_on_when_it_is_started_in_each_epoch(said):
     monitor, model = TrainerMonitorV2({"monitors": {"weight_grad": {"enabled": True}}}), mlp()
-    optimizer = sgd(model)
     for _ in range(2):
-        monitor.start(model, optimizer)
+        monitor.start(model, optimizer := torch.optim.Adam(model.parameters()))
         train(model, optimizer, 3)
         monitor.stop()
     assert open_run(monitor.mon.output_dir).scalars("overview/loss")["step"].to_pylist() == list(range(6))

@@ -24,7 +24,7 @@ from monitor.tags import GRAD_NORM, LOSS, RATE, STEP_SECONDS
 BLOCKED = "blocked_seconds"
 _OVERVIEW_TAGS = (LOSS, GRAD_NORM, RATE, STEP_SECONDS)
 #: As in `view_overview.js`.
-_LOSS = re.compile(r"overview/(?:.*[/_])?loss(?:$|[/_](?!scale))")
+_LOSS = re.compile(r"overview/(?:.*[/_])?loss(?:_epoch|_step)?(?:$|/)")
 _FAMILIES = "overview/lr/", f"{GRAD_NORM}/rank"
 
 

@@ -149,10 +149,11 @@ class RowComparison:
         return np.where(a[:, 0] == b[:, 0], sizes, 0 if self._is_merged else np.inf)
 
     def _follows_noise(self, pairs: pa.Table, is_noise: np.typing.NDArray[np.bool_]) -> np.typing.NDArray[np.bool_]:
-        """For each row, whether its parameter has had such a gradient by then."""
+        """For each row, whether its parameter has had such a gradient by then. Steps without any clear its name."""
         owners, steps = pc.replace_substring_regex(pairs["name"], ":.*", ""), pairs["step"].to_numpy()
+        earlier, self._noisy_since = self._noisy_since, {}
         for name, step in zip(pc.filter(owners, is_noise).to_pylist(), steps[is_noise].tolist(), strict=True):
-            self._noisy_since.setdefault(name, step)
+            self._noisy_since.setdefault(name, earlier.get(name, step))
         since = np.array([self._noisy_since.get(name, np.inf) for name in pc.unique(owners).to_pylist()])
         return np.asarray(steps >= since[_codes(owners)])
 

@@ -83,7 +83,7 @@ def estimate_memory(
             for run in (_named_for(job) | runners).values():
                 run(evaluator)
             (planner := Planner(job, plan, buckets)).apply(stack)
-            timeline, has_settled = _settled_step(job, train_step, tracer, stack)
+            timeline, has_settled = _settled_step(job, train_step, tracer, plan, stack)
         except Exception as error:
             if plan.splits_weights and tracer.optimizer_depth and not isinstance(error, EstimateError | Untraceable):
                 raise EstimateError(
@@ -128,7 +128,7 @@ def _collecting_between_steps() -> Iterator[None]:
 
 
 def _settled_step(
-    job: Job, train_step: Callable[[Any, Any], object], tracer: Tracer, stack: ExitStack
+    job: Job, train_step: Callable[[Any, Any], object], tracer: Tracer, plan: Plan, stack: ExitStack
 ) -> tuple[Timeline, bool]:
     """The calls of `train_step` in which every optimizer steps, once their state has stopped growing."""
     state_bytes: dict[int, int] = {}
@@ -169,6 +169,8 @@ def _settled_step(
         start = len(tracer.ledger.moments)
         stepped.clear()
         for _ in range(MAX_TURNS):
+            if plan.pipeline_parallel > 1:  # its formula repeats one micro-batch
+                start = len(tracer.ledger.moments)
             take_turn()
             if awaited <= stepped:
                 break

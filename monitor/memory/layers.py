@@ -59,10 +59,12 @@ def needed_layers(layers: dict[str, nn.Module], purpose: str) -> dict[str, nn.Mo
 
 
 def _may_be_a_stack(module: nn.Module) -> bool:
-    """A dict with containers beside other modules only gives them names, as nanoGPT's `transformer` does."""
+    """A dict whose bulk is in containers, beside other modules, only names them, as nanoGPT's `transformer` does."""
     if not isinstance(module, nn.ModuleDict):
         return isinstance(module, _CONTAINERS)
-    return len({isinstance(child, _CONTAINERS) for child in module.children() if _size(child)}) == 1
+    others = [child for child in module.children() if _size(child) and not isinstance(child, _CONTAINERS)]
+    in_containers = sum(_size(child) for child in module.children() if isinstance(child, _CONTAINERS))
+    return not others or in_containers <= sum(_size(each) for each in others if not isinstance(each, nn.Embedding))
 
 
 def _members(container: nn.Module) -> list[nn.Module]:

@@ -30,7 +30,8 @@ class TrainerMonitorV2:
         step = 0
         if self.mon is not None:
             step, overrides["output_dir"] = self.mon.next_step, self.mon.output_dir
-        self.mon = monitor.TrainerMon(self._source, **overrides).monitor(model, optimizer, step=step)
+        self.mon = monitor.TrainerMon(self._source, **overrides)
+        self.mon._go_on_with(model, optimizer, step)
 
     def step(self) -> None:
         """Ends a step, if `start` got no optimizer whose own steps do that."""

@@ -138,13 +138,14 @@ def _standing(faults: Sequence[Alert]) -> Iterator[Alert]:
     """Without those that the run has survived."""
     errors = [each for each in faults if each.severity == "error"]
     warnings = [each for each in faults if _gravity(each) == _PLAIN_WARNING]
-    states = [each for each in warnings if each.rule not in _EVENTS]
+    states = [each for each in warnings if each.rule not in _EVENTS and each.last_step > each.step]
     last_error, last_warning = (max((each.since for each in kind), default=0) for kind in (errors, warnings))
     for alert in faults:
         # Some rules tell of a lasting fault only once, so a single step is no sign of its end.
         has_end = alert.rule in _EVENTS or (alert.severity == "error" and alert.last_step > alert.step)
         is_long_past = alert.last_step + FOLD_STEPS < (last_error if alert.severity == "error" else last_warning)
-        rivals = errors + states if alert.rule == "nonfinite" else errors if alert.rule in _PASSING else []
+        is_of_a_batch = alert.rule == "nonfinite" and alert.kind != "running"
+        rivals = errors + states if is_of_a_batch else errors if alert.rule in _PASSING else []
         if not ((has_end and is_long_past) or any(_outlasts(each, alert) for each in rivals)):
             yield alert
 

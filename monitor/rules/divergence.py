@@ -155,7 +155,9 @@ class Divergence(Rule):
         self._rise.append(loss)
         self._high_steps += is_high and math.isfinite(loss)
         if self._finding is None and self._has_diverged(loss):
-            self._finding = replace(self._describe(step), is_news=self._since > self._risen_at + CALM_STEPS)
+            # A loss that has never come back may only be going on rising.
+            is_news = self._since > self._risen_at + CALM_STEPS and (self._unhealed is None or self._blow is not None)
+            self._finding = replace(self._describe(step), is_news=is_news)
         if self._finding is not None and (is_high or is_raised):
             self._risen_at = step.number
             yield self._finding
