@@ -87,11 +87,9 @@ def job_number(folder: Path, first_step: int) -> int:
         return int(started_at * 1e6) + _times_agreed[topic]
     # torchrun keeps its store when it restarts the workers. Each node counts only the restarts that it has caused.
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT") if os.environ.get("GROUP_WORLD_SIZE") == "1" else None
-    _times_agreed[topic := ascii(f"job/{restarts}/{_world_size()}/{first_step}/{folder.name}")] += 1
+    key = _next_key(ascii(f"job/{restarts}/{_world_size()}/{first_step}/{folder.name}"))
     try:
-        return _number_in(
-            _store(), f"trainermon/{topic}/{_times_agreed[topic]}", ascii(f"trainermon/latest/{folder.name}"), now
-        )
+        return _number_in(_store(), key, ascii(f"trainermon/latest/{folder.name}"), now)
     except _NO_STORE:
         return 0
 
@@ -99,15 +97,16 @@ def job_number(folder: Path, first_step: int) -> int:
 def _number_in(store: dist.Store, key: str, latest_key: str, now: int) -> int:
     """A rollback starts as an earlier job did. If another job has come between the two, it needs a larger number."""
 
-    def is_new_to_this_rank(number: int) -> bool:
+    def join(number: int) -> bool:
+        """False if this rank has been in that job before."""
         return store.add(f"{key}/{number}/{rank_and_size()[0]}", 1) == 1
 
     latest = int(store.compare_set(latest_key, "", "0"))
     proposal = str(max(now, latest + 1))
     number = int(store.compare_set(key, "", proposal))
-    if not is_new_to_this_rank(number) and number < latest:
+    if not join(number) and number < latest:
         number = int(store.compare_set(key, str(number), proposal))
-        is_new_to_this_rank(number)
+        join(number)
     if number > latest:
         store.compare_set(latest_key, str(latest), str(number))
     return number
@@ -131,11 +130,16 @@ def _agree_on_folder(proposal: str) -> str | None:
 
 def _agree(topic: str, proposal: str) -> str | None:
     """The first rank's proposal stands. No rank waits for another, so it is safe with a monitor on only some."""
-    _times_agreed[topic] += 1
+    key = _next_key(topic)
     try:
-        return str(_store().compare_set(f"trainermon/{topic}/{_times_agreed[topic]}", "", proposal).decode())
+        return str(_store().compare_set(key, "", proposal).decode())
     except _NO_STORE:
         return None
+
+
+def _next_key(topic: str) -> str:
+    _times_agreed[topic] += 1
+    return f"trainermon/{topic}/{_times_agreed[topic]}"
 
 
 def _store() -> dist.Store:

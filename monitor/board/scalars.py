@@ -35,9 +35,9 @@ def job_scalars(run: FollowedRun, query: Query) -> dict[str, Any]:
     grid = Grid(steps, query.columns, len(_OVERVIEW_TAGS))
     is_shared = [query.rank is None and each.world_size > 1 for each in attempts]
     is_whole_job = has_all_ranks(attempts) or query.rank is not None
-    measured = (
-        _add_gradient_norms(grid, tags.add(GRAD_NORM), attempts, steps) if is_whole_job and any(is_shared) else []
-    )
+    measured = np.empty(0, np.int64)
+    if is_whole_job and any(is_shared):
+        measured = np.array(_add_gradient_norms(grid, tags.add(GRAD_NORM), attempts, steps), np.int64)
     for window in queries.scalar_windows(attempts, as_filter(steps), tags):
         at, ids, values = (window.columns[name] for name in ("step", "name", "value"))
         if any(is_shared) and len(window):
@@ -49,11 +49,8 @@ def job_scalars(run: FollowedRun, query: Query) -> dict[str, Any]:
             at, ids = groups // len(tags.texts) + at[0], groups % len(tags.texts)
             values = np.where(np.array(list(map(is_worst_case, tags.texts)))[ids], largest, means)
             is_alone = np.isin(at, [step for step, size in window.world_sizes.items() if size == 1])
-            is_logged = (
-                is_whole_job
-                & ~np.isin(at, measured)
-                & (np.isnan(means) | np.isclose(means, largest, REPLICA_TOLERANCE, 0))
-            )
+            is_agreed = np.isnan(means) | np.isclose(means, largest, rtol=REPLICA_TOLERANCE, atol=0)
+            is_logged = is_whole_job & is_agreed & ~np.isin(at, measured)
             is_kept = is_alone | is_logged | (ids != tags.add(GRAD_NORM))
             at, ids, values = at[is_kept], ids[is_kept], values[is_kept]
         grid.add(ids, at, values)

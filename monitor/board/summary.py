@@ -135,6 +135,5 @@ def _notes(attempts: Sequence[StoredAttempt]) -> list[str]:
     for _ in read_windows(attempts, "notes", as_filter(range(2**62)), {"message": messages}):
         pass
     earlier = len(messages.texts) - MAX_NOTES
-    return [f"Earlier notes are not shown: run.notes() has {earlier:,} more."] * (earlier > 0) + messages.texts[
-        -MAX_NOTES:
-    ]
+    left_out = [f"Earlier notes are not shown: run.notes() has {earlier:,} more."] if earlier > 0 else []
+    return left_out + messages.texts[-MAX_NOTES:]

@@ -8,6 +8,7 @@ from monitor.rules import (  # noqa: F401
     flow,
     hangs,
     nonfinite,
+    overflow,
     rates,
     recipe,
     replicas,
