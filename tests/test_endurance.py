@@ -226,7 +226,7 @@ def test_a_disk_that_is_full_until_the_end_is_the_cause_of_the_gap_and_a_reload_
         patch.setattr(streams, "append_whole", lambda *_: Path("/dev/full").write_text("x"))
         with pytest.raises(OSError, match="space"):
             rank.write(3, loss=1.0)
-        rank.end()
+        rank.writer.close()
     Rank(0, 1, 4, job=2).write(4, loss=1.0)
     assert gaps_of("run") == [(3, 3, "writing failed until the monitor closed", 0)]
 
