@@ -89,7 +89,7 @@ _READERS: dict[str, Any] = {
 
 
 class TrainingStopped(RuntimeError):
-    """Raised into training at the end of a step, and only if the config's `alerts.stop_on` asks for it."""
+    """Raised into training between steps or passes, and only if the config's `alerts.stop_on` asks for it."""
 
     def __init__(self, alert: Alert) -> None:
         super().__init__(alert)

@@ -161,7 +161,7 @@ class Attachment:
         stack.callback(lambda: self._probes.close())
         self._attach_probes()
         self._steps.attach(stack)
-        self.recorder.between_steps = self._between_steps
+        self.recorder.between_steps, self.recorder.stop_if_asked = self._between_steps, self._stop_if_asked
         self._outflow.start_pulse()
 
     def _attach_probes(self) -> None:
@@ -188,8 +188,7 @@ class Attachment:
     def _between_steps(self) -> None:
         if self._edits:
             self._apply_edit()
-        if self._config.alerts.stop_on:
-            self._stop_if_asked()
+        self._stop_if_asked()
         if self._config.alerts.stop_on or self._config.trace.on_alert:
             self._target.events.waited.emit()
 
@@ -211,7 +210,8 @@ class Attachment:
             self._notes.say(warning)
 
     def _stop_if_asked(self) -> None:
-        if (writer := self._outflow.writer) and (alert := writer.take_stopping_alert()) is not None:
+        writer = self._outflow.writer
+        if writer and self._config.alerts.stop_on and (alert := writer.take_stopping_alert()) is not None:
             writer.flush()
             raise TrainingStopped(alert)
 

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from monitor import torch_private
+from monitor.alerts import TrainingStopped
 from monitor.loop.call_stack import CallStack, OpenCall
 from monitor.loop.events import Events
 from monitor.loop.global_hooks import GLOBAL_HOOKS
@@ -170,6 +171,8 @@ class ModuleCalls(CallStack[Call]):
                     self._end_after_own_hooks(call)
                 for listener in call.watched.on_enter:
                     listener(call, args)
+        except TrainingStopped:
+            raise
         except Exception as error:
             self._report(listener or self.enter, error)
         self._account.seconds += perf_counter() - started
@@ -208,6 +211,7 @@ class ModuleCalls(CallStack[Call]):
 
     def _start_training_pass(self) -> None:
         self._recorder.rows.compact()
+        self._events.pass_started.emit()
         if not self.has_forward:
             self.has_forward, started = True, perf_counter()
             self.before_forward()

@@ -10,6 +10,7 @@ from typing import Any, Generic, ParamSpec
 from torch import Tensor
 from torch.optim import Optimizer
 
+from monitor.alerts import TrainingStopped
 from monitor.kernels import Value
 from monitor.notes import owner_name
 from monitor.recording import Recorder
@@ -36,6 +37,8 @@ class Event(Generic[Arguments]):
         for listener, account in self._listeners:
             try:
                 listener(*args, **kwargs)
+            except TrainingStopped:
+                raise
             except Exception as error:
                 self._recorder.notes.failure(owner_name(listener), error)
             account.seconds += (now := perf_counter()) - started
@@ -82,6 +85,8 @@ class Events:
         self.evaluated: Event[[]] = Event(recorder)
         #: The monitor itself may have waited for its rules, between two steps.
         self.waited: Event[[]] = Event(recorder)
+        #: Each outermost training call. In a step that follows no modules, only a micro-batch's first.
+        self.pass_started: Event[[]] = Event(recorder)
         #: A micro-batch's first training call of the model.
         self.forward_started: Event[[]] = Event(recorder)
         #: With the roots of a backward pass that is about to run.

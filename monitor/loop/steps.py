@@ -178,7 +178,8 @@ class StepTracker:
         if not target.holdings or self._backward_passes == SUSPICIOUS_PASSES:
             self.notes.say(
                 f"the model is still training, but the monitored optimizer has not made step {self._recorder.step}. "
-                "If it was replaced, call close(), then monitor(model, new_optimizer, step=mon.step)."
+                "The script may be skipping every update. If the optimizer was replaced, call close(), then "
+                "monitor(model, new_optimizer, step=mon.step)."
             )
         if not target.holdings:
             return

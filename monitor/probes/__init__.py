@@ -20,6 +20,7 @@ from monitor.probes.inputs import InputProbe
 from monitor.probes.local_gradients import LocalGradientProbe
 from monitor.probes.memory import MemoryProbe
 from monitor.probes.modes import ModeProbe
+from monitor.probes.overdue import OverdueProbe
 from monitor.probes.overview import OverviewProbe
 from monitor.probes.recipe import RecipeProbe
 from monitor.probes.replicas import ReplicaProbe
@@ -70,6 +71,7 @@ for _builtin in (
     ReplicaProbe,
     FeatureProbe,
     OverviewProbe,
+    OverdueProbe,
     SystemProbe,
     MemoryProbe,
     GpuProbe,

@@ -35,6 +35,8 @@ class PendingStep:
     #: The scalars that say what the monitor cost.
     costs: Callable[[Measurements], Mapping[str, float]] | None = None
     readers: Sequence[Reader] = ()
+    #: It is overdue, and will come again once it has ended.
+    is_open: bool = False
 
     @property
     def size(self) -> int:

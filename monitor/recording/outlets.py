@@ -73,20 +73,15 @@ class Outlets:
 
     def write(self, frame: Frame) -> None:
         self._last = frame.without_rows().only_rows()
-        alerts: tuple[Alert, ...] = ()
-        if self._judge is not None:
-            with self.guarded("the rules"):
-                alerts = tuple(self._judge.check(frame, self._attempt.rank))
-            self._look_for_a_stop(self._judge, alerts, frame.step)
-        if alerts:
-            self.alerted_steps += any(alert.severity != "note" for alert in alerts)
-            self._thinning.keep_around(frame.step)
-            self._update_alerts_at = 0.0  # or one that still lasts would seem to have ended before these
-        for held in self._thinning.release_alerted(frame.step):
-            self._pass_on(held)
+        alerts = self._judged(frame, Judge.check)
         frame = frame.with_rows(frame.key_table.is_listed(frame.key_ids))
         notes = self._notes.take_unstored(until=frame.wall_time)
         self._pass_on(replace(self._thinning.thin(frame), notes=notes, alerts=alerts))
+
+    def judge_open_step(self, frame: Frame) -> None:
+        if alerts := self._judged(frame, Judge.check_open):
+            self._last = self._last or frame.without_rows().only_rows()
+            self._pass_on(replace(self._last, alerts=alerts))
 
     def note_gap(self, gap: Gap) -> None:
         self._tell_sinks("note_gap", gap)
@@ -122,6 +117,21 @@ class Outlets:
 
     def await_posts(self) -> None:
         self._tell_sinks("await_posts")
+
+    def _judged(self, frame: Frame, check: Callable[[Judge, Frame, int], list[Alert]]) -> tuple[Alert, ...]:
+        """The new alerts. The rows before them, which were held back, are written."""
+        alerts: tuple[Alert, ...] = ()
+        if self._judge is not None:
+            with self.guarded("the rules"):
+                alerts = tuple(check(self._judge, frame, self._attempt.rank))
+            self._look_for_a_stop(self._judge, alerts, frame.step)
+        if alerts:
+            self.alerted_steps += any(alert.severity != "note" for alert in alerts)
+            self._thinning.keep_around(frame.step)
+            self._update_alerts_at = 0.0  # or one that still lasts would seem to have ended before these
+        for held in self._thinning.release_alerted(frame.step):
+            self._pass_on(held)
+        return alerts
 
     def _look_for_a_stop(self, judge: Judge, new: Sequence[Alert], step: int) -> None:
         """A reload may have named an alert that is still going on. Each stops training once."""

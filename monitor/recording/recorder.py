@@ -59,6 +59,8 @@ class Recorder:
         self.traffic = Traffic()
         #: Called once a step has ended, from where an exception reaches the script.
         self.between_steps: Callable[[], None] = lambda: None
+        #: Raises `TrainingStopped` if `alerts.stop_on` names an alert that has been raised.
+        self.stop_if_asked: Callable[[], None] = lambda: None
         #: The monitor's own time in this step, by config section.
         self.accounts: dict[str, Account] = defaultdict(Account, {FIXED: Account()})
         #: Whom a new listener's time is charged to: the section of the schedule that its probe has made.
@@ -209,6 +211,13 @@ class Recorder:
             self.rows, self._readers = following, []
             self._logged_in_last_step, self._logged = self._logged, set()
             self._update_schedules()
+
+    def show_open_step(self, besides: Rows) -> None:
+        """Lets the rules see what it has so far, and some rows that are no part of it. Only their alerts are stored."""
+        if self._is_recorded(self.step):
+            parts = [*self.rows.send_so_far(), *besides.send()]
+            facts = dict(self._new_facts)
+            self._submit(PendingStep(self.step, time.time(), self.key_table, parts, facts=facts, is_open=True))
 
     def stop(self) -> None:
         self._stop_step = self.step

@@ -150,6 +150,11 @@ class Rows:
         earlier, self._earlier, self._blocks, self._scalars, self._histograms = self._earlier, [], [], [], []
         return [*earlier, InTransit(*contents)]
 
+    def send_so_far(self) -> list[Measurements | InTransit]:
+        """Starts the transfer to the host, and keeps the results for a later `send`."""
+        self._earlier = self.send()
+        return list(self._earlier)
+
     def take_collectives(self, step: int) -> tuple[Collective, ...]:
         taken, self.collectives = self.collectives, []
         for position, call in enumerate(taken):

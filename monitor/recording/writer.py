@@ -86,6 +86,10 @@ class Writer:
     def submit(self, pending: PendingStep) -> None:
         self._raise_if_strict()
         self._start()
+        if pending.is_open:
+            self._queue.append((pending, 0))
+            self._wake_ups.put(None)
+            return
         # Dropping goes on until there is real room, so that a slow disk makes few gaps.
         if self._rows_submitted - self._rows_taken >= MAX_QUEUED_ROWS // (2 if self._dropping else 1):
             self._drop(pending.step)
@@ -206,7 +210,7 @@ class Writer:
                 continue
             if isinstance(item := self._queue.popleft(), tuple):
                 with self._outlets.guarded("the writer thread"):
-                    self._take_or_note_gap(item[0])
+                    (self._take_open if item[0].is_open else self._take_or_note_gap)(item[0])
                 self._rows_taken += item[1]
                 if time.monotonic() > self._flush_at + FLUSH_SECONDS * bool(self._queue):
                     self._flush_sinks()
@@ -263,6 +267,11 @@ class Writer:
         self._report_gaps()
         self._outlets.flush(has_backlog=self._newest is not None)
         self._flush_at = time.monotonic() + FLUSH_SECONDS
+
+    def _take_open(self, pending: PendingStep) -> None:
+        self._release_newest()
+        self._await_devices(pending)
+        self._outlets.judge_open_step(build_frame(pending, {}))
 
     def _take_or_note_gap(self, pending: PendingStep) -> None:
         is_new, self._taken_step = pending.step > self._taken_step, pending.step

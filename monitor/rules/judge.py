@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -19,6 +20,7 @@ from monitor.rules.step import Past
 FOLD_STEPS = 1000
 #: Beyond this, a rule's findings all fold into its latest alert of the same severity. News may raise as many again.
 MAX_ALERTS_OF_A_RULE = 50
+_OF_OVERDUE_STEPS = "nonfinite", "skipped_steps"
 
 OnFailure = Callable[[str, Exception], None]
 
@@ -48,7 +50,7 @@ class Judge:
             except Exception as error:
                 self._on_failure(f"the rule {name}", error)
         self._by_method = {
-            method: [name for name, each in self._rules.items() if each.has(method)] for method in CHECKS
+            method: {name: each for name, each in self._rules.items() if each.has(method)} for method in CHECKS
         }
 
     @property
@@ -61,16 +63,21 @@ class Judge:
         return [self._alerts[index] for index in sorted(changed)]
 
     def check(self, frame: Frame, rank: int) -> list[Alert]:
-        names = self._by_method["check"]
+        rules = self._by_method["check"]
         if frame.step == self._last_step:
             # Only what was logged late. To most rules this would look like a step in which nothing ran.
-            names = [name for name in names if name == "threshold"]
-        if not names:
+            rules = {name: each for name, each in rules.items() if name == "threshold"}
+        if not rules:
             return []
         self._last_step, step = frame.step, self._past.begin(frame)
-        new = self._run(names, "check", step, frame.step, (rank,))
+        new = self._run(rules, "check", step, frame.step, (rank,))
         self._past.end(step)
         return new
+
+    def check_open(self, frame: Frame, rank: int) -> list[Alert]:
+        """For a step that is overdue. Copies of the rules see it, as they are to see each step only once."""
+        rules = {name: deepcopy(each) for name, each in self._rules.items() if name in _OF_OVERDUE_STEPS}
+        return self._run(rules, "check", self._past.aside(frame), frame.step, (rank,))
 
     def check_job(self, steps: JobSteps) -> list[Alert]:
         return self._run(self._by_method["check_job"], "check_job", steps, int(steps.steps[0]), ())
@@ -82,10 +89,11 @@ class Judge:
         return self._run(self._by_method["check_heartbeats"], "check_heartbeats", beats, step, ())
 
     @np.errstate(all="ignore")
-    def _run(self, names: list[str], method: str, subject: object, step: int, ranks: Sequence[int]) -> list[Alert]:
+    def _run(
+        self, rules: Mapping[str, Rule], method: str, subject: object, step: int, ranks: Sequence[int]
+    ) -> list[Alert]:
         before = len(self._alerts)
-        for name in names:
-            rule = self._rules[name]
+        for name, rule in rules.items():
             try:
                 for finding in getattr(rule, method)(subject) or ():
                     if rule.heeds(str(finding.name)):

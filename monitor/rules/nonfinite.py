@@ -175,7 +175,8 @@ class Nonfinite(Rule):
     def _origin(self, step: Step, loss: float) -> Finding | None:
         is_loss_finite = math.isfinite(loss)
         has_scaler = LOSS_SCALE in step.scalars and "skipped_without_scaler" not in step.signals
-        if step.is_skipped and is_loss_finite and has_scaler:
+        may_be_skipped = step.is_skipped or ("overdue" in step.signals and step.scalars.get(LOSS_SCALE, 1) != 1)
+        if may_be_skipped and is_loss_finite and has_scaler:
             return None  # a loss scaler is finding its scale
         if found := self._origins.in_forward(step):
             return found

@@ -63,6 +63,10 @@ _IF_SCALE_STAYS = (
     "Start with a lower loss scale, or make it dynamic: a GradScaler's falls only in update(). If it overflows even "
     "at 1, run that module in float32, or train in bfloat16."
 )
+_IF_SCRIPT_SKIPS = (
+    "Look at the test that skips an update, such as a limit on the loss or on the gradient's norm. While the weights "
+    "stand still, it may never pass again."
+)
 
 
 @rule
@@ -85,6 +89,8 @@ class SkippedSteps(Rule):
         self._finding: Finding | None = None
 
     def check(self, step: Step) -> Iterator[Finding]:
+        if (skips := step.signals.get("skipped_by_script", 0)) >= self.options.steps:
+            yield self._describe_scripts(step, skips)
         if not step.is_skipped:
             self._has_trained |= step.is_finished
             self._length, self._finding = 0, None
@@ -102,9 +108,18 @@ class SkippedSteps(Rule):
         if self._finding is not None:
             yield self._finding
 
-    def _describe(self, step: Step, scale: float) -> Finding:
+    def _describe_scripts(self, step: Step, skips: float) -> Finding:
+        message = f"the script has skipped {skips:,.0f} updates in a row: it clips, and does not call optimizer.step()."
+        if (origin := self._origin(step)) is None:
+            return Finding(message, phase=Phase.UPDATE, advice=_IF_SCRIPT_SKIPS, severity="warning")
+        return replace(origin, message=f"{message} In these, {origin.message}", phase=Phase.UPDATE)
+
+    def _origin(self, step: Step) -> Finding | None:
         origins = self._origins
-        origin = origins.in_forward(step) or origins.in_backward(step) or origins.in_parameters(step)
+        return origins.in_forward(step) or origins.in_backward(step) or origins.in_parameters(step)
+
+    def _describe(self, step: Step, scale: float) -> Finding:
+        origin = self._origin(step)
         message = (
             f"the last {self._length} steps were all skipped, and the loss scale went from "
             f"{figure(self._first_scale)} to {figure(scale)}."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Mapping
+from copy import copy
 from functools import cached_property
 
 import numpy as np
@@ -278,6 +279,12 @@ class Past:
         if layout is None or not np.array_equal(layout.key_ids, frame.key_ids):
             layout = self._layouts[has_rows] = _Layout(frame, self._subjects, self._of_keys)
         return Step(frame, layout, self)
+
+    def aside(self, frame: Frame) -> Step:
+        """One that leaves no trace in what counts as usual."""
+        other = copy(self)
+        other._forget_the_usual()
+        return other.begin(frame)
 
     def forget_a_lone_head(self, step: int) -> None:
         """Other `targets` give it another name. Where tasks take turns, the next head may be another task's."""

@@ -6,7 +6,7 @@ import pytest
 from mindspore import Tensor, amp, mint, nn, ops
 from mindspore.experimental import optim
 
-from monitor import seed_all
+from monitor import open_run, seed_all
 from monitor.integrations.mindspore import tensors
 from tests.mindspore.harness import CellOracle, Function, bits, data, gradients, loss_of, net, seeded, to_numpy, train
 from tests.oracle import assert_row
@@ -296,6 +296,19 @@ def test_a_nan_is_placed(record, function, kind, words):
     verdict = recording.run.diagnose()
     assert (verdict.rule, verdict.step, verdict.kind, verdict.name) == ("nonfinite", 2, kind, "body.1")
     assert words in verdict.message
+
+
+def test_a_nan_that_keeps_the_script_from_updating_is_told_while_it_runs(record):
+    model = net()
+    model.body[1] = Function(lambda self, x: ops.sqrt(x * 0) if recording.mon.step == 2 else x * 1)
+    recording = record(model, optimizer := sgd(model))
+    for turn in range(55):
+        _, found = gradients(model, optimizer, turn)
+        if all(np.isfinite(to_numpy(each)).all() for each in found):
+            optimizer(found)
+    recording.mon.flush()
+    verdict = open_run(recording.mon.output_dir).diagnose()
+    assert (verdict.rule, verdict.step, verdict.name) == ("nonfinite", 2, "body.1")
 
 
 @pytest.mark.parametrize(("limit", "rules"), [(1024.0, []), (1.0, ["clip_before_unscale"])])

@@ -156,7 +156,7 @@ class CellTraceProbe(TraceProbe):
 
 _AS_THEY_ARE = {
     "CostProbe", "HistogramProbe", "InputProbe", "ActivationProbe", "WeightProbe", "StateProbe", "ModeProbe",
-    "ReplicaProbe", "OverviewProbe", "SystemProbe", "TimingProbe",
+    "ReplicaProbe", "OverviewProbe", "OverdueProbe", "SystemProbe", "TimingProbe",
 }  # fmt: skip
 _IN_PLACE_OF: dict[str, Callable[[Config], Probe]] = {
     "CoverageProbe": CellCoverageProbe,

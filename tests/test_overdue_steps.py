@@ -1,0 +1,183 @@
+"""A script that skips every update ends no step, and may go on like that for days. It is told while it runs."""
+
+import signal
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from monitor import TrainerMon, TrainingStopped, open_run
+from tests.harness import Function, assert_same_weights, background, data, mlp, script, sgd, train, wait_for
+from tests.ranks import on_ranks
+
+FAULTS = {"forward": lambda x: (-x.abs() - 1).log(), "backward": lambda x: x + (x * 0).sqrt(), "none": lambda x: x + 1}
+
+
+class Script:
+    def __init__(self):
+        self.fault = "none"
+        self.model = nn.Sequential(mlp(), Function(lambda _, x: FAULTS[self.fault](x)), nn.Linear(3, 1))
+        self.optimizer = sgd(self.model, 1e-3)
+        self._batches = 0
+
+    def train(self, turns, fault="none", limit=1e9, micro_batches=1):
+        self.fault = fault
+        for _ in range(turns):
+            self.optimizer.zero_grad()
+            losses = [self._loss() for _ in range(micro_batches)]
+            if not sum(losses).isfinite():
+                continue
+            for loss in losses:
+                loss.backward()
+            if nn.utils.clip_grad_norm_(self.model.parameters(), 1.0) < limit:
+                self.optimizer.step()
+
+    def _loss(self):
+        self._batches += 1
+        return self.model(data(self._batches)).square().mean()
+
+
+def alerts_so_far(recording):
+    recording.mon.flush()
+    return open_run(recording.mon.output_dir).alerts()
+
+
+@pytest.mark.parametrize("micro_batches", [1, 8])
+@pytest.mark.parametrize(
+    ("fault", "config", "place"),
+    [
+        ("forward", {}, ("activation", "1")),
+        ("backward", {}, ("activation_grad", "1")),
+        ("backward", {"preset": "light"}, ("grad", "0.2.bias")),
+        ("backward", {"every": 7}, ("grad", "0.2.bias")),
+    ],
+)
+def test_the_nan_behind_endless_skips_is_named_before_the_monitor_closes(record, fault, config, place, micro_batches):
+    job = Script()
+    recording = record(job.model, job.optimizer, **config)
+    job.train(10, micro_batches=micro_batches)
+    job.train(5, fault, micro_batches=micro_batches)
+    assert alerts_so_far(recording) == []
+    job.train(50, fault, micro_batches=micro_batches)
+    first, *others = alerts_so_far(recording)
+    assert (first.rule, first.severity, first.step, first.kind, first.name) == ("nonfinite", "error", 10, *place)
+    assert [each.rule for each in others] == ["skipped_steps"] * (fault == "backward")
+    if "every" not in config:
+        assert [each.rule for each in recording.run.alerts()] == [each.rule for each in (first, *others)]
+
+
+def test_a_nan_from_the_first_pass_on_is_named(record):
+    job = Script()
+    recording = record(job.model, job.optimizer)
+    job.train(1001, "forward")
+    assert [(each.rule, each.step, each.name) for each in alerts_so_far(recording)] == [("nonfinite", 0, "1")]
+
+
+def test_skips_over_a_finite_gradient_are_a_warning_also_in_a_replay(record):
+    job = Script()
+    recording = record(job.model, job.optimizer)
+    job.train(10)
+    job.train(60, limit=0)
+    (alert,) = alerts_so_far(recording)
+    assert (alert.rule, alert.severity, alert.step) == ("skipped_steps", "warning", 10)
+    assert "skipped 49 updates in a row" in alert.message
+    assert [each.message for each in recording.run.replay()] == [alert.message]
+
+
+def test_looking_changes_neither_training_nor_what_is_stored(record):
+    jobs, rows = [], []
+    for alerts in (True, False):
+        jobs.append(job := Script())
+        recording = record(job.model, job.optimizer, alerts=alerts)
+        job.train(3)
+        job.train(120, limit=0)
+        job.train(3)
+        rows.append(recording.rows())
+        assert list(recording.scalar("overview/loss")) == list(range(6))
+    assert_same_weights(jobs[0].model, jobs[1].model)
+    assert rows[0].keys() == rows[1].keys()
+    for key, row in rows[0].items():
+        for name in ("count", "min", "max", "mean", "norm"):
+            assert row[name] == pytest.approx(rows[1][key][name], rel=1e-9, abs=1e-12)
+
+
+@pytest.mark.parametrize("fault", ["forward", "backward"])
+def test_stop_on_ends_the_skipping(record, fault):
+    job = Script()
+    recording = record(job.model, job.optimizer, alerts={"stop_on": "nonfinite"})
+    job.train(10)
+    job.train(50 + (fault == "forward"), fault)  # a forward pass is counted when the next begins
+    recording.mon.flush()
+    with pytest.raises(TrainingStopped, match="nonfinite at step 10"):
+        job.train(1, fault)
+    assert recording.run.diagnose().name == "1"
+
+
+def test_a_sudden_long_accumulation_that_overflows_under_a_scaler_is_no_fault(record):
+    recording = record(model := mlp(), optimizer := sgd(model, 1e-3))
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**10)
+    for step, (micro_batches, weight) in enumerate([(1, 1.0), (1, 1.0), (64, 1e36), (1, 1.0)]):
+        for part in range(micro_batches):
+            scaler.scale(model(data(100 * step + part)).square().mean() * weight).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    assert recording.scalar("overview/skipped") == {0: 0, 1: 0, 2: 1, 3: 0}
+    assert recording.run.alerts() == []
+
+
+@pytest.mark.parametrize("afterwards", ["another optimizer", "gradient norms in eval mode", "Fisher information"])
+def test_other_work_on_the_model_is_no_skipping(record, afterwards):
+    recording = record(model := mlp(), optimizer := sgd(model, 1e-3))
+    train(model, optimizer, 5)
+    other = sgd(model, 1e-3)
+    model.train("eval" not in afterwards)
+    for turn in range(120):
+        model.zero_grad()
+        model(data(turn)).square().mean().backward()
+        if "Fisher" not in afterwards:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        if "optimizer" in afterwards:
+            other.step()
+    assert alerts_so_far(recording) == []
+
+
+def skipping_on_ranks(rank, strategy):
+    job = Script()
+    if strategy == "DDP":
+        job.model = DistributedDataParallel(job.model)
+    else:
+        fully_shard(job.model, mesh=init_device_mesh("cpu", (2,)))
+    job.optimizer = sgd(job.model, 1e-3)
+    mon = TrainerMon(output_dir="run", strict=True).monitor(job.model, job.optimizer)
+    job.train(5)
+    job.train(55, "backward" if rank == 1 else "none")
+    mon.flush()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["DDP", "FSDP2"])
+def test_the_rank_is_named_whose_nan_has_all_ranks_skip(strategy):
+    on_ranks(2, skipping_on_ranks, strategy)
+    verdict = open_run("run").diagnose()
+    assert (verdict.rule, verdict.step, verdict.ranks, verdict.name) == ("nonfinite", 5, (1,), "1")
+
+
+@pytest.mark.slow
+def test_the_alert_outlives_a_kill(tmp_path):
+    code = """
+    mon = TrainerMon(output_dir="run").monitor(model, optimizer)
+    step()
+    model.blocks[1].up.bias.data[0] = float("nan")
+    while True:
+        if (loss := gpt.loss_of(model, next(batches))).isfinite():
+            loss.backward()
+    """
+    with background(script(code)) as process:
+        wait_for(lambda: any(path.stat().st_size for path in tmp_path.rglob("alerts.jsonl")))
+        process.send_signal(signal.SIGKILL)
+    verdict = open_run(tmp_path / "run").diagnose()
+    assert (verdict.rule, verdict.step, verdict.name) == ("nonfinite", 1, "blocks.1.up")
