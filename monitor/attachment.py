@@ -75,6 +75,8 @@ class Attachment:
         self.is_abandoned = False
         #: Another records the same training before or after it, so this one need not see a step.
         self.is_one_of_several = False
+        #: Whether it should carry on where the run's earlier steps left off. The next fold of a dataset does not.
+        self.is_resume = first_step > 0
         self._config, self._owner, self._notes, self._first_step = config, owner, owner.notes, first_step
         self._next_step_at_close: int | None = None
         self._edits: deque[Config] = deque(maxlen=1)
@@ -232,7 +234,7 @@ class Attachment:
 
     def _submit(self, pending: PendingStep) -> None:
         if writer := self._outflow.started_writer():
-            if pending.step == self._first_step and self._config.alerts.enabled:
+            if self.is_resume and pending.step == self._first_step and self._config.alerts.enabled:
                 pending = replace(pending, samplers=[*pending.samplers, self._outflow.read_earlier_attempt])
             writer.submit(pending)
             halt_if_dying()

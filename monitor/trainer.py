@@ -199,6 +199,8 @@ class TrainerMon(MsprobeCalls):
             alerts = self.config.alerts.model_copy(update={"rules": self.config.alerts.rules | muted})
             self.config = load_config(self.config, alerts=alerts)
         self.monitor(model, optimizer, step=step)
+        if self._attachment is not None:
+            self._attachment.is_resume = False
 
     def _is_about_to_step(self, optimizer: Optimizers, step: int) -> bool:
         """Whether this very optimizer is being recorded, and has yet to make that step."""

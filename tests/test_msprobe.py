@@ -437,6 +437,15 @@ def test_an_empty_tensor_is_no_anomaly():
     assert "nan" in {line["min"] for line in lines("out", "actv_0")} and not open_run("out").alerts()
 
 
+def test_v2_started_on_a_new_model_takes_its_high_loss_for_no_jump():
+    monitor = TrainerMonitorV2({"monitors": {"weight_grad": {"enabled": True}}})
+    for weight in (1, 1000):
+        monitor.start(model := mlp(), optimizer := torch.optim.Adam(model.parameters()))
+        train(model, optimizer, 3, lambda model, step: weight * model(data(step)).square().mean())  # noqa: B023
+    monitor.stop()
+    assert open_run(monitor.mon.output_dir).alerts() == []
+
+
 def test_v2_counts_on_when_it_is_started_in_each_epoch(said):
     monitor, model = TrainerMonitorV2({"monitors": {"weight_grad": {"enabled": True}}}), mlp()
     for _ in range(2):
