@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from monitor import TrainerMon
-from tests.harness import Recording
+from tests.harness import QUICK_STARTUP, Recording
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -36,6 +36,11 @@ def pytest_collection_finish():
 def fork_server():
     if ranks := sys.modules.get("tests.ranks"):
         ranks.start_fork_server()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quick_interpreters(fork_server):
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), QUICK_STARTUP]))
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -21,6 +21,8 @@ from monitor import open_run
 from monitor.demo import gpt
 
 REPOSITORY = Path(__file__).parent.parent
+#: For PYTHONPATH. It hides Triton, which a GPU needs.
+QUICK_STARTUP = "" if torch.cuda.is_available() else str(REPOSITORY / "tests/startup")
 TINY = gpt.SHAPES["tiny"]
 #: Property tests of the C code take so many times fewer examples under the sanitizers.
 SLOWDOWN = 3 if "ASAN_OPTIONS" in os.environ else 1

@@ -18,10 +18,10 @@ from monitor import ConfigError, TrainerMon, TrainerMonitorV2, open_run, reloadi
 from monitor.cli.main import main
 from monitor.config import load_config
 from tests import msprobe_training as script
-from tests.harness import REPOSITORY, Recording, assert_same_weights, data, mlp, sgd, train, wait_for
+from tests.harness import QUICK_STARTUP, REPOSITORY, Recording, assert_same_weights, data, mlp, sgd, train, wait_for
 from tests.ranks import on_ranks
 
-PEER = os.environ | {"PYTHONPATH": str(Path(sys.prefix, "peer"))}
+PEER = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(Path(sys.prefix, "peer")), QUICK_STARTUP]))}
 KEYS = "vpp_stage", "name", "module_name", "scope", "step", "micro_step"
 
 

@@ -7,14 +7,18 @@ import sys
 
 import pytest
 
-from tests.harness import REPOSITORY, run_python
+from tests.harness import QUICK_STARTUP, REPOSITORY, run_python
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")]
 
 
+def with_triton(**variables):
+    return os.environ | {"PYTHONPATH": os.environ["PYTHONPATH"].removesuffix(QUICK_STARTUP)} | variables
+
+
 def test_the_kernel_is_true_under_the_interpreter():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/test_triton_kernel.py"]
-    summary = run_python(command, cwd=REPOSITORY, env=os.environ | {"TRITON_INTERPRET": "1"}).stdout.splitlines()[-1]
+    summary = run_python(command, cwd=REPOSITORY, env=with_triton(TRITON_INTERPRET="1")).stdout.splitlines()[-1]
     assert "passed" in summary and "skipped" not in summary
 
 
@@ -36,7 +40,7 @@ def test_it_compiles_for_ampere_and_hopper_with_16_byte_loads(capability, tmp_pa
             built[program.__name__] = len(kernel.asm["cubin"]), kernel.asm["ptx"], numbers
         print(json.dumps(built))
     """
-    result = run_python(code, env=os.environ | {"TRITON_CACHE_DIR": str(tmp_path)})
+    result = run_python(code, env=with_triton(TRITON_CACHE_DIR=str(tmp_path)))
     assert "Warning" not in result.stderr
     for name, (size, ptx, numbers) in json.loads(result.stdout).items():
         assert numbers[:2] == [11, 22] and f".reqntid {numbers[2]}" in ptx
