@@ -13,7 +13,7 @@ from monitor.board.query import Query
 from monitor.board.runs import FollowedRun, as_filter, has_all_ranks
 from monitor.shares import NO_PORTION, PARTIAL
 from monitor.store import queries
-from monitor.store.joined_scalars import is_worst_case
+from monitor.store.joined_scalars import over_ranks
 from monitor.store.joining import REPLICA_TOLERANCE
 from monitor.store.labels import Labels
 from monitor.store.survey import StoredAttempt
@@ -41,15 +41,8 @@ def job_scalars(run: FollowedRun, query: Query) -> dict[str, Any]:
     for window in queries.scalar_windows(attempts, as_filter(steps), tags):
         at, ids, values = (window.columns[name] for name in ("step", "name", "value"))
         if any(is_shared) and len(window):
-            groups, position = np.unique((at - at[0]) * len(tags.texts) + ids, return_inverse=True)
-            largest = np.full(len(groups), -np.inf)
-            with np.errstate(all="ignore"):
-                np.maximum.at(largest, position, values)
-                means = np.bincount(position, values) / np.bincount(position)
-            at, ids = groups // len(tags.texts) + at[0], groups % len(tags.texts)
-            values = np.where(np.array(list(map(is_worst_case, tags.texts)))[ids], largest, means)
+            at, ids, values, _, is_agreed = over_ranks(window, tags.texts)
             is_alone = np.isin(at, [step for step, size in window.world_sizes.items() if size == 1])
-            is_agreed = np.isnan(means) | np.isclose(means, largest, rtol=REPLICA_TOLERANCE, atol=0)
             is_logged = is_whole_job & is_agreed & ~np.isin(at, measured)
             is_kept = is_alone | is_logged | (ids != tags.add(GRAD_NORM))
             at, ids, values = at[is_kept], ids[is_kept], values[is_kept]

@@ -5,10 +5,14 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from monitor.shares import NO_PORTION, NORM_TAGS, PARTIAL, overview_of
+from monitor.stats import Column
+from monitor.stats.moments import Indices
 from monitor.store.join_gaps import JoinGaps
 from monitor.store.joining import REPLICA_TOLERANCE
 from monitor.store.layout import WALL_TIME
@@ -72,6 +76,29 @@ class Portions:
         return overview_of(whole).get(tag)
 
 
+class OverRanks(NamedTuple):
+    """Columns, with a row for each step and tag."""
+
+    steps: Indices
+    names: Indices
+    values: Column
+    ranks: Indices
+    are_agreed: NDArray[np.bool_]
+
+
+@np.errstate(all="ignore")
+def over_ranks(window: Window, tags: list[str]) -> OverRanks:
+    steps, names, values = (window.columns[name] for name in ("step", "name", "value"))
+    groups, position = np.unique(steps * len(tags) + names, return_inverse=True)
+    ranks, largest = np.bincount(position), np.full(len(groups), -np.inf)
+    means = np.bincount(position, values) / ranks
+    np.maximum.at(largest, position, values)
+    steps, names = np.divmod(groups, max(len(tags), 1))
+    values = np.where(np.array(list(map(is_worst_case, tags)), bool)[names], largest, means)
+    are_agreed = np.isnan(means) | np.isclose(means, largest, rtol=REPLICA_TOLERANCE, atol=0)
+    return OverRanks(steps, names, values, ranks, are_agreed)
+
+
 def is_worst_case(tag: str) -> bool:
     """Whether the job's value is the largest of its ranks', and not their mean."""
     return tag.startswith("system/") or tag.endswith(("_seconds", "/skipped", "/monitor_overhead"))
@@ -81,22 +108,14 @@ def join_scalars(
     window: Window, tags: list[str], portions: dict[int, Portions], gaps: JoinGaps
 ) -> dict[int, JoinedScalars]:
     """The mean over ranks, but the largest for times, skips and system figures. Norms are those of the whole model."""
-    columns = window.columns
     gaps.note_missing_ranks(window)
-    groups, position = np.unique(columns["step"] * len(tags) + columns["name"], return_inverse=True)
-    ranks, largest = np.bincount(position), np.full(len(groups), -np.inf)
-    with np.errstate(all="ignore"):
-        means = np.bincount(position, columns["value"]) / ranks
-        np.maximum.at(largest, position, columns["value"])
     joined = {step: JoinedScalars({}, set(), portions[step].wall_time) for step in sorted(window.ranks)}
-    for group, count, mean, top in zip(*(each.tolist() for each in (groups, ranks, means, largest)), strict=True):
-        step, tag = group // len(tags), tags[group % len(tags)]
-        value = top if is_worst_case(tag) else mean
-        if tag in _KINDS_OF_TAGS and window.world_sizes[step] > 1:
-            # A script's own norms differ where each rank has logged that of its part.
-            is_agreed = math.isnan(mean) or math.isclose(mean, top, rel_tol=REPLICA_TOLERANCE)
-            is_own = is_agreed and portions[step].is_only_logged(tag)
-            value = mean if is_own else portions[step].whole(tag, window.world_sizes[step], gaps)
+    for step, name, value, count, is_agreed in zip(*(each.tolist() for each in over_ranks(window, tags)), strict=True):
+        tag = tags[name]
+        # A script's own norms differ where each rank has logged that of its part.
+        is_measured = tag in _KINDS_OF_TAGS and not (is_agreed and portions[step].is_only_logged(tag))
+        if is_measured and window.world_sizes[step] > 1:
+            value = portions[step].whole(tag, window.world_sizes[step], gaps)
         if value is not None:
             joined[step].values[tag] = value
         if count < len(window.ranks[step]):
