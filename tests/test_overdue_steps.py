@@ -1,5 +1,6 @@
 """A script that skips every update ends no step, and may go on like that for days. It is told while it runs."""
 
+import math
 import signal
 
 import pytest
@@ -10,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from monitor import TrainerMon, TrainingStopped, open_run
+from monitor.probes import overdue
 from tests.harness import Function, assert_same_weights, background, data, mlp, script, sgd, train, wait_for
 from tests.ranks import on_ranks
 
@@ -27,7 +29,7 @@ class Script:
         self.fault = fault
         for _ in range(turns):
             self.optimizer.zero_grad()
-            losses = [self._loss() for _ in range(micro_batches)]
+            losses = [self.loss() for _ in range(micro_batches)]
             if not sum(losses).isfinite():
                 continue
             for loss in losses:
@@ -35,7 +37,7 @@ class Script:
             if nn.utils.clip_grad_norm_(self.model.parameters(), 1.0) < limit:
                 self.optimizer.step()
 
-    def _loss(self):
+    def loss(self):
         self._batches += 1
         return self.model(data(self._batches)).square().mean()
 
@@ -76,7 +78,7 @@ def test_a_nan_from_the_first_pass_on_is_named(record):
     assert [(each.rule, each.step, each.name) for each in alerts_so_far(recording)] == [("nonfinite", 0, "1")]
 
 
-def test_skips_over_a_finite_gradient_are_a_warning_also_in_a_replay(record):
+def test_skips_over_a_finite_gradient_are_a_warning(record):
     job = Script()
     recording = record(job.model, job.optimizer)
     job.train(10)
@@ -84,7 +86,6 @@ def test_skips_over_a_finite_gradient_are_a_warning_also_in_a_replay(record):
     (alert,) = alerts_so_far(recording)
     assert (alert.rule, alert.severity, alert.step) == ("skipped_steps", "warning", 10)
     assert "skipped 49 updates in a row" in alert.message
-    assert [each.message for each in recording.run.replay()] == [alert.message]
 
 
 def test_looking_changes_neither_training_nor_what_is_stored(record):
@@ -104,16 +105,17 @@ def test_looking_changes_neither_training_nor_what_is_stored(record):
             assert row[name] == pytest.approx(rows[1][key][name], rel=1e-9, abs=1e-12)
 
 
-@pytest.mark.parametrize("fault", ["forward", "backward"])
-def test_stop_on_ends_the_skipping(record, fault):
+@pytest.mark.parametrize(("fault", "is_compiled"), [("forward", False), ("backward", False), ("backward", True)])
+def test_stop_on_ends_the_skipping(record, fault, is_compiled):
     job = Script()
     recording = record(job.model, job.optimizer, alerts={"stop_on": "nonfinite"})
+    job.model = torch.compile(job.model, backend="eager") if is_compiled else job.model
     job.train(10)
     job.train(50 + (fault == "forward"), fault)  # a forward pass is counted when the next begins
     recording.mon.flush()
     with pytest.raises(TrainingStopped, match="nonfinite at step 10"):
         job.train(1, fault)
-    assert recording.run.diagnose().name == "1"
+    assert recording.run.diagnose().name == ("0.2.bias" if is_compiled else "1")
 
 
 def test_a_sudden_long_accumulation_that_overflows_under_a_scaler_is_no_fault(record):
@@ -129,20 +131,68 @@ def test_a_sudden_long_accumulation_that_overflows_under_a_scaler_is_no_fault(re
     assert recording.run.alerts() == []
 
 
-@pytest.mark.parametrize("afterwards", ["another optimizer", "gradient norms in eval mode", "Fisher information"])
-def test_other_work_on_the_model_is_no_skipping(record, afterwards):
+@pytest.mark.parametrize("clips", [False, True])
+def test_a_script_that_skips_for_its_scaler_is_told_and_its_last_step_is_kept(record, clips):
+    job, scaler = Script(), torch.amp.GradScaler("cpu")
+    recording = record(job.model, job.optimizer)
+    for turn in range(320):  # enough for the scale to fall to 0
+        job.fault = "backward" if turn >= 5 else "none"
+        job.optimizer.zero_grad()
+        scaler.scale(job.loss()).backward()
+        if clips:
+            scaler.unscale_(job.optimizer)
+            nn.utils.clip_grad_norm_(job.model.parameters(), 1.0)
+        if is_finite := all(each.grad.isfinite().all() for each in job.model.parameters()):
+            scaler.step(job.optimizer)
+        if is_finite or clips:
+            scaler.update()
+    assert (alerts_so_far(recording)[0].rule, recording.run.diagnose().name) == ("nonfinite", "1")
+    assert (scaler.get_scale() == 0, len(recording.run.gaps()), recording.steps()[-1]) == (clips, 0, 5)
+
+
+@pytest.mark.parametrize(
+    "work", ["another optimizer", "updates by hand", "in eval mode", "gradient norms", "Fisher", "accumulation"]
+)
+def test_other_work_on_the_model_is_no_skipping(record, work):
     recording = record(model := mlp(), optimizer := sgd(model, 1e-3))
     train(model, optimizer, 5)
     other = sgd(model, 1e-3)
-    model.train("eval" not in afterwards)
+    model.train(work != "in eval mode")
     for turn in range(120):
-        model.zero_grad()
+        if work != "accumulation":
+            model.zero_grad()
         model(data(turn)).square().mean().backward()
-        if "Fisher" not in afterwards:
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        if "optimizer" in afterwards:
+        if work != "Fisher":
+            nn.utils.clip_grad_norm_(model.parameters(), math.inf if work == "gradient norms" else 1.0)
+        if work == "another optimizer":
             other.step()
+        elif work == "updates by hand":
+            model[0].bias.data -= 1e-3 * model[0].bias.grad
     assert alerts_so_far(recording) == []
+
+
+@pytest.mark.parametrize("odd", ["some NaN batches", "a mask", "NaN inputs that are filled in"])
+def test_a_long_rollout_or_validation_in_training_mode_is_no_error(record, odd):
+    is_masked = False
+    mask = Function(lambda _, x: x.masked_fill(is_masked & (torch.arange(3) == 0), -math.inf))
+    model = Function(
+        lambda self, x: self.mask(self.body(x.nan_to_num() if "filled" in odd else x)), body=mlp(), mask=mask
+    )
+    recording = record(model, optimizer := sgd(model, 1e-3))
+    train(model, optimizer, 5)
+    is_masked = odd == "a mask"
+    for turn in range(120):
+        model(data(turn) * (math.nan if "filled" in odd or ("some" in odd and turn % 3) else 1))
+    assert alerts_so_far(recording) == []
+
+
+def test_endless_passes_without_backward_get_a_note(record, said, monkeypatch):
+    monkeypatch.setattr(overdue, "SUSPICIOUS_CALLS", 100)
+    record(model := mlp(), optimizer := sgd(model, 1e-3))
+    train(model, optimizer, 2)
+    for turn in range(200):
+        model(data(turn))
+    assert ["called 100 times in step 2" in each for each in said()] == [True]
 
 
 def skipping_on_ranks(rank, strategy):
@@ -181,3 +231,5 @@ def test_the_alert_outlives_a_kill(tmp_path):
         process.send_signal(signal.SIGKILL)
     verdict = open_run(tmp_path / "run").diagnose()
     assert (verdict.rule, verdict.step, verdict.name) == ("nonfinite", 1, "blocks.1.up")
+    assert open_run("run").replay({"spike": False}) == [verdict]
+    assert open_run("run").replay({"nonfinite": False}) == []

@@ -92,8 +92,12 @@ class Findings:
             judge = self._judge_for(attempt)
             for frame in stored_frames(attempt):
                 judge.check(frame, attempt.rank)
-            # A rule that only the training script defines cannot run here.
-            found += judge.alerts + [alert for alert in attempt.alerts() if alert.rule not in RULES]
+            # A rule that only the training script defines cannot run here, nor any on a step that was never stored.
+            found += judge.alerts + [
+                alert
+                for alert in attempt.alerts()
+                if alert.rule not in RULES or (judge.has(alert.rule) and alert.step > attempt.last_step())
+            ]
         return in_order([*found, *self.across_ranks(attempts, None), *self._of_heartbeats(attempts)])
 
     def _say_which_are_blind(self, rules: list[str], attempts: Sequence[StoredAttempt]) -> None:

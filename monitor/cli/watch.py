@@ -191,7 +191,8 @@ def _described(status: Status, run: Run) -> str:
     if not status.ranks:
         return "The job has ended, and no rank has recorded a step." if ending else "No rank has finished a step yet."
     if status.world_size == 1:
-        return f"Step {status.step}. The job has one rank, so there is nothing to join.{ending}"
+        reached = f"Step {status.step}" if status.step >= 0 else "No step has ended"
+        return f"{reached}. The job has one rank, so there is nothing to join.{ending}"
     if status.is_taken:
         return printable(f"Another process is writing {run.path / layout.MERGED_FOLDER}. Standing by.{ending}")
     joined = f"Joined up to step {status.step}" if status.step >= 0 else "No step is joined yet"

@@ -120,8 +120,9 @@ class StepTracker:
         if self._events.has_raised and self._backward_passes < 2:
             return  # the first pass has failed, and that is why
         self.notes.say(
-            "the optimizer never stepped while it was monitored, so there is no finished step to record. "
-            "Pass monitor() the optimizer whose step() runs: of a wrapper, that may be the one inside."
+            "the optimizer never stepped while it was monitored, so there is no finished step to record. Unless the "
+            "script skipped every update, pass monitor() the optimizer whose step() runs: of a wrapper, that may be "
+            "the one inside."
         )
 
     def before_backward(self, accumulates: bool, roots: Sequence[Any] = ()) -> _StartedBackward | None:

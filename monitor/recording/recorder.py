@@ -17,7 +17,7 @@ from monitor.kernels.forks import keep_for_good
 from monitor.notes import Notes
 from monitor.recording.accounts import FIXED, Account, section_of
 from monitor.recording.frames import PendingStep, Reader
-from monitor.recording.measurements import Measurements
+from monitor.recording.measurements import InTransit, Measurements
 from monitor.recording.pieces import LocalPieces
 from monitor.recording.rows import Rows
 from monitor.recording.traffic import Traffic
@@ -212,12 +212,11 @@ class Recorder:
             self._logged_in_last_step, self._logged = self._logged, set()
             self._update_schedules()
 
-    def show_open_step(self, besides: Rows) -> None:
-        """Lets the rules see what it has so far, and some rows that are no part of it. Only their alerts are stored."""
+    def show_open_step(self, parts: list[Measurements | InTransit], reader: Reader) -> None:
+        """Lets the rules see a step that is overdue. Only their alerts are stored."""
         if self._is_recorded(self.step):
-            parts = [*self.rows.send_so_far(), *besides.send()]
-            facts = dict(self._new_facts)
-            self._submit(PendingStep(self.step, time.time(), self.key_table, parts, facts=facts, is_open=True))
+            contents = self.step, time.time(), self.key_table, parts
+            self._submit(PendingStep(*contents, facts=dict(self._new_facts), readers=[reader], is_open=True))
 
     def stop(self) -> None:
         self._stop_step = self.step

@@ -271,7 +271,8 @@ class Writer:
     def _take_open(self, pending: PendingStep) -> None:
         self._release_newest()
         self._await_devices(pending)
-        self._outlets.judge_open_step(build_frame(pending, {}))
+        (reader,) = pending.readers
+        self._outlets.judge_open_step(reader(build_frame(pending, {})))
 
     def _take_or_note_gap(self, pending: PendingStep) -> None:
         is_new, self._taken_step = pending.step > self._taken_step, pending.step

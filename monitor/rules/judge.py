@@ -57,6 +57,9 @@ class Judge:
     def alerts(self) -> list[Alert]:
         return list(self._alerts)
 
+    def has(self, rule: str) -> bool:
+        return rule in self._rules
+
     def take_changed(self) -> list[Alert]:
         """The alerts into which repeats have been folded since the last call."""
         changed, self._changed = self._changed, set()

@@ -108,6 +108,8 @@ class Nonfinite(Rule):
         self._has_seen_both_ways = False
 
     def check(self, step: Step) -> Iterator[Finding]:
+        if step.signals.get("overdue") == 0:
+            return  # it may yet end well
         moments, loss = step.frame.moments, step.scalars.get(LOSS, 0.0)
         bad_rows = int(np.count_nonzero(moments.nans + moments.infs))
         is_harmed = not math.isfinite(loss + sum(step.scalars.get(tag, 0.0) for tag in _NORMS))
@@ -175,12 +177,13 @@ class Nonfinite(Rule):
     def _origin(self, step: Step, loss: float) -> Finding | None:
         is_loss_finite = math.isfinite(loss)
         has_scaler = LOSS_SCALE in step.scalars and "skipped_without_scaler" not in step.signals
-        may_be_skipped = step.is_skipped or ("overdue" in step.signals and step.scalars.get(LOSS_SCALE, 1) != 1)
-        if may_be_skipped and is_loss_finite and has_scaler:
+        is_accumulating = step.signals.get("dropped") == 0 and step.scalars.get(LOSS_SCALE, 1) != 1
+        if (step.is_skipped or is_accumulating) and is_loss_finite and has_scaler:
             return None  # a loss scaler is finding its scale
         if found := self._origins.in_forward(step):
             return found
-        if not is_loss_finite:
+        # A scale that has fallen to 0 leaves the loss unknown.
+        if not is_loss_finite and step.scalars.get(LOSS_SCALE) != 0:
             is_measured = len(step.rows("activation")) > 0
             message = f"the loss is {loss}" + (", though the model's outputs were finite." if is_measured else ".")
             advice = IN_LOSS if is_measured else _UNSEEN

@@ -89,7 +89,8 @@ class SkippedSteps(Rule):
         self._finding: Finding | None = None
 
     def check(self, step: Step) -> Iterator[Finding]:
-        if (skips := step.signals.get("skipped_by_script", 0)) >= self.options.steps:
+        skips = step.signals.get("dropped_after_clipping", 0)
+        if skips >= self.options.steps and not step.rows("update").peak.any():
             yield self._describe_scripts(step, skips)
         if not step.is_skipped:
             self._has_trained |= step.is_finished
@@ -110,7 +111,7 @@ class SkippedSteps(Rule):
 
     def _describe_scripts(self, step: Step, skips: float) -> Finding:
         message = f"the script has skipped {skips:,.0f} updates in a row: it clips, and does not call optimizer.step()."
-        if (origin := self._origin(step)) is None:
+        if not step.signals.get("overdue") or (origin := self._origin(step)) is None:
             return Finding(message, phase=Phase.UPDATE, advice=_IF_SCRIPT_SKIPS, severity="warning")
         return replace(origin, message=f"{message} In these, {origin.message}", phase=Phase.UPDATE)
 

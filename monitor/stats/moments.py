@@ -82,7 +82,8 @@ class Moments:
     @np.errstate(all="ignore")
     def first_to_stand_out(self, keys: Indices) -> Indices:
         """For each row of `merged_by`: its first part that is not finite, or else its first large one."""
-        size = np.where(self.nans + self.infs > 0, np.inf, np.maximum(self.max, -self.min))
+        peak = np.maximum(self.max, -self.min)  # NaN for zeros over a loss scale that has fallen to 0
+        size = np.where((self.nans + self.infs > 0) | np.isnan(peak), np.inf, peak)
         largest, rows = np.full(keys.max() + 1, -np.inf), np.arange(len(keys))
         np.maximum.at(largest, keys, size)
         first, first_large = np.full((2, len(largest)), len(keys))
