@@ -729,3 +729,26 @@ def test_a_config_that_is_only_named_is_said_not_to_be_compared():
     )
     (note,) = read_script(saved(script)).notes
     assert "not opened" in note and set(re.findall('"(.*?)"', note)) == {"a.yaml", "ds.json"}
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("--config base.yaml --lr 1 --config big.yaml --lr 2", {"config": ["base.yaml", "big.yaml"], "lr": 2}),
+        ("--gin_param a.lr=1 --gin_param=a.steps=2", {"gin_param": ["a.lr=1", "a.steps=2"]}),
+        ("-o lr=1 -o wd=2", {"o": ["lr=1", "wd=2"]}),
+        ("--callbacks+=Stop --callbacks+=Log", {"callbacks+": ["Stop", "Log"]}),
+        ("--multirun lr=1 model=a", {"multirun": True, "lr": 1, "model": "a"}),
+        ("-m lr=1 --run first", {"m": True, "lr": 1, "run": "first"}),
+        ("--initializer_token toy", {"initializer_token": "toy"}),
+    ],
+)
+def test_options_that_add_up_or_take_no_value(words, expected):
+    setup = setup_of(f"python train.py {words}")
+    assert {key: value for key, value in setup.items() if not key.startswith("launcher.")} == expected
+
+
+def test_notes_name_a_config_that_is_edited_in_place_and_no_command_as_a_file():
+    (note,) = read_script(saved("sed -i s/1/2/ conf/config.yaml; python train.py a=1")).notes
+    assert "given to no program" in note and '"conf/config.yaml"' in note
+    assert read_script(saved("cp zero2.json ds.json; deepspeed train.py --deepspeed ds.json")).notes == ()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +17,10 @@ POSITIONAL = "positional"
 _OPTION = re.compile(r"(?:--(?=[^\s=-])|-(?![\d.\s=-]|(?i:inf|infinity)$))([^\s=]+)(?:=(.*))?", re.DOTALL)
 #: Hydra's and OmegaConf's `trainer.lr=1e-4`.
 _OVERRIDE = re.compile(r"\+{0,2}([^\W\d][^\s=:?]*)=(.*)", re.DOTALL)
+#: They take no value, and overrides follow.
+_HYDRA_FLAGS = "multirun", "m", "run", "resolve"
+#: Lightning's and Gin's options that keep each of their values.
+_ADDS_UP = re.compile(r"config|gin_\w+|.*\+")
 
 
 def split_option(word: str) -> tuple[str, str | None] | None:
@@ -38,12 +43,13 @@ def value_of(words: Sequence[str]) -> Any:
 
 
 def read_arguments(words: Iterable[str]) -> Iterator[tuple[str, Any]]:
-    """Each key and its value, in order, so that in a dict the last of a repeated option stands."""
+    """Each key and its value, in order, so that in a dict the last of a repeated option stands, or all that add up."""
     positional: list[str] = []
     options: list[tuple[str, list[str]]] = []
     values = positional
     for word in words:
         awaits_a_value = values is not positional and not values
+        awaits_a_value = awaits_a_value and not (options[-1][0] in _HYDRA_FLAGS and is_override(word))
         # A password may begin with a dash.
         if awaits_a_value and not word.startswith("--") and names_a_secret(options[-1][0]):
             values.append(word)
@@ -59,7 +65,18 @@ def read_arguments(words: Iterable[str]) -> Iterator[tuple[str, Any]]:
             values.append(word)
     if positional:
         yield POSITIONAL, [typed(word) for word in positional]
-    yield from ((key, value_of(given)) for key, given in options)
+    yield from ((key, value_of(given)) for key, given in _added_up(options))
+
+
+def _added_up(options: list[tuple[str, list[str]]]) -> Iterator[tuple[str, list[str]]]:
+    """One whose values add up has them all, at its last place."""
+    last = {key: at for at, (key, given) in enumerate(options) if _ADDS_UP.fullmatch(key) or _are_pairs(given)}
+    so_far: dict[str, list[str]] = defaultdict(list)
+    for at, (key, given) in enumerate(options):
+        if at <= last.get(key, -1):
+            so_far[key] += given
+        if at >= last.get(key, -1):
+            yield key, so_far.pop(key, given)
 
 
 def _are_pairs(values: Sequence[str]) -> bool:

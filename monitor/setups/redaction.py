@@ -23,6 +23,7 @@ _SECRET_NAME = re.compile(
 _SECRET_ENDING = re.compile(r"(?:token|\bkey|\bauth|\bpass|[a-z] pwd|\bpw|\bpat|\bcreds|\bdsn|\bsas|\bsig(?:nature)?)$")
 _HARMLESS_ENDING = re.compile(
     r"\b(?:bos|eos|eod|eot|pad|unk|sep|cls|mask|image|start|stop|end|per|special|first|last) token$"
+    r"|\b(?:initializer|placeholder|response|instruction|think|video|audio) token$"
     r"|\b(?:input|output|prompt|response|label|text|json|chosen|rejected|sort|metric|reward|fn) key$"
     r"|\b(?:forward|backward|single|two|low|high|band) pass$|\b(?:max|min|num|n) (?:[a-z]+ )?token$|\bntoken$"
 )

@@ -89,6 +89,7 @@ def _read(script: str) -> Reading:
 def _configs_not_read(setup: Setup) -> list[str]:
     """One that the script has written has keys of its own."""
     read = {key[: dot.start()] for key in setup for dot in re.finditer(r"\.", key)}
+    read |= {key for key in setup if key.endswith(".edited_by")}
     values = (value for key, value in setup.items() if key not in read and _NAMES_A_CONFIG.match(key))
     words = (word for value in values for word in (value if isinstance(value, list) else [value]))
     return list(dict.fromkeys(word for word in words if isinstance(word, str) and word.endswith(CONFIG_SUFFIXES)))

@@ -20,6 +20,7 @@ TEXT, EDITS = 0, 1
 #: Beyond this, a checksum stands for most of a file's edits.
 MAX_EDITS = 2000
 
+_EDITORS = "sed", "yq", "perl"
 _IN_PLACE = re.compile(r"-[pnEr]*i|--in-?place")
 _PLACE = re.compile(r"%[sd]")
 _PLAIN_FORMAT = re.compile(r"(?:[^%]|%[sd])*")
@@ -37,14 +38,19 @@ def note_passed(path: str, state: State) -> None:
 
 
 def configs_never_passed(state: State) -> list[str]:
-    """Those whose text the script has written, by the paths that it has spelt."""
+    """Those that the script has written or edited, by the paths that it has spelt."""
     files = {name: file for name, file in state.snapshot().items() if file and name.startswith(FILE * 2)}
     return [
         name.removeprefix(FILE * 2)
         for name, file in files.items()
-        if name.endswith(CONFIG_SUFFIXES) and file.elements.get(TEXT)
-        if state.passed_files.isdisjoint([name, file.elements[TEXT]])
+        if name.endswith(CONFIG_SUFFIXES) and (file.elements.get(TEXT) or _is_edited_in_place(file))
+        if state.passed_files.isdisjoint([name, file.elements.get(TEXT) or name])
     ]
+
+
+def _is_edited_in_place(file: Variable) -> bool:
+    name, *words = file.elements.get(EDITS, "").split(" ")
+    return name in _EDITORS and any(map(_IN_PLACE.match, words))
 
 
 def _variables_of(path: str, state: State) -> tuple[str, str]:
@@ -84,7 +90,7 @@ class Files:
         """For a command that starts no program."""
         name, *arguments = fields
         paths = [each for each in arguments if not each.startswith("-")]
-        if name in ("sed", "yq", "perl") and any(map(_IN_PLACE.match, arguments)):
+        if name in _EDITORS and any(map(_IN_PLACE.match, arguments)):
             for path in dict.fromkeys([*filter(self._file, paths), *paths[-1:]]):
                 self._put(path, self._changed(self._file(path), fields))
         # Without a suffix, the second is most often a folder.
