@@ -46,7 +46,10 @@ def find_training(
             if id(each) not in spent or not _succeed(new, models_of([each], roots, called), called)
         ]
     models, names = {}, Counter[str]()
-    for root in models_of(optimizers, roots, called):
+    # Megatron's chunks differ in size from rank to rank, and their names must not.
+    for root in sorted(
+        models_of(optimizers, roots, called), key=lambda each: vars(unwrap(each)[0]).get("vp_stage") or 0
+    ):
         names[name := type(unwrap(root)[0]).__name__.lower()] += 1
         models[name + (str(names[name]) if names[name] > 1 else "")] = root
     return models, optimizers

@@ -1,5 +1,6 @@
 """DeepSpeed on two CPU ranks, against one plain process on the same global batches and against its own norm."""
 
+import itertools
 import math
 import os
 import runpy
@@ -119,6 +120,23 @@ def train_under_autocast(rank):
     return norms
 
 
+def train_by_mistake(rank, mistake, stage):
+    """What the monitor has said."""
+    import deepspeed
+
+    model, earlier = gpt.build(SHAPE)[0], len(SAID)
+    given = [each for name, each in model.named_parameters() if mistake != "left_out" or "blocks.1.up" not in name]
+    optimizer = torch.optim.AdamW(given)
+    config = {"train_micro_batch_size_per_gpu": 2, "zero_optimization": {"stage": stage, "reduce_bucket_size": 5000}}
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    monitored = (model, optimizer) if mistake == "own_objects" else (engine, engine.optimizer)
+    with TrainerMon(output_dir=f"{mistake}{stage}", strict=True).monitor(*monitored):
+        for step in range(2):
+            engine.backward(gpt.loss_of(engine, batch(step, 0, rank)))
+            engine.step()
+    return SAID[earlier:]
+
+
 def rank_main(rank, folder):
     os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE="2")
     os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
@@ -134,6 +152,8 @@ def rank_main(rank, folder):
     for name in ("zero1", "zero2", "zero3"):
         train(name, rank, f"nan_{name}", poisoned_step=2)
     train("zero2", rank, "nan_backward", 2, nan_in_backward)
+    for mistake in itertools.product(["left_out", "own_objects"], [2, 3]):
+        results[mistake] = train_by_mistake(rank, *mistake)
     results["autocast"] = train_under_autocast(rank)
     # A rank that gathered a parameter for its features would break the other's collectives.
     assert train("zero3", rank, "features", features={"slow_every": 1}, ranks=[0]) == results["zero3"][0]
@@ -211,8 +231,17 @@ def test_healthy_runs_are_silent_and_the_example_runs(job):
 
 @pytest.mark.parametrize("name", ["zero1", "zero2", "zero3", "backward"])
 def test_a_nan_is_placed(job, name):
-    verdict = open_run(job[0] / f"nan_{name}").diagnose()
+    verdict = (run := open_run(job[0] / f"nan_{name}")).diagnose()
     assert (verdict.rule, verdict.step, verdict.ranks, verdict.name) == ("nonfinite", 2, (1,), "blocks.1.up")
+    (on_the_other,) = [each for each in run.alerts() if (each.rule, each.ranks) == ("nonfinite", (0,))]
+    assert "on this rank or on another" in on_the_other.message
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_parameter_that_is_left_out_and_an_optimizer_that_is_taken_over_are_told(job, stage):
+    verdict = open_run(job[0] / f"left_out{stage}").diagnose()
+    assert (verdict.rule, verdict.name) == ("not_optimized", "blocks.1.up.weight")
+    assert "monitor(engine, engine.optimizer)" in " ".join(job[1][0][0]["own_objects", stage])
 
 
 def test_under_its_autocast_gradients_are_unscaled_and_an_overflow_is_no_nan(job):

@@ -11,6 +11,7 @@ import torch
 
 from monitor import TrainerMon, open_run
 from monitor.demo import gpt
+from monitor.heap_search import find_training
 from tests import cuda_on_cpu
 from tests.harness import REPOSITORY
 from tests.ranks import SAID, on_ranks
@@ -27,13 +28,23 @@ CASES = {
     "tensor": {"tensor": 2},
     "tensor_distributed_bf16": {"tensor": 2, "is_distributed": True, "dtype": torch.bfloat16},
     "pipeline": {"pipeline": 2},
+    "per_token": {"pipeline": 2, "is_per_token": True},
     "chunks": {"pipeline": 2, "chunks": 2},
     "experts": {"experts": 2, "is_distributed": True},
     "fsdp": {"is_distributed": True, "is_sharded": True, "dtype": torch.bfloat16},
 }
 
 
-def build(tensor=1, pipeline=1, chunks=None, experts=1, is_distributed=False, is_sharded=False, dtype=torch.float32):
+def build(
+    tensor=1,
+    pipeline=1,
+    chunks=None,
+    experts=1,
+    is_distributed=False,
+    is_sharded=False,
+    dtype=torch.float32,
+    is_per_token=False,
+):
     from megatron.core import distributed, parallel_state
     from megatron.core.models.gpt import GPTModel, gpt_layer_specs
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
@@ -48,7 +59,8 @@ def build(tensor=1, pipeline=1, chunks=None, experts=1, is_distributed=False, is
         tensor_model_parallel_size=tensor, pipeline_model_parallel_size=pipeline, pipeline_dtype=dtype,
         virtual_pipeline_model_parallel_size=chunks, deallocate_pipeline_outputs=True, hidden_dropout=0,
         expert_model_parallel_size=experts, num_moe_experts=4 if experts > 1 else None, add_bias_linear=experts == 1,
-        attention_dropout=0, finalize_model_grads_func=distributed.finalize_model_grads, **precision,
+        attention_dropout=0, finalize_model_grads_func=distributed.finalize_model_grads,
+        calculate_per_token_loss=is_per_token, **precision,
     )  # fmt: skip
     models, spec = [], gpt_layer_specs.get_gpt_layer_local_spec(config.num_moe_experts)
     for stage in range(chunks) if chunks else [None]:
@@ -89,10 +101,11 @@ def train(name, folder=None, poisoned_step=None, **config):
     def forward(_, model):
         batch, positions = next(batches), torch.arange(SHAPE.context).expand(SHAPE.batch, -1)
         mask = torch.ones(1, 1, SHAPE.context, SHAPE.context, dtype=torch.bool).triu(1)
-        return model(batch[:, :-1], positions, mask, labels=batch[:, 1:]), lambda each: (
-            each.mean(),
-            {"loss": each.mean().item()},
-        )
+        return model(batch[:, :-1], positions, mask, labels=batch[:, 1:]), reduced
+
+    def reduced(each):
+        terms = (each.sum(), torch.tensor(each.numel(), dtype=torch.int)) if name == "per_token" else (each.mean(),)
+        return *terms, {"loss": each.mean().item()}
 
     with TrainerMon(output_dir=folder, strict=True, **config).monitor(models, optimizer) if folder else nullcontext():
         for step in range(STEPS):
@@ -134,7 +147,9 @@ def rank_main(rank, folder):
     train("pipeline", "nan", poisoned_step=1)
     train("tensor", "features", features=True)
     train("fsdp", "fsdp_features", features=True)
-    return results, said
+    models, _optimizer = build(**CASES["chunks"])
+    found = [each.module.vp_stage for each in find_training(None)[0].values() if each in models]
+    return results | {"found": found}, said
 
 
 @pytest.fixture(scope="module")
@@ -198,6 +213,10 @@ def test_layers_have_their_numbers_in_the_whole_model(job):
         return set(open_run(job[0] / run).stats("grad", merged=True)["name"].to_pylist())
 
     assert names("pipeline") == names("data") == names("fsdp") == {name.partition(".")[2] for name in names("chunks")}
+
+
+def test_run_finds_the_chunks_in_their_order_on_every_rank(job):
+    assert [results["found"] for results, _ in job[1]] == [[0, 1], [0, 1]]
 
 
 def test_healthy_runs_are_silent_and_the_example_runs(job):

@@ -82,6 +82,13 @@ def test_signals_and_exceptions_end_it_as_they_would(script, monkeypatch, ending
 
 
 @pytest.mark.slow
+def test_the_local_rank_that_deepspeeds_launcher_puts_first_goes_to_the_script():
+    Path("train.py").write_text("import sys; print(sys.argv)")
+    result = finished("-m", "monitor", "--local_rank=1", "run", "train.py", "--lr", "1")
+    assert result.stdout == "['train.py', '--local_rank=1', '--lr', '1']\n"
+
+
+@pytest.mark.slow
 def test_under_torchrun_the_ranks_make_one_run(script):
     result = finished(
         "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "-m", "monitor", "run", script

@@ -27,10 +27,13 @@ COMMANDS = {
     "comm": "list a run's collectives by module and call site",
     "export": "write a run's statistics, scalars or collectives as Parquet or CSV",
 }
+_LOCAL_RANK = "--local_rank=", "--local-rank="
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    # DeepSpeed's launcher and torch.distributed.launch put this first, and mean it for the script.
+    for_script = [words.pop(0)] if words[1:2] == ["run"] and words[0].startswith(_LOCAL_RANK) else []
     parser = argparse.ArgumentParser(prog="trainermon", description="A training monitor for PyTorch.")
     parser.add_argument("--version", action="version", version=f"trainermon {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
@@ -40,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = import_module(f"monitor.cli.{name}")
             module.add_arguments(command)
             own = 1 + getattr(module, "count_own", len)(words[1:])
-            command.set_defaults(execute=module.execute, passed_on=words[own:])
+            command.set_defaults(execute=module.execute, passed_on=for_script + words[own:])
             words = words[:own]
     arguments = parser.parse_args(words)
 

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from monitor import torch_private
 from monitor.kernels import Value
@@ -194,6 +195,8 @@ class ShardedZero(Zero):
 
     def __init__(self, original: Any) -> None:
         super().__init__(original)
+        #: By the parameter's id: the hooks on those that it does not have, which may get a gradient all the same.
+        self._other_hooks: dict[int, RemovableHandle] = {}
         for number, parameters in enumerate(original.fp16_groups):
             master, start = original.fp32_partitioned_groups_flat[number], 0
             for position, parameter in enumerate(parameters):
@@ -215,11 +218,21 @@ class ShardedZero(Zero):
         if id(parameter) in self.holdings or (piece := getattr(parameter, "ds_tensor", None)) is None:
             return super().holding_of(parameter)
         share, length = _piece_of(parameter)
-        return MasterHolding(parameter, share, piece if length else None, slice(length))
+        holding = MasterHolding(parameter, share, piece if length else None, slice(length))
+        if parameter.requires_grad:
+            if (earlier := self._other_hooks.get(id(parameter))) is not None:
+                earlier.remove()
+            self._other_hooks[id(parameter)] = parameter.register_post_accumulate_grad_hook(holding.count_pass)
+        return holding
 
     def follow(self, steps: StepTracker, stack: ExitStack) -> None:
         super().follow(steps, stack)
         stack.enter_context(wrapped_method(self.original, zero.PREPARE_SUB_GROUP, self._prepare))
+        stack.callback(self._remove_other_hooks)
+
+    def _remove_other_hooks(self) -> None:
+        while self._other_hooks:
+            self._other_hooks.popitem()[1].remove()
 
     def _prepare(self, prepare: Callable[..., Any], number: int, *args: Any, **kwargs: Any) -> Any:
         if number == 0:

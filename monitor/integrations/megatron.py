@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -11,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import schedules
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 from torch.optim import Optimizer
 
 from monitor import torch_private
@@ -66,6 +67,7 @@ class Megatron(ManagedOptimizer):
         super().follow(steps, stack)
         self._steps = steps
         stack.enter_context(_PIPELINES.joined(self))
+        stack.enter_context(_TOKEN_COUNTS.joined(steps))
         stack.enter_context(wrapped_method(self.original, "step", self._step))
         stack.enter_context(wrapped_method(self.original, "prepare_grads", self._prepare))
         stack.enter_context(wrapped_method(self.original, "step_with_ready_grads", self._update))
@@ -174,4 +176,23 @@ def _follow_pipelines(stack: ExitStack) -> None:
     stack.enter_context(wrapped(schedules, "custom_backward", wrap_backward))
 
 
+def _follow_token_counts(stack: ExitStack) -> None:
+    """Under `calculate_per_token_loss`, backward starts from a sum, which would follow the number of tokens."""
+
+    def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
+        position = list(inspect.signature(forward).parameters).index("config")
+
+        def forward_monitored(*args: Any, **kwargs: Any) -> Any:
+            result = forward(*args, **kwargs)
+            config = args[position] if position < len(args) else kwargs["config"]
+            for steps in _TOKEN_COUNTS.members if config.calculate_per_token_loss and is_grad_enabled() else ():
+                guarded(steps, steps.count_loss_terms, result[1])
+            return result
+
+        return forward_monitored
+
+    stack.enter_context(wrapped(schedules, "forward_step", wrap))
+
+
 _PIPELINES: SharedPatch[Megatron] = SharedPatch(_follow_pipelines)
+_TOKEN_COUNTS: SharedPatch[StepTracker] = SharedPatch(_follow_token_counts)

@@ -23,6 +23,7 @@ from monitor.loop.optimizers import members, state_of
 from monitor.loop.target import Target
 from monitor.loop.turns import Turns
 from monitor.recording import Recorder
+from monitor.recording.signals import LOSS_TERMS
 from monitor.tags import SKIPPED
 from monitor.torch_private import compiler, distributed
 
@@ -257,6 +258,10 @@ class StepTracker:
         if self._call is not None:
             self.finalise_managed_gradients(optimizer, 1.0)  # after an overflow, when there are none left
             self._end_call(optimizer, skipped)
+
+    def count_loss_terms(self, terms: Value) -> None:
+        """The loss is a sum of so many, such as tokens, and is to be recorded as their mean."""
+        self._recorder.rows.add(LOSS_TERMS, terms)
 
     @torch.compiler.disable
     def _pre_hook(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

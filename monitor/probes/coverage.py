@@ -1,4 +1,4 @@
-"""Says which modules the activation probe cannot see, so that a run is never silently empty."""
+"""Says which modules and updates the probes cannot see, so that a run is never silently empty."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 from monitor.config import Config
-from monitor.loop import Target
+from monitor.loop import Backward, Target
 from monitor.loop.global_hooks import GLOBAL_HOOKS
 from monitor.loop.names import Named
 from monitor.patterns import module_pattern
 from monitor.recording import Recorder
-from monitor.torch_private import needs
+from monitor.torch_private import needs, zero
 from monitor.wording import some_of
 
 #: Measured steps after which a target that has never run is told of. An expert may sit a few out.
@@ -29,14 +29,25 @@ class CoverageProbe:
         self._is_tapped = config.activations.enabled and config.activations.compiled
         self._checked_when_traced: bool | None = None
         self._measured_steps = 0
+        self._has_had_backward = False
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
         self._target, self._recorder = target, recorder
         self._schedule = recorder.schedule(self._options)
+        target.events.backward_ended.subscribe(self._say_if_taken_over)
         if not needs.PASSES.lack:
             target.events.step_ending.subscribe(self._check)
             target.events.step_ending.subscribe(self._count_step)
             stack.callback(self._say_idle_targets)
+
+    def _say_if_taken_over(self, backward: Backward) -> None:
+        target, is_first, self._has_had_backward = self._target, not self._has_had_backward, True
+        trained = (each.parameter for each in target.holdings if each.parameter.requires_grad)
+        if is_first and not target.managed and any(map(zero.is_partitioned, trained)):
+            self._recorder.notes.say(
+                "DeepSpeed has taken over the optimizer, so its steps, gradients and updates are not recorded rightly. "
+                "Call monitor(engine, engine.optimizer), after deepspeed.initialize."
+            )
 
     def _check(self, is_finished: bool) -> None:
         """Once, and again if compiling begins later."""

@@ -10,7 +10,15 @@ from types import MappingProxyType
 import numpy as np
 
 from monitor.recording.measurements import InTransit, Measurements, combine
-from monitor.recording.signals import LOSS_PART, SIGNAL, job_signals, outcome_signals, running_signals, suspect_signals
+from monitor.recording.signals import (
+    LOSS_PART,
+    LOSS_TERMS,
+    SIGNAL,
+    job_signals,
+    outcome_signals,
+    running_signals,
+    suspect_signals,
+)
 from monitor.records import WEIGHT_COUNT, Collective, Frame, KeyTable
 from monitor.shares import NO_PORTION, NORM_TAGS, overview_of
 from monitor.stats import Moments, compute
@@ -80,8 +88,9 @@ def build_frame(
     signals = {tag[len(SIGNAL) :]: scalars.pop(tag) for tag in list(scalars) if tag.startswith(SIGNAL)}
     signals |= outcome_signals(measured.sums, measured.values)
     parts = [scalars.pop(tag) for tag in list(scalars) if tag.startswith(LOSS_PART)]
+    terms = scalars.pop(LOSS_TERMS, 1.0)
     if parts and LOSS not in measured.values:
-        scalars[LOSS] = sum(parts)
+        scalars[LOSS] = sum(parts) / max(terms, 1.0)
     frame = Frame(
         pending.step,
         pending.wall_time,

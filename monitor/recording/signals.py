@@ -15,6 +15,8 @@ from monitor.tags import GRAD_NORM, LOSS, SKIPPED, STEP_SECONDS
 SIGNAL = "signal/"
 #: Likewise for a part of the loss that the probe may yet take back.
 LOSS_PART = "loss part/"
+#: Likewise for the number of terms, where backward starts from their sum and the gradients are divided later.
+LOSS_TERMS = "loss terms"
 #: The kind of the rows that say whether a module's input was finite. They are never written.
 SUSPECT_INPUT = "suspect_input"
 #: Likewise for its own parameters and buffers, which are named `module/attribute`.

@@ -232,6 +232,9 @@ class Origins:
             elif kind == "grad" and len(step.rows("grad_local")):
                 message = f"the gradient of {name} got {word} in the reduction (this rank's own was finite)."
                 advice = "It came from another rank, or the sum overflowed. `trainermon diagnose` compares the ranks."
+            elif kind == "grad" and step.frame.portions:
+                message = f"the gradient of {name} has the first {word}, from backward on this rank or on another."
+                advice = f"`trainermon diagnose` compares the ranks. If none has an earlier one: {_IN_BACKWARD}"
             elif kind == "grad_applied":
                 message = f"the gradient of {name} became {word} after backward, before the optimizer ran."
                 advice = "Check what changes gradients before optimizer.step(), such as clipping by a norm of Inf."

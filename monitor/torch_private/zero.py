@@ -54,3 +54,8 @@ def gradient_norm(optimizer: Any) -> Tensor:
     """Unscaled."""
     norm: Tensor = optimizer._global_grad_norm
     return norm
+
+
+def is_partitioned(parameter: Any) -> bool:
+    """Whether a ZeRO optimizer has taken it over."""
+    return hasattr(parameter, "_hp_mapping") or hasattr(parameter, "ds_tensor")
