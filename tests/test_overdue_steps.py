@@ -150,6 +150,20 @@ def test_a_script_that_skips_for_its_scaler_is_told_and_its_last_step_is_kept(re
     assert (scaler.get_scale() == 0, len(recording.run.gaps()), recording.steps()[-1]) == (clips, 0, 5)
 
 
+def test_an_overflow_that_the_script_skips_for_its_scaler_is_no_fault(record):
+    recording = record(model := mlp(), optimizer := sgd(model, 1e-3))
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**24)
+    for turn in range(20):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            scaler.scale(model(data(turn)).float().square().mean()).backward()
+        scaler.unscale_(optimizer)
+        if nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
+            scaler.step(optimizer)
+        scaler.update()
+    assert 10 < recording.mon.step < 20 and recording.run.alerts() == []
+
+
 @pytest.mark.parametrize(
     "work", ["another optimizer", "updates by hand", "in eval mode", "gradient norms", "Fisher", "accumulation"]
 )

@@ -20,7 +20,7 @@ from monitor.loop.holdings import Holding
 from monitor.recording import Recorder, Rows
 from monitor.recording.measurements import InTransit, Measurements, combine
 from monitor.recording.signals import LOSS_PART
-from monitor.records import Frame, KeyTable
+from monitor.records import Frame, KeyTable, subject_of
 
 #: A step is overdue at so many times the passes of the longest of the last few, and at no fewer than so many.
 FACTOR, RECENT_STEPS, FEWEST_PASSES = 10, 8, 50
@@ -156,11 +156,11 @@ def _with_verdict_on(stretches: Sequence[_Stretch], frame: Frame) -> Frame:
 
 
 def _is_faulty(measured: Measurements, table: KeyTable) -> bool:
-    """An Inf in an output may be a mask's."""
+    """An Inf in an output may be a mask's, and a NaN that does not reach the last output may do no harm."""
     codes, moments = table.kind_codes(measured.key_ids), measured.moments
     is_gradient = np.isin(codes, [table.code_of("activation_grad"), table.code_of("grad")])
+    outputs = np.flatnonzero(codes == table.code_of("activation"))
+    modules = [subject_of(table.keys[each].name) for each in measured.key_ids[outputs].tolist()]
+    is_in_output = any(nans and each == modules[-1] for each, nans in zip(modules, moments.nans[outputs], strict=True))
     loss = sum(value for tag, value in measured.sums.items() if tag.startswith(LOSS_PART))
-    in_rows = (
-        moments.nans[codes == table.code_of("activation")].any() or (moments.finite < moments.count)[is_gradient].any()
-    )
-    return bool(in_rows) or not math.isfinite(loss)
+    return is_in_output or bool((moments.finite < moments.count)[is_gradient].any()) or not math.isfinite(loss)

@@ -117,7 +117,10 @@ class Nonfinite(Rule):
             is_harmed or _has_ruined_weights(step) or (not step.is_finished and bool(step.named_signals(STOPPED_AT)))
         )
         if bad_rows and not is_harmed:
-            is_harmed = bool(holds_nonfinite(step.rows("activation_grad", "grad_local", "state")).any())
+            # A script may itself drop the passes in which its loss scale was too high, and then make the update.
+            has_retried = step.is_finished and "further_passes" in step.signals and step.scalars.get(LOSS_SCALE, 1) != 1
+            kinds = ("state",) if has_retried else ("activation_grad", "grad_local", "state")
+            is_harmed = bool(holds_nonfinite(step.rows(*kinds)).any())
             # A script that checks its loss gives up before backward, and so before the monitor has seen that loss.
             is_harmed |= not step.is_finished and self._origins.has_news_in_forward(step)
         if not is_harmed:

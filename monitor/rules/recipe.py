@@ -92,13 +92,16 @@ class DiscardedGradient(Rule):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self._is_first_step, self._steps_in_a_row = True, 0
+        self._is_first_step, self._steps_in_a_row, self._scale = True, 0, 1.0
 
     def check(self, step: Step) -> Iterator[Finding]:
         scalars = step.scalars
         passes = 0 if "went_on" in step.signals else step.signals.get("discarded_passes", 0)
         # A dummy pass before training makes the allocator take its memory.
         may_be_meant, self._is_first_step = self._is_first_step or "started_over" in step.signals, False
+        # A scale that has fallen shows an overflow, which the script may have skipped by itself.
+        scale, self._scale = self._scale, scalars.get(LOSS_SCALE, self._scale)
+        may_be_meant |= self._scale < scale
         self._steps_in_a_row = self._steps_in_a_row + 1 if passes else 0
         # A script may well clear a NaN, and step all the same.
         norm = scalars.get(GRAD_NORM, 1)
