@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from monitor import TrainerMon, TrainingStopped, open_run
 from monitor.probes import overdue
+from monitor.recording import Recorder
 from tests.harness import Function, assert_same_weights, background, data, mlp, script, sgd, train, wait_for
 from tests.ranks import on_ranks
 
@@ -165,12 +166,21 @@ def test_an_overflow_that_the_script_skips_for_its_scaler_is_no_fault(record):
 
 
 @pytest.mark.parametrize(
-    "work", ["another optimizer", "updates by hand", "in eval mode", "gradient norms", "Fisher", "accumulation"]
+    "work",
+    [
+        "a critic's warm-up",
+        "another optimizer",
+        "updates by hand",
+        "in eval mode",
+        "gradient norms",
+        "Fisher",
+        "accumulation",
+    ],
 )
 def test_other_work_on_the_model_is_no_skipping(record, work):
     recording = record(model := mlp(), optimizer := sgd(model, 1e-3))
     train(model, optimizer, 5)
-    other = sgd(model, 1e-3)
+    other = sgd(mlp() if "critic" in work else model, 1e-3)
     model.train(work != "in eval mode")
     for turn in range(120):
         if work != "accumulation":
@@ -178,7 +188,7 @@ def test_other_work_on_the_model_is_no_skipping(record, work):
         model(data(turn)).square().mean().backward()
         if work != "Fisher":
             nn.utils.clip_grad_norm_(model.parameters(), math.inf if work == "gradient norms" else 1.0)
-        if work == "another optimizer":
+        if work in ("another optimizer", "a critic's warm-up"):
             other.step()
         elif work == "updates by hand":
             model[0].bias.data -= 1e-3 * model[0].bias.grad
@@ -198,6 +208,43 @@ def test_a_long_rollout_or_validation_in_training_mode_is_no_error(record, odd):
     for turn in range(120):
         model(data(turn) * (math.nan if "filled" in odd or ("some" in odd and turn % 3) else 1))
     assert alerts_so_far(recording) == []
+
+
+def test_clipping_each_sample_of_a_large_first_batch_is_no_skipping(record):
+    job = Script()
+    recording = record(job.model, job.optimizer)
+    job.train(1024, limit=0)
+    assert alerts_so_far(recording) == []
+
+
+def test_a_nan_that_stays_in_scaled_gradients_is_told_once_no_accumulation_is_that_long(record, monkeypatch):
+    monkeypatch.setattr(overdue, "SUSPICIOUS_PASSES", 150)
+    job, scaler = Script(), torch.amp.GradScaler("cpu")
+    recording = record(job.model, job.optimizer)
+    job.train(3)
+    job.fault = "backward"
+    for expected in ([], ["nonfinite"]):
+        for _ in range(100):
+            scaler.scale(job.loss()).backward()
+        assert [each.rule for each in alerts_so_far(recording)] == expected
+
+
+def test_a_nan_that_is_scrubbed_is_still_named_under_a_scaler_and_accumulation(record):
+    job, scaler = Script(), torch.amp.GradScaler("cpu")
+    for parameter in job.model.parameters():
+        parameter.register_hook(torch.nan_to_num)
+    recording, job.fault = record(job.model, job.optimizer), "backward"
+    for _ in range(2):
+        scaler.scale(job.loss()).backward()
+    scaler.step(job.optimizer)
+    assert [(each.rule, each.name) for each in recording.run.alerts()] == [("nonfinite", "1")]
+
+
+def test_many_calls_in_each_measured_step_are_not_overdue(record, monkeypatch):
+    monkeypatch.setattr(Recorder, "show_open_step", lambda *_: pytest.fail("a usual step was taken for overdue"))
+    recording = record(model := mlp(), optimizer := sgd(model, 1e-3), every=10)
+    train(model, optimizer, 21, lambda model, step: sum(model(data(step + at)).square().mean() for at in range(64)))
+    assert recording.steps("activation") == [0, 10, 20]
 
 
 def test_endless_passes_without_backward_get_a_note(record, said, monkeypatch):

@@ -130,6 +130,11 @@ class ModuleCalls(CallStack[Call]):
         """This thread's open calls, outermost first."""
         return self._running.calls
 
+    @property
+    def is_following(self) -> bool:
+        """Whether probes hear of the calls in this step."""
+        return self._is_following
+
     def follow_when(self, schedule: Schedule) -> None:
         """On other steps the hooks come off at the first call of each micro-batch."""
         self._schedules.append(schedule)

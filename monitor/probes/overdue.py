@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -11,12 +11,15 @@ from functools import partial
 from types import MappingProxyType
 
 import numpy as np
+import torch
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from monitor.config import Config
 from monitor.kernels import Sample
 from monitor.loop import Backward, Clipping, Target
 from monitor.loop.holdings import Holding
+from monitor.loop.steps import SUSPICIOUS_PASSES
 from monitor.recording import Recorder, Rows
 from monitor.recording.measurements import InTransit, Measurements, combine
 from monitor.recording.signals import LOSS_PART
@@ -40,8 +43,8 @@ class _OpenStep:
     due: int
     forward: int = 0
     backward: int = 0
-    #: How often its gradients were dropped, and how often just after they were clipped.
-    dropped: int = 0
+    #: Whether its gradients were dropped, and how often just after they were clipped.
+    has_dropped: bool = False
     dropped_after_clipping: int = 0
     is_clipped: bool = False
     witness: Holding | None = None
@@ -56,7 +59,8 @@ class OverdueProbe:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._recent: deque[int] = deque(maxlen=RECENT_STEPS)
+        #: By whether the step followed each call. One that does not counts only a micro-batch's first.
+        self._recent: dict[bool, deque[int]] = defaultdict(partial(deque, maxlen=RECENT_STEPS))
         self._usual = FIRST_PASSES
         self._open = _OpenStep(FACTOR * FIRST_PASSES)
 
@@ -64,6 +68,7 @@ class OverdueProbe:
         if not self._config.alerts.enabled:
             return
         self._target, self._recorder = target, recorder
+        stack.enter_context(register_optimizer_step_post_hook(self._after_any_optimizer))
         target.events.model_changed.subscribe(self._let_go)
         target.events.pass_started.subscribe(self._before_forward)
         target.events.backward_started.subscribe(self._before_backward)
@@ -76,8 +81,8 @@ class OverdueProbe:
 
     def _start_afresh(self, optimizer: Optimizer) -> None:
         if passes := max(self._open.forward, self._open.backward):
-            self._recent.append(passes)
-            self._usual = max(self._recent)
+            self._recent[self._target.calls.is_following].append(passes)
+            self._usual = max(map(max, self._recent.values()))
             self._open = _OpenStep(max(FEWEST_PASSES, FACTOR * self._usual))
 
     def _before_forward(self) -> None:
@@ -98,7 +103,7 @@ class OverdueProbe:
         if step.was_shown:
             self._recorder.stop_if_asked()
         if step.witness is not None and step.witness.mark() is None:
-            step.dropped += 1
+            step.has_dropped = True
             step.dropped_after_clipping += step.is_clipped
         step.witness, step.is_clipped = None, False
 
@@ -121,6 +126,11 @@ class OverdueProbe:
         """With a limit of inf it only measures."""
         self._open.is_clipped = clipping.limit != math.inf and "eval" not in self._target.traits_of_pass()
 
+    def _after_any_optimizer(self, *_: object) -> None:
+        """The clipping may have been for that one, as while a critic warms up."""
+        if not torch.compiler.is_compiling():
+            self._open.is_clipped = False
+
     def _ends_a_stretch(self, passes: int) -> bool:
         """The first is all that came before, and is not judged by itself."""
         return passes >= self._open.due - (STRETCHES - len(self._open.stretches)) * self._usual
@@ -129,12 +139,13 @@ class OverdueProbe:
         step, recorder = self._open, self._recorder
         so_far, held = recorder.rows.send_so_far(), gradients.send()
         step.stretches.append([so_far[-1], *held])
-        if len(step.stretches) == 1 and step.dropped_after_clipping:
+        # Until a step has shown its length, the script may be clipping each sample of a large batch.
+        if len(step.stretches) == 1 and step.dropped_after_clipping and self._recent:
             step.weights = self._sample_weights()
         if len(step.stretches) <= STRETCHES:
             return
         besides = Rows(recorder)
-        besides.signal("dropped", step.dropped)
+        besides.signal("may_accumulate", not step.has_dropped and step.backward < SUSPICIOUS_PASSES)
         if step.weights is not None:
             besides.measure_changes(*step.weights)
             besides.signal("dropped_after_clipping", step.dropped_after_clipping)

@@ -118,7 +118,7 @@ class Nonfinite(Rule):
         )
         if bad_rows and not is_harmed:
             # A script may itself drop the passes in which its loss scale was too high, and then make the update.
-            has_retried = step.is_finished and "further_passes" in step.signals and step.scalars.get(LOSS_SCALE, 1) != 1
+            has_retried = step.signals.get("discarded_passes") and step.scalars.get(LOSS_SCALE, 1) != 1
             kinds = ("state",) if has_retried else ("activation_grad", "grad_local", "state")
             is_harmed = bool(holds_nonfinite(step.rows(*kinds)).any())
             # A script that checks its loss gives up before backward, and so before the monitor has seen that loss.
@@ -180,7 +180,7 @@ class Nonfinite(Rule):
     def _origin(self, step: Step, loss: float) -> Finding | None:
         is_loss_finite = math.isfinite(loss)
         has_scaler = LOSS_SCALE in step.scalars and "skipped_without_scaler" not in step.signals
-        is_accumulating = step.signals.get("dropped") == 0 and step.scalars.get(LOSS_SCALE, 1) != 1
+        is_accumulating = step.signals.get("may_accumulate") and step.scalars.get(LOSS_SCALE, 1) != 1
         if (step.is_skipped or is_accumulating) and is_loss_finite and has_scaler:
             return None  # a loss scaler is finding its scale
         if found := self._origins.in_forward(step):

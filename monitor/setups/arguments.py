@@ -18,7 +18,7 @@ _OPTION = re.compile(r"(?:--(?=[^\s=-])|-(?![\d.\s=-]|(?i:inf|infinity)$))([^\s=
 #: Hydra's and OmegaConf's `trainer.lr=1e-4`.
 _OVERRIDE = re.compile(r"\+{0,2}([^\W\d][^\s=:?]*)=(.*)", re.DOTALL)
 #: They take no value, and overrides follow.
-_HYDRA_FLAGS = "multirun", "m", "run", "resolve"
+_HYDRA_FLAGS = "multirun", "m", "resolve"
 #: Lightning's and Gin's options that keep each of their values.
 _ADDS_UP = re.compile(r"config|gin_\w+|.*\+")
 
