@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from benchmarks import healthy
 from monitor import TrainerMon, open_run
@@ -68,6 +69,26 @@ def broadcast_slowly(rank):
 
 def test_waiting_for_ddps_buffers_is_no_input_stall():
     on_ranks(2, broadcast_slowly)
+    assert [alert.ranks for alert in open_run("run").alerts() if alert.rule == "input_stall"] == [(0,)]
+
+
+def load_slowly_into_a_pipeline(rank):
+    model = torch.nn.Linear(8, 8)
+    schedule = Schedule1F1B(PipelineStage(model, rank, 2, torch.device("cpu")), 2, torch.nn.functional.mse_loss)
+    optimizer, config = (
+        torch.optim.SGD(model.parameters(), 1e-3),
+        {"every": 10, "alerts": {"input_stall": {"steps": 4}}},
+    )
+    with TrainerMon(config, output_dir="run", strict=True).monitor(model, optimizer):
+        for _ in range(8):
+            time.sleep(0.15 * (rank == 0))
+            schedule.step(*[torch.randn(4, 8)] * (rank == 0), target=torch.randn(4, 8))
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def test_waiting_for_an_earlier_stage_is_no_input_stall_in_steps_that_time_no_collectives():
+    on_ranks(2, load_slowly_into_a_pipeline)
     assert [alert.ranks for alert in open_run("run").alerts() if alert.rule == "input_stall"] == [(0,)]
 
 

@@ -55,11 +55,8 @@ class InputStall(Rule):
 
     def check(self, step: Step) -> Iterator[Finding]:
         wait, seconds = step.scalars.get(DATA_WAIT_SECONDS), step.scalars.get(STEP_SECONDS)
-        if wait is None or not seconds:
+        if wait is None or not seconds or (wait := _without_other_ranks(step, wait)) is None:
             return
-        # Waits for other ranks. A host that is ahead also waits for its own device in NCCL's barrier.
-        on_host = 0.0 if step.subjects.fact_of("waits_on_device") else step.signals.get("blocked_between_passes", 0.0)
-        wait -= max(on_host, step.signals.get("held_up", 0.0))
         is_stalled = wait >= max(self.options.seconds, self.options.share * seconds)
         if step.subjects.fact_of("asynchronous"):
             # The host also waits here for the device, in `loss.item()`. Only a step that has slowed down tells.
@@ -83,6 +80,17 @@ class InputStall(Rule):
         # One pause stays in the mean for a round, and the next may follow by chance.
         if self._stalled_rounds >= max(self.options.steps, 2 * len(self._round) + 1):
             yield _stall(step, "on average, a step waits", wait, seconds, step.number + 1 - self._stalled_rounds)
+
+
+def _without_other_ranks(step: Step, wait: float) -> float | None:
+    """None if that cannot be told, as on a pipeline's later stages in a step that times no collectives."""
+    signals = step.signals
+    # A host that is ahead also waits for its own device in NCCL's barrier.
+    if "blocked_between_passes" in signals and not step.subjects.fact_of("waits_on_device"):
+        return wait - max(signals["blocked_between_passes"], signals.get("held_up", 0.0))
+    if any(name.startswith("alone_in_") for name in signals):
+        return signals.get("alone_in_data_wait")
+    return wait - signals.get("held_up", 0.0)
 
 
 def _stall(step: Step, who_waits: str, wait: float, seconds: float, since: int) -> Finding:
