@@ -82,6 +82,7 @@ class Target:
 
     #: Another framework's adapter has its own.
     gradient_hooks_class, calls_class, has_other_ranks = GradientHooks, ModuleCalls, staticmethod(has_other_ranks)
+    starts_in_eval_mode = False
 
     def __init__(
         self, models: Mapping[str, nn.Module], optimizers: Mapping[str, Optimizer], recorder: Recorder

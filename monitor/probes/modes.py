@@ -57,8 +57,10 @@ class ModeProbe:
         target = self._target
         named = {each.name: each for each in target.named_modules()}
         in_eval = {name for name, each in named.items() if not each.item.training}
+        # Where that is the default, it marks no part as frozen.
+        is_unset = target.starts_in_eval_mode and len(in_eval) == len(named)
         for name in named:
-            self._recorder.state("evaluating", name, name in in_eval)
+            self._recorder.state("evaluating", name, name in in_eval and not is_unset)
         self._recorder.state("has_batch_norm", "", self._has_batch_norm)
         self._were_training |= named.keys() - in_eval
 
@@ -80,5 +82,6 @@ class ModeProbe:
         if left := [name for name in tops if name in before]:
             return [f"left_in_eval/{name}" for name in left[:MAX_NAMES]]
         matters = any(isinstance(each, _DROPOUTS) and each.p and not each.training for each in self._modules)
+        matters |= any(isinstance(each, _BATCH_NORMS) and not each.training for each in self._modules)
         is_all_trained = all(each.item.parameter.requires_grad for each in parameters)
         return [f"always_in_eval/{name}" for name in roots] if matters and is_all_trained else []

@@ -165,7 +165,7 @@ def test_what_mindspore_lacks_is_said_once(record, said):
 def test_a_model_that_is_not_seen_to_run_is_said(record, said):
     record(model := Function(lambda self, x: x * self.w, w=ms.Parameter(Tensor(1.0))), optimizer := sgd(model))
     train(model, optimizer, 2, lambda model, step: model.construct(Tensor(data(step))).sum())
-    assert ["no activations were recorded" in each for each in said()] == [True]
+    assert ["none was seen to run" in each for each in said()] == [True]
 
 
 def test_mixed_frameworks_are_refused():

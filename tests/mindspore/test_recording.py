@@ -298,6 +298,22 @@ def test_a_nan_is_placed(record, function, kind, words):
     assert words in verdict.message
 
 
+def test_without_set_train_a_detached_branch_and_a_batch_norm_are_told(record):
+    cut = Function(lambda self, x: ops.stop_gradient(x))
+    model = nn.SequentialCell(nn.Dense(6, 8), cut, nn.BatchNorm1d(8), nn.Dense(8, 3))
+    recording = record(model, optimizer := sgd(model))
+    train(model, optimizer, 16)
+    found = {(each.rule, each.name) for each in recording.run.alerts()}
+    assert found == {("no_gradient", "0.weight"), ("eval_mode", "(root)")}
+
+
+def test_a_root_that_runs_copies_of_its_cells_gets_a_note(record, said):
+    model = amp.auto_mixed_precision(nn.SequentialCell(nn.Dense(6, 8), nn.Dense(8, 3)), "O1")
+    recording = record(model, optimizer := sgd(model))
+    train(model, optimizer, 1)
+    assert recording.names("activation") == ["(root)"] and ["O1" in each for each in said()] == [True]
+
+
 def test_a_nan_that_keeps_the_script_from_updating_is_told_while_it_runs(record):
     model = net()
     model.body[1] = Function(lambda self, x: ops.sqrt(x * 0) if recording.mon.step == 2 else x * 1)

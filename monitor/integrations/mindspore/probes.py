@@ -25,7 +25,7 @@ from monitor.probes.setup import SetupProbe
 from monitor.probes.snapshot import SnapshotProbe
 from monitor.probes.trace import TraceProbe
 from monitor.recording import Recorder, Rows
-from monitor.records import Probe
+from monitor.records import ROOT, Probe
 from monitor.wording import some_of
 
 
@@ -119,10 +119,13 @@ class CellCoverageProbe:
         if self._is_checked or not (is_finished and self._schedule.due):
             return
         self._is_checked, chosen = True, dict(self._target.modules(self._options))
+        # A root may run, and call copies of its children.
+        chosen = {name: each for name, each in chosen.items() if not name.endswith(ROOT)} or chosen
         if chosen and all(self._target.calls[each].last_step < self._recorder.step for each in chosen.values()):
             self._recorder.notes.say(
-                f"no activations were recorded in step {self._recorder.step}, as none of {some_of(chosen)} was seen to "
-                "run under value_and_grad or grad. Call the cell itself, and not its `construct`.",
+                f"no activations of {some_of(chosen)} were recorded in step {self._recorder.step}, as none was seen to "
+                "run under value_and_grad or grad. Call the cell itself, and not its `construct`. The amp level O1 "
+                "may run copies of cells, which O2 does not.",
                 topic="compiled",
             )
 

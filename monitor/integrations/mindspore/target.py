@@ -19,6 +19,7 @@ class CellTarget(Target):
     gradient_hooks_class, calls_class = CellGradients, CellCalls
     has_other_ranks = staticmethod(ranks.has_other_ranks)
     calls: CellCalls
+    starts_in_eval_mode = True
 
     def __init__(self, models: Mapping[str, Any], optimizers: Mapping[str, Any], recorder: Recorder) -> None:
         self.viewer = Viewer(recorder.notes)
