@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,4 +19,10 @@ def resource_folder(name: Literal["yaml", "dashboards"]) -> Path:
 
 
 def read_resource(folder: Literal["yaml", "dashboards"], name: str) -> Any:
+    return copy.deepcopy(_parsed(folder, name))
+
+
+@functools.cache
+def _parsed(folder: Literal["yaml", "dashboards"], name: str) -> Any:
+    """Parsing again would slow down each later attaching and reload."""
     return yaml.safe_load((resource_folder(folder) / name).read_bytes())
