@@ -93,7 +93,12 @@ def test_the_dearest_probe_is_spaced_out_the_others_are_not_and_the_user_is_told
     twin, model = mlp(), mlp()
     train(twin, sgd(twin), 60)
     recording = record(model, optimizer := sgd(model), max_overhead=0.9, write_every=1, alerts=False)
-    train(model, optimizer, 60, slow_loss)
+
+    def loss_of(model, step):
+        recording.mon.flush()  # the writer makes the plan, and these steps take no real time
+        return slow_loss(model, step)
+
+    train(model, optimizer, 60, loss_of)
     spacing = recording.scalar("system/every/activations")[max(recording.steps("activation"))]
     assert spacing > 1
     assert [step for step in recording.steps("activation") if step >= 40] == list(range(40, 60, int(spacing)))
