@@ -14,7 +14,7 @@ from monitor import TrainerMon, TrainingStopped, open_run
 from monitor.probes import overdue
 from monitor.recording import Recorder
 from tests.harness import Function, assert_same_weights, background, data, mlp, script, sgd, train, wait_for
-from tests.ranks import on_ranks
+from tests.ranks import SAID, on_ranks
 
 FAULTS = {"forward": lambda x: (-x.abs() - 1).log(), "backward": lambda x: x + (x * 0).sqrt(), "none": lambda x: x + 1}
 
@@ -267,12 +267,14 @@ def skipping_on_ranks(rank, strategy):
     job.train(5)
     job.train(55, "backward" if rank == 1 else "none")
     mon.flush()
+    return SAID
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["DDP", "FSDP2"])
 def test_the_rank_is_named_whose_nan_has_all_ranks_skip(strategy):
-    on_ranks(2, skipping_on_ranks, strategy)
+    healthy, _ = on_ranks(2, skipping_on_ranks, strategy)
+    assert "from backward on this rank or on another" in healthy[0]
     verdict = open_run("run").diagnose()
     assert (verdict.rule, verdict.step, verdict.ranks, verdict.name) == ("nonfinite", 5, (1,), "1")
 

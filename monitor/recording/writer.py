@@ -272,7 +272,7 @@ class Writer:
         self._release_newest()
         self._await_devices(pending)
         (reader,) = pending.readers
-        self._outlets.judge_open_step(reader(build_frame(pending, {})))
+        self._outlets.judge_open_step(reader(build_frame(pending, {}, self._has_other_ranks)))
 
     def _take_or_note_gap(self, pending: PendingStep) -> None:
         is_new, self._taken_step = pending.step > self._taken_step, pending.step
