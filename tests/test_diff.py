@@ -69,6 +69,20 @@ def test_what_a_script_has_beside_its_programs_is_compared_or_named(compare, cap
     assert 'not compared: "ours".' in text and "#PBS lines" in text
 
 
+@pytest.mark.parametrize(
+    ("suffix", "text", "key"),
+    [
+        ("sh", "export TORCH_VERSION={0}; python t.py --margin {0}", "env.TORCH_VERSION"),
+        ("sh", "python t.py --dataset-version {0} --margin {0} --conversion {0}", "dataset_version"),
+        ("sh", "uv run --python {0} t.py --margin {0}", "launcher.python"),
+        ("yaml", "data: {{version: {0}, margin: {0}}}", "data.version"),
+    ],
+)
+def test_a_version_keeps_its_last_zero(compare, suffix, text, key):
+    files = {f"a_{suffix}": text.format("3.10"), f"b_{suffix}": text.format("3.1")}
+    assert compare(**files)["changed"] == {key: ["3.10", 3.1]}
+
+
 def test_yaml_as_other_programs_write_it(compare):
     first = "betas: !!python/tuple [0.9, 0.95]\nout: !ref a/<seed>\nnet: !new:Net {width: 3}\nbf16: yes\nlr: 0.10\n"
     second = "betas: [0.9, 0.95]\nout: !ref b/<seed>\nnet: !new:Other {width: 3}\nbf16: true\nlr: 0.1\n"

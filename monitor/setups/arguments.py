@@ -37,8 +37,8 @@ def is_program(word: str) -> bool:
     return word.endswith((".py", ".sh", ".slurm", ".sbatch")) and not word.startswith("-")
 
 
-def value_of(words: Sequence[str]) -> Any:
-    values = [typed(word) for word in words] or [True]
+def value_of(words: Sequence[str], key: str = "") -> Any:
+    values = [typed(word, key) for word in words] or [True]
     return values[0] if len(values) == 1 else values
 
 
@@ -65,7 +65,7 @@ def read_arguments(words: Iterable[str]) -> Iterator[tuple[str, Any]]:
             values.append(word)
     if positional:
         yield POSITIONAL, [typed(word) for word in positional]
-    yield from ((key, value_of(given)) for key, given in _added_up(options))
+    yield from ((key, value_of(given, key)) for key, given in _added_up(options))
 
 
 def _added_up(options: list[tuple[str, list[str]]]) -> Iterator[tuple[str, list[str]]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +10,11 @@ from monitor.config import ConfigError
 from monitor.config.files import MAX_BYTES, MAX_DEPTH, TOO_DEEP, read_config_file
 from monitor.setups import foreign_yaml
 from monitor.setups.redaction import Redactor
-from monitor.setups.values import Reading, Setup, typed
+from monitor.setups.values import VERSION, Reading, Setup, typed
 from monitor.wording import quoted
 
 #: An alias repeats a long text, and a long key is repeated in each key below it.
 MAX_CHARACTERS = 8 * MAX_BYTES
-#: In quotes, "1.10" is not "1.1".
-_VERSION = re.compile(r"[1-9][0-9]*\.[1-9]0")
 
 
 def read_config(path: Path) -> Reading:
@@ -37,15 +34,15 @@ def flattened(content: dict[str, Any], source: str) -> Setup:
         if characters > MAX_CHARACTERS:
             raise ConfigError(source, [f"stands for more than {MAX_CHARACTERS >> 20} MiB of settings."])
 
-    def plain(value: Any, depth: int) -> Any:
+    def plain(key: str, value: Any, depth: int) -> Any:
         count(value if isinstance(value, str) else "", depth)
         if isinstance(value, list):
-            return [plain(each, depth + 1) for each in value]
+            return [plain(key, each, depth + 1) for each in value]
         if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
             return value
         if not isinstance(value, str):
             count(value := str(sorted(map(str, value)) if isinstance(value, set) else value), depth)
-        return value if type(value) is str and _VERSION.fullmatch(value) else typed(str(value))
+        return value if type(value) is str and VERSION.fullmatch(value) else typed(str(value), key)
 
     def add(key: str, value: Any, depth: int) -> None:
         count(key, depth)
@@ -55,7 +52,7 @@ def flattened(content: dict[str, Any], source: str) -> Setup:
         elif key in setup:
             raise ConfigError(source, [f"{quoted(key)} is given twice. Keep one."])
         else:
-            setup[key] = {} if isinstance(value, dict) else plain(value, depth)
+            setup[key] = {} if isinstance(value, dict) else plain(key, value, depth)
 
     for name, value in content.items():
         add(str(name), value, 1)

@@ -26,7 +26,9 @@ def completed(of_training: Setup, argv: Sequence[str], environment: Mapping[str,
         **_of_machine(),
         "script": Path(argv[0]).name if argv else None,
         **under("arguments", dict(arguments)),
-        **under("env", {name: typed(text) for name, text in sorted(environment.items()) if _is_stored(name, text)}),
+        **under(
+            "env", {name: typed(text, name) for name, text in sorted(environment.items()) if _is_stored(name, text)}
+        ),
         **of_training,
     }
     return Redactor([*arguments, *environment.items()]).setup(setup)

@@ -15,6 +15,9 @@ _DIGITS = r"[0-9](?:_?[0-9]){0,39}"
 #: A leading zero marks a name, such as that of checkpoint 007.
 _WHOLE = re.compile(rf"[+-]?(?!0[0-9_]){_DIGITS}")
 _REAL = re.compile(rf"[+-]?(?!0[0-9_])(?:{_DIGITS}\.?(?:{_DIGITS})?|\.{_DIGITS})(?:[eE][+-]?[0-9]{{1,3}})?")
+#: As a version, 1.10 is not 1.1.
+VERSION = re.compile(r"[1-9][0-9]*\.[1-9]0")
+_OF_A_VERSION = re.compile(r"(?i)(?<![a-z])(?:version|ver|python|torch|cuda)$")
 _TRUTHS = {"true": True, "false": False}
 #: PyYAML and Hugging Face's parser take these for truths. They are shown as written, as `no` may name a strategy.
 _ANSWERS = {"yes": True, "on": True, "no": False, "off": False}
@@ -26,8 +29,10 @@ class Reading(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def typed(word: str) -> Any:
+def typed(word: str, key: str = "") -> Any:
     """So that `1e-4` equals `0.0001`, and `--bf16 True` a bare `--bf16`."""
+    if VERSION.fullmatch(word) and _OF_A_VERSION.search(key):
+        return word
     if _WHOLE.fullmatch(word):
         return int(word)
     if _REAL.fullmatch(word) and math.isfinite(number := float(word)):

@@ -295,7 +295,7 @@ def _take_options(words: deque[str], syntax: _Syntax, leads_on: Callable[[deque[
         if key in syntax.repeats and spelt == option[0]:
             repeated.setdefault(key, []).append(" ".join(values))
         else:
-            options.append((key + "".join(GUARD.findall(option[0])), value_of(values)))
+            options.append((key + "".join(GUARD.findall(option[0])), value_of(values, key)))
         if key == "module" and "unbuffered" in syntax.switches:
             break  # python's own options end here
     return [*options, *repeated.items()]

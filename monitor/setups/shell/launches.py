@@ -77,7 +77,10 @@ def _of_files_in(setup: Setup, state: State) -> Setup:
 
 def of_environment(variables: dict[str, str]) -> Setup:
     """How an exported string of options is indented makes no difference."""
-    return {f"env.{name}": typed(" ".join(text.split()) if " --" in text else text) for name, text in variables.items()}
+    return {
+        f"env.{name}": typed(" ".join(text.split()) if " --" in text else text, name)
+        for name, text in variables.items()
+    }
 
 
 def _without_stray(words: list[str], state: State) -> tuple[list[str], list[str]]:
