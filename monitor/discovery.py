@@ -30,9 +30,9 @@ _TUNERS = "lightning.pytorch.tuner.", "pytorch_lightning.tuner."
 class Discovery:
     """Looks at the first training pass after an optimizer is made. By then the script has wrapped its model."""
 
-    def __init__(self, make_monitor: Callable[[], TrainerMon]) -> None:
+    def __init__(self, make_monitor: Callable[[], TrainerMon], first_step: int = 0) -> None:
         self.is_listening = False
-        self._make_monitor = make_monitor
+        self._make_monitor, self._first_step = make_monitor, first_step
         self._mon: TrainerMon | None = None
         #: By id: every optimizer that has been monitored, and those that are now. A new one may get a freed one's id.
         self._known = _ById()
@@ -131,15 +131,19 @@ class Discovery:
             self._known.update({id(each): each for each in optimizers})
             self._monitored = set(map(id, optimizers))
             self._note_models(models.values())
+            given = models if len(models) > 1 else [*models.values()]
             self._mon = mon = self._mon or self._make_monitor()
-            mon._go_on_with(models if len(models) > 1 else [*models.values()], optimizers)
+            if mon._make_way() > self._first_step:
+                mon._go_on_with(given, optimizers)
+            else:
+                mon.monitor(given, optimizers, step=self._first_step)
             to_console(f"recording {', '.join(models)} to {mon.output_dir}")
         except Exception as error:
             self._notes.failure("finding the model and optimizer", error)
 
     def _before_monitoring(self, mon: TrainerMon) -> None:
         """Ours goes on only if it has recorded steps, as the script's may be for a part of its work."""
-        if mon is not self._mon and not (self._mon and self._mon.next_step):
+        if mon is not self._mon and not (self._mon and self._mon.next_step > self._first_step):
             self._has_own_monitor = True
             self._notes.say("the script attaches a monitor of its own, so `run` adds none.")
             if self._mon is not None:

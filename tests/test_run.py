@@ -82,6 +82,16 @@ def test_signals_and_exceptions_end_it_as_they_would(script, monkeypatch, ending
 
 
 @pytest.mark.slow
+def test_a_resume_goes_on_at_its_step_and_is_checked(script):
+    with TrainerMon(output_dir="run").monitor(model := mlp(), optimizer := sgd(model, 1e-3)):
+        train(model, optimizer, 200)
+    assert finished("-m", "monitor", "run", "--step", "150", "-o", "run", script).returncode == 0
+    run = open_run("run")
+    assert run.scalars("overview/loss")["step"].to_pylist() == list(range(153))
+    assert [(each.rule, each.step) for each in run.alerts()] == [("optimizer_reset", 150)]
+
+
+@pytest.mark.slow
 def test_the_local_rank_that_deepspeeds_launcher_puts_first_goes_to_the_script():
     Path("train.py").write_text("import sys; print(sys.argv)")
     result = finished("-m", "monitor", "--local_rank=1", "run", "train.py", "--lr", "1")

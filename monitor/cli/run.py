@@ -17,7 +17,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from monitor.cli.arguments import BadInput
+from monitor.cli.arguments import BadInput, whole_number
 from monitor.config import load_config
 from monitor.notes import Notes
 from monitor.paths import expanded
@@ -26,16 +26,19 @@ from monitor.wording import quoted
 if TYPE_CHECKING:
     from monitor.discovery import Discovery
 
-_WITH_A_VALUE = "-c", "--config", "-o", "--output-dir"
+_WITH_A_VALUE = "-c", "--config", "-o", "--output-dir", "--step"
 #: Never closed: the script's own exit handlers may still train.
 _INSTALLED = ExitStack()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False
-    parser.usage = "trainermon run [-c CONFIG] [-o DIR] [-m] SCRIPT [ARGS ...]"
+    parser.usage = "trainermon run [-c CONFIG] [-o DIR] [--step N] [-m] SCRIPT [ARGS ...]"
     parser.add_argument("-c", "--config", help="a YAML or JSON file, or a preset's name")
     parser.add_argument("-o", "--output-dir", metavar="DIR", help="in place of the config's output_dir")
+    parser.add_argument(
+        "--step", metavar="N", type=whole_number(0), default=0, help="the steps already made, if the script resumes"
+    )
     parser.add_argument("-m", "--module", action="store_true", help="SCRIPT names a module, as for python -m")
     parser.add_argument("script", metavar="SCRIPT", help="all that follows it is its own")
 
@@ -65,7 +68,7 @@ def execute(arguments: argparse.Namespace) -> Callable[[], None]:
         from monitor.discovery import Discovery
         from monitor.trainer import TrainerMon
 
-        discoveries.append(Discovery(partial(TrainerMon, source, **overrides)))
+        discoveries.append(Discovery(partial(TrainerMon, source, **overrides), arguments.step))
         discoveries[0].install(_INSTALLED)
 
     def install_for_mindspore() -> None:
