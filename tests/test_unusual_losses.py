@@ -239,3 +239,28 @@ def test_torchtitans_loss_in_chunks_counts_once(record, name, trains_head):
         total.backward()
     optimizer.step()
     assert recording.scalar("overview/loss") == {0: pytest.approx(sum(totals).item())}
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_regression_on_tiny_batches_diverges_only_once_its_targets_go_wrong(record, batch, seed):
+    torch.manual_seed(seed)
+    recording = record(model := network(8, 32, 1), optimizer := torch.optim.Adam(model.parameters()), preset="light")
+    for step in range(100):
+        optimizer.zero_grad()
+        inputs = torch.randn(batch, 8)
+        F.mse_loss(model(inputs), inputs[:, :1] + 0.3 * torch.randn(batch, 1) + 30 * (step >= 80)).backward()
+        optimizer.step()
+    (step,) = [each.step for each in recording.run.alerts() if each.rule == "divergence"]
+    assert step >= 80
+
+
+def test_a_policy_that_gets_its_first_reward_late_is_neither_dead_nor_stale(record):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 4), nn.LogSoftmax(-1))
+    recording = record(model, optimizer := torch.optim.Adam(model.parameters()))
+    for step in range(40):
+        optimizer.zero_grad()
+        (-float(step >= 20) * model(torch.randn(4, 8))[:, 0].mean()).backward()
+        optimizer.step()
+    assert recording.run.alerts() == []

@@ -39,6 +39,8 @@ CALM_STEPS = 40
 UNHEALED_STEPS = 200
 #: A first loss below this share of the following ones may be that of a batch without labels.
 EMPTY_BATCH = 1e-3
+#: A rise with no known cause has to span so many usual changes between steps, all as logarithms.
+SCATTERS = 3
 
 
 @dataclass(frozen=True)
@@ -182,7 +184,7 @@ class Divergence(Rule):
 
     def _has_diverged(self, loss: float) -> bool:
         if max(self._high_steps, self._raised_steps) >= self.options.steps:
-            return not self._was_low_by_chance()
+            return not (self._was_low_by_chance() or self._is_within_scatter())
         if self._blow is None:
             return False
         is_far = not loss <= FAR * max(abs(self._losses.start), abs(self._losses.usual))
@@ -202,6 +204,16 @@ class Divergence(Rule):
         # A few hard examples make most of a trained model's small loss, and a batch may have none.
         scatter = max(4 * noise_of(losses), min(3 * lowest, 0.3) * _is_level(losses))
         return median(losses) - lowest <= min(scatter, 9 * abs(lowest))
+
+    def _is_within_scatter(self) -> bool:
+        """A few squared errors make a loss that jumps severalfold by the step, and whose lowest level is mere luck."""
+        losses, lowest = [*self._losses.recent, *self._rise], min(self._levels)
+        if self._blow is not None or lowest <= 0 or not all(0 < each < math.inf for each in losses):
+            return False
+        changes = np.diff(np.log(losses))
+        # A steady climb is no scatter, and a level that rests on few steps is less sure.
+        scatter = np.median(abs(changes - np.median(changes))) * (1 + 2 / len(self._losses.recent))
+        return bool(math.log(median(self._rise) / lowest) < SCATTERS * scatter)
 
     def _may_have_begun_empty(self) -> bool:
         """An image without objects has only its background's loss. A fitted model that is ruined looks the same."""

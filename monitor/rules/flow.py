@@ -29,6 +29,10 @@ from monitor.tags import GRAD_NORM, LOSS, WEIGHT_NORM
 
 #: A layer that shrinks a gradient so many times is a gate, such as ControlNet's zero convolutions early on.
 GATE = 30
+IF_FROZEN = (
+    "Check that the parameters have requires_grad before the optimizer is built; PEFT loads an adapter frozen without "
+    "is_trainable=True. Build the optimizer on the model that the loss comes from, and not on a frozen copy of it."
+)
 _IF_FLAT = (
     "Look for an operation without a slope on the way to the loss: round, sign, a clamp that always bites, or a "
     "softmax over one value. In float16, use a loss scaler."
@@ -127,6 +131,8 @@ class DeadLayer(Rule):
             # A functional ReLU has no row. It shows as an output that is all negative, and gets no gradient.
             gradients = step.rows("activation_grad")
             is_cut_off = gradients.by_subject(gradients.peak, rows.subjects) <= 1e-20
+            # Log-probabilities are negative too, and without a reward nothing at all gets a gradient.
+            is_cut_off &= bool((gradients.peak > 1e-20).any() or step.scalars.get(GRAD_NORM, 0) > 1e-20)
             is_dead |= is_negative & is_cut_off & ~np.roll(is_dead, -1)
         dead = heeded(self, self._streaks.update(rows.ids, is_dead, step.number, self.options.steps), rows.name)
         if not len(dead):
@@ -153,8 +159,8 @@ class NoGradient(Rule):
     needs = ("gradients",)
     advice = (
         "Look for .detach(), .data, .item(), torch.no_grad() or a new torch.tensor(...) between that module and the "
-        "loss. Under checkpointing, pass use_reentrant=False. If it is meant to be frozen, call "
-        "requires_grad_(False) on it."
+        "loss. Under checkpointing, pass use_reentrant=False. If it is meant to be frozen, or its output is not "
+        "needed, as a pooler's may not be, call requires_grad_(False) on it."
     )
     precedence = 7
 
@@ -236,8 +242,7 @@ class NoGradient(Rule):
         self._idle_steps += 1 if is_idle else -math.inf
         if self._idle_steps >= self.options.steps:
             message = f"nothing is trained: no parameter of the optimizer has had a gradient since step {since}."
-            advice = "Build the optimizer on the model that the loss comes from, and not on a frozen copy of it."
-            yield Finding(message, "scalar", GRAD_NORM, since, Phase.SETUP, advice=advice)
+            yield Finding(message, "scalar", GRAD_NORM, since, Phase.SETUP, advice=IF_FROZEN)
 
     def _should_have_one(self, step: Step, trained: Indices, is_absent: Mask) -> Mask:
         """Its module has run. An expert that got no token has not."""

@@ -169,6 +169,8 @@ class StaleMoment(Rule):
         self._losses = LossHistory()
         self._updates, self._last, self._last_step = Memory(), Memory(np.nan), Memory(-2)
         self._flow, self._replacements = Memory(), Memory()
+        #: The updates that each had made while its moment was still 0. It has to settle after those too.
+        self._idle_updates = Memory()
         self._is_first, self._modules_in_eval = True, 0
         #: What would be said, the gradient's rms, and for how many more steps that has to last.
         self._suspect: tuple[Finding, float, int] | None = None
@@ -177,7 +179,7 @@ class StaleMoment(Rule):
         if math.isfinite(loss := step.scalars.get(LOSS, math.nan)):
             self._losses.add(loss)
         if step.reset_optimizers:
-            self._updates, self._last = Memory(), Memory(np.nan)
+            self._updates, self._idle_updates, self._last = Memory(), Memory(), Memory(np.nan)
         elif count := step.signals.get("rolled_back_to"):
             ids = np.arange(len(step.subjects.names))
             self._updates[ids], self._last = np.minimum(self._updates[ids], count - 1), Memory(np.nan)
@@ -191,7 +193,11 @@ class StaleMoment(Rule):
         adam = self._advance(step, moments, gradients)
         yield from self._follow_suspect(step, gradients)
         least = min(self.options.factor, SHRUNK_FACTOR) ** 2
-        if (is_stale := (adam.staleness >= least) & (adam.updates >= SETTLING_STEPS) & (adam.beta > 0)).any():
+        is_idle = (adam.now == 0) & ~(adam.last > 0)
+        if is_idle.any():
+            self._idle_updates[moments.subjects[is_idle]] = adam.updates[is_idle] + 1
+        is_settled = adam.updates - self._idle_updates[moments.subjects] >= SETTLING_STEPS
+        if (is_stale := (adam.staleness >= least) & is_settled & (adam.beta > 0)).any():
             yield from self._judge(step, adam, is_stale, gradients, usual_flow)
 
     def _advance(self, step: Step, moments: Rows, gradients: Rows) -> _SecondMoments:
