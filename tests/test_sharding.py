@@ -97,9 +97,7 @@ def by_key(table):
 
 def test_training_is_bit_identical_and_the_monitor_has_nothing_to_say(job):
     assert [result["is_same"] for result in job.results] == [True] * len(job.results)
-    said = [message for result in job.results for message in result["said"]]
-    # That schedule runs `torch.autograd.grad` in place of backward.
-    assert ["log(loss=...)" in message for message in said] == [True] * (job.name == "zero_bubble")
+    assert [message for result in job.results for message in result["said"]] == []
 
 
 def test_merged_statistics_equal_those_of_one_process(job):
@@ -115,10 +113,9 @@ def test_merged_norms_equal_those_of_one_process(job):
         assert merged[step, "overview/grad_norm_applied"] == pytest.approx(norm(step, "grad_applied"))
         assert merged[step, "overview/weight_norm"] == pytest.approx(norm(step, "weight"))
         assert merged[step, "overview/update_ratio"] == pytest.approx(norm(step, "update") / norm(step, "weight"))
-        if job.name != "zero_bubble":
-            # A pipeline starts backward from each micro-batch's whole loss, and divides the gradients afterwards.
-            factor = strategies.MICRO_BATCHES if job.name in ("gpipe", "1f1b_and_fsdp2") else 1
-            assert merged[step, "overview/loss"] == pytest.approx(factor * job.oracle.losses[step])
+        # A pipeline starts backward from each micro-batch's whole loss, and divides the gradients afterwards.
+        factor = strategies.MICRO_BATCHES if job.name in ("gpipe", "1f1b_and_fsdp2", "zero_bubble") else 1
+        assert merged[step, "overview/loss"] == pytest.approx(factor * job.oracle.losses[step])
 
 
 def test_merged_activations_equal_those_of_one_process(job):

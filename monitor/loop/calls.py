@@ -24,7 +24,7 @@ from monitor.loop.shortcuts import shortcut
 from monitor.loop.tensors import tensors_by_path
 from monitor.notes import owner_name
 from monitor.recording import Recorder, Rows, Schedule
-from monitor.torch_private import arguments
+from monitor.torch_private import arguments, distributed
 
 MAX_SPANS = 200_000
 
@@ -212,7 +212,8 @@ class ModuleCalls(CallStack[Call]):
             first = root
         self._first_root = first
         # A second model's input may be the output of a first that is being trained.
-        self.has_input_gradient |= any(first is root or each.is_leaf for each in asking)
+        if any(first is root or each.is_leaf for each in asking) and not distributed.is_in_stage_forward():
+            self.has_input_gradient = True
 
     def _start_training_pass(self) -> None:
         self._recorder.rows.compact()

@@ -37,6 +37,8 @@ class _StartedBackward:
     marks: list[Hashable] | None = None
     previous_scale: Value = 1.0
     started_at: float = 0.0
+    #: It trains the model, though its gradients are assigned only later.
+    is_split: bool = False
 
 
 @dataclass
@@ -133,7 +135,8 @@ class StepTracker:
         if compiler.is_autograd_compiled():
             target.gradients.leave_compiled_pass()
         started = _StartedBackward(target.gradients.is_listening)
-        if self._is_paused() or not accumulates or not self._recorder.is_recording:
+        started.is_split = not accumulates and distributed.is_in_split_backward()
+        if self._is_paused() or not (accumulates or started.is_split) or not self._recorder.is_recording:
             target.gradients.is_listening = False
             return started
         if not target.calls.has_forward:
@@ -173,7 +176,7 @@ class StepTracker:
         for position in (position for optimizer in stepped for position in target.positions_of(optimizer)):
             reached[position] = False  # its gradient has been measured, and spent
         # Other models train in this process too, and their losses are not ours.
-        if not (any(reached) or stepped or (has_failed and target.calls.has_forward)):
+        if not (any(reached) or stepped or started.is_split or (has_failed and target.calls.has_forward)):
             target.scaling.scale = started.previous_scale
             return
         self._backward_passes += bool(target.holdings)

@@ -82,7 +82,20 @@ def pipeline_stage_class() -> Any:
 
 def is_inferring_shapes() -> bool:
     """Before its first step, a pipeline's stage runs once on uninitialised memory."""
+    return _is_in_pipeline_function("_forward_metadata_inference")
+
+
+def is_in_stage_forward() -> bool:
+    return _is_in_pipeline_function("forward_one_chunk")
+
+
+def is_in_split_backward() -> bool:
+    """A zero-bubble schedule takes a stage's input gradients through torch.autograd.grad, and its weights' later."""
+    return _is_in_pipeline_function("stage_backward_input")
+
+
+def _is_in_pipeline_function(name: str) -> bool:
     frame = sys._getframe() if "torch.distributed.pipelining.stage" in sys.modules else None
-    while frame is not None and frame.f_code.co_name != "_forward_metadata_inference":
+    while frame is not None and frame.f_code.co_name != name:
         frame = frame.f_back
     return frame is not None

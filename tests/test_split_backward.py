@@ -1,0 +1,79 @@
+"""Pipeline schedules that take a stage's input gradients first, and those of its weights later."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed import pipelining
+from torch.nn import functional as F
+
+from monitor import TrainerMon, open_run
+from tests.harness import Function, data, sgd
+from tests.oracle import assert_row
+from tests.ranks import SAID, on_ranks
+
+pytestmark = pytest.mark.slow
+
+MICRO_BATCHES, STEPS = 4, 3
+#: Each rank's stages.
+SCHEDULES = {
+    "ScheduleInterleavedZeroBubble": [(0, 2), (1, 3)],
+    "ScheduleZBVZeroBubble": [(0, 3), (1, 2)],
+    "ScheduleDualPipeV": [(0, 3), (1, 2)],
+}
+
+
+def layers(faulty=None):
+    torch.manual_seed(0)
+    ends = [Function(lambda _, x: x + (x * 0).sqrt()) if at == faulty else nn.Tanh() for at in range(4)]
+    return [nn.Sequential(nn.Linear(6, 6), end) for end in ends]
+
+
+def train_stages(rank):
+    for name, faulty in ((name, faulty) for name in SCHEDULES for faulty in (None, 2)):
+        own = {at: layers(faulty)[at] for at in SCHEDULES[name][rank]}
+        stages = [pipelining.PipelineStage(module, at, 4, torch.device("cpu")) for at, module in own.items()]
+        schedule = getattr(pipelining, name)(stages, MICRO_BATCHES, loss_fn=F.mse_loss)
+        optimizer = sgd(nn.ModuleList(own.values()), 0.1)
+        with TrainerMon(output_dir=f"{name}{faulty}", strict=True).monitor(own, optimizer):
+            for step in range(STEPS):
+                optimizer.zero_grad()
+                schedule.step(*[data(step, 8, 6)] * (0 in own), target=data(9, 8, 6) if 3 in own else None)
+                optimizer.step()
+        assert faulty or not SAID
+        SAID.clear()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder := tmp_path_factory.mktemp("schedules"))
+        on_ranks(2, train_stages)
+    return folder
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_every_micro_batch_counts_in_the_loss_and_the_gradients(folder, name):
+    run, optimizer = open_run(folder / f"{name}None"), sgd(model := nn.Sequential(*layers()), 0.1)
+    for step in range(STEPS):
+        outputs = [data(step, 8, 6)]
+        for layer in model:
+            outputs.append(layer(outputs[-1]))
+            outputs[-1].retain_grad()
+        optimizer.zero_grad()
+        (loss := F.mse_loss(outputs[-1], data(9, 8, 6))).backward()
+        (stored,) = run.scalars("overview/loss", steps=step)["value"].to_pylist()
+        assert math.isclose(stored, MICRO_BATCHES * loss.item(), rel_tol=1e-5)
+        for at, layer in enumerate(model):
+            (flowing,) = run.stats("activation_grad", f"{at}.1", steps=step).to_pylist()
+            assert_row(flowing, MICRO_BATCHES * outputs[at + 1].grad, at)
+            assert_row(run.stats("grad", f"{at}.0.weight", steps=step).to_pylist()[0], layer[0].weight.grad, at)
+        optimizer.step()
+    assert run.alerts() == []
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_a_nan_in_backward_is_placed(folder, name):
+    verdict = open_run(folder / f"{name}2").diagnose()
+    assert (verdict.rule, verdict.step, verdict.name) == ("nonfinite", 0, "2.1")
