@@ -19,8 +19,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from monitor import torch_private
 from monitor.heap_search import find_training, kind_of, models_of
 from monitor.loop.global_hooks import GLOBAL_HOOKS
+from monitor.loop.optimizers import parameters_of
 from monitor.notes import Notes, to_console
 from monitor.patching import wrapped
+from monitor.rules.flow import IF_FROZEN
 from monitor.trainer import BEFORE_MONITORING, TrainerMon
 
 _ById = weakref.WeakValueDictionary[int, Any]
@@ -47,7 +49,7 @@ class Discovery:
         self._models = _ById()
         self._let_go = _ById()
         self._notes, self._pid = Notes(), os.getpid()
-        self._has_own_monitor = False
+        self._has_own_monitor = self._has_said_why = False
 
     def install(self, stack: ExitStack) -> None:
         stack.enter_context(GLOBAL_HOOKS.joined(self))
@@ -96,6 +98,9 @@ class Discovery:
             self._take_back(optimizer)
         if self._has_new_optimizer:
             self._attach(None)
+        if self._mon is None and not (self._has_own_monitor or parameters_of(optimizer)):
+            self._has_said_why = True
+            self._notes.say(f"nothing is trained or recorded, as the optimizer holds no parameter. {IF_FROZEN}")
         self._stepped[id(optimizer)] = optimizer
 
     def _take_back(self, optimizer: Optimizer) -> None:
@@ -157,7 +162,7 @@ class Discovery:
         self._has_twins = len(set(kinds)) < len(kinds)
 
     def _say_if_nothing_was_found(self) -> None:
-        if self._mon is None and not self._has_own_monitor and os.getpid() == self._pid:
+        if self._mon is None and not (self._has_own_monitor or self._has_said_why) and os.getpid() == self._pid:
             self._notes.say(
                 "nothing was recorded, as no torch optimizer trained a module in this process. If the script starts "
                 "processes to train in, start them with `torchrun -m monitor run`, or call TrainerMon in them."

@@ -207,6 +207,11 @@ class TrainerMon(MsprobeCalls):
         attachment, given = self._attachment, by_label(optimizer, Optimizer, "optimizer")
         return attachment is not None and attachment.is_open and self.step == step and attachment.optimizers == given
 
+    def _excuse_lack_of_memory(self) -> None:
+        """Training is to start over, though the step in which memory ran out will never end."""
+        if self._attachment is not None and self._attachment.is_open:
+            self._attachment.recorder.rows.signal("went_on")
+
     def _make_way(self) -> int:
         """Closes, and returns the step at which to go on. If no optimizer has stepped, that is the same again."""
         if (attachment := self._attachment) is None:

@@ -133,6 +133,24 @@ def test_hugging_face_may_search_for_a_batch_size_that_fits(said):
     assert len(said()) == 1
 
 
+def test_hugging_face_may_start_over_when_a_later_batch_does_not_fit(said):
+    from monitor.integrations.transformers import TrainerMonCallback
+
+    callback = TrainerMonCallback(strict=True)
+
+    def refuse_large_batches(_, args):
+        if len(args[0]) > 6 and callback.mon.step == 2:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    def prepare(model):
+        model.lm_head.register_forward_pre_hook(refuse_large_batches)
+        return model
+
+    hugging_face([callback], prepare, auto_find_batch_size=True)
+    severities = {each.split(": ")[1] for each in said() if "out_of_memory" in each}
+    assert severities == {"warning"}
+
+
 def hugging_face_rank(rank):
     import os
 

@@ -13,6 +13,7 @@ import torch
 
 from monitor import TrainerMon, open_run
 from monitor.cli.main import main
+from monitor.cli.relaunching import followed_relaunches
 from monitor.discovery import Discovery
 from tests.harness import Function, data, mlp, run_python, sgd, train
 from tests.oracle import Oracle
@@ -107,6 +108,55 @@ def test_under_torchrun_the_ranks_make_one_run(script):
     (folder,) = Path("monitor_output").iterdir()
     assert steps_of(folder, ranks=0) == steps_of(folder, ranks=1) == [0, 1, 2]
     assert open_run(folder).stats("grad", steps=0, merged=True)["name"].to_pylist() == ["0.weight", "0.bias"]
+
+
+LIGHTNING = """
+import lightning, torch
+fabric = lightning.Fabric(accelerator="cpu", strategy="ddp", devices=2)
+fabric.launch()
+model = torch.nn.Linear(6, 2)
+model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters()))
+for step in range(2):
+    optimizer.zero_grad()
+    fabric.backward(model(torch.randn(4, 6)).square().mean())
+    optimizer.step()
+"""
+
+
+@pytest.mark.slow
+def test_the_ranks_that_lightning_starts_are_monitored_too():
+    Path("train.py").write_text(LIGHTNING)
+    result = finished("-m", "monitor", "run", "-c", "light", "--step", "5", "train.py")
+    assert result.returncode == 0, result.stderr
+    (folder,) = Path("monitor_output").iterdir()
+    rows = open_run(folder).stats(["grad", "weight"], "bias").select(["step", "rank", "kind"]).to_pylist()
+    assert rows == [{"step": step, "rank": rank, "kind": "grad"} for step in (5, 6) for rank in (0, 1)]
+
+
+@pytest.mark.parametrize(
+    ("program", "command", "has_rank", "is_followed"),
+    [
+        (["-m", "train"], ["-m", "train.__main__", "--lr=1"], True, True),
+        (["-m", "train"], ["-m", "evaluate"], True, False),
+        (["/code/train.py"], ["/code/../code/train.py"], True, True),
+        (["/code/train.py"], ["/code/train.py"], False, False),
+        (["/code/train.py"], ["-c", "pass"], True, False),
+    ],
+)
+def test_only_another_rank_of_the_same_script_is_followed(monkeypatch, program, command, has_rank, is_followed):
+    monkeypatch.setattr(subprocess.Popen, "__init__", lambda process, args, env: setattr(process, "args", args))
+    with followed_relaunches(program, ["--step=5"]):
+        process = subprocess.Popen([sys.executable, *command], env={"LOCAL_RANK": "1"} if has_rank else {})
+    assert process.args == [sys.executable, *["-m", "monitor", "run", "--step=5"] * is_followed, *command]
+
+
+def test_an_optimizer_without_parameters_is_told_so(discovery, said):
+    model = mlp().requires_grad_(False)
+    optimizer = torch.optim.AdamW([{"params": [each for each in model.parameters() if each.requires_grad]}])
+    for step in range(2):
+        model(data(step).requires_grad_()).sum().backward()
+        optimizer.step()
+    assert ["holds no parameter" in each for each in said()] == [True]
 
 
 @pytest.mark.slow

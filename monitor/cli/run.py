@@ -18,6 +18,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from monitor.cli.arguments import BadInput, whole_number
+from monitor.cli.relaunching import followed_relaunches
 from monitor.config import load_config
 from monitor.notes import Notes
 from monitor.paths import expanded
@@ -91,6 +92,10 @@ def execute(arguments: argparse.Namespace) -> Callable[[], None]:
         atexit.register(say_if_torch_is_unused, os.getpid())
         sys.meta_path.insert(0, _AfterImport("torch", install))
         sys.meta_path.insert(0, _AfterImport("mindspore", install_for_mindspore))
+        given = {"--config": source, "--output-dir": overrides.get("output_dir"), "--step": arguments.step}
+        program = ["-m", arguments.script] if arguments.module else [str(Path(arguments.script).absolute())]
+        options = [f"{flag}={value}" for flag, value in given.items() if value]
+        _INSTALLED.enter_context(followed_relaunches(program, options))
         sys.argv = [arguments.script, *arguments.passed_on]
         if arguments.module:
             sys.path[0] = str(Path.cwd())

@@ -21,8 +21,10 @@ class TrainerMonCallback(MonitorOwner, TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         # Its search begins anew each time that memory runs out, which is then no error.
-        if args.auto_find_batch_size and self.mon and self.mon._is_about_to_step(parts["optimizer"], state.global_step):
-            return
+        if args.auto_find_batch_size and self.mon:
+            if self.mon._is_about_to_step(parts["optimizer"], state.global_step):
+                return
+            self.mon._excuse_lack_of_memory()
         trial = state.trial_name or (f"trial{self._trials}" if state.is_hyper_param_search else "")
         self._trials += state.is_hyper_param_search
         self._start(parts["model"], parts["optimizer"], state.global_step, lambda: _log_folder(args, trial))
