@@ -305,6 +305,18 @@ def test_of_some_ranks_the_first_is_shown_under_its_own_name():
     assert shown == pytest.approx(open_run("run").scalars("overview/grad_norm", 1)["value"].to_pylist())
 
 
+def train_unreduced(rank):
+    with TrainerMon(output_dir="run", strict=True).monitor(model := mlp(), optimizer := sgd(model)):
+        train(model, optimizer, 3, lambda model, step: (1 + rank) * model(data(step)).square().mean())
+
+
+@pytest.mark.slow
+def test_without_a_norm_of_the_whole_model_that_of_the_first_rank_is_shown():
+    on_ranks(2, train_unreduced)
+    shown = [high for (name, *_), (_, high, _) in cells(Board().ask("scalars")).items() if name.endswith("norm/rank0")]
+    assert shown == pytest.approx(open_run("run").scalars("overview/grad_norm", 0)["value"].to_pylist())
+
+
 @pytest.mark.slow
 def test_a_steps_wait_is_the_mean_over_the_measured_steps():
     on_ranks(2, train_on_ranks, {"every": 4})

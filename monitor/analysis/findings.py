@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import partial
 from itertools import groupby, pairwise
 from pathlib import Path
@@ -204,7 +204,9 @@ def _in_spans(columns: Columns) -> Iterator[Columns]:
         yield columns if is_inside.all() else {name: each[is_inside] for name, each in columns.items()}
 
 
-def _differing_weights(attempts: list[StoredAttempt], step: int, ranks: Sequence[int]) -> list[str]:
+def _differing_weights(
+    attempts: list[StoredAttempt], step: int, ranks: Sequence[int], among: Container[str] | None = None
+) -> list[str]:
     chosen = [attempt for attempt in attempts if attempt.rank in ranks]
     span, keys = 2 * chosen[0].config.write_every, queries.key_labels("weight", None)
     rows: dict[tuple[int, int], list[bytes]] = defaultdict(list)
@@ -217,6 +219,7 @@ def _differing_weights(attempts: list[StoredAttempt], step: int, ranks: Sequence
         for at, key, moments in zip(columns["step"].tolist(), columns["key"].tolist(), columns["moments"], strict=True):
             rows[at, key].append(moments.tobytes())
     for _, of_step in groupby(sorted(rows), key=lambda pair: pair[0]):
-        if differing := [keys.texts[pair[1]].partition("/")[2] for pair in of_step if len(set(rows[pair])) > 1]:
+        names = (keys.texts[pair[1]].partition("/")[2] for pair in of_step if len(set(rows[pair])) > 1)
+        if differing := [name for name in names if among is None or name in among]:
             return differing
     return []

@@ -12,6 +12,7 @@ from monitor.board.grids import Grid
 from monitor.board.query import Query
 from monitor.board.runs import FollowedRun, as_filter, has_all_ranks
 from monitor.shares import NO_PORTION, PARTIAL
+from monitor.stats.moments import Indices
 from monitor.store import queries
 from monitor.store.joined_scalars import over_ranks
 from monitor.store.joining import REPLICA_TOLERANCE
@@ -35,9 +36,10 @@ def job_scalars(run: FollowedRun, query: Query) -> dict[str, Any]:
     grid = Grid(steps, query.columns, len(_OVERVIEW_TAGS))
     is_shared = [query.rank is None and each.world_size > 1 for each in attempts]
     is_whole_job = has_all_ranks(attempts) or query.rank is not None
-    measured = np.empty(0, np.int64)
+    measured: Indices = np.empty(0, np.int64)
+    is_joined = is_whole_job
     if is_whole_job and any(is_shared):
-        measured = np.array(_add_gradient_norms(grid, tags.add(GRAD_NORM), attempts, steps), np.int64)
+        measured, is_joined = _add_gradient_norms(grid, tags.add(GRAD_NORM), attempts, steps)
     for window in queries.scalar_windows(attempts, as_filter(steps), tags):
         at, ids, values = (window.columns[name] for name in ("step", "name", "value"))
         if any(is_shared) and len(window):
@@ -47,7 +49,7 @@ def job_scalars(run: FollowedRun, query: Query) -> dict[str, Any]:
             is_kept = is_alone | is_logged | (ids != tags.add(GRAD_NORM))
             at, ids, values = at[is_kept], ids[is_kept], values[is_kept]
         grid.add(ids, at, values)
-    if not is_whole_job:
+    if not is_joined:
         _add_first_ranks_norms(grid, tags.add(f"{GRAD_NORM}/rank{attempts[0].rank}"), attempts, steps)
     return grid.as_json(tags.texts)
 
@@ -58,9 +60,12 @@ def _add_first_ranks_norms(grid: Grid, row: int, attempts: Sequence[StoredAttemp
         grid.add(np.full(len(window), row), window.columns["step"], window.columns["value"])
 
 
-def _add_gradient_norms(grid: Grid, row: int, attempts: Sequence[StoredAttempt], steps: range) -> list[int]:
-    """Returns the steps in which any rank has measured a gradient. In others, a norm is the script's own."""
-    portions, measured = Labels(lambda label: label.startswith("grad/")), []
+def _add_gradient_norms(grid: Grid, row: int, attempts: Sequence[StoredAttempt], steps: range) -> tuple[Indices, bool]:
+    """Returns the steps in which any rank has measured a gradient. In others, a norm is the script's own.
+
+    Also returns False if none of them has a whole norm, as under sequence parallelism.
+    """
+    portions, measured, has_any = Labels(lambda label: label.startswith("grad/")), [], False
     for window in read_windows(attempts, "portions", as_filter(steps), {"name": portions}):
         if len(window):
             at, norms = _whole_norms(window, portions)
@@ -68,7 +73,8 @@ def _add_gradient_norms(grid: Grid, row: int, attempts: Sequence[StoredAttempt],
             is_kept = np.isin(at, with_rows)
             grid.add(np.full(is_kept.sum(), row), at[is_kept], norms[is_kept])
             measured += with_rows.tolist()
-    return measured
+            has_any |= bool(is_kept.any())
+    return np.array(measured, np.int64), has_any or not measured
 
 
 @np.errstate(all="ignore")

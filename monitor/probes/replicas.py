@@ -38,6 +38,8 @@ class ReplicaProbe:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._groups: list[_Group] | None = None
+        #: Those that have been frozen ever since the model was counted.
+        self._frozen: dict[int, Holding] = {}
         self._checked_step = -1
         self._collectives_before: int | None = None
         self._has_backward = self._is_reduced = False
@@ -55,7 +57,7 @@ class ReplicaProbe:
         target.events.gradients_final.subscribe(self._before_update)
 
     def _after_model_changed(self) -> None:
-        self._groups = None
+        self._groups, self._frozen = None, {id(each): each for each in self._target.holdings}
         self._wrappers = self._target.ddp_wrappers()
         self._ddp_sizes = [wrapper.process_group.size() for wrapper in self._wrappers]
 
@@ -94,7 +96,8 @@ class ReplicaProbe:
         if not (self._schedule.due and self._target.has_other_ranks()) or recorder.step == self._checked_step:
             return
         self._checked_step = recorder.step
-        if self._groups is None:
+        if self._groups is None or any(each.parameter.requires_grad for each in self._frozen.values()):
+            self._frozen = {key: each for key, each in self._frozen.items() if not each.parameter.requires_grad}
             self._rank, self._world_size = rank_and_size()
             self._groups = self._find_groups()
             self._state_facts()
@@ -116,7 +119,7 @@ class ReplicaProbe:
         world_size, state, groups = self._world_size, self._recorder.state, {}
         for named in self._target.named_parameters():
             holding = named.item
-            if holding.parameter.requires_grad and (weight := holding.weight()) is not None:
+            if id(holding) not in self._frozen and (weight := holding.weight()) is not None:
                 share = holding.share or self._recorder.pieces.share_of_parameter(weight)
                 if share is not None and share != OUTSIDE_DDP and 0 < share.shards < world_size:
                     by_cut[share.cut].append((named.name, share.shard, holding))
@@ -124,7 +127,7 @@ class ReplicaProbe:
             name = hashlib.blake2b(ascii([each[:2] for each in members]).encode(), digest_size=8).hexdigest()
             groups[cut] = _Group(name, [each[2] for each in members])
             is_under_ddp = cut == WHOLE.cut and self._ddp_sizes == [world_size] and self._is_all_under_ddp()
-            state("replicated", name, is_under_ddp)
+            state("replicated", name, is_under_ddp or all(map(self._spans_the_job, groups[cut].holdings)))
             for position, member in enumerate(members, 1):
                 state(f"position/{name}", member[0], position)
         self._recorder.key_table.shares.replica_groups = {cut: group.name for cut, group in groups.items()}
@@ -134,6 +137,11 @@ class ReplicaProbe:
         """DDP has then broadcast the weights that it does not ignore, so they are replicas from the first step on."""
         roots = [each for each in self._target.named_modules() if each.item is each.root]
         return len(roots) == 1 == len(roots[0].ddp_wrappers)
+
+    def _spans_the_job(self, holding: Holding) -> bool:
+        """Such a DTensor says itself that the ranks with one piece hold replicas. Nothing has made them equal."""
+        mesh = getattr(holding.parameter, "device_mesh", None)
+        return mesh is not None and mesh.size() == self._world_size
 
     def _sizes_of_groups(self) -> set[int]:
         """The numbers of ranks that are known to have the same modules as this one."""

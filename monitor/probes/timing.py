@@ -43,6 +43,8 @@ class TimingProbe:
         self._has_backward = False
         self._has_stepped_in_backward = False
         self._has_optimizer_collectives = False
+        #: Whether the last step was one that this rank had no data for, under DDP's join().
+        self._has_sat_out = False
         #: Since the last lap: the start and end of each such collective.
         self._hold_ups: list[tuple[_Moment, _Moment]] = []
 
@@ -117,9 +119,11 @@ class TimingProbe:
             self._lap(None, self._now())
 
     def _before_forward(self) -> None:
+        if self._has_sat_out:
+            self._mark = self._step_mark = self._now()
         started_at = max(self._mark.on_host, self._target.calls.pass_started_at)
         self._lap("data_wait", self._entered_at if self._entered_at.on_host >= started_at else self._now(started_at))
-        self._has_forward = True
+        self._has_forward, self._has_sat_out = True, False
 
     def _before_backward(self) -> None:
         self._backward_at = self._now()
@@ -149,6 +153,7 @@ class TimingProbe:
 
     def _before_step_ends(self, is_finished: bool) -> None:
         if not is_finished:
+            self._has_sat_out = True
             return
         if self._has_forward or self._has_backward:
             # One optimizer has run twice, and only now is it clear that the step ended with its last run.

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +15,10 @@ from monitor.rules.history import Mask
 from monitor.stats import Column
 from monitor.stats.moments import Indices
 
-#: For a step and some ranks: the parameters whose stored weights differ between them, at that step or soon after.
-DifferingWeights = Callable[[int, Sequence[int]], list[str]]
+
+class DifferingWeights(Protocol):
+    def __call__(self, step: int, ranks: Sequence[int], among: Container[str] | None = None) -> list[str]:
+        """The parameters whose stored weights differ between these ranks, at that step or soon after."""
 
 
 class JobFacts:

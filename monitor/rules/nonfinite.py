@@ -94,8 +94,8 @@ class _Streak:
 @rule
 class Nonfinite(Rule):
     severity = "error"
-    # Scripts raise, or skip the step, on the ranks that see a NaN loss.
-    explains = NUMERICAL_FAULTS | {"rank_lost", "collective_mismatch"}
+    # Scripts raise, or skip the step, on the ranks that see a NaN loss. A later stage's inputs are then all NaN.
+    explains = NUMERICAL_FAULTS | {"rank_lost", "collective_mismatch", "duplicate_data", "repeated_batch"}
     precedence = 0
 
     def __init__(self, options: base.Options) -> None:

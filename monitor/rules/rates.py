@@ -1,13 +1,16 @@
-"""A learning rate at which nothing can be learnt, or that a resume has set back."""
+"""A learning rate at which nothing can be learnt, that differs between ranks, or that a resume has set back."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
 from monitor.alerts import Phase
 from monitor.rules import base
 from monitor.rules.base import NUMERICAL_FAULTS, Finding, Rule, Steps, figure, rule
+from monitor.rules.job import JobSteps, RecentHits, odd_ones
 from monitor.rules.step import Step
 from monitor.tags import RATE, UPDATE_RATIO
 
@@ -15,6 +18,12 @@ from monitor.tags import RATE, UPDATE_RATIO
 ROUNDING = 1e-9
 #: Of the highest rate, or of the weights. A cosine over ten million steps is above it until its last few.
 NEGLIGIBLE = 1e-12
+#: Ranks' rates differ by this share in so many steps. Those of a schedule by the clock differ by less.
+APART, APART_STEPS = 0.02, 3
+_IF_APART = (
+    "Step the scheduler on every rank. Give one that follows a metric, as ReduceLROnPlateau does, the metric's mean "
+    "over the ranks."
+)
 #: A schedule that starts over does no harm if the rate was still within this share of its first.
 ALIKE = 0.1
 #: A rate this many times that of the earlier job is no tuning. That lowers it, or raises it a little.
@@ -39,6 +48,7 @@ class LearningRate(Rule):
         self._highest: dict[str, float] = {}
         self._since = self._length = 0
         self._has_stood_still = False
+        self._apart = RecentHits(APART_STEPS)
 
     def check(self, step: Step) -> Iterator[Finding]:
         rates = step.rates
@@ -64,6 +74,32 @@ class LearningRate(Rule):
                 now = f"next to 0 (now {figure(rate)})" if (rate := max(rates.values())) > 0 else "0"
                 message = f"the learning rate has been {now} since step {self._since}, so the weights do not change."
                 yield Finding(message, "scalar", next(iter(rates)), self._since, Phase.SETUP)
+
+    def check_job(self, steps: JobSteps) -> Iterator[Finding]:
+        """For shards of one model. Replicas would drift, and other stages may have rates of their own."""
+        all_rates = steps.signal("rate")
+        for columns in steps.peers():
+            ranks = steps.ranks[columns]
+            is_given = ~np.isnan(all_rates[:, columns]).any(axis=1)
+            if not (steps.facts.of("data_parallel", int(ranks[0])) and is_given.any()):
+                continue
+            rates, numbers = all_rates[is_given][:, columns], steps.steps[is_given]
+            are_apart = np.ptp(rates, axis=1, keepdims=True) > APART * abs(rates).max(axis=1, keepdims=True)
+            for row, since, last in self._apart.first_with(tuple(ranks), numbers, are_apart, APART_STEPS).values():
+                low, high = (f"{figure(rates[row, at])} on rank {ranks[at]}" for at in rates[row].argsort()[[0, -1]])
+                message = f"the shards of one model are trained at different learning rates: {low}, and {high}."
+                odd = ranks[odd_ones(rates[row])].tolist()
+                yield Finding(
+                    message,
+                    "scalar",
+                    RATE,
+                    since,
+                    Phase.SETUP,
+                    advice=_IF_APART,
+                    step=int(numbers[row]),
+                    last_step=last,
+                    ranks=odd,
+                )
 
 
 @rule

@@ -19,6 +19,14 @@ from monitor.stats.moments import Indices
 
 #: The norms of one gradient, summed in another order, differ by less.
 ROUNDING = 1e-5
+_IF_LEFT_OUT = (
+    "Check that a wrapper holds every trained parameter, and that its reduction is on. FSDP needs fully_shard on the "
+    "root too. DDP reduces only what was inside it, and trainable, when it was built: wrap again after unfreezing."
+)
+_IF_TENSOR_PARALLEL = (
+    "Give the ranks of a tensor-parallel group the same batch, and the same random state outside their shards. "
+    "Nothing reduces the gradients of their replicas."
+)
 
 
 def _differ(matrix: Column, tolerance: float = 0) -> Mask:
@@ -35,8 +43,7 @@ class _Replicas:
 
     def __init__(self) -> None:
         self._agreed_at: dict[str, int] = {}
-        #: By the lowest rank of a group: the first step in which its gradients agreed.
-        self._gradients_agreed_at: dict[int, int] = {}
+        self._gradients_agreed_at: dict[str, int] = {}
 
     def checksums(self, steps: JobSteps) -> Iterator[tuple[str, Indices, Column, Mask]]:
         """Each group's name, columns and checksums, and the steps from which it is known to hold replicas."""
@@ -48,27 +55,27 @@ class _Replicas:
             if group in self._agreed_at:
                 yield group, columns, sums, steps.steps >= self._agreed_at[group]
 
-    def gradient_norms(self, steps: JobSteps, signal: str) -> Iterator[tuple[Indices, Column, Indices]]:
-        """For each group: its columns, their norms, and the rows in which those differ while the weights agree."""
+    def gradient_norms(self, steps: JobSteps, signal: str) -> Iterator[tuple[str, Indices, Column, Indices]]:
+        """Each group's name, columns and norms, and the rows in which those differ while the weights agree."""
         norms = {group: (columns, matrix) for group, columns, matrix in steps.groups(signal)}
         for group, columns, sums, is_known in self.checksums(steps):
             if group in norms and np.array_equal(columns, norms[group][0]):
                 matrix = norms[group][1]
-                if len(agreeing := np.flatnonzero(~_differ(matrix, ROUNDING) & ~np.isnan(matrix).any(axis=1))):
-                    self._gradients_agreed_at.setdefault(int(steps.ranks[columns[0]]), int(steps.steps[agreeing[0]]))
-                yield columns, matrix, np.flatnonzero(_differ(matrix, ROUNDING) & is_known & ~_differ(sums))
+                if len(agreeing := np.flatnonzero(~_differ(matrix, ROUNDING) & ~np.isnan(matrix + sums).any(axis=1))):
+                    self._gradients_agreed_at.setdefault(group, int(steps.steps[agreeing[0]]))
+                yield group, columns, matrix, np.flatnonzero(_differ(matrix, ROUNDING) & is_known & ~_differ(sums))
 
-    def one_stands_out(self, steps: JobSteps, columns: Indices, norms: Column, row: int) -> bool:
+    def one_stands_out(self, steps: JobSteps, group: str, columns: Indices, norms: Column, row: int) -> bool:
         """The others agree on the gradient or, where there is only one other, all did before something changed it."""
         given = np.sort(norms[row][~np.isnan(norms[row])])
         if len(given) > 2:
             return bool(min(given[-2] - given[0], given[-1] - given[1]) <= ROUNDING * given[1])
-        ranks = steps.ranks[columns].tolist()
-        if steps.facts.values["follows_data/"].get(ranks[-1]):
-            # Tensor-parallel ranks agree without a reduction.
-            return bool(self._gradients_agreed_at.get(ranks[0], np.inf) < steps.steps[row])
-        local = steps.signal("local_norm")[row, columns]
         reduced = steps.signal("reduced_norm")[row, columns]
+        if not self._gradients_agreed_at.get(group, np.inf) < steps.steps[row] and _differ(reduced[None])[0]:
+            return False  # whatever was reduced, some of these never were
+        if steps.facts.of("follows_data", int(steps.ranks[columns[-1]])):
+            return True  # tensor-parallel ranks agree without a reduction
+        local = steps.signal("local_norm")[row, columns]
         is_reduced = not (abs(local - reduced) <= ROUNDING * local).all()
         return bool(is_reduced and (~np.isnan(local).any() or not _differ(reduced[None], ROUNDING)[0]))
 
@@ -78,7 +85,8 @@ class ReplicaDrift(Rule):
     severity = "error"
     advice = (
         "Look for code that changes weights or gradients on some ranks only, such as clipping by a local norm, a "
-        "scheduler or a checkpoint load that only rank 0 runs. If there is none, suspect that rank's hardware."
+        "scheduler or a checkpoint load that only rank 0 runs. If they differ from the start, seed all ranks alike "
+        "before building the model. Otherwise suspect that rank's hardware."
     )
     explains = NUMERICAL_FAULTS
     precedence = 3
@@ -103,7 +111,7 @@ class ReplicaDrift(Rule):
         position = checksums.only_difference([each[odd[0]] for each in three], [each[other] for each in three])
         positions = steps.facts.named(f"position/{group}", int(ranks[odd[0]]))
         names = [name for name, at in positions.items() if at == position]
-        names = names or steps.differing_weights(step, ranks[[odd[0], other]].tolist())
+        names = names or steps.differing_weights(step, ranks[[odd[0], other]].tolist(), positions)
         what = and_others(names) if names else "more than one parameter"
         where = f"between {ranks_in_words(ranks.tolist())}"
         if len(odd) < np.count_nonzero(~np.isnan(sums[row])):
@@ -127,6 +135,7 @@ class UnsyncedGradients(Rule):
     def __init__(self, options: base.Options) -> None:
         super().__init__(options)
         self._replicas = _Replicas()
+        self._found: dict[str, Finding] = {}
 
     def check(self, step: Step) -> Iterator[Finding]:
         if step.signals.get("unreduced"):
@@ -135,17 +144,29 @@ class UnsyncedGradients(Rule):
 
     def check_job(self, steps: JobSteps) -> Iterator[Finding]:
         is_said = np.nansum(steps.signal("unreduced"), axis=1) > 0
-        for columns, norms, rows in self._replicas.gradient_norms(steps, "applied_norms"):
+        for group, columns, norms, rows in self._replicas.gradient_norms(steps, "applied_norms"):
             for row in rows[~is_said[rows]].tolist():
-                if not self._replicas.one_stands_out(steps, columns, norms, row):
-                    low, high = figure(np.nanmin(norms[row])), figure(np.nanmax(norms[row]))
-                    yield Finding(
-                        "the gradients were not averaged over the ranks: replicas apply different ones.",
-                        phase=Phase.SETUP,
-                        evidence=[f"the sums of their parameters' norms run from {low} to {high}"],
-                        step=int(steps.steps[row]),
-                        ranks=steps.ranks[columns].tolist(),
-                    )
+                if not self._replicas.one_stands_out(steps, group, columns, norms, row):
+                    found = self._found.get(group) or self._describe(steps, group, columns, norms[row], row)
+                    self._found[group] = found
+                    yield replace(found, step=int(steps.steps[row]))
+
+    def _describe(self, steps: JobSteps, group: str, columns: Indices, norms: Column, row: int) -> Finding:
+        ranks, fact = steps.ranks[columns].tolist(), steps.facts.of
+        low, high = figure(np.nanmin(norms)), figure(np.nanmax(norms))
+        evidence = [f"the sums of their parameters' norms run from {low} to {high}"]
+        ending = "were not averaged over the ranks: replicas apply different ones."
+        members = steps.facts.named(f"position/{group}", ranks[0])
+        extremes = [ranks[np.nanargmin(norms)], ranks[np.nanargmax(norms)]]
+        names = steps.differing_weights(int(steps.steps[row]), extremes, members)
+        is_tensor_parallel = fact("follows_data", ranks[-1])
+        is_a_part = 2 * len(names) <= len(members) or is_tensor_parallel or fact("data_parallel", ranks[0])
+        advice = _IF_TENSOR_PARALLEL if is_tensor_parallel else _IF_LEFT_OUT if is_a_part else None
+        found = Finding(f"the gradients {ending}", phase=Phase.SETUP, evidence=evidence, ranks=ranks, advice=advice)
+        if not (names and is_a_part):
+            return found
+        message, evidence = f"the gradients of {and_others(names)} {ending}", [*evidence, *listed("differing", names)]
+        return replace(found, message=message, kind="grad", name=names[0], evidence=evidence)
 
 
 @rule
@@ -176,9 +197,9 @@ class RankOutlier(Rule):
                 detail = f"{figure(largest[row, column] / usual[row, 0])} times a usual rank's whole gradient"
                 yield self._finding(steps, row, columns[column], "grad_local", "largest_local", detail)
         all_applied = steps.signal("largest_applied")
-        for columns, norms, rows in self._replicas.gradient_norms(steps, "applied_norms"):
+        for group, columns, norms, rows in self._replicas.gradient_norms(steps, "applied_norms"):
             for row in rows.tolist():
-                if self._replicas.one_stands_out(steps, columns, norms, row):
+                if self._replicas.one_stands_out(steps, group, columns, norms, row):
                     if np.count_nonzero(~np.isnan(norms[row])) > 2:
                         column = int(np.nanargmax(abs(norms[row] - np.nanmedian(norms[row]))))
                     else:

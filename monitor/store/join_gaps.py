@@ -53,9 +53,9 @@ class JoinGaps:
         if self.disagreeing:
             said["disagreeing"] = (
                 f"ranks that should hold replicas differ in {some_of(self.disagreeing)}, so rows are the lowest "
-                "rank's and whole-model norms are left out. A lost rank or drifting replicas do that, and `trainermon "
-                "diagnose` tells of those. If these are different pipeline stages or shards, "
-                'name them apart: monitor({f"stage{n}": model}, optimizer).'
+                "rank's and whole-model norms are left out. A lost rank or drifting replicas do that: see `trainermon "
+                "diagnose`. So do ranks that were seeded differently, or DDP's join(). If these are different "
+                'pipeline stages or shards, name them apart: monitor({f"stage{n}": model}, optimizer).'
             )
         return said
 

@@ -1,0 +1,98 @@
+"""Mistakes in how a job's model is wrapped, seeded or scheduled. No one rank is to blame for them."""
+
+import time
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+from monitor import TrainerMon, open_run
+from tests.harness import data, mlp
+from tests.ranks import on_ranks
+
+pytestmark = pytest.mark.slow
+
+NORM = ["3.weight", "3.bias"]
+#: The verdict's rule and step, a word of its advice, and the parameters that it lists.
+VERDICTS = {
+    "the root is not sharded": ("unsynced_gradients", 0, "fully_shard", NORM),
+    "a layer is unfrozen under DDP": ("unsynced_gradients", 3, "unfreezing", NORM),
+    "tensor-parallel ranks get other batches": ("unsynced_gradients", 0, "same batch", NORM),
+    "HSDP's ranks are seeded apart": ("replica_drift", 0, "seed", ["0.weight", "0.bias", "2.weight", "2.bias"]),
+    "one shard's scheduler is not stepped": ("learning_rate", 3, "every rank", []),
+}
+
+
+def wrapped(fault, rank):
+    model = mlp(rank * ("seeded" in fault)).append(nn.LayerNorm(3))
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("a", "b")) if "HSDP" in fault else None
+    mesh = mesh or init_device_mesh("cpu", (2,))
+    if "root" in fault:
+        for layer in model[0], model[2]:
+            fully_shard(layer, mesh=mesh)
+        return model
+    if "DDP" in fault:
+        model[3].requires_grad_(False)
+        return DistributedDataParallel(model)
+    if "tensor" in fault:
+        return parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    return fully_shard(model, mesh=mesh)
+
+
+def train_each(rank):
+    for fault in VERDICTS:
+        model = wrapped(fault, rank)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with TrainerMon(output_dir=fault, strict=True).monitor(model, optimizer):
+            for step in range(6):
+                model.requires_grad_() if step == 3 else None
+                model.zero_grad()
+                (model(data(step + 10 * rank)) - torch.randn(3) - rank).square().mean().backward()
+                optimizer.step()
+                optimizer.param_groups[0]["lr"] *= 0.9 if "scheduler" in fault and rank == 0 else 1
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder := tmp_path_factory.mktemp("wrapping"))
+        on_ranks(2, train_each)
+    return folder
+
+
+@pytest.mark.parametrize("fault", VERDICTS)
+def test_the_verdict_names_the_mistake_and_only_the_parameters_that_it_touches(folder, fault):
+    rule, step, word, names = VERDICTS[fault]
+    verdict = open_run(folder / fault).diagnose()
+    assert (verdict.rule, verdict.step, verdict.ranks, word in verdict.advice) == (rule, step, (0, 1), True)
+    everyone = [f"{layer}.{part}" for layer in "023" for part in ("weight", "bias")]
+    assert [each for each in everyone if each in " ".join([verdict.message, *verdict.evidence])] == names
+    assert "rank_outlier" not in [each.rule for each in open_run(folder / fault).alerts()]
+
+
+@pytest.mark.parametrize("fault", list(VERDICTS)[:2])
+def test_the_drift_that_follows_lists_no_shard(folder, fault):
+    (drift,) = [each for each in open_run(folder / fault).alerts() if each.rule == "replica_drift"]
+    assert (drift.step, drift.name) == (VERDICTS[fault][1] + 1, "3.weight")
+
+
+def sit_out(rank):
+    optimizer = torch.optim.SGD((model := DistributedDataParallel(mlp())).parameters(), 0.01)
+    with TrainerMon(output_dir="run", strict=True).monitor(model, optimizer):
+        for epoch in range(2):
+            with model.join():
+                for step in range(4 if rank else 1):
+                    time.sleep(0.5 * (step > 0 and not epoch))
+                    optimizer.zero_grad()
+                    model(data(step + 10 * rank)).square().mean().backward()
+                    optimizer.step()
+
+
+def test_the_time_that_a_rank_sits_out_is_no_part_of_its_next_step():
+    on_ranks(2, sit_out)
+    seconds = open_run("run").scalars("overview/step_seconds", 0).to_pydict()
+    assert seconds["step"] == [0, 4] and seconds["value"][1] < 1.5
