@@ -153,8 +153,8 @@ class UnsyncedGradients(Rule):
 
     def _describe(self, steps: JobSteps, group: str, columns: Indices, norms: Column, row: int) -> Finding:
         ranks, fact = steps.ranks[columns].tolist(), steps.facts.of
-        low, high = figure(np.nanmin(norms)), figure(np.nanmax(norms))
-        evidence = [f"the sums of their parameters' norms run from {low} to {high}"]
+        low, high = np.nanmin(norms), np.nanmax(norms)
+        evidence = [f"the sums of their parameters' norms are up to {figure(high)}, and {figure(high - low)} apart"]
         ending = "were not averaged over the ranks: replicas apply different ones."
         members = steps.facts.named(f"position/{group}", ranks[0])
         extremes = [ranks[np.nanargmin(norms)], ranks[np.nanargmax(norms)]]
@@ -204,10 +204,10 @@ class RankOutlier(Rule):
                         column = int(np.nanargmax(abs(norms[row] - np.nanmedian(norms[row]))))
                     else:
                         column = int(np.nanargmax(all_applied[row, columns] / norms[row]))
-                    usual = np.nanmedian(np.delete(norms[row], column))
+                    gap = abs(norms[row, column] - np.nanmedian(np.delete(norms[row], column)))
                     detail = (
                         "differs from the other replicas' after the reduction "
-                        f"(its norms add up to {figure(norms[row, column])}, against {figure(usual)})"
+                        f"(its norms add up to {figure(norms[row, column])}, which is {figure(gap)} off)"
                     )
                     part = f"the largest part of a gradient that {detail}"
                     found = self._finding(steps, row, columns[column], "grad_applied", "largest_applied", part)
