@@ -1,6 +1,7 @@
 """Pipeline schedules that take a stage's input gradients first, and those of its weights later."""
 
 import math
+import time
 
 import pytest
 import torch
@@ -30,17 +31,20 @@ def layers(faulty=None):
     return [nn.Sequential(nn.Linear(6, 6), end) for end in ends]
 
 
+def train_under(name, own, folder):
+    stages = [pipelining.PipelineStage(module, at, 4, torch.device("cpu")) for at, module in own.items()]
+    schedule = getattr(pipelining, name)(stages, MICRO_BATCHES, loss_fn=F.mse_loss)
+    optimizer = sgd(nn.ModuleList(own.values()), 0.1)
+    with TrainerMon(output_dir=folder, strict=True).monitor(own, optimizer):
+        for step in range(STEPS):
+            optimizer.zero_grad()
+            schedule.step(*[data(step, 8, 6)] * (0 in own), target=data(9, 8, 6) if 3 in own else None)
+            optimizer.step()
+
+
 def train_stages(rank):
     for name, faulty in ((name, faulty) for name in SCHEDULES for faulty in (None, 2)):
-        own = {at: layers(faulty)[at] for at in SCHEDULES[name][rank]}
-        stages = [pipelining.PipelineStage(module, at, 4, torch.device("cpu")) for at, module in own.items()]
-        schedule = getattr(pipelining, name)(stages, MICRO_BATCHES, loss_fn=F.mse_loss)
-        optimizer = sgd(nn.ModuleList(own.values()), 0.1)
-        with TrainerMon(output_dir=f"{name}{faulty}", strict=True).monitor(own, optimizer):
-            for step in range(STEPS):
-                optimizer.zero_grad()
-                schedule.step(*[data(step, 8, 6)] * (0 in own), target=data(9, 8, 6) if 3 in own else None)
-                optimizer.step()
+        train_under(name, {at: layers(faulty)[at] for at in SCHEDULES[name][rank]}, f"{name}{faulty}")
         assert faulty or not SAID
         SAID.clear()
 
@@ -77,3 +81,23 @@ def test_every_micro_batch_counts_in_the_loss_and_the_gradients(folder, name):
 def test_a_nan_in_backward_is_placed(folder, name):
     verdict = open_run(folder / f"{name}2").diagnose()
     assert (verdict.rule, verdict.step, verdict.name) == ("nonfinite", 0, "2.1")
+
+
+def train_slow_weights(rank):
+    own = {at: layers()[at] for at in (rank, rank + 2)}
+    for module in own.values():
+        # Only the weights' pass runs the node of this copy.
+        def forward(x, layer=module[0]):
+            weight = layer.weight.clone()
+            if weight.requires_grad:
+                weight.register_hook(lambda _: time.sleep(0.02))
+            return F.linear(x, weight, layer.bias)
+
+        module[0].forward = forward
+    train_under("ScheduleInterleavedZeroBubble", own, "run")
+
+
+def test_the_time_of_the_weights_gradients_is_backward_time():
+    on_ranks(2, train_slow_weights)
+    seconds = open_run("run").scalars("overview/backward_seconds", steps=1)["value"].to_pylist()
+    assert len(seconds) == 2 and min(seconds) >= 2 * MICRO_BATCHES * 0.02

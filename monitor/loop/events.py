@@ -94,6 +94,8 @@ class Events:
         #: A backward pass that adds to gradients is about to run. It may be another model's.
         self.backward_started: Event[[]] = Event(recorder)
         self.backward_ended: Event[[Backward]] = Event(recorder)
+        #: A pipeline works out the weights' gradients of an earlier pass. Sent before that, and with True after it.
+        self.late_backward: Event[[bool]] = Event(recorder)
         #: Gradients were reduced after backward. With True if they are now ready to be clipped.
         self.gradients_reduced: Event[[bool]] = Event(recorder)
         #: `clip_grad_norm_` is about to scale some gradients.

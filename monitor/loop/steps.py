@@ -39,6 +39,8 @@ class _StartedBackward:
     started_at: float = 0.0
     #: It trains the model, though its gradients are assigned only later.
     is_split: bool = False
+    #: It is that later part.
+    is_late: bool = False
 
 
 @dataclass
@@ -138,6 +140,9 @@ class StepTracker:
         started.is_split = not accumulates and distributed.is_in_split_backward()
         if self._is_paused() or not (accumulates or started.is_split) or not self._recorder.is_recording:
             target.gradients.is_listening = False
+            if self._recorder.is_recording and distributed.is_in_weight_backward():
+                started.is_late = True
+                self._events.late_backward.emit(False)
             return started
         if not target.calls.has_forward:
             target.refresh()
@@ -163,6 +168,8 @@ class StepTracker:
             return
         target = self._target
         target.gradients.is_listening = started.was_listening
+        if started.is_late and not has_failed:
+            self._events.late_backward.emit(True)
         if started.marks is None:
             return
         target.is_in_backward = False

@@ -59,6 +59,7 @@ class TimingProbe:
         target.events.forward_started.subscribe(self._before_forward)
         target.events.backward_started.subscribe(self._before_backward)
         target.events.backward_ended.subscribe(self._after_backward)
+        target.events.late_backward.subscribe(self._around_late_backward)
         target.events.gradients_final.subscribe(self._before_update)
         target.events.optimizer_ended.subscribe(self._after_optimizer)
         target.events.step_ending.subscribe(self._before_step_ends)
@@ -134,6 +135,9 @@ class TimingProbe:
         self._has_forward, self._has_backward = False, True
         if self._has_stepped_in_backward:
             self._end_update()
+
+    def _around_late_backward(self, is_over: bool) -> None:
+        self._lap("forward" if self._has_forward and not is_over else "backward", self._now())
 
     def _before_update(self, optimizer: Optimizer) -> None:
         target = self._target

@@ -85,6 +85,10 @@ def is_inferring_shapes() -> bool:
     return _is_in_pipeline_function("_forward_metadata_inference")
 
 
+def is_in_weight_backward() -> bool:
+    return _is_in_pipeline_function("stage_backward_weight")
+
+
 def is_in_stage_forward() -> bool:
     return _is_in_pipeline_function("forward_one_chunk")
 
