@@ -13,7 +13,7 @@ import torch
 
 from monitor import TrainerMon, open_run
 from monitor.cli.main import main
-from monitor.cli.relaunching import followed_relaunches
+from monitor.cli.relaunching import COMMAND, followed_relaunches
 from monitor.discovery import Discovery
 from tests.harness import Function, data, mlp, run_python, sgd, train
 from tests.oracle import Oracle
@@ -126,7 +126,8 @@ for step in range(2):
 @pytest.mark.slow
 def test_the_ranks_that_lightning_starts_are_monitored_too():
     Path("train.py").write_text(LIGHTNING)
-    result = finished("-m", "monitor", "run", "-c", "light", "--step", "5", "train.py")
+    Path("monitor.py").write_text("raise SystemExit('this one watches something else')")
+    result = finished(Path(sys.executable).with_name("trainermon"), "run", "-c", "light", "--step", "5", "train.py")
     assert result.returncode == 0, result.stderr
     (folder,) = Path("monitor_output").iterdir()
     rows = open_run(folder).stats(["grad", "weight"], "bias").select(["step", "rank", "kind"]).to_pylist()
@@ -147,7 +148,7 @@ def test_only_another_rank_of_the_same_script_is_followed(monkeypatch, program, 
     monkeypatch.setattr(subprocess.Popen, "__init__", lambda process, args, env: setattr(process, "args", args))
     with followed_relaunches(program, ["--step=5"]):
         process = subprocess.Popen([sys.executable, *command], env={"LOCAL_RANK": "1"} if has_rank else {})
-    assert process.args == [sys.executable, *["-m", "monitor", "run", "--step=5"] * is_followed, *command]
+    assert process.args == [sys.executable, *["-c", COMMAND, "run", "--step=5"] * is_followed, *command]
 
 
 def test_an_optimizer_without_parameters_is_told_so(discovery, said):

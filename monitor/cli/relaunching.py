@@ -11,6 +11,9 @@ from typing import Any
 
 from monitor.patching import wrapped
 
+#: With `-m`, a monitor.py in the working folder would run in our place. `run` fills the first entry of the path anew.
+COMMAND = "import sys; sys.path[0] = sys.path[1]; from monitor.cli.main import main; sys.exit(main())"
+
 
 def followed_relaunches(program: Sequence[str], options: Sequence[str]) -> AbstractContextManager[None]:
     """`program` is the script's absolute path, or `-m` and a module. `options` are those that `run` is to get."""
@@ -28,7 +31,7 @@ def followed_relaunches(program: Sequence[str], options: Sequence[str]) -> Abstr
     def wrap(start: Callable[..., None]) -> Callable[..., None]:
         def start_under_run(process: Any, args: Any, *others: Any, **keywords: Any) -> None:
             if is_relaunch(args, keywords.get("env")):
-                args = [args[0], "-m", "monitor", "run", *options, *args[1:]]
+                args = [args[0], "-c", COMMAND, "run", *options, *args[1:]]
             start(process, args, *others, **keywords)
 
         return start_under_run
