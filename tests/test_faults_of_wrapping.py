@@ -47,11 +47,12 @@ def train_each(rank):
     for fault in VERDICTS:
         model = wrapped(fault, rank)
         optimizer = torch.optim.SGD(model.parameters(), 0.01)
-        with TrainerMon(output_dir=fault, strict=True).monitor(model, optimizer):
+        with TrainerMon(output_dir=fault, strict=True).monitor(model, optimizer) as mon:
             for step in range(6):
                 model.requires_grad_() if step == 3 else None
                 model.zero_grad()
                 (model(data(step + 10 * rank)) - torch.randn(3) - rank).square().mean().backward()
+                mon.log(lr=0.5 + rank * ("scheduler" not in fault))
                 optimizer.step()
                 optimizer.param_groups[0]["lr"] *= 0.9 if "scheduler" in fault and rank == 0 else 1
 
@@ -71,7 +72,7 @@ def test_the_verdict_names_the_mistake_and_only_the_parameters_that_it_touches(f
     assert (verdict.rule, verdict.step, verdict.ranks, word in verdict.advice) == (rule, step, (0, 1), True)
     everyone = [f"{layer}.{part}" for layer in "023" for part in ("weight", "bias")]
     assert [each for each in everyone if each in " ".join([verdict.message, *verdict.evidence])] == names
-    assert "rank_outlier" not in [each.rule for each in open_run(folder / fault).alerts()]
+    assert {each.rule for each in open_run(folder / fault).alerts()} <= {rule, "replica_drift"}
 
 
 @pytest.mark.parametrize("fault", list(VERDICTS)[:2])

@@ -246,10 +246,10 @@ def test_torchtitans_loss_in_chunks_counts_once(record, name, trains_head):
 def test_a_regression_on_tiny_batches_diverges_only_once_its_targets_go_wrong(record, batch, seed):
     torch.manual_seed(seed)
     recording = record(model := network(8, 32, 1), optimizer := torch.optim.Adam(model.parameters()), preset="light")
-    for step in range(100):
+    for step in range(150):
         optimizer.zero_grad()
         inputs = torch.randn(batch, 8)
-        F.mse_loss(model(inputs), inputs[:, :1] + 0.3 * torch.randn(batch, 1) + 30 * (step >= 80)).backward()
+        F.mse_loss(model(inputs), inputs[:, :1] + 0.3 * torch.randn(batch, 1) + 4 * (step >= 80)).backward()
         optimizer.step()
     (step,) = [each.step for each in recording.run.alerts() if each.rule == "divergence"]
     assert step >= 80
@@ -264,3 +264,13 @@ def test_a_policy_that_gets_its_first_reward_late_is_neither_dead_nor_stale(reco
         (-float(step >= 20) * model(torch.randn(4, 8))[:, 0].mean()).backward()
         optimizer.step()
     assert recording.run.alerts() == []
+
+
+def test_a_relu_in_the_loss_that_passes_nothing_is_dead(record):
+    recording = record(model := network(8, 8, 2), optimizer := torch.optim.Adam(model.parameters()))
+    nn.init.constant_(model[2].bias, -10)
+    for step in range(12):
+        optimizer.zero_grad()
+        (model(data(step, 4, 8)).relu() - 1).square().mean().backward()
+        optimizer.step()
+    assert (recording.run.diagnose().rule, recording.run.diagnose().name) == ("dead_layer", "2")

@@ -1,4 +1,4 @@
-"""What ranks are compared by: checksums of their weights, and whether DDP reduced their gradients."""
+"""What ranks are compared by: checksums of their weights, learning rates, and whether DDP reduced their gradients."""
 
 from __future__ import annotations
 
@@ -96,6 +96,9 @@ class ReplicaProbe:
         if not (self._schedule.due and self._target.has_other_ranks()) or recorder.step == self._checked_step:
             return
         self._checked_step = recorder.step
+        # A script may log another `lr`, on some ranks only.
+        if (rate := next(iter(optimizer.param_groups), {}).get("lr")) is not None:
+            recorder.rows.signal("rate", rate)
         if self._groups is None or any(each.parameter.requires_grad for each in self._frozen.values()):
             self._frozen = {key: each for key, each in self._frozen.items() if not each.parameter.requires_grad}
             self._rank, self._world_size = rank_and_size()

@@ -9,7 +9,7 @@ import numpy as np
 
 from monitor.records import Frame
 from monitor.stats import compute
-from monitor.tags import GRAD_NORM, LOSS, RATE, SKIPPED, STEP_SECONDS
+from monitor.tags import GRAD_NORM, LOSS, SKIPPED, STEP_SECONDS
 
 #: What marks a signal among a step's scalars, until its frame is made.
 SIGNAL = "signal/"
@@ -78,8 +78,6 @@ def job_signals(frame: Frame) -> dict[str, float]:
     if not math.isfinite(whole) or frame.is_skipped:
         return signals
     signals["reduced_norm"] = whole
-    if RATE in frame.scalars:
-        signals["rate"] = frame.scalars[RATE]
     codes = table.kind_codes(frame.key_ids)
     for kind, word in (("grad_local", "local"), ("grad_applied", "applied")):
         if not len(rows := np.flatnonzero(codes == table.code_of(kind))):

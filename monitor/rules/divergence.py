@@ -41,6 +41,8 @@ UNHEALED_STEPS = 200
 EMPTY_BATCH = 1e-3
 #: A rise with no known cause has to span so many usual changes between steps, all as logarithms.
 SCATTERS = 3
+#: Or it has to be so many standard errors above the usual level, for which it gets so many times `steps`.
+DOUBTS, PATIENCE = 6, 6
 
 
 @dataclass(frozen=True)
@@ -163,7 +165,8 @@ class Divergence(Rule):
         if self._finding is not None and (is_high or is_raised):
             self._risen_at = step.number
             yield self._finding
-        if len(self._rise) >= 2 * self.options.steps:
+        is_open = self._finding is None and 2 * self._high_steps >= len(self._rise) and self._is_within_scatter()
+        if len(self._rise) >= (PATIENCE if is_open else 2) * self.options.steps:
             is_chance = self._was_low_by_chance()
             if self._finding is not None and self._finding.severity is None:
                 self._unhealed = self._unhealed or (self._finding, self._limit(self._blow))
@@ -213,7 +216,9 @@ class Divergence(Rule):
         changes = np.diff(np.log(losses))
         # A steady climb is no scatter, and a level that rests on few steps is less sure.
         scatter = np.median(abs(changes - np.median(changes))) * (1 + 2 / len(self._losses.recent))
-        return bool(math.log(median(self._rise) / lowest) < SCATTERS * scatter)
+        doubt = scatter * math.sqrt(1 / len(self._rise) + 1 / len(self._levels))
+        over_lowest, over_usual = np.log(median(self._rise) / np.array([lowest, median(self._levels)]))
+        return bool(over_lowest < SCATTERS * scatter and over_usual < DOUBTS * doubt)
 
     def _may_have_begun_empty(self) -> bool:
         """An image without objects has only its background's loss. A fitted model that is ruined looks the same."""

@@ -23,6 +23,7 @@ from monitor.rules.base import (
     rule,
 )
 from monitor.rules.history import Mask, Memory, Streaks
+from monitor.rules.losses import ROUNDING
 from monitor.rules.step import Step
 from monitor.stats.moments import Column, Indices
 from monitor.tags import GRAD_NORM, LOSS, WEIGHT_NORM
@@ -131,8 +132,8 @@ class DeadLayer(Rule):
             # A functional ReLU has no row. It shows as an output that is all negative, and gets no gradient.
             gradients = step.rows("activation_grad")
             is_cut_off = gradients.by_subject(gradients.peak, rows.subjects) <= 1e-20
-            # Log-probabilities are negative too, and without a reward nothing at all gets a gradient.
-            is_cut_off &= bool((gradients.peak > 1e-20).any() or step.scalars.get(GRAD_NORM, 0) > 1e-20)
+            # Log-probabilities are negative too, and without a reward there is neither a loss nor a gradient.
+            is_cut_off &= bool((gradients.peak > 1e-20).any() or abs(step.scalars.get(LOSS, 1)) > ROUNDING)
             is_dead |= is_negative & is_cut_off & ~np.roll(is_dead, -1)
         dead = heeded(self, self._streaks.update(rows.ids, is_dead, step.number, self.options.steps), rows.name)
         if not len(dead):
