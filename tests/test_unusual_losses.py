@@ -133,6 +133,11 @@ CURVES = {
     "a language model gets random tokens": ([*learning(10.8, 2.4, 0.05), 11], None, ["spike"]),
     "a language model loses much of what it knew": ([*learning(10.8, 2.4, 0.05), 6], None, ["spike"]),
     "a small one gets random tokens": ([*learning(3.5, 0.7, 0.2), 5.2], None, ["spike"]),
+    "batches have a rare class or none": (
+        [*([0.6] * 4 + [1.8] * 2 + [0.6] * 4) * 4, *[1.8, 1.8, 1.8, 0.6, 0.6] * 4],
+        None,
+        [],
+    ),
     "a confident classifier errs": ([*learning(0.7, 0.01, 0.005), 1.2], None, []),
     "a likelihood meets an outlier": ([*np.linspace(1, -1.5, 40), *wavering(-1.5, 0.1, 60), -0.2], None, []),
     "a critic comes back to zero": ([*np.linspace(0.1, -3, 40), *np.linspace(-3, 0.2, 60), *[0.2] * 20], None, []),

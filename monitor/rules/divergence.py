@@ -213,9 +213,14 @@ class Divergence(Rule):
         losses, lowest = [*self._losses.recent, *self._rise], min(self._levels)
         if self._blow is not None or lowest <= 0 or not all(0 < each < math.inf for each in losses):
             return False
+        # With a rare class, the loss has two levels: that of batches with an example of it, and that of the others.
+        recent = self._losses.recent
+        may_come_back = self._high_steps <= 0.75 * len(self._rise)
+        if may_come_back and median(self._rise) <= np.quantile(recent, 0.9):
+            return True
         changes = np.diff(np.log(losses))
         # A steady climb is no scatter, and a level that rests on few steps is less sure.
-        scatter = np.median(abs(changes - np.median(changes))) * (1 + 2 / len(self._losses.recent))
+        scatter = np.median(abs(changes - np.median(changes))) * (1 + 2 / len(recent))
         doubt = scatter * math.sqrt(1 / len(self._rise) + 1 / len(self._levels))
         over_lowest, over_usual = np.log(median(self._rise) / np.array([lowest, median(self._levels)]))
         return bool(over_lowest < SCATTERS * scatter and over_usual < DOUBTS * doubt)
