@@ -138,6 +138,8 @@ CURVES = {
         None,
         [],
     ),
+    "a hard source comes back": ([*[3.8, 1.5, 1.4, 1.6] * 5, *wavering(1.5, 0.05, 30), 3.7], None, []),
+    "a harder one comes": ([*[3.8, 1.5, 1.4, 1.6] * 5, *wavering(1.5, 0.05, 30), 6], None, ["spike"]),
     "a confident classifier errs": ([*learning(0.7, 0.01, 0.005), 1.2], None, []),
     "a likelihood meets an outlier": ([*np.linspace(1, -1.5, 40), *wavering(-1.5, 0.1, 60), -0.2], None, []),
     "a critic comes back to zero": ([*np.linspace(0.1, -3, 40), *np.linspace(-3, 0.2, 60), *[0.2] * 20], None, []),

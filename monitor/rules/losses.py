@@ -30,14 +30,18 @@ class LossHistory:
     def __init__(self) -> None:
         self.recent: deque[float] = deque(maxlen=30)
         self._first: list[float] = []
+        #: The last losses that were no jumps, each with its rise over the one before.
+        self._ordinary: deque[tuple[float, float]] = deque(maxlen=100)
         self._steps_since_zero = math.inf
         self._began_at_zero = False
 
-    def add(self, loss: float) -> None:
+    def add(self, loss: float, has_jumped: bool = False) -> None:
         if loss == 0 and not self.recent:
             # First batches without labels say nothing of the usual size.
             self._began_at_zero = True
             return
+        if self.recent and not has_jumped:
+            self._ordinary.append((loss, loss - self.recent[-1]))
         self.recent.append(loss)
         self._first += [loss] * (len(self._first) < 3)
         self._steps_since_zero = 0 if loss <= 0 else self._steps_since_zero + 1
@@ -76,6 +80,9 @@ class LossHistory:
         elif usual < 0 and loss < self.start:
             return False  # one outlier adds this much to the likelihood of a confident model
         if rise < max(least, self.least_rise, 1.5 * (highest - usual)):
+            return False
+        # Where sources of data take turns, the hardest may not have come for a while.
+        if sum(then >= loss - rise / 5 and by >= rise / 2 for then, by in self._ordinary) >= 2:
             return False
         if min(self.recent) <= 0:
             return bool(rise >= deviations * noise_of(self.recent))

@@ -158,7 +158,7 @@ class Spike(Rule):
             self._rate_leapt_at = step.number
         self._has_just_climbed, self._highest_rate = rate > self._highest_rate > 0, max(self._highest_rate, rate)
         if math.isfinite(loss):
-            self._losses.add(loss)
+            self._losses.add(loss, has_jumped)
 
     def _rises_in_messages(self, step: Step) -> Column:
         """Of each `comm` row, the factor over its last. Its high may be that of the shapes that came in step 0."""
