@@ -53,7 +53,7 @@ class PendingStep:
 
 
 def build_frame(
-    pending: PendingStep, sampled: Mapping[str, float], has_other_ranks: bool, has_failed: bool = False
+    pending: PendingStep, sampled: Mapping[str, float], has_other_ranks: bool = False, has_failed: bool = False
 ) -> Frame:
     """It has the rows that are not listed too, for the rules."""
     measured = combine(pending.parts)

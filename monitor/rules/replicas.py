@@ -160,7 +160,7 @@ class UnsyncedGradients(Rule):
         extremes = [ranks[np.nanargmin(norms)], ranks[np.nanargmax(norms)]]
         names = steps.differing_weights(int(steps.steps[row]), extremes, members)
         is_tensor_parallel = fact("follows_data", ranks[-1])
-        is_a_part = 2 * len(names) <= len(members) or is_tensor_parallel or fact("data_parallel", ranks[0])
+        is_a_part = 0 < 2 * len(names) <= len(members) or is_tensor_parallel or fact("data_parallel", ranks[0])
         advice = _IF_TENSOR_PARALLEL if is_tensor_parallel else _IF_LEFT_OUT if is_a_part else None
         found = Finding(f"the gradients {ending}", phase=Phase.SETUP, evidence=evidence, ranks=ranks, advice=advice)
         if not (names and is_a_part):
