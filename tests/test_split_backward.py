@@ -18,11 +18,10 @@ pytestmark = pytest.mark.slow
 
 MICRO_BATCHES, STEPS = 4, 3
 #: Each rank's stages.
-SCHEDULES = {
-    "ScheduleInterleavedZeroBubble": [(0, 2), (1, 3)],
-    "ScheduleZBVZeroBubble": [(0, 3), (1, 2)],
-    "ScheduleDualPipeV": [(0, 3), (1, 2)],
-}
+SCHEDULES = {"ScheduleInterleavedZeroBubble": [(0, 2), (1, 3)]}
+# In 2.11, a rank with two neighbouring stages sends to itself, which gloo refuses.
+if torch.__version__ >= "2.13":
+    SCHEDULES |= {name: [(0, 3), (1, 2)] for name in ("ScheduleZBVZeroBubble", "ScheduleDualPipeV")}
 
 
 def layers(faulty=None):
