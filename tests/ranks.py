@@ -103,10 +103,10 @@ def _rank_main(rank, ranks, folder, cwd, joins, backend, function, args):
     os._exit(0 if outcome[0] else 1)
 
 
-def on_ranks(ranks, function, *args, joins=True, backend="gloo", seconds=240):
+def on_ranks(ranks, function, *args, joins=True, backend="gloo", seconds=240, cwd=None):
     """Returns what `function(rank, *args)` returns on each. Without `joins`, it also gets the function that does."""
     with tempfile.TemporaryDirectory() as folder:
-        arguments = [(rank, ranks, folder, Path.cwd(), joins, backend, function, args) for rank in range(ranks)]
+        arguments = [(rank, ranks, folder, cwd or Path.cwd(), joins, backend, function, args) for rank in range(ranks)]
         with _running(_rank_main, arguments) as processes:
             deadline = time.monotonic() + seconds
             while (alive := [each for each in processes if each.is_alive()]) and not any(

@@ -29,8 +29,9 @@ VERDICTS = {
 
 def wrapped(fault, rank):
     model = mlp(rank * ("seeded" in fault)).append(nn.LayerNorm(3))
-    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("a", "b")) if "HSDP" in fault else None
-    mesh = mesh or init_device_mesh("cpu", (2,))
+    mesh = (
+        init_device_mesh("cpu", (2, 1), mesh_dim_names=("a", "b")) if "HSDP" in fault else init_device_mesh("cpu", (2,))
+    )
     if "root" in fault:
         for layer in model[0], model[2]:
             fully_shard(layer, mesh=mesh)
@@ -49,7 +50,8 @@ def train_each(rank):
         optimizer = torch.optim.SGD(model.parameters(), 0.01)
         with TrainerMon(output_dir=fault, strict=True).monitor(model, optimizer) as mon:
             for step in range(6):
-                model.requires_grad_() if step == 3 else None
+                if step == 3:
+                    model.requires_grad_()
                 model.zero_grad()
                 (model(data(step + 10 * rank)) - torch.randn(3) - rank).square().mean().backward()
                 mon.log(lr=0.5 + rank * ("scheduler" not in fault))
@@ -59,9 +61,7 @@ def train_each(rank):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder := tmp_path_factory.mktemp("wrapping"))
-        on_ranks(2, train_each)
+    on_ranks(2, train_each, cwd=(folder := tmp_path_factory.mktemp("wrapping")))
     return folder
 
 

@@ -4,6 +4,7 @@ import math
 import pickle
 import runpy
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -115,18 +116,19 @@ def test_hugging_face_resumes_in_its_folder_at_its_step_and_a_nan_is_placed(said
     assert_placed(open_run("given"), 5, "transformer.h.1.mlp.c_fc")
 
 
+def refusing_large_batches(model, is_due=lambda: True):
+    def refuse(_, args):
+        if len(args[0]) > 6 and is_due():
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    model.lm_head.register_forward_pre_hook(refuse)
+    return model
+
+
 def test_hugging_face_may_search_for_a_batch_size_that_fits(said):
     from monitor.integrations.transformers import TrainerMonCallback
 
-    def refuse_large_batches(_, args):
-        if len(args[0]) > 6:
-            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
-
-    def prepare(model):
-        model.lm_head.register_forward_pre_hook(refuse_large_batches)
-        return model
-
-    trainer = hugging_face([TrainerMonCallback(strict=True)], prepare, auto_find_batch_size=True)
+    trainer = hugging_face([TrainerMonCallback(strict=True)], refusing_large_batches, auto_find_batch_size=True)
     run = open_run("out/runs/trainermon")
     assert values(run, "loss") == pytest.approx(logged(trainer, "loss"), rel=1e-4)
     assert [(each.rule, each.severity) for each in run.alerts()] == [("out_of_memory", "warning")]
@@ -137,15 +139,7 @@ def test_hugging_face_may_start_over_when_a_later_batch_does_not_fit(said):
     from monitor.integrations.transformers import TrainerMonCallback
 
     callback = TrainerMonCallback(strict=True)
-
-    def refuse_large_batches(_, args):
-        if len(args[0]) > 6 and callback.mon.step == 2:
-            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
-
-    def prepare(model):
-        model.lm_head.register_forward_pre_hook(refuse_large_batches)
-        return model
-
+    prepare = partial(refusing_large_batches, is_due=lambda: callback.mon.step == 2)
     hugging_face([callback], prepare, auto_find_batch_size=True)
     severities = {each.split(": ")[1] for each in said() if "out_of_memory" in each}
     assert severities == {"warning"}

@@ -50,9 +50,7 @@ def train_stages(rank):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder := tmp_path_factory.mktemp("schedules"))
-        on_ranks(2, train_stages)
+    on_ranks(2, train_stages, cwd=(folder := tmp_path_factory.mktemp("schedules")))
     return folder
 
 

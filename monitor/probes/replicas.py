@@ -143,14 +143,12 @@ class ReplicaProbe:
 
     def _spans_the_job(self, holding: Holding) -> bool:
         """Such a DTensor says itself that the ranks with one piece hold replicas. Nothing has made them equal."""
-        mesh = getattr(holding.parameter, "device_mesh", None)
-        return mesh is not None and mesh.size() == self._world_size
+        return _mesh_size(holding) == self._world_size
 
     def _sizes_of_groups(self) -> set[int]:
         """The numbers of ranks that are known to have the same modules as this one."""
-        meshes = (getattr(each.parameter, "device_mesh", None) for each in self._target.holdings)
         units = (each for named in self._target.named_modules() for each in named.wrappers if fsdp.is_flat_unit(each))
-        sizes = {mesh.size() for mesh in meshes if mesh is not None}
+        sizes = filter(None, map(_mesh_size, self._target.holdings))
         return {*self._ddp_sizes, *sizes, *map(fsdp.ranks_of_unit, units)}
 
     def _state_facts(self) -> None:
@@ -159,3 +157,9 @@ class ReplicaProbe:
         state("may_be_stage", "", self._world_size not in self._sizes_of_groups())
         state("follows_data", "", self._recorder.key_table.shares.of_own_data.shard not in (-1, self._rank))
         state("data_parallel", "", any(type(each.item) is not Holding for each in named))
+
+
+def _mesh_size(holding: Holding) -> int:
+    """0 for a plain parameter."""
+    mesh = getattr(holding.parameter, "device_mesh", None)
+    return 0 if mesh is None else int(mesh.size())

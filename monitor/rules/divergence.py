@@ -165,8 +165,7 @@ class Divergence(Rule):
         if self._finding is not None and (is_high or is_raised):
             self._risen_at = step.number
             yield self._finding
-        is_open = self._finding is None and 2 * self._high_steps >= len(self._rise) and self._is_within_scatter()
-        if len(self._rise) >= (PATIENCE if is_open else 2) * self.options.steps:
+        if len(self._rise) >= 2 * self.options.steps and not self._needs_longer():
             is_chance = self._was_low_by_chance()
             if self._finding is not None and self._finding.severity is None:
                 self._unhealed = self._unhealed or (self._finding, self._limit(self._blow))
@@ -177,6 +176,11 @@ class Divergence(Rule):
                 self._levels.clear()
                 self._levels.append(self._losses.usual)
             self._rise, self._finding = [], None
+
+    def _needs_longer(self) -> bool:
+        """Whether the loss is mostly high, and only its scatter leaves the rise in doubt."""
+        may_go_on = len(self._rise) < PATIENCE * self.options.steps and 2 * self._high_steps >= len(self._rise)
+        return self._finding is None and may_go_on and self._is_within_scatter()
 
     def _blow_before(self, step: Step, loss: float) -> _Blow | None:
         """A warm restart may undo what was learnt, but does not throw the loss far past its start in one go."""
