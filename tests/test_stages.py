@@ -221,6 +221,27 @@ def test_adams_own_count_of_steps_says_whether_its_moment_is_stale(record, chang
     assert recording.run.signals("rolled_back_to")["value"].to_pylist() == [11] * (" " in change)
 
 
+@pytest.mark.parametrize("change", ["replaced", "rolled back"])
+def test_a_moment_that_once_waited_long_for_a_gradient_is_judged_after_a_fresh_start(record, change):
+    def loss_of(model, step):
+        return (model(inputs := data(recording.mon.step, 64, 6)) - inputs[:, :3]).square().mean()
+
+    recording = record(model := mlp(), optimizer := torch.optim.Adam(model.parameters(), 1e-5))
+    train(model, optimizer, 2, lambda model, step: 0 * loss_of(model, step))
+    saved = copy.deepcopy(optimizer.state_dict())
+    train(model, optimizer, 60, lambda model, step: 0 * loss_of(model, step))
+    if change == "replaced":
+        model[2] = nn.Linear(16, 3)
+        optimizer.add_param_group({"params": model[2].parameters()})
+    else:
+        optimizer.load_state_dict(saved)
+    train(model, optimizer, 20, loss_of)
+    optimizer.state[model[2].weight]["exp_avg_sq"].zero_()
+    train(model, optimizer, 5, loss_of)
+    found = [(each.name, each.step) for each in recording.run.alerts() if each.rule == "stale_moment"]
+    assert found == [("2.weight", 82)]
+
+
 def test_diagnose_says_that_no_step_has_finished_if_another_optimizer_stepped(record, capsys):
     recording = record(model := mlp(), _unused := sgd(model))
     train(model, sgd(model))

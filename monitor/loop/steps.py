@@ -1,13 +1,11 @@
-"""Finds the steps of a training loop in its backward passes and optimizer calls."""
+"""Finds the steps of a training loop in its optimizer calls."""
 
 from __future__ import annotations
 
 import functools
-import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -16,31 +14,17 @@ from torch.optim import Optimizer
 
 from monitor import torch_private
 from monitor.kernels import Value, streams
-from monitor.loop.events import Backward, Clipping
+from monitor.loop.events import Clipping
 from monitor.loop.interception import BACKWARD_PASSES, INTERCEPTION, guarded
 from monitor.loop.managed import ManagedOptimizer
 from monitor.loop.optimizers import members, state_of
+from monitor.loop.passes import PassTracker
 from monitor.loop.target import Target
 from monitor.loop.turns import Turns
 from monitor.recording import Recorder
 from monitor.recording.signals import LOSS_TERMS
 from monitor.tags import SKIPPED
 from monitor.torch_private import compiler, distributed
-
-#: More backward passes than anyone accumulates over.
-SUSPICIOUS_PASSES = 2049
-
-
-@dataclass
-class _StartedBackward:
-    was_listening: bool
-    marks: list[Hashable] | None = None
-    previous_scale: Value = 1.0
-    started_at: float = 0.0
-    #: It trains the model, though its gradients are assigned only later.
-    is_split: bool = False
-    #: It is that later part.
-    is_late: bool = False
 
 
 @dataclass
@@ -64,16 +48,14 @@ class StepTracker:
         self._recorder = recorder
         self._turns = Turns()
         self._call: _OptimizerCall | None = None
-        self._backward_passes = 0
+        self._passes = PassTracker(target, recorder, self._is_paused, self._after_updates)
         #: The passes of the last step, and those of other ranks that this one has sat out since.
         self._usual_passes, self._shadowed_passes = 1, 0
         self._awaited_by_scaler: set[int] = set()
-        self._stepped_in_backward: list[Optimizer] = []
-        self._pre_hooks: list[object] = []
 
     @property
     def is_between_steps(self) -> bool:
-        return not (self._backward_passes or self._target.calls.has_forward or self._call)
+        return not (self._passes.count or self._target.calls.has_forward or self._call)
 
     @property
     def is_at_edge(self) -> bool:
@@ -89,13 +71,13 @@ class StepTracker:
         return self._call is not None and self._call.has_gradients
 
     def attach(self, stack: ExitStack) -> None:
-        stack.enter_context(BACKWARD_PASSES.joined(self))
+        stack.enter_context(BACKWARD_PASSES.joined(self._passes))
         stack.enter_context(INTERCEPTION.joined(self))
         for optimizer in {id(each): each for each in self._target.optimizers.values()}.values():
             if isinstance(optimizer, ManagedOptimizer):
                 optimizer.follow(self, stack)
                 continue
-            self._pre_hooks.append(stack.enter_context(optimizer.register_step_pre_hook(self._pre_hook)))
+            self._passes.last_hooks.append(stack.enter_context(optimizer.register_step_pre_hook(self._pre_hook)))
             stack.enter_context(optimizer.register_step_post_hook(self._post_hook))
         self._follow_calls(stack)
 
@@ -122,91 +104,13 @@ class StepTracker:
             self._recorder.end_step(functools.partial(self._events.step_ending.emit, False), is_unfinished)
 
     def say_why_none_ended(self) -> None:
-        if self._events.has_raised and self._backward_passes < 2:
+        if self._events.has_raised and self._passes.count < 2:
             return  # the first pass has failed, and that is why
         self.notes.say(
             "the optimizer never stepped while it was monitored, so there is no finished step to record. Unless the "
             "script skipped every update, pass monitor() the optimizer whose step() runs: of a wrapper, that may be "
             "the one inside."
         )
-
-    def before_backward(self, accumulates: bool, roots: Sequence[Any] = ()) -> _StartedBackward | None:
-        target = self._target
-        if not target.claims_pass(roots):
-            return None
-        if compiler.is_autograd_compiled():
-            target.gradients.leave_compiled_pass()
-        started = _StartedBackward(target.gradients.is_listening)
-        started.is_split = not accumulates and distributed.is_in_split_backward()
-        if self._is_paused() or not (accumulates or started.is_split) or not self._recorder.is_recording:
-            target.gradients.is_listening = False
-            if self._recorder.is_recording and distributed.is_in_weight_backward():
-                started.is_late = True
-                self._events.late_backward.emit(False)
-            return started
-        if not target.calls.has_forward:
-            target.refresh()
-        target.gradients.start_pass()
-        # A hook that the script has added since may clip gradients.
-        for handle in self._pre_hooks:
-            torch_private.run_hook_last(handle)
-        for optimizer in target.managed:
-            if isinstance(scale := optimizer.loss_scale(), Tensor) or scale != 1:
-                target.scaling.announce(scale)
-        started.previous_scale = target.scaling.start_backward(len(roots) or 1)
-        self._events.graph_complete.emit(roots)
-        self._events.backward_started.emit()
-        marking_at = perf_counter()
-        started.marks = target.gradient_marks()
-        target.is_in_backward = True
-        started.started_at = perf_counter()
-        self._recorder.hook_seconds += started.started_at - marking_at
-        return started
-
-    def after_backward(self, started: _StartedBackward | None, roots: Sequence[Any], has_failed: bool) -> None:
-        if started is None:
-            return
-        target = self._target
-        target.gradients.is_listening = started.was_listening
-        if started.is_late and not has_failed:
-            self._events.late_backward.emit(True)
-        if started.marks is None:
-            return
-        target.is_in_backward = False
-        stepped, self._stepped_in_backward = self._stepped_in_backward, []
-        if has_failed:
-            self._events.tell_of(sys.exc_info()[1])
-        first_nonfinite, target.gradients.first_nonfinite = target.gradients.first_nonfinite, None
-        marking_at, marks = perf_counter(), target.gradient_marks()
-        reached = [now is not None and now != before for before, now in zip(started.marks, marks, strict=False)]
-        self._recorder.hook_seconds += perf_counter() - marking_at
-        for position in (position for optimizer in stepped for position in target.positions_of(optimizer)):
-            reached[position] = False  # its gradient has been measured, and spent
-        # Other models train in this process too, and their losses are not ours.
-        if not (any(reached) or stepped or started.is_split or (has_failed and target.calls.has_forward)):
-            target.scaling.scale = started.previous_scale
-            return
-        self._backward_passes += bool(target.holdings)
-        if not target.holdings or self._backward_passes == SUSPICIOUS_PASSES:
-            self.notes.say(
-                f"the model is still training, but the monitored optimizer has not made step {self._recorder.step}. "
-                "The script may be skipping every update. If the optimizer was replaced, call close(), then "
-                "monitor(model, new_optimizer, step=mon.step)."
-            )
-        if not target.holdings:
-            return
-        for owner in [None, *target.optimizers.values()]:
-            if isinstance(owner, ManagedOptimizer):
-                target.scaling.mark_scaled(owner, is_fixed=False)
-            elif any(map(reached.__getitem__, target.positions_of(owner))):
-                target.scaling.mark_scaled(owner, rivals=target.ownership.sharers_of(id(owner), reached))
-        tensors = [root for root in roots if isinstance(root, Tensor)]
-        outcome = reached, started.started_at, marks, first_nonfinite, has_failed
-        self._events.backward_ended.emit(Backward(tensors, target.scaling.scale, *outcome))
-        self._recorder.rows.compact()
-        target.calls.listen(True)
-        if stepped and not has_failed:
-            self._after_updates()
 
     def before_clipping(self, clipping: Clipping) -> None:
         if self._target.claims_clipping(clipping) and not (self.is_trying_weights or self._is_capturing()):
@@ -378,12 +282,12 @@ class StepTracker:
         self._events.optimizer_ended.emit(optimizer, skipped)
         if self._target.is_in_backward:
             # From a parameter's hook. The pass has yet to give its loss, and the gradients of earlier layers.
-            self._stepped_in_backward.append(optimizer)
+            self._passes.stepped_within.append(optimizer)
         else:
             self._after_updates()
 
     def _after_updates(self) -> None:
-        self._usual_passes, self._backward_passes, self._shadowed_passes = self._backward_passes or 1, 0, 0
+        self._usual_passes, self._passes.count, self._shadowed_passes = self._passes.count or 1, 0, 0
         self._recorder.errors.note_step()
         if self._turns.stepped >= set(map(id, self._target.optimizers.values())):
             self._end_step()
@@ -416,7 +320,7 @@ class StepTracker:
             self._end_failed_call()
 
     def _end_failed_call(self) -> None:
-        self._call, self._backward_passes = None, 0
+        self._call, self._passes.count = None, 0
         self._recorder.rows.add(SKIPPED, 1.0)
         self._end_step(has_next_begun=True)
 

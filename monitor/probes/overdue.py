@@ -19,7 +19,7 @@ from monitor.config import Config
 from monitor.kernels import Sample
 from monitor.loop import Backward, Clipping, Target
 from monitor.loop.holdings import Holding
-from monitor.loop.steps import SUSPICIOUS_PASSES
+from monitor.loop.passes import SUSPICIOUS_PASSES
 from monitor.recording import Recorder, Rows
 from monitor.recording.measurements import InTransit, Measurements, combine
 from monitor.recording.signals import LOSS_PART

@@ -183,6 +183,7 @@ class StaleMoment(Rule):
         elif count := step.signals.get("rolled_back_to"):
             ids = np.arange(len(step.subjects.names))
             self._updates[ids], self._last = np.minimum(self._updates[ids], count - 1), Memory(np.nan)
+            self._idle_updates[ids] = np.minimum(self._idle_updates[ids], count - 1)
         moments = step.rows("state", suffix=":exp_avg_sq")
         if not len(moments) or step.is_skipped:
             return
@@ -260,11 +261,14 @@ class StaleMoment(Rule):
         subjects = step.subjects
         if len(replaced := subjects.having("replacements")):
             new = replaced[subjects.fact("replacements", replaced) != self._replacements[replaced]]
-            self._updates[new], self._last[new], self._replacements[new] = 0, np.nan, subjects.fact("replacements", new)
+            self._replacements[new] = subjects.fact("replacements", new)
+            self._forget(new)
         before, self._modules_in_eval = self._modules_in_eval, len(subjects.having("evaluating"))
         if self._modules_in_eval > before and subjects.fact_of("has_batch_norm"):
-            woken = ids[self._last[ids] < ROUNDING_SHARE**2 * np.median(np.nan_to_num(self._last[ids]))]
-            self._updates[woken], self._last[woken] = 0, np.nan
+            self._forget(ids[self._last[ids] < ROUNDING_SHARE**2 * np.median(np.nan_to_num(self._last[ids]))])
+
+    def _forget(self, ids: Indices) -> None:
+        self._updates[ids], self._idle_updates[ids], self._last[ids] = 0, 0, np.nan
 
     def _follow_suspect(self, step: Step, gradients: Rows) -> Iterator[Finding]:
         """An odd batch raises a gradient for one step. One that stays up has left its moment behind."""

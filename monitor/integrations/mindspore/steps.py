@@ -93,7 +93,7 @@ class CellSteps(StepTracker):
         scale = self._viewer.number(sens) or 1.0
         if is_scaled := is_ours and scale > 1:
             self._target.scaling.announce(scale)
-        started = self.before_backward(accumulates=is_ours)
+        started = self._passes.before_backward(accumulates=is_ours)
         self._calls.is_in_backward = True
         return partial(self._after_gradients, started, weights, roots if is_ours else (), is_scaled)
 
@@ -145,36 +145,36 @@ class CellSteps(StepTracker):
     ) -> None:
         target, self._calls.is_in_backward = self._target, False
         if started.marks is None:
-            self.after_backward(started, (), result is FAILED)
+            self._passes.after_backward(started, (), result is FAILED)
             return
         self._weights, losses = weights, [self._viewer.number(each) for each in roots]
-        self._clips_each_pass &= self._backward_passes > 0
+        self._clips_each_pass &= self._passes.count > 0
         if result is not FAILED:
             self._last_gradient = weakref.ref(_leaves(result)[-1])
         factor = target.scaling.scale if is_scaled else 1.0
         tensors = [torch.tensor(each, dtype=torch.float64) * factor for each in losses if each is not None]
         with self._showing(weights, _leaves(result)[-len(weights) :], is_new=True):
-            self.after_backward(started, tensors, result is FAILED)
+            self._passes.after_backward(started, tensors, result is FAILED)
         target.gradients.release_leaves()
         if is_scaled:
             # Whoever passes `sens` divides by it in code of their own, or leaves that to the optimizer.
             target.scaling.scale = max(each.loss_scale() for each in target.stand_ins.values())
-        if self._backward_passes > 1 or target.has_other_ranks():
+        if self._passes.count > 1 or target.has_other_ranks():
             self._events.gradients_reduced.emit(False)  # the script has yet to add them up
 
     def _after_reducer(self, gradients: Any) -> None:
         with self._showing(self._parameters_for(gradients), gradients) as is_shown:
-            if is_shown and self._backward_passes <= 1:
+            if is_shown and self._passes.count <= 1:
                 self._events.gradients_reduced.emit(True)
 
     def _before_clipping(self, gradients: Any, limit: float | None) -> None:
         if any(each is self._last_gradient() for each in _leaves(gradients)[-1:]):
-            if self._backward_passes > 1 and self._clips_each_pass:
+            if self._passes.count > 1 and self._clips_each_pass:
                 return  # one micro-batch's, which the script has yet to add to the others
-            self._clips_each_pass = self._backward_passes == 1
+            self._clips_each_pass = self._passes.count == 1
         with self._showing(self._parameters_for(gradients), gradients) as is_shown:
             if is_shown and self._recorder.is_recording:
-                if not self._backward_passes:
+                if not self._passes.count:
                     self._events.gradients_reduced.emit(True)  # they were made in compiled code
                 is_scaled = any(map(self._target.scaling.is_scaled, self._target.managed))
                 self._limit_while_scaled = limit if is_scaled else None
@@ -182,8 +182,8 @@ class CellSteps(StepTracker):
 
     def _note_overflow(self, gradients: Any) -> None:
         """The step is skipped if the next one begins with no call of the optimizer."""
-        self._has_overflowed = self._backward_passes > 0
-        if self._backward_passes > 1 or self._target.has_other_ranks():
+        self._has_overflowed = self._passes.count > 0
+        if self._passes.count > 1 or self._target.has_other_ranks():
             with self._showing(self._parameters_for(gradients), gradients) as is_shown:
                 if is_shown:
                     self._events.gradients_reduced.emit(True)
