@@ -23,6 +23,7 @@ from monitor.demo.faults import change_output, with_one_nan
 from monitor.demo.recipe import Recipe
 from monitor.demo.workloads import WORKLOADS
 from monitor.heartbeat import Call, Heartbeat
+from monitor.rules.causes import diagnose
 from monitor.rules.hangs import LongPause
 from tests.harness import SCRIPT_START, background, events_in, run_python, wait_for
 from tests.ranks import on_ranks, script_on_ranks, statuses
@@ -375,3 +376,21 @@ def test_a_job_whose_ranks_are_all_killed_blames_none(free_port):
             rank.kill()
             rank.join()
     assert open_run("run").diagnose() is None
+
+
+def feed_only_nan(rank):
+    torch.manual_seed(0)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+    optimizer, data = torch.optim.SGD(model.parameters(), 0.01), torch.Generator().manual_seed(rank)
+    with TrainerMon(output_dir="run", strict=True).monitor(model, optimizer):
+        for step in range(12):
+            optimizer.zero_grad()
+            model(torch.randn(8, 4, generator=data) * (math.nan if step >= 4 else 1)).square().mean().backward()
+            optimizer.step()
+
+
+def test_batches_that_are_alike_for_being_all_nan_are_no_fault_of_their_own():
+    on_ranks(2, feed_only_nan)
+    found = diagnose(open_run("run").alerts())
+    assert (found.verdict.rule, found.verdict.kind, found.verdict.step) == ("nonfinite", "input", 4)
+    assert {"duplicate_data", "repeated_batch"} <= {each.rule for each in found.effects}
