@@ -202,20 +202,21 @@ def test_a_view_with_other_arguments(compare):
 
 
 def test_a_difference_in_backward_and_one_in_the_optimizer(compare):
-    def run(leak=1.0, lr=0.1, **trace):
+    def run(leak=1.0, decay=0.0, **trace):
         class Leak(torch.autograd.Function):
             forward = staticmethod(lambda context, x: x.clone())
             backward = staticmethod(lambda context, gradient: gradient * leak)
 
         model, folder = nn.Sequential(mlp(), Function(lambda self, x: Leak.apply(x))), f"run{next(NUMBERS)}"
-        with TrainerMon(output_dir=folder, trace=trace, strict=True).monitor(model, optimizer := sgd(model, lr)):
+        optimizer = sgd(model, weight_decay=decay)
+        with TrainerMon(output_dir=folder, trace=trace, strict=True).monitor(model, optimizer):
             train(model, optimizer)
         return folder
 
     assert place(compare(run(), run(leak=0.5)))[:2] == (0, "backward")
     assert place(compare(run(steps=0), run(leak=0.5, steps=0)), "op") == (0, "backward", "1", "Tensor.mul")
-    assert place(compare(run(), run(lr=0.2))) == (0, "optimizer", "0.0")
-    result = compare(run(steps=0), run(lr=0.2, steps=0))
+    assert place(compare(run(), run(decay=0.2))) == (0, "optimizer", "0.0")
+    result = compare(run(steps=0), run(decay=0.2, steps=0))
     assert place(result, "op", "inputs_differ") == (0, "optimizer", "0.0", "SGD.step", False)
 
 
@@ -346,7 +347,7 @@ def test_more_cores_keep_it_exact_and_a_missing_setup_is_not_called_the_same(com
 
 def test_bad_input(record, capsys):
     model = mlp()
-    late = record(model, optimizer := sgd(model), step=50)
+    late = record(model, optimizer := sgd(model), step=50, output_dir="late")
     train(model, optimizer)
     assert (
         main(["compare", run_gpt(), str(late.run.path)]) == 2

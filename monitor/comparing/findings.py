@@ -11,6 +11,7 @@ from monitor import setups
 from monitor.code_sites import short_site
 from monitor.comparing.tolerance import Tolerance
 from monitor.ranges import format_ranges
+from monitor.tags import RATE
 from monitor.traces.calls import Call
 from monitor.wording import printable
 
@@ -33,6 +34,12 @@ class FirstDifference:
     #: Relative, where it can be told.
     size: float | None = None
     evidence: tuple[str, ...] = ()
+    #: If it is a scalar that differs.
+    tag: str | None = None
+
+    @property
+    def is_of_rate(self) -> bool:
+        return self.tag is not None and self.tag.startswith(RATE)
 
 
 @dataclass
@@ -45,6 +52,8 @@ class Comparison:
     can_trace: bool = True
     #: Else a call that only one trace has may just have been left out of the other.
     is_traced_alike: bool = True
+    #: Whether the step whose traces are being compared has the same loss scale in both runs.
+    is_scaled_alike: bool = True
     #: By any of these the gradient of an activation may be larger in A.
     gradient_factors: set[float] = field(default_factory=set)
     #: The steps that both runs have, up to the difference, and those of them that both have traced.
@@ -96,11 +105,13 @@ class Comparison:
             rank = "" if first.rank is None else f", rank {first.rank}"
             yield f"step {first.step}{rank}, {first.phase}{f', {first.module}' * bool(first.module)}: {first.message}"
             yield from (f"  {line}" for line in first.evidence)
-            if self.can_trace and first.step not in self.traced_steps:
+            if self.can_trace and first.step not in self.traced_steps and not first.is_of_rate:
                 yield f"For the operation and its line, run both again with `trace: {{steps: [{first.step}]}}`."
         yield str(self.tolerance)
 
     def _unmatched(self) -> Iterator[str]:
+        if all(self.unmatched_names):
+            yield "Modules are paired by name, so those below were not compared. A difference may have begun in one."
         for side, calls, names in zip("AB", self.unmatched_calls, self.unmatched_names, strict=True):
             places = [f"{each.op} in {each.module}, at {short_site(each.site)}" for each in calls] + sorted(names)
             if places := list(dict.fromkeys(places)):

@@ -99,7 +99,8 @@ def _of_equal_size(a: Pieces, b: Pieces) -> tuple[Pieces, Pieces] | None:
     """The pieces are shards, or replicas of shards. Terms of a sum over ranks fit neither way, and give None."""
     readings = [[side, list({(each.checksum, each.count): each for each in side}.values())] for side in (a, b)]
     # Two replicas of a loss, or of a weight's gradient, are as many values as two ranks' own terms of it.
-    is_a_sum = a[0].count == 1 or a[0].call.phase == "backward"
+    # So are the norms that clipping stacks up.
+    is_a_sum = a[0].count == 1 or (a[0].call.phase != "forward" and a[0].call.kind != "update")
     is_misleading = is_a_sum and len(a) == len(b) and len(readings[0][1]) != len(readings[1][1])
     for ours, theirs in [(readings[0][1], readings[1][1])] if is_misleading else product(*readings):
         if sum(each.count or 0 for each in ours) == sum(each.count or 0 for each in theirs):

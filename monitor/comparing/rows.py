@@ -28,16 +28,16 @@ _KINDS = {
     "grad_local": (4, "backward", "this rank's gradient of"),
     "grad": (5, "backward", "the gradient of"),
     "grad_applied": (7, "optimizer", "the clipped gradient of"),
-    "update": (8, "optimizer", "the update of"),
-    "weight": (8, "optimizer", "the weight"),
-    "state": (9, "optimizer", "the optimizer's state"),
-    "running": (9, "forward", "the running statistic"),
+    "update": (9, "optimizer", "the update of"),
+    "weight": (9, "optimizer", "the weight"),
+    "state": (10, "optimizer", "the optimizer's state"),
+    "running": (10, "forward", "the running statistic"),
 }
 _SCALARS = {
     LOSS: (2, "forward", "the loss"),
     GRAD_NORM: (6, "backward", "the norm of the gradients"),
-    APPLIED_NORM: (10, "optimizer", "the norm of the clipped gradients"),
-    RATE: (10, "optimizer", "the learning rate"),
+    APPLIED_NORM: (8, "optimizer", "the norm of the clipped gradients"),
+    RATE: (8, "optimizer", "the learning rate"),
     WEIGHT_NORM: (11, "optimizer", "the norm of the weights"),
 }
 _OF_PARAMETERS = ["grad_local", "grad", "grad_applied", "update", "weight", "state", "running"]
@@ -69,9 +69,7 @@ class RowComparison:
         pairs = self._paired([self._scalars_of(side, steps) for side in range(2)], self._keys)
         self._result.steps += sorted(set(pairs["step"].to_pylist()))
         a, b = pairs["value"].to_numpy(), pairs["value_b"].to_numpy()
-        with np.errstate(all="ignore"):
-            sizes = np.nan_to_num(np.abs(a - b) / np.maximum(np.abs(a), np.abs(b)), nan=np.inf)
-        sizes[(a == b) | (np.isnan(a) & np.isnan(b))] = 0
+        sizes = tolerance.scalar_gaps(a, b)
         # Groups may be listed in another order.
         at, is_rate = pairs["step"].to_numpy(), np.array([each.startswith(RATE) for each in pairs["name"].to_pylist()])
         for step in np.unique(at[(sizes > 0) & is_rate]) if len(pairs) else ():
@@ -80,11 +78,11 @@ class RowComparison:
                 sizes[groups] = 0
         for row in _of_first_step(pairs, sizes, sizes > self._limit):
             place, phase, words = _SCALARS.get(row["name"]) or (*_SCALARS[RATE][:2], f"the rate {row['name']}")
-            message = f"{words} is {row['value']:.9g} in A and {row['value_b']:.9g} in B."
-            yield (
-                _order(row, place),
-                FirstDifference(row["step"], row.get("rank"), phase, None, message, size=row["size"]),
+            message = f"{words} is {tolerance.both_in_words(row['value'], row['value_b'])}."
+            found = FirstDifference(
+                row["step"], row.get("rank"), phase, None, message, size=row["size"], tag=row["name"]
             )
+            yield _order(row, place), found
 
     def _scalars_of(self, side: int, steps: range) -> pa.Table:
         """Where ranks are missing, only the norms are known to be the whole job's."""
@@ -139,6 +137,8 @@ class RowComparison:
         # A gradient that should be 0, such as that of a key's bias, is all rounding, and Adam scales that up to a step.
         rms = np.maximum(a[:, -1], b[:, -1])
         is_noise = (kinds == "grad") & (rms > 0) & (rms < self._limit * typical)
+        fused = [name for name in pc.unique(pairs["name"]).to_pylist() if tolerance.FUSED_BIAS.search(name)]
+        is_noise |= (kinds == "grad") & pc.is_in(pairs["name"], pa.array(fused, pa.string())).to_numpy()
         sizes[self._follows_noise(pairs, is_noise) & np.isin(kinds, ["weight", "state"]) & np.isfinite(sizes)] = 0
         # That step shifts the output of a bias's own module, which the batch norm or softmax after it takes away again.
         biases = pc.filter(pairs["name"], is_noise & (a[:, -1] > 0)).to_pylist()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from monitor.alerts import ranks_in_words
 from monitor.analysis.run import Run
 from monitor.comparing import tolerance
 from monitor.comparing.findings import Comparison, FirstDifference
+from monitor.comparing.logged import LoggedComparison
 from monitor.comparing.rows import RowComparison
 from monitor.comparing.tolerance import BATCH_SHAPES
 from monitor.comparing.traces import TraceComparison
@@ -20,6 +22,7 @@ from monitor.setups.values import Setup
 from monitor.store import RunError
 from monitor.store.gaps import gaps_in_words, missing_in_words
 from monitor.store.survey import Surveyor
+from monitor.tags import LOSS_SCALE
 from monitor.traces.calls import Trace
 from monitor.wording import quoted
 
@@ -60,7 +63,11 @@ def compare(a: Run, b: Run, asked: float | str | None = None) -> Comparison:
     result.port, result.can_trace = port, is_split_alike and MINDSPORE not in ours | theirs
     result.gradient_factors = set() if is_cut_alike else tolerance.gradient_factors(ours, theirs, sizes)
     is_sampled_alike = all(each.update_sample == configs[0].update_sample for each in configs)
-    found = _first_in_rows(runs, RowComparison(runs, is_cut_alike, is_sampled_alike, result)) if all(sizes) else None
+    rows, logged = (
+        RowComparison(runs, is_cut_alike, is_sampled_alike, result),
+        LoggedComparison(runs, is_cut_alike, chosen.relative),
+    )
+    found = _first_in_rows(runs, rows, logged) if all(sizes) else None
     result.is_traced_alike = all(each.trace_filters == configs[0].trace_filters for each in configs)
     for step in sorted(traces_a.keys() & traces_b.keys()):
         if not is_split_alike:
@@ -69,10 +76,12 @@ def compare(a: Run, b: Run, asked: float | str | None = None) -> Comparison:
         if found is not None and found.step < step:
             break
         result.traced_steps.append(step)
+        scales = [set(run.scalars(LOSS_SCALE, steps=step)["value"].to_pylist()) or {1} for run in runs if all(sizes)]
+        result.is_scaled_alike = scales[:1] == scales[1:]
         if differences := list(_in_traces(traces_a[step], traces_b[step], step, is_cut_alike, result)):
             # A rank that was handed a difference is not where it began.
             first = min(differences, key=lambda each: (_PHASES.index(each.phase), bool(each.inputs_differ)))
-            found = found if found and _began_in_untraced_module(found, first, traces_a[step]) else first
+            found = found if found and _comes_first(found, first, traces_a[step]) else first
     for side in sorted(result.partial_sides):
         if not result.compared:
             raise RunError(f"Nothing of {side} can be compared, as only some of its ranks were recorded. Record all.")
@@ -81,6 +90,7 @@ def compare(a: Run, b: Run, asked: float | str | None = None) -> Comparison:
         raise RunError(f"{quoted(a.path)} and {quoted(b.path)} have no recorded step in common.")
     result.steps = sorted(step for step in {*result.steps, *result.traced_steps} if not found or step <= found.step)
     result.first_difference = found
+    result.notes += logged.notes(before=found.step if found else math.inf)
     for side, run, other in (("A", a, b), ("B", b, a)):
         gaps = [(gap, rank) for gap, rank in run.find_gaps() if not found or gap.first_step <= found.step]
         result.notes += [f"{side}: {line}" for line in missing_in_words(run.missing_ranks()) + gaps_in_words(gaps)]
@@ -102,19 +112,24 @@ def _passes_in(run: Run, step: int) -> int:
     return 1 + int(max(further.to_pylist(), default=0))
 
 
-def _began_in_untraced_module(in_rows: FirstDifference, in_traces: FirstDifference, attempts: dict[int, Path]) -> bool:
-    """A trace of some modules can only see the difference arrive."""
-    is_no_later = (in_rows.step, _PHASES.index(in_rows.phase)) <= (in_traces.step, _PHASES.index(in_traces.phase))
-    if not (in_traces.inputs_differ and in_rows.module and is_no_later):
+def _comes_first(in_rows: FirstDifference, in_traces: FirstDifference, attempts: dict[int, Path]) -> bool:
+    """A trace has no learning rate. What began in a kept gradient or an untraced module, it can only see arrive."""
+    ours, theirs = ((each.step, _PHASES.index(each.phase)) for each in (in_rows, in_traces))
+    if ours <= theirs and in_rows.is_of_rate:
+        return True
+    if ours > theirs or not in_traces.inputs_differ:
         return False
+    if ours < theirs or not in_rows.module:
+        return ours < theirs
     traces = (Trace(attempt, in_traces.step, rank) for rank, attempt in attempts.items())
     return all(call.module != in_rows.module for trace in traces for call in trace.calls)
 
 
-def _first_in_rows(runs: Sequence[Run], rows: RowComparison) -> FirstDifference | None:
+def _first_in_rows(runs: Sequence[Run], rows: RowComparison, logged: LoggedComparison) -> FirstDifference | None:
     size = max(WINDOW // max(len(run.ranks()) for run in runs), 1)
     for first in range(max(run.first_step() for run in runs), min(run.last_step() for run in runs) + 1, size):
-        if found := rows.first_in(range(first, first + size)):
+        logged.add(steps := range(first, first + size))
+        if found := rows.first_in(steps):
             return found
     return None
 

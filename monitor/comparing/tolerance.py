@@ -27,6 +27,8 @@ BATCH_SHAPES = "fingerprints.batch_shapes"
 TRACED_DTYPES = "numerics.traced_dtypes"
 _HARMLESS = "versions.trainermon", "versions.python", "hardware.cpus", "hardware.gpu_gib"
 _FROM_AMPERE_ON = re.compile(r"(?:[89]|\d\d)\.")
+#: The biases of fused attention projections. A third of each is a key's, whose gradient is only rounding.
+FUSED_BIAS = re.compile(r"(?i)(?:in_proj_|qkv\w*\.|c_attn\.|query_key_value\.)bias$")
 _CONVOLUTION = re.compile(r"Conv(?:Transpose)?[123]d")
 
 
@@ -97,6 +99,12 @@ def gaps(a: Column, b: Column, floors: Column | float = 0.0, factor: float = 1.0
     return result
 
 
+@np.errstate(all="ignore")
+def scalar_gaps(a: Column, b: Column) -> Column:
+    sizes = np.nan_to_num(np.abs(a - b) / np.maximum(np.abs(a), np.abs(b)), nan=np.inf)
+    return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, sizes)
+
+
 def lenient_gaps(
     a: Column, b: Column, typical: Column, is_scaled: np.typing.NDArray[Any], factors: set[float]
 ) -> Column:
@@ -125,6 +133,12 @@ def in_words(figures: Column) -> str:
     count, nans, infs, low, high, mean, rms = figures
     faults = f", {nans:,.0f} NaN" * bool(nans) + f", {infs:,.0f} Inf" * bool(infs)
     return f"{count:,.0f} values from {low:.9g} to {high:.9g}, mean {mean:.9g}, rms {rms:.9g}{faults}"
+
+
+def both_in_words(a: float, b: float) -> str:
+    """With all the digits that it takes to tell them apart."""
+    digits = 9 if f"{a:.9g}" != f"{b:.9g}" else 17
+    return f"{a:.{digits}g} in A and {b:.{digits}g} in B"
 
 
 def by_how_much(size: float | None) -> str:

@@ -21,6 +21,7 @@ class TraceComparison:
     def __init__(self, a: Sequence[Trace], b: Sequence[Trace], rank: int | None, result: Comparison) -> None:
         self._traces, self._rank, self._limit = (a[0], b[0]), rank, result.tolerance.relative
         self._factors, self._is_traced_alike = result.gradient_factors, result.is_traced_alike
+        self._is_scaled_alike = result.is_scaled_alike
         self._alignment = Alignment(a, b, is_joined=rank is None)
         result.compared += len(self._alignment.pairs)
         for listed, calls in zip(result.unmatched_calls, self._alignment.unmatched, strict=True):
@@ -50,6 +51,8 @@ class TraceComparison:
         gaps = tolerance.lenient_gaps(a, b, typical, groups == "backward", self._factors)
         is_noise = (groups == "grad") & (np.maximum(a[:, -1], b[:, -1]) < self._limit * typical)
         noisy = {each.call for each, is_so in zip(seen, is_noise, strict=True) if is_so}
+        updates = (each.call for each in seen if self._limit and each.call.kind == "update")
+        noisy.update(each for each in updates if tolerance.FUSED_BIAS.search(each.arguments))
         found[positions] = np.where([each.call in noisy for each in seen] & np.isfinite(gaps), 0, gaps)
         return found
 
@@ -61,7 +64,9 @@ class TraceComparison:
             return True
         if self._limit:
             return gap > self._limit or (self._distance(pair) or 0) > self._limit
-        return a.dtype != b.dtype or (gap > 0 if None in (a.checksum, b.checksum) else a.checksum != b.checksum)
+        # A checksum is of a gradient with its loss scale, and the statistics are without.
+        has_checksums = None not in (a.checksum, b.checksum) and (self._is_scaled_alike or a.call.phase != "backward")
+        return a.dtype != b.dtype or (a.checksum != b.checksum if has_checksums else gap > 0)
 
     def _is_harmless(self, pair: Pair) -> bool:
         """A mask may be of truths or of numbers, and casts change where autograd adds up its terms."""
@@ -93,7 +98,8 @@ class TraceComparison:
         how = ", in the order of its values" if is_reordered and not is_update else tolerance.by_how_much(size)
         if not a.is_output or a.call.children or b.call.children:
             for side, seen in (("B", b), ("A", a)):
-                if maker := _extra_maker(seen, self._alignment.unmatched[side == "B"]):
+                maker = _extra_maker(seen, self._alignment.unmatched[side == "B"])
+                if maker and not _is_renamed(maker, self._alignment.unmatched[side == "A"]):
                     found = self._of_extra_call(maker, side, f", and {a.label} of {a.call} then differs{how}")
                     return replace(found, size=size, evidence=(*found.evidence, *evidence))
             if views := self._changed_view(pair):
@@ -150,6 +156,14 @@ def _is_mask(pair: Pair) -> bool:
     """A module's input that is boolean in only one run."""
     return (
         pair.a.call.kind == "module" and not pair.a.is_output and (pair.a.dtype == "bool") != (pair.b.dtype == "bool")
+    )
+
+
+def _is_renamed(call: Call, unmatched: Sequence[Call]) -> bool:
+    """Whether the other run makes the call too, in a module that has no counterpart by name."""
+    return any(
+        (each.op, each.source, each.phase) == (call.op, call.source, call.phase) and each.module != call.module
+        for each in unmatched
     )
 
 

@@ -1,0 +1,104 @@
+"""`trainermon compare`, on runs that differ in the loop around the model: rates, clipping, scaling and logging."""
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+from monitor import TrainerMon
+from tests.harness import Function, data, mlp
+from tests.ranks import on_ranks
+from tests.test_compare import NUMBERS, compare, place
+
+__all__ = ["compare"]
+TRACED = {"steps": "0-3", "level": "ops"}
+
+
+def run(
+    build=mlp, trace=None, steps=4, later_rate=0.01, limit=1.0, scale=1.0, pieces=1, clears=True, log=None, folder=None
+):
+    model, folder = build(), folder or f"run{next(NUMBERS)}"
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    scaler = torch.amp.GradScaler("cpu", scale, enabled=scale != 1)
+    with TrainerMon(output_dir=folder, trace=trace or {}, strict=True).monitor(model, optimizer) as mon:
+        for step in range(steps):
+            optimizer.param_groups[0]["lr"] = later_rate if step >= 2 else 0.01
+            for batch in data(step, 8, 5, 6).chunk(pieces):
+                scaler.scale((model(batch)[..., :3] - batch[..., :3]).square().mean() / pieces).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), limit)
+            scaler.step(optimizer)
+            scaler.update()
+            if clears:
+                optimizer.zero_grad()
+            mon.log(**log(step) if log else {})
+    return folder
+
+
+@pytest.mark.parametrize("trace", [None, TRACED])
+def test_another_learning_rate_is_named_and_not_the_first_layer_that_it_moves(compare, trace):
+    result = compare(run(trace=trace), run(trace=trace, later_rate=0.001))
+    assert place(result, "tag") == (2, "optimizer", None, "overview/lr")
+    assert "0.01 in A and 0.001 in B" in result["text"] and "run both again" not in result["text"]
+
+
+def test_rates_that_differ_in_their_last_bit_are_shown_to_differ(compare):
+    assert "0.010000000000000002 in B" in compare(run(), run(later_rate=0.010000000000000002))["text"]
+
+
+def test_another_clipping_limit_is_named(compare):
+    assert place(compare(run(), run(limit=0.1)), "tag") == (0, "optimizer", None, "overview/grad_norm_applied")
+
+
+@pytest.mark.parametrize("trace", [None, TRACED])
+def test_a_gradient_that_was_kept_differs_in_backward(compare, trace):
+    result = compare(run(trace=trace), run(trace=trace, clears=False))
+    assert place(result)[:2] == (1, "backward") and "the gradient of" in result["text"]
+
+
+def test_a_loss_scale_that_changes_no_bit_is_no_difference_in_a_trace_and_hides_none(compare):
+    def with_another_backward():
+        return mlp().append(Function(lambda _, x: x.detach() + 2 * (x - x.detach())))
+
+    assert compare(run(trace=TRACED), run(trace=TRACED, scale=1024))["first_difference"] is None
+    assert place(compare(run(trace=TRACED), run(with_another_backward, TRACED, scale=1024)))[:2] == (0, "backward")
+
+
+def test_logged_values_that_differ_are_told_and_decide_nothing(compare):
+    a, b = (run(log=lambda step, by=by: {"accuracy": 0.5, "val_loss": 1 + by * (step > 1)}) for by in (0, 9))
+    result = compare(a, b)
+    assert result["first_difference"] is None
+    assert result["notes"][1:] == ["  val_loss, from step 2: 1 in A and 10 in B"]
+    assert compare(a, a)["notes"] == compare(a, run())["notes"] == []
+
+
+def encoder():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(6, 8), nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True))
+
+
+def test_a_bias_of_which_a_third_gets_only_rounding_parts_no_sound_runs(compare):
+    assert compare(run(encoder, steps=15), run(encoder, steps=15, pieces=2))["first_difference"] is None
+
+
+def test_a_call_in_a_renamed_module_is_not_said_to_be_one_runs_alone(compare):
+    def with_block(name, activation):
+        model = mlp()
+        model.add_module(name, nn.Sequential(nn.Softsign(), activation))
+        return model.append(nn.Tanh())
+
+    a, b = run(lambda: with_block("old", nn.GELU()), TRACED), run(lambda: with_block("new", nn.SiLU()), TRACED)
+    text = compare(a, b)["text"]
+    assert "calls functional.softsign" not in text and "Modules are paired by name" in text
+
+
+def _clip_on_two_ranks(rank):
+    mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (2,))
+    run(lambda: fully_shard(mlp(), mesh=mesh), TRACED, folder="fsdp")
+    run(lambda: nn.parallel.DistributedDataParallel(mlp()), TRACED, folder="ddp")
+
+
+@pytest.mark.slow
+def test_the_norms_of_shards_are_not_held_against_whole_ones(compare):
+    on_ranks(2, _clip_on_two_ranks)
+    assert compare("ddp", "fsdp")["first_difference"] is None
