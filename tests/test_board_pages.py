@@ -178,6 +178,19 @@ def test_a_report_scrolls_to_the_layer_each_time_and_tells_an_unchecked_run_and_
         expect(tab.locator(".series").first).to_contain_text("(step 2)")
 
 
+def test_a_report_that_is_zoomed_past_the_end_of_the_other_run_draws_its_own_curves(browser, tmp_path):
+    for name, steps in [("long", 40), ("short", 5)]:
+        with TrainerMon(output_dir=name).monitor(model := mlp(), optimizer := sgd(model)) as mon:
+            train(model, optimizer, steps)
+            mon.log(loss_d=0.25)
+    assert main(["report", "long", "--with", "short", "-o", "long.html"]) in (0, 1)
+    with watched(browser, (tmp_path / "long.html").as_uri() + "#view=overview&first=20&last=39") as (_, tab, _):
+        drawn(tab)
+        expect(tab.locator(".series").first).to_contain_text("loss_d0.25")
+        expect(tab.locator(".series").last).to_contain_text("step_seconds")
+        expect(tab.locator(".series").last).not_to_contain_text("short")
+
+
 def test_a_crash_is_told_and_legends_say_which_steps_and_curves_they_stand_for(browser, tmp_path):
     model = nn.Sequential(*[nn.Linear(6, 6) for _ in range(20)])
     optimizer = torch.optim.SGD([{"params": each.parameters(), "lr": (i + 1) / 1e3} for i, each in enumerate(model)])

@@ -347,7 +347,17 @@ def log_norms_and_losses(rank):
             for step in range(4):
                 model(data(step + rank)).square().sum().backward()
                 others = dict.fromkeys(
-                    ["val/loss", "val_loss_epoch", "val_loss/dataloader_idx_0", "loss_scale", "aux_loss_weight"], 1
+                    [
+                        "val/loss",
+                        "val_loss_epoch",
+                        "val_loss/dataloader_idx_0",
+                        "loss_scale",
+                        "aux_loss_weight",
+                        "loss_d",
+                        "Loss/train",
+                        "gloss",
+                    ],
+                    1,
                 )
                 mon.log(grad_norm=torch.nn.utils.clip_grad_norm_(model.parameters(), 1), **others)
                 optimizer.step()
@@ -360,6 +370,6 @@ def test_the_overview_has_a_norm_that_only_the_script_has_logged_and_any_of_its_
         shown = cells(Board().ask("scalars", run=folder))
         norms = open_run(folder).scalars("overview/grad_norm", merged=True)["value"].to_pylist()
         assert [shown["overview/grad_norm", step, step][1] for step in range(4)] == pytest.approx(norms)
-        assert {name.removeprefix("overview/") for name, _, _ in shown if "loss" in name} == {
-            "loss", "val/loss", "val_loss_epoch", "val_loss/dataloader_idx_0",
+        assert {name.removeprefix("overview/") for name, _, _ in shown if "oss" in name} == {
+            "loss", "loss_d", "Loss/train", "val/loss", "val_loss_epoch", "val_loss/dataloader_idx_0",
         }  # fmt: skip

@@ -30,7 +30,7 @@ export class Chart {
     const joined = points.length ? uPlot.join(points) : [[]];
     this.#data = { curves, joined, scale, first, last, alerts, step, broken };
     this.scaleName.textContent = [scale.isLogarithmic && "log scale", !curves.length && (isZoomed ? "no value in these steps" : "not recorded")].filter(Boolean).join("");
-    const look = JSON.stringify([curves.map((curve) => [curve.label, curve.isOther]), colour("text")]);
+    const look = JSON.stringify([curves.map((curve) => [curve.label, curve.isOther, isCoarse(curve)]), colour("text")]);
     const drawn = joined.map((values, i) => (i ? values.map((value) => (value == null ? value : scale.to(value))) : values));
     if (look === this.#look) this.#plot.setData(drawn);
     else {
@@ -68,7 +68,7 @@ export class Chart {
         { ...axis, size: 24, space: 70, incrs: wholeSteps, values: (_, ticks) => ticks.map(whole) },
         { ...axis, size: 58, space: 28, values: (_, ticks) => ticks.map((tick) => figure(this.#data.scale.from(tick), this.#data.scale.digits)) },
       ],
-      series: [{}, ...this.#data.curves.map((curve, i) => ({ stroke: strokeOf(i), width: 1.5, dash: curve.isOther ? [5, 3] : [] }))],
+      series: [{}, ...this.#data.curves.map((curve, i) => ({ stroke: strokeOf(i), width: 1.5, dash: curve.isOther ? [5, 3] : [], points: isCoarse(curve) ? { show: false } : {} }))],
       hooks: { draw: [(plot) => this.#drawMarks(plot)], setCursor: [() => this.#showValues()], setSelect: [onSelect] },
     };
   }
@@ -121,6 +121,7 @@ export class Chart {
 export function curvesOf(grids, runs, isWanted, labelOf) {
   return grids.flatMap((whole, index) => {
     const grid = whole.part(isWanted);
+    if (!grid.columns) return [];
     const prefix = grids.length > 1 ? `${runs[index]}: ` : "";
     const [all, shown] = [grid.names.length, Math.min(grid.names.length, MAX_CURVES / grids.length)];
     return Array.from({ length: shown }, (_, i) => {
@@ -131,6 +132,9 @@ export function curvesOf(grids, runs, isWanted, labelOf) {
 }
 
 const strokeOf = (index) => colour(`series${index % SERIES_COLOURS}`);
+
+/** Then a point is one of a column's extremes, and a dot would pass for the value at its step. */
+const isCoarse = ({ grid }) => grid.first.some((first, column) => first !== grid.last[column]);
 
 function pointsOf({ grid, row }) {
   const [positions, values] = [[], []];

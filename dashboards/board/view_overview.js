@@ -3,7 +3,7 @@ import { Chart, curvesOf } from "./chart.js";
 import { fill, h } from "./dom.js";
 
 const CHARTS = {
-  Loss: /^overview\/(.*[/_])?loss(_epoch|_step)?($|\/)/,
+  Loss: /^overview\/(?!lr\/)(.*[^a-z])?loss(es)?(?![a-z]|.(scale|weight|coef))/i,
   "Gradient norm": /^overview\/grad_norm(\/rank\d+)?$/,
   "Learning rate": /^overview\/lr(\/.*)?$/,
   "Step time, in seconds": /^overview\/step_seconds$/,

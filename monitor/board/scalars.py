@@ -25,7 +25,7 @@ from monitor.tags import GRAD_NORM, LOSS, RATE, STEP_SECONDS
 BLOCKED = "blocked_seconds"
 _OVERVIEW_TAGS = (LOSS, GRAD_NORM, RATE, STEP_SECONDS)
 #: As in `view_overview.js`.
-_LOSS = re.compile(r"overview/(?:.*[/_])?loss(?:_epoch|_step)?(?:$|/)")
+_LOSS = re.compile(r"(?i)overview/(?!lr/)(?:.*[^a-z])?loss(?:es)?(?![a-z]|.(?:scale|weight|coef))")
 _FAMILIES = "overview/lr/", f"{GRAD_NORM}/rank"
 
 
