@@ -48,7 +48,7 @@ class Discovery:
         #: By id: the models that are monitored, and those that were, and whose optimizers may yet go on.
         self._models = _ById()
         self._let_go = _ById()
-        self._notes, self._pid = Notes(), os.getpid()
+        self._notes, self._pid, self._announced = Notes(), os.getpid(), ""
         self._has_own_monitor = self._has_said_why = False
 
     def install(self, stack: ExitStack) -> None:
@@ -142,7 +142,10 @@ class Discovery:
                 mon._go_on_with(given, optimizers)
             else:
                 mon.monitor(given, optimizers, step=self._first_step)
-            to_console(f"recording {', '.join(models)} to {mon.output_dir}")
+            # Pyro makes an optimizer for each parameter, one after another.
+            if (message := f"recording {', '.join(models)} to {mon.output_dir}") != self._announced:
+                self._announced = message
+                to_console(message)
         except Exception as error:
             self._notes.failure("finding the model and optimizer", error)
 

@@ -401,3 +401,22 @@ def test_only_the_trainers_own_default_folder_gives_way_to_one_that_all_ranks_sh
     assert (folder_for(default_logdir()), folder_for("runs/exp1")) == (Path("out/runs"), Path("out/runs/exp1"))
     monkeypatch.setenv("TENSORBOARD_LOGGING_DIR", "s3://bucket/logs")
     assert "://" in str(_log_folder(SimpleNamespace(output_dir="out"), "trial0"))
+
+
+def test_the_callback_needs_only_the_package_pytorch_lightning():
+    run_python("""
+        import sys
+        sys.modules["lightning"] = None
+        import pytorch_lightning, torch
+        from monitor.integrations.lightning import TrainerMonCallback
+
+        class Module(pytorch_lightning.LightningModule):
+            training_step = lambda self, batch: self.net(batch).square().mean()
+            configure_optimizers = lambda self: torch.optim.Adam(self.parameters())
+
+        (module := Module()).net = torch.nn.Linear(4, 1)
+        callbacks = [TrainerMonCallback(output_dir="run")]
+        trainer = pytorch_lightning.Trainer(max_steps=3, accelerator="cpu", callbacks=callbacks)
+        trainer.fit(module, torch.utils.data.DataLoader(torch.randn(32, 4), 4))
+    """)
+    assert list(values(open_run("run"), "loss")) == [0, 1, 2]

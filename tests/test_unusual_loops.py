@@ -482,3 +482,48 @@ def test_a_model_that_returns_the_loss_of_ignored_labels_is_told_to_check_them(r
     train(model, optimizer, 3, lambda model, step: model(data(step), torch.full([5], -100 * (step == 2)))["loss"])
     verdict = recording.run.diagnose()
     assert (verdict.step, verdict.name) == (2, "(root)") and "labels are all ignored" in verdict.advice
+
+
+def test_an_optimizer_that_scales_its_second_moment_has_no_stale_one(record):
+    """As Prodigy does, by the square of a step size that it learns."""
+
+    class Scaling(torch.optim.Optimizer):
+        size = 1e-6
+
+        def step(self):
+            self.size = min(2 * self.size, 0.08)
+            for parameter in self.param_groups[0]["params"]:
+                moment = self.state[parameter].setdefault("exp_avg_sq", torch.zeros_like(parameter))
+                moment.mul_(0.999).add_((self.size * parameter.grad) ** 2, alpha=0.001)
+                parameter.data.addcdiv_(parameter.grad, moment.sqrt() + 1e-8, value=-1e-3 * self.size**2)
+
+    def loss_of(model, step):
+        return (model(inputs := data(step, 64, 6)) - inputs[:, :3]).square().mean()
+
+    model = mlp()
+    recording = record(model, optimizer := Scaling(model.parameters(), {"lr": 1, "betas": (0.9, 0.999), "eps": 1e-8}))
+    train(model, optimizer, 300, loss_of)
+    assert len(recording.names("state")) == 4 and recording.run.alerts() == []
+
+
+def test_modules_that_run_with_gradients_only_inside_backward_break_no_rule(record):
+    """As under the adjoint method of an ODE solver."""
+
+    class Adjoint(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x)
+            return inner(x)
+
+        @staticmethod
+        def backward(context, gradient):
+            with torch.enable_grad():
+                inner(x := context.saved_tensors[0].detach().requires_grad_()).backward(gradient)
+            return x.grad
+
+    inner = mlp()
+    # `trainermon run` attaches only in the first backward pass, as no module has run with gradients before.
+    losses = [Adjoint.apply(data(step).requires_grad_()).square().mean() for step in range(4)]
+    recording = record(inner, optimizer := sgd(inner))
+    train(inner, optimizer, 4, lambda model, step: losses[step])
+    assert recording.run.alerts() == [] and recording.steps("grad") == [0, 1, 2, 3]

@@ -6,9 +6,12 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from lightning.pytorch import Callback
-
 from monitor.integrations.callbacks import MonitorOwner
+
+try:
+    from lightning.pytorch import Callback
+except ImportError:
+    from pytorch_lightning import Callback  # the same library, under its older name
 
 _KEY = "trainermon_step"
 _OF_VALIDATION = re.compile(r"val(?:id|idation)?(?![a-z])")

@@ -55,9 +55,8 @@ def holds_nonfinite(rows: Rows) -> Mask:
 def reached_in_every_pass(step: Step) -> Mask:
     """For each `activation_grad` row, whether its module has had a gradient for all that it put out."""
     outputs, gradients = step.rows("activation"), step.rows("activation_grad")
-    made, got = (
-        np.bincount(each.subjects, each.moments.count, len(step.subjects.names)) for each in (outputs, gradients)
-    )
+    size = max(each.subjects.max(initial=0) for each in (outputs, gradients)) + 1
+    made, got = (np.bincount(each.subjects, each.moments.count, size) for each in (outputs, gradients))
     is_reached: Mask = (got >= made)[gradients.subjects]
     return is_reached
 

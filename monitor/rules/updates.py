@@ -40,6 +40,8 @@ SHRUNK_FACTOR = 3
 LASTING_STEPS = 4
 #: Times `steps`, for a model that has never moved at all. A warm-up may begin with rates that small.
 STILL_FACTOR = 10
+#: Below this, a gradient's square may be lost in a moment of float32.
+_UNDERFLOW = 1e-30
 
 
 @rule
@@ -171,6 +173,8 @@ class StaleMoment(Rule):
         self._flow, self._replacements = Memory(), Memory()
         #: The updates that each had made while its moment was still 0. It has to settle after those too.
         self._idle_updates = Memory()
+        #: The steps after which each one's moment was smaller than Adam's can be.
+        self._strays = Memory()
         self._is_first, self._modules_in_eval = True, 0
         #: What would be said, the gradient's rms, and for how many more steps that has to last.
         self._suspect: tuple[Finding, float, int] | None = None
@@ -179,7 +183,7 @@ class StaleMoment(Rule):
         if math.isfinite(loss := step.scalars.get(LOSS, math.nan)):
             self._losses.add(loss)
         if step.reset_optimizers:
-            self._updates, self._idle_updates, self._last = Memory(), Memory(), Memory(np.nan)
+            self._updates, self._idle_updates, self._strays, self._last = Memory(), Memory(), Memory(), Memory(np.nan)
         elif count := step.signals.get("rolled_back_to"):
             ids = np.arange(len(step.subjects.names))
             self._updates[ids], self._last = np.minimum(self._updates[ids], count - 1), Memory(np.nan)
@@ -198,6 +202,11 @@ class StaleMoment(Rule):
         if is_idle.any():
             self._idle_updates[moments.subjects[is_idle]] = adam.updates[is_idle] + 1
         is_settled = adam.updates - self._idle_updates[moments.subjects] >= SETTLING_STEPS
+        # An optimizer that clips or centres the gradient strays now and then. Prodigy scales the moment for good.
+        follows = adam.now >= 0.98 * (1 - adam.beta) * adam.squares
+        if len(strays := moments.subjects[~follows & (adam.squares > _UNDERFLOW) & (adam.now > 0)]):
+            self._strays[strays] += 1
+        is_settled &= follows & (self._strays[moments.subjects] < SETTLING_STEPS)
         if (is_stale := (adam.staleness >= least) & is_settled & (adam.beta > 0)).any():
             yield from self._judge(step, adam, is_stale, gradients, usual_flow)
 
@@ -228,8 +237,6 @@ class StaleMoment(Rule):
         is_stale &= _cover_the_same(gradients, moments)
         # The mean leaves out what has overflowed.
         is_stale &= moments.moments.infs + moments.moments.nans == 0
-        # An optimizer that clips or centres the gradient itself does not follow the recurrence.
-        is_stale &= adam.now >= 0.98 * (1 - adam.beta) * adam.squares
         has_shrunk = adam.have_shrunk(is_narrow=step.subjects.fact("narrow", ids) != 0)
         # A gradient that is only rounding noise, as a key's bias has, moves its weight by chance anyway.
         is_own = is_stale & (adam.squares >= 1e-6 * np.nanmedian(adam.squares))
