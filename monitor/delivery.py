@@ -103,6 +103,7 @@ def post(url: str, alert: Alert, run: str, notes: Notes) -> bool:
     """Whether it arrived. No message has the URL, nor any text of an error, which might."""
     request = _request(url, webhook_body(alert, run))
     for pause in (*RETRY_SECONDS, None):
+        remedy = "Check its URL."
         try:
             with urllib.request.build_opener(_NoRedirects).open(request, timeout=TIMEOUT_SECONDS):
                 return True
@@ -111,11 +112,12 @@ def post(url: str, alert: Alert, run: str, notes: Notes) -> bool:
                 cause, asked = f"HTTP status {error.code}", error.headers.get("Retry-After", "")
             if error.code < 500 and error.code not in (408, 429):
                 break
+            remedy = "Its server is down or busy."
             if pause is not None and asked.isdecimal():
                 pause = min(float(asked), MAX_RETRY_AFTER_SECONDS)
         except (OSError, ValueError, http.client.HTTPException) as error:
             cause = type(getattr(error, "reason", error)).__name__
         if pause is not None:
             time.sleep(pause)
-    notes.say(f"an alert did not reach the webhook ({cause}). Check its URL. The run's folder has all alerts.")
+    notes.say(f"an alert did not reach the webhook ({cause}). {remedy} The run's folder has all alerts.")
     return False

@@ -17,9 +17,10 @@ from monitor.store.survey import StoredAttempt, Surveyor
 from monitor.store.windows import read_windows
 from monitor.tags import LOSS, RATE, WEIGHT_NORM
 
-#: Of the earlier attempt. Under `every`, more are read, so that they have two measurements of the weights.
+#: Of the earlier attempt.
 LAST_STEPS = 20
-#: A schedule is known to be cyclic if it comes back to its first rate within these.
+#: A schedule is known to be cyclic if it comes back to its first rate within these. So many are also searched for two
+#: measurements of the weights, which `every` and `max_overhead` may have spaced out.
 CYCLE_STEPS = 10_000
 #: By name and step, in order.
 _Series = dict[str, dict[int, float]]
@@ -29,8 +30,8 @@ def before_the_resume(attempt: Attempt) -> dict[str, float]:
     """Runs on the writer thread. A survey lists every rank's folder, so rank 0 alone makes one."""
     if attempt.rank or not attempt.first_step:
         return {}
-    config, end = attempt.config, attempt.first_step
-    steps = range(max(end - max(LAST_STEPS, 2 * (config.weights.every or config.every)), 0), end)
+    end = attempt.first_step
+    steps = range(max(end - LAST_STEPS, 0), end)
     found: _Series = {}
     schedule: dict[str, float] = {}
     with suppress(RunError, OSError):  # the run may have begun in another folder, or be damaged
@@ -40,6 +41,10 @@ def before_the_resume(attempt: Attempt) -> dict[str, float]:
         earlier = Surveyor(attempt.folder, attempt.job - 1 if attempt.job else None).survey()
         alike = [each for each in earlier if (each.rank, each.world_size) == own]
         found = _read(alike, "scalars", steps, lambda tag: tag in (LOSS, WEIGHT_NORM) or tag.startswith(RATE))
+        if len(found.get(WEIGHT_NORM, ())) < 2:
+            steps = range(max(end - CYCLE_STEPS, 0), end)
+            norms = _read(alike, "scalars", steps, WEIGHT_NORM.__eq__).get(WEIGHT_NORM, {})
+            found[WEIGHT_NORM] = dict(list(norms.items())[-2:])
         found |= _read(alike, "signals", steps, WEIGHT_COUNT.__eq__)
         schedule = _of_schedule([each for each in earlier if not each.rank and each.stands], end)
     rates = {tag: max(series.values()) for tag, series in found.items() if tag.startswith(RATE)}

@@ -11,6 +11,7 @@ import time
 from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -359,6 +360,39 @@ def test_stop_on_raises_within_a_step_with_everything_stored(record, stop_on):
         train(model, optimizer, 100, spiking_at(7, factor=math.nan))
     assert recording.mon.step <= 9
     assert open_run(recording.mon.output_dir).diagnose().identity == caught.value.alert.identity
+
+
+def test_a_script_that_goes_on_after_a_stop_is_stopped_by_the_next_spike_too(record):
+    recording = record(model := mlp(), optimizer := sgd(model, 1e-6), alerts={"stop_on": "spike"})
+    loss_of, stops = spiking_at(20, 70, 120, factor=1e4), []
+    while recording.mon.step < 130:
+        try:
+            train(model, optimizer, 1, lambda model, _: loss_of(model, recording.mon.step))
+        except TrainingStopped as stopped:
+            stops.append(stopped.alert.step)
+    assert stops == [20, 70, 120]
+
+
+def test_the_error_that_ended_a_job_is_told_after_a_restart_has_run_its_steps_again(record, capsys):
+    for step, loss_of in [(0, spiking_at(15, factor=math.nan)), (10, spiking_at(8)), (10, spiking_at())]:
+        with record(model := mlp(), optimizer := sgd(model, 0.001), output_dir="run", step=step).mon:
+            train(model, optimizer, 17, loss_of)
+    ((folder, alert),) = open_run("run").earlier_stops().items()
+    assert (folder.name, alert.rule, alert.step) == ("attempt0", "nonfinite", 15)
+    assert main(["diagnose", "run"]) == 0 and "stopped at step 15, rank 0: " in capsys.readouterr().out
+
+
+def test_a_pause_that_keeps_coming_back_is_posted_only_when_it_takes_much_longer(monkeypatch):
+    Path("run/merged").mkdir(parents=True)
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(announcer, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    with webhook() as (url, posts), closing(Announcer(Path("run"), Notes(), bool, url)) as teller:
+        for step, seconds in [(100, 60), (200, 70), (300, 55), (400, 300)]:
+            for _ in range(seconds):
+                teller.announce([Alert("long_pause", "note", step, (0,), "", "", "", "")], lambda _: 1)
+                clock.now += 1
+        wait_for(lambda: len(posts) > 1)
+    assert [each["alert"]["step"] for each in posts] == [100, 400]
 
 
 def test_the_wait_for_the_rules_is_not_the_loaders(own_rules, run_of):

@@ -208,6 +208,29 @@ def test_stop_on_that_is_added_later_stops_once_for_a_fault_that_goes_on(trainin
     steps(4)
 
 
+def test_a_value_past_a_new_limit_is_a_new_alert(training):
+    recording, steps, _ = training
+    for limit, value in [(2, 2.1), (10, 50)]:
+        edit(recording.mon, START + f"alerts: {{thresholds: {{overview/val_loss: {{above: {limit}}}}}}}")
+        steps(2)
+        recording.mon.log(val_loss=value)
+        steps(2)
+    assert [each.message for each in recording.run.alerts() if each.rule == "threshold"] == [
+        "overview/val_loss is 2.1, above the limit of 2.",
+        "overview/val_loss is 50, above the limit of 10.",
+    ]
+
+
+def test_a_trace_that_is_asked_for_too_late_says_so(training, said):
+    recording, steps, _ = training
+    steps(5)
+    for traced in ("[3, 7]", "[3, 7, 20]"):
+        edit(recording.mon, START + f"trace: {{steps: {traced}}}")
+        steps(4)
+    assert ["step 3 is not traced" in each for each in said() if "not traced" in each] == [True]
+    assert recording.run.traced_steps() == [7]
+
+
 def test_steps_that_an_earlier_config_left_out_are_not_taken_for_lost_files():
     FILE.write_text(START + "stop_step: 4999")
     with TrainerMon(FILE).monitor(model := mlp(), optimizer := sgd(model), step=4998) as mon:

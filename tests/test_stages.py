@@ -195,7 +195,7 @@ def test_a_new_head_has_no_stale_moment_of_the_old_ones(record):
 
 @pytest.mark.parametrize("kernel", ["auto", "torch"])
 @pytest.mark.parametrize("change", ["rolled back", "loaded in place", "dropped", "emptied", "zeroed"])
-def test_adams_own_count_of_steps_says_whether_its_moment_is_stale(record, change, kernel):
+def test_adams_own_count_of_steps_says_whether_its_moment_is_stale(record, said, change, kernel):
     """With torch operations the count stays a tensor, as a fused optimizer's does on a GPU."""
 
     def load_in_place():
@@ -219,6 +219,7 @@ def test_adams_own_count_of_steps_says_whether_its_moment_is_stale(record, chang
     train(model, optimizer, 10, loss_of)
     assert [each.rule for each in recording.run.alerts()] == ["stale_moment"] * (change == "zeroed")
     assert recording.run.signals("rolled_back_to")["value"].to_pylist() == [11] * (" " in change)
+    assert sum("rolled back by 200 steps" in each for each in said()) == (" " in change and kernel == "auto")
 
 
 @pytest.mark.parametrize("change", ["replaced", "rolled back"])
@@ -271,11 +272,13 @@ def test_a_resume_is_checked_against_the_attempt_before(record, change, every, s
         assert (verdict and verdict.rule) == ("weights_reset" if change in ("no weights", "nothing loaded") else None)
 
 
-def test_a_resume_is_checked_where_few_steps_are_measured(record):
+@pytest.mark.parametrize("later_every", [25, 1])
+def test_a_resume_is_checked_where_few_steps_are_measured(record, later_every):
+    """The resumed job's config does not tell how far `max_overhead` had spaced them out."""
     model = mlp()
-    for first_step in (0, 200):
+    for first_step, every in [(0, 25), (200, later_every)]:
         model.load_state_dict(mlp().state_dict())
-        with (recording := record(model, optimizer := sgd(model), output_dir="run", every=25, step=first_step)).mon:
+        with (recording := record(model, optimizer := sgd(model), output_dir="run", every=every, step=first_step)).mon:
             train(model, optimizer, 200, lambda model, step: (model(data(step, 64, 6)) - 5).square().mean())
     assert [(each.rule, each.step) for each in recording.run.alerts()] == [("weights_reset", 200), ("spike", 200)]
     assert recording.run.diagnose().rule == "weights_reset"

@@ -21,6 +21,7 @@ from monitor.store.files import append_whole
 #: After a webhook has refused an alert, or not answered.
 REPOST_SECONDS, MAX_POSTS = 60.0, 5
 CLOSING_SECONDS = 8.0
+PAUSE_SLACK_SECONDS = 30.0
 
 
 @dataclass
@@ -42,6 +43,7 @@ class Announcer:
         self._courier = Courier("webhook", notes)
         #: By mark. They are kept here, as a rollback takes its alerts out of the run.
         self._posts: dict[str, _Post] = {}
+        self._pauses = _Pauses()
 
     def announce(self, alerts: Sequence[Alert], job_of: Callable[[Alert], int]) -> None:
         """While another process is in charge of posting, this one only shows them."""
@@ -53,7 +55,8 @@ class Announcer:
             if shown not in self._shown.marks:
                 self._show(alert)
                 self._shown.add(shown)
-            if is_posting and posted not in self._posted.marks:
+            is_routine = self._pauses.is_routine(alert)
+            if is_posting and posted not in self._posted.marks and not is_routine:
                 self._posts.setdefault(posted, _Post(alert)).alert = alert
         if self._webhook:
             self._send_those_due(self._webhook)
@@ -76,6 +79,26 @@ class Announcer:
         else:
             pending.failures += 1
             pending.due_at = time.monotonic() + REPOST_SECONDS
+
+
+class _Pauses:
+    """Times the pauses that a job is seen to make, from when each is first noted."""
+
+    def __init__(self) -> None:
+        self._step: int | None = None
+        self._noted_at = self._seconds = 0.0
+        #: Of those that have ended.
+        self._longest: float | None = None
+
+    def is_routine(self, alert: Alert) -> bool:
+        """A checkpoint or an evaluation that comes back for a month is news only if it takes much longer."""
+        if (alert.rule, alert.severity) != ("long_pause", "note"):
+            return False
+        if alert.step != self._step:
+            self._longest = None if self._step is None else max(self._longest or 0.0, self._seconds)
+            self._step, self._noted_at = alert.step, time.monotonic()
+        self._seconds = time.monotonic() - self._noted_at
+        return self._longest is not None and self._seconds < 2 * self._longest + PAUSE_SLACK_SECONDS
 
 
 class _Ledger:

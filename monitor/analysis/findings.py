@@ -17,6 +17,7 @@ from monitor.heartbeat import BEAT_SECONDS, STUCK_SECONDS, Heartbeat
 from monitor.notes import Notes
 from monitor.records import FACT
 from monitor.rules import RULES, Judge, diagnose, in_order
+from monitor.rules.causes import REACH_STEPS
 from monitor.rules.job import JobFacts, JobSteps
 from monitor.rules.judge import FOLD_STEPS
 from monitor.store import RunError, layout, queries
@@ -75,8 +76,9 @@ class Findings:
         folders = {attempt.folder for attempt in running}
         for key in [key for key, job in self._jobs.items() if job.folders & folders]:
             alerted = self._alerted.setdefault(key[0], AlertedSteps(self._run, key[0]))
+            hangs = [each for each in self._hangs if each.severity != "note"]  # a note may come with every checkpoint
             try:
-                alerted.post(alert.step for alert in [*self._jobs[key].judge.alerts, *self._hangs])
+                alerted.post(alert.step for alert in [*self._jobs[key].judge.alerts, *hangs])
             except OSError as error:
                 self._notes.say(
                     f"cannot write to {quoted(self._run / layout.ALERTED_FOLDER)} ({error.strerror}), so the ranks "
@@ -135,13 +137,14 @@ class Findings:
         return [alert for job in self._jobs.values() for alert in job.judge.alerts]
 
     def earlier_stops(self, attempts: Sequence[StoredAttempt]) -> list[tuple[StoredAttempt, Alert]]:
-        """Why each of the last few jobs before this one stopped, where its heartbeats show a fault. Oldest first."""
+        """Why each of the last few jobs before this one stopped, where it ended in a fault. Oldest first."""
         firsts = {attempt.job: attempt for attempt in reversed(attempts) if attempt.job}
         latest = max([*firsts, *(beat.job for beat in read_heartbeats(self._run, self._last_job))], default=0)
         stops = []
         for job in sorted(firsts.keys() - {latest})[-MAX_EARLIER_JOBS:]:
             beats = read_heartbeats(self._run, job)
             alerts = self._judge_for(firsts[job]).check_heartbeats(beats) if beats else []
+            alerts += [alert for each in attempts if each.job == job for alert in _errors_at_its_end(each)]
             if (verdict := diagnose(in_order(alerts)).verdict) is not None:
                 stops.append((firsts[job], verdict))
         return stops
@@ -151,6 +154,12 @@ class Findings:
         newest = newest_of(attempts)
         self._hangs = self._judge_for(newest, self.beats[0]).check_heartbeats(self.beats) if self.beats else []
         return self._hangs
+
+
+def _errors_at_its_end(attempt: StoredAttempt) -> list[Alert]:
+    """With those of steps that a later job has run again."""
+    errors = [each for each in attempt.written_alerts() if each.severity == "error"]
+    return [each for each in errors if each.last_step + REACH_STEPS >= attempt.last_written_step()]
 
 
 def _by_job(attempts: Sequence[StoredAttempt]) -> dict[tuple[int, int, int], list[StoredAttempt]]:

@@ -274,7 +274,7 @@ class Run:
         return diagnose(self.alerts()).verdict
 
     def earlier_stops(self) -> dict[Path, Alert]:
-        """The hang or lost rank that stopped each of the last five jobs before this one, by a folder that opens it."""
+        """The fault that ended each of the last five jobs before this one, by a folder that opens it."""
         stops = self._findings().earlier_stops(self._attempts(None))
         return {Path(attempt.folder): alert for attempt, alert in stops}
 

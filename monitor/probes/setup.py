@@ -179,9 +179,19 @@ class SetupProbe:
                 rows.set(f"{SIGNAL}optimizer_steps", count)
             elif self._was_count_written if isinstance(count, Tensor) else count < last.known_count:
                 rows.set(f"{SIGNAL}rolled_back_to", count)
+                if not isinstance(count, Tensor) and FRESH_STEPS < count < last.known_count - USED_STEPS:
+                    self._tell_of_rollback(last.known_count + 1 - count)
         if isinstance(count, Tensor):
             count = 1 if last is None or self._was_count_written else last.known_count + 1
         self._stepped[id(optimizer)] = _Stepped(count or 0, _mark_of(optimizer), _states_in(optimizer))
+
+    def _tell_of_rollback(self, steps: float) -> None:
+        self._recorder.notes.say(
+            f"the optimizer has been rolled back by {steps:,.0f} steps, and the monitor counts on, from step "
+            f"{self._recorder.step:,}. If the script's own count has gone back too, call close() and "
+            "monitor(model, optimizer, step=N) after loading, so that the two agree.",
+            topic="rollback",
+        )
 
     def _state_facts(self) -> None:
         target, state = self._target, self._recorder.state

@@ -29,6 +29,7 @@ class TraceProbe:
     def __init__(self, target: Target, recorder: Recorder, steps: StepTracker, count_alerts: Callable[[], int]) -> None:
         self._target, self._recorder, self._steps, self._count_alerts = target, recorder, steps, count_alerts
         self._budget = Budget()
+        self._listed = set(recorder.config.trace.steps)
         self._requested: set[int] = set()
         self._alerts_seen = self._traces_on_alert = 0
         self._tracer: Tracer | None = None
@@ -41,6 +42,7 @@ class TraceProbe:
     def attach(self, stack: ExitStack) -> None:
         self._close()
         config, events = self._recorder.config, self._target.events
+        added = set(config.trace.steps) - self._listed
         self._options, self._listed, self._catalogue = config.trace, set(config.trace.steps), None
         stack.callback(self._close)
         events.model_changed.subscribe(self._watch_modules)
@@ -51,6 +53,11 @@ class TraceProbe:
         events.optimizer_ended.subscribe(self._after_update)
         events.step_ending.subscribe(self._finish)
         self._say_if_outside("trace.steps", self._listed)
+        if passed := [step for step in added if step < self._recorder.step]:
+            self._recorder.notes.say(
+                f"trace.steps: step {max(passed)} is not traced, as the edit came only at step {self._recorder.step}. "
+                "Choose a later one."
+            )
 
     def trace_next(self, steps: int) -> None:
         first = self._recorder.step + (not self._steps.is_at_edge)

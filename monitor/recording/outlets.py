@@ -12,6 +12,7 @@ from monitor.config import Config
 from monitor.recording.thinning import Thinning
 from monitor.records import Attempt, Frame, Gap, Sink
 from monitor.rules import Judge
+from monitor.rules.causes import REACH_STEPS
 from monitor.wording import quoted
 
 ALERT_UPDATE_SECONDS = 30.0
@@ -139,6 +140,8 @@ class Outlets:
             seen = [*new, *(each for each in judge.alerts if each.last_step >= step)]
             due = [each for each in seen if options.stops_on(each) and each.identity not in self._stopped_for]
             self._stopped_for.update(each.identity for each in due)
+            for each in due:  # the script may roll back, and is then to be stopped by the next such fault too
+                judge.fold_only_within(each, REACH_STEPS * self._attempt.config.every)
             self.stopping_alert = self.stopping_alert or next(iter(due), None)
 
     def _heed_alerts_elsewhere(self) -> None:

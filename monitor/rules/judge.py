@@ -33,17 +33,22 @@ class Judge:
         self._rules: dict[str, Rule] = {}
         self._past = Past()
         self._last_step = -1
-        self.reconfigure(options)
         self._alerts: list[Alert] = []
+        #: Positions among the alerts: of the latest in each place, and of the latest of each rule and severity.
         self._latest: dict[tuple[object, ...], int] = {}
+        self._latest_of_family: dict[tuple[str, str], int] = {}
         self._counts: Counter[tuple[str, str]] = Counter()
         self._changed: set[int] = set()
+        #: By identity, for the alerts that have other than `FOLD_STEPS`.
+        self._fold_steps: dict[object, int] = {}
+        self.reconfigure(options)
 
     def reconfigure(self, options: Mapping[str, Options]) -> None:
-        """A rule whose options stay the same keeps what it has learnt."""
+        """A rule whose options stay the same keeps what it has learnt. What another finds is news."""
         self._past.forget_a_lone_head(self._last_step)
         kept = {name: each for name, each in self._rules.items() if each.options == options.get(name)}
         self._rules = {}
+        self._latest = {key: index for key, index in self._latest.items() if key[0] in kept}
         for name in (name for name, each in options.items() if each.enabled):
             try:
                 self._rules[name] = kept.get(name) or RULES[name](options[name])
@@ -59,6 +64,10 @@ class Judge:
 
     def has(self, rule: str) -> bool:
         return rule in self._rules
+
+    def fold_only_within(self, alert: Alert, steps: int) -> None:
+        """If its fault returns after a longer break, that is another alert."""
+        self._fold_steps[alert.identity] = min(steps, FOLD_STEPS)
 
     def take_changed(self) -> list[Alert]:
         """The alerts into which repeats have been folded since the last call."""
@@ -108,21 +117,21 @@ class Judge:
     def _fold(self, alert: Alert, is_news: bool) -> None:
         key = alert.rule, alert.severity, alert.kind, alert.name, alert.ranks
         index = self._latest.get(key)
-        if index is None or not _is_repeat(alert, self._alerts[index], is_news):
+        if index is None or not self._is_repeat(alert, self._alerts[index], is_news):
             if self._counts[family := key[:2]] < MAX_ALERTS_OF_A_RULE * (2 if is_news else 1):
                 self._counts[family] += 1
-                self._latest[key] = self._latest[family] = len(self._alerts)
+                self._latest[key] = self._latest_of_family[family] = len(self._alerts)
                 self._alerts.append(alert)
                 return
-            index = self._latest[family]
+            index = self._latest_of_family[family]
         known = self._alerts[index]
         last_step = max(known.last_step, alert.last_step)
         self._alerts[index] = replace(known, last_step=last_step, findings=known.findings + alert.findings)
         self._changed.add(index)
 
-
-def _is_repeat(alert: Alert, known: Alert, is_news: bool) -> bool:
-    return alert.step <= known.last_step + FOLD_STEPS and not (is_news and alert.since > known.step)
+    def _is_repeat(self, alert: Alert, known: Alert, is_news: bool) -> bool:
+        is_near = alert.step <= known.last_step + self._fold_steps.get(known.identity, FOLD_STEPS)
+        return is_near and not (is_news and alert.since > known.step)
 
 
 def _as_alert(name: str, rule: Rule, finding: Finding, step: int, ranks: Sequence[int]) -> Alert:

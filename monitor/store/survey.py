@@ -57,8 +57,11 @@ class StoredAttempt:
 
     def alerts(self) -> list[Alert]:
         """Those that its rank raised while training, and that still stand."""
-        found, last = self._alert_file.read() if self.has_alerts else [], self.superseded_from - 1
+        found, last = self.written_alerts(), self.superseded_from - 1
         return [replace(each, last_step=min(each.last_step, last)) for each in found if each.step <= last]
+
+    def written_alerts(self) -> list[Alert]:
+        return self._alert_file.read() if self.has_alerts else []
 
     def streams_of(self, table: str, steps: NumberFilter) -> list[tuple[Segment, Stream]]:
         """Those that may hold wanted steps, in the order they were written. The others' indexes are let go."""
