@@ -63,7 +63,7 @@ class Discovery:
         is_back = id(module) in self._let_go and module.training
         if not (is_back or self._has_new_optimizer) or not torch.is_grad_enabled():
             return
-        if not any(each.requires_grad for each in module.parameters()):
+        if not any(each.requires_grad for each in module.parameters()) or torch_private.is_in_functional_call():
             return
         if is_back:
             del self._let_go[id(module)]

@@ -527,3 +527,35 @@ def test_modules_that_run_with_gradients_only_inside_backward_break_no_rule(reco
     recording = record(inner, optimizer := sgd(inner))
     train(inner, optimizer, 4, lambda model, step: losses[step])
     assert recording.run.alerts() == [] and recording.steps("grad") == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("is_detached", [False, True])
+def test_parts_that_only_pretraining_needs_are_a_note_and_hide_no_detached_layer(record, is_detached):
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mask_token = nn.Parameter(torch.zeros(6))
+            self.body, self.branch, self.pooler = mlp(), nn.Linear(3, 3), nn.Linear(3, 3)
+
+        def forward(self, x):
+            x = (x := self.body(x)) + (self.branch(x).detach() if is_detached else self.branch(x))
+            return x, self.pooler(x)
+
+    recording = record(model := Encoder(), optimizer := sgd(model, 0.01))
+    train(model, optimizer, 20, lambda model, step: model(data(step))[0].square().mean())
+    found = {(each.severity, each.name) for each in recording.run.alerts()}
+    assert found == {("note", "mask_token"), *[("warning", "branch.weight")] * is_detached}
+
+
+def test_a_moment_that_has_held_only_rounding_since_the_start_is_not_stale(record):
+    """A batch norm cancels the bias before it, until something between them treats samples differently."""
+
+    def loss_of(model, step):
+        kept[0] = float(step < 8)
+        return (model(inputs := data(step, 16, 6)) - inputs[:, :3]).square().mean()
+
+    kept = torch.ones(16, 1)
+    model = nn.Sequential(mlp(), Function(lambda _, x: x * kept), nn.BatchNorm1d(3))
+    recording = record(model, optimizer := torch.optim.Adam(model.parameters(), 1e-4, eps=1e-12))
+    train(model, optimizer, 20, loss_of)
+    assert recording.run.alerts() == []

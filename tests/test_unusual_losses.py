@@ -281,3 +281,23 @@ def test_a_relu_in_the_loss_that_passes_nothing_is_dead(record):
         (model(data(step, 4, 8)).relu() - 1).square().mean().backward()
         optimizer.step()
     assert (recording.run.diagnose().rule, recording.run.diagnose().name) == ("dead_layer", "2")
+
+
+@pytest.mark.parametrize("is_a_module", [False, True])
+def test_a_transcript_that_is_too_long_for_its_audio_is_put_down_to_the_targets(record, is_a_module):
+    class Recognizer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.ctc = network(8, 16, 5), nn.CTCLoss() if is_a_module else F.ctc_loss
+
+        def forward(self, audio, length):
+            scores = self.net(audio).log_softmax(-1)
+            return {"loss": self.ctc(scores, (torch.arange(length) % 4 + 1)[None], [6], [length]), "scores": scores}
+
+    recording = record(model := Recognizer(), optimizer := torch.optim.Adam(model.parameters()))
+    for length in (3, 3, 3, 7):
+        optimizer.zero_grad()
+        model(torch.randn(6, 1, 8), length)["loss"].backward()
+        optimizer.step()
+    verdict = recording.run.diagnose()
+    assert (verdict.step, verdict.name) == (3, "ctc" if is_a_module else "(root)") and "CTC" in verdict.advice

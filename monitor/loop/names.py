@@ -10,7 +10,7 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any, Generic, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from monitor import torch_private
@@ -128,6 +128,10 @@ class Census:
     def is_current(self) -> bool:
         contents = self._list_contents()
         return len(contents) == len(self._contents) and all(map(operator.is_, contents, self._contents))
+
+    def has_stand_ins(self) -> bool:
+        """Whether other tensors have taken the parameters' place for a call, as torch.func's and tensordict's do."""
+        return torch_private.is_in_functional_call() or any(type(each) is Tensor for each in self._list_contents())
 
     def _list_contents(self) -> list[object]:
         """The collector lists the dicts' values in one call, where a loop would make an iterator for each.

@@ -17,6 +17,7 @@ from monitor.loop.events import Backward
 from monitor.loop.managed import ManagedOptimizer
 from monitor.loop.target import Target
 from monitor.recording import Recorder
+from monitor.recording.signals import SIGNAL
 from monitor.torch_private import compiler, distributed
 
 #: More backward passes than anyone accumulates over.
@@ -64,8 +65,10 @@ class PassTracker:
             if self._recorder.is_recording and distributed.is_in_weight_backward():
                 started.is_late = True
                 self._events.late_backward.emit(False)
+            elif target.calls.has_forward and not accumulates and not self._is_paused():
+                self._recorder.rows.set(f"{SIGNAL}unmeasured_pass", 1.0)
             return started
-        if not target.calls.has_forward:
+        if target.is_refresh_due or not target.calls.has_forward:
             target.refresh()
         target.gradients.start_pass()
         # A hook that the script has added since may clip gradients.

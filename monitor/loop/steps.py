@@ -83,7 +83,7 @@ class StepTracker:
 
     def _follow_calls(self, stack: ExitStack) -> None:
         self._target.calls.attach(stack)
-        self._target.calls.before_forward = self._target.refresh
+        self._target.calls.before_forward = functools.partial(self._target.refresh, is_in_forward=True)
         self._target.calls.is_paused = self._is_paused
         stack.callback(self._target.gradients.release_leaves)
         stack.callback(setattr, self._target.gradients, "is_listening", False)

@@ -99,6 +99,8 @@ class Target:
         self.has_cuda_graphs = False
         #: Whether torch.compile has traced a clipping of gradients, which then runs unseen.
         self.has_compiled_clipping = False
+        #: Whether the forward pass ran on stand-ins for the parameters, so that the model has yet to be looked at.
+        self.is_refresh_due = False
         #: Called before a collective that training waits for at once. What it returns is called after that wait.
         self.before_blocking_call: Callable[[], Callable[[], None] | None] = lambda: None
 
@@ -187,10 +189,12 @@ class Target:
         """The ids of the optimizers that it shares parameters with, as a later stage's does."""
         return self.ownership.rivals.get(id(optimizer), NOBODY)
 
-    def refresh(self) -> None:
+    def refresh(self, is_in_forward: bool = False) -> None:
         """Follows a replaced head, an added adapter or a new parameter group."""
         sizes = [len(group["params"]) for each in self.optimizers.values() for group in each.param_groups]
-        if self._is_counted and sizes == self._group_sizes and self._census.is_current():
+        is_current = self._is_counted and sizes == self._group_sizes and self._census.is_current()
+        self.is_refresh_due = is_in_forward and not is_current and self._census.has_stand_ins()
+        if is_current or self.is_refresh_due:
             return
         is_first, self._is_counted, self._group_sizes = not self._is_counted, True, sizes
         self._census = Census(self._models, self.managed)

@@ -40,10 +40,14 @@ _IN_BACKWARD = (
     "Look in that module for an operation with an infinite slope, such as a root, norm or log at 0, and add an "
     "epsilon inside it. torch.where does not shield the branch that it leaves out."
 )
+_IN_DERIVATIVE = (
+    "Look for a root, norm or log at 0, in the model and in what the script makes of that gradient. "
+    "torch.autograd.detect_anomaly() names the operation."
+)
 _IN_BATCH = "Find this step's batch, and check the data and its preprocessing, such as a division by a zero spread."
 IN_LOSS = (
-    "Check the targets and the loss function: a batch whose labels are all ignored, a log of 0, or a masked logit "
-    "that is the target."
+    "Check the targets and the loss function: a batch whose labels are all ignored, a log of 0, a masked logit "
+    "that is the target, or under CTC a target that is too long for its input."
 )
 _IN_UPDATE = "Check the optimizer's eps and learning rate. In float16, eps=1e-8 is 0; keep the weights in float32."
 
@@ -73,12 +77,20 @@ def _share(rows: Rows, row: int) -> str:
     )
 
 
-def _is_only_in_losses(step: Step, rows: Rows) -> bool:
-    """Some models return their loss beside their other outputs, as Hugging Face's do."""
-    passes, bad = 1 + step.signals.get("further_passes", 0), np.flatnonzero(rows.moments.nans)
-    is_scalar = len(bad) > 0 and bool((rows.moments.count[bad] <= passes).all())
-    may_be_loss = math.isnan(step.scalars.get(LOSS, 0.0)) or not step.is_finished
-    return is_scalar and may_be_loss and all(":" in name for name in rows.names(bad))
+def _may_be_losses(step: Step, rows: Rows, bad: Indices) -> bool:
+    is_scalar = bool((rows.moments.count[bad] <= 1 + step.signals.get("further_passes", 0)).all())
+    return is_scalar and not (math.isfinite(step.scalars.get(LOSS, 0.0)) and step.is_finished)
+
+
+def with_unmeasured_pass(finding: Finding, step: Step) -> Finding:
+    """A NaN that is first seen in the loss, or in what is derived from it, may have come out of such a pass."""
+    is_late = finding.phase in (Phase.LOSS, Phase.LOCAL_GRADIENT, Phase.GRADIENT) or finding.advice == _IN_WEIGHTS
+    if not (is_late and "unmeasured_pass" in step.signals):
+        return finding
+    message = (
+        f"{finding.message} It may have come from torch.autograd.grad, which ran in this step and is not measured."
+    )
+    return replace(finding, message=message, advice=f"{_IN_DERIVATIVE} Otherwise: {finding.advice}")
 
 
 def _last_reached(rows: Rows, among: Indices) -> str:
@@ -152,7 +164,9 @@ class Origins:
             return Finding(message, "activation", maker, phase=Phase.FORWARD, advice=_IN_FORWARD, **place)
         if finding := _from_weights(step, name, word, place):
             return finding
-        if _is_only_in_losses(step, rows):
+        # Some models return their loss beside their other outputs, as Hugging Face's do.
+        bad = np.union1d(np.flatnonzero(rows.moments.nans), [row])
+        if (is_loss := _may_be_losses(step, rows, bad)) and all(":" in each for each in rows.names(bad)):
             message = f"{name} produced the first {word} in its loss, {rows.name(row)}. No other output had one."
             return Finding(message, "activation", name, phase=Phase.FORWARD, advice=IN_LOSS, **place)
         growth = step.past.growth(int(rows.ids[row]))
@@ -164,7 +178,7 @@ class Origins:
             evidence.append("its input was not measured; `inputs: true` tells a module from the code just before it")
         message = f"{name} {'overflowed float16 and ' * bool(is_overflow)}produced the first {word}"
         message += f" ({'; '.join(details)})." if details else "."
-        advice = IN_FLOAT16 if is_overflow else _IN_FORWARD
+        advice = IN_FLOAT16 if is_overflow else IN_LOSS if is_loss else _IN_FORWARD
         return Finding(message, "activation", name, phase=Phase.FORWARD, advice=advice, **place)
 
     def in_backward(self, step: Step) -> Finding | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -34,6 +35,9 @@ IF_FROZEN = (
     "Check that the parameters have requires_grad before the optimizer is built; PEFT loads an adapter frozen without "
     "is_trainable=True. Build the optimizer on the model that the loss comes from, and not on a frozen copy of it."
 )
+#: The parts of pretrained models that only pretraining needs.
+_SPARE = re.compile(r"(?:^|\.)(?:pooler\.|(?:mask_token|masked_spec_embed|mask_emb)$)")
+_IF_SPARE = "Nothing, unless the loss is meant to depend on it. requires_grad_(False) says that it is not."
 _IF_FLAT = (
     "Look for an operation without a slope on the way to the loss: round, sign, a clamp that always bites, or a "
     "softmax over one value. In float16, use a loss scaler."
@@ -161,7 +165,7 @@ class NoGradient(Rule):
     advice = (
         "Look for .detach(), .data, .item(), torch.no_grad() or a new torch.tensor(...) between that module and the "
         "loss. Under checkpointing, pass use_reentrant=False. If it is meant to be frozen, or its output is not "
-        "needed, as a pooler's may not be, call requires_grad_(False) on it."
+        "needed, call requires_grad_(False) on it."
     )
     precedence = 7
 
@@ -211,8 +215,17 @@ class NoGradient(Rule):
             checked, lacks = trained[is_checked], lacks[is_checked]
         found = checked[self._streaks.update(checked, lacks, step.number, self.options.steps)]
         if len(found := heeded(self, found, step.subjects.names.__getitem__)):
-            names = [step.subjects.names[each] for each in found.tolist()]
-            since = self._streaks.since(found)
+            yield from self._findings(step, found)
+
+    def _findings(self, step: Step, found: Indices) -> Iterator[Finding]:
+        is_spare = np.array([bool(_SPARE.search(step.subjects.names[each])) for each in found.tolist()])
+        is_spare &= self._steps_with_one[found] == 0
+        if len(spare := found[is_spare]):
+            names, since = [step.subjects.names[each] for each in spare.tolist()], self._streaks.since(spare)
+            message = f"{and_others(names)} got no gradient since step {since}, as is usual in fine-tuning."
+            yield Finding(message, "grad", names[0], since, Phase.GRADIENT, advice=_IF_SPARE, severity="note")
+        if len(found := found[~is_spare]):
+            names, since = [step.subjects.names[each] for each in found.tolist()], self._streaks.since(found)
             use = "in use and trainable" if len(step.rows("activation")) > 1 else "each step had given one before"
             message = f"{and_others(names)} got no gradient since step {since}, though {use}."
             yield Finding(message, "grad", names[0], since, Phase.GRADIENT, 0, len(names), listed("cut off", names))

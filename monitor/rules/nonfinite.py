@@ -18,6 +18,7 @@ from monitor.rules.first_nonfinite import (
     Origins,
     holds_nonfinite,
     reached_in_every_pass,
+    with_unmeasured_pass,
 )
 from monitor.rules.origins import FORWARD_KINDS
 from monitor.rules.step import Rows, Step
@@ -131,7 +132,9 @@ class Nonfinite(Rule):
                 yield from self._in_sound_step(step, bad_rows > 0 and self._in_running is None)
             return
         is_unseen_skip = step.is_skipped and not len(moments)
-        finding = self._ongoing or (self._streak.latest if is_unseen_skip else None) or self._origin(step, loss)
+        finding = self._ongoing or (self._streak.latest if is_unseen_skip else None)
+        if finding is None and (origin := self._origin(step, loss)) is not None:
+            finding = with_unmeasured_pass(origin, step)
         if finding is None:
             self._streak.end(step)
         elif _is_only_the_loss(step, bad_rows):

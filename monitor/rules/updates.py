@@ -42,6 +42,8 @@ LASTING_STEPS = 4
 STILL_FACTOR = 10
 #: Below this, a gradient's square may be lost in a moment of float32.
 _UNDERFLOW = 1e-30
+#: Of a moment. Rounding hides any smaller part that it had before this step.
+_LEAST_SEEN = 1e-6
 
 
 @rule
@@ -137,9 +139,11 @@ class _SecondMoments(NamedTuple):
 
     def finding(self, stalest_first: Indices, has_shrunk: bool, step: int) -> Finding:
         row, names = int(stalest_first[0]), list(map(self.rows.subject, stalest_first.tolist()))
+        is_capped = bool(self.before[row] <= _LEAST_SEEN * self.now[row])
         message = (
             f"Adam's second moment is stale for {and_others(names)}: the gradient is "
-            f"{figure(self.staleness[row] ** 0.5)} times what it expects, so the update is too large."
+            f"{'at least ' * is_capped}{figure(self.staleness[row] ** 0.5)} times what it expects, so the update is "
+            "too large."
         )
         rms = (self.squares[row] * (1 - self.beta[row] ** (self.updates[row] + 1)) / self.now[row]) ** 0.5
         evidence = [f"StableAdamW's RMS is {figure(rms)}, and about 1 in a healthy step", *listed("stale", names)]
@@ -171,7 +175,7 @@ class StaleMoment(Rule):
         self._losses = LossHistory()
         self._updates, self._last, self._last_step = Memory(), Memory(np.nan), Memory(-2)
         self._flow, self._replacements = Memory(), Memory()
-        #: The updates that each had made while its moment was still 0. It has to settle after those too.
+        #: The updates that each had made while its moment was 0 or rounding noise. It has to settle after those too.
         self._idle_updates = Memory()
         #: The steps after which each one's moment was smaller than Adam's can be.
         self._strays = Memory()
@@ -199,6 +203,10 @@ class StaleMoment(Rule):
         yield from self._follow_suspect(step, gradients)
         least = min(self.options.factor, SHRUNK_FACTOR) ** 2
         is_idle = (adam.now == 0) & ~(adam.last > 0)
+        if (has_never_worked := self._idle_updates[moments.subjects] >= adam.updates).any():
+            # As that of a bias which a later norm cancels, until stochastic depth first drops a sample.
+            middle = len(adam.now) // 2
+            is_idle |= has_never_worked & (adam.now < ROUNDING_SHARE**2 * np.partition(adam.now, middle)[middle])
         if is_idle.any():
             self._idle_updates[moments.subjects[is_idle]] = adam.updates[is_idle] + 1
         is_settled = adam.updates - self._idle_updates[moments.subjects] >= SETTLING_STEPS
@@ -223,8 +231,8 @@ class StaleMoment(Rule):
         self._start_afresh(step, ids)
         updates, last, gap = self._updates[ids], self._last[ids], step.number - self._last_step[ids]
         self._updates[ids], self._last[ids], self._last_step[ids] = updates + (squares >= 0), now, step.number
-        # Adam's own recurrence gives the moment before this step. Rounding limits how far back that can see.
-        before = np.maximum((now - (1 - beta) * squares) / beta, 1e-6 * now)
+        # Adam's own recurrence gives the moment before this step.
+        before = np.maximum((now - (1 - beta) * squares) / beta, _LEAST_SEEN * now)
         staleness = squares / np.maximum(before / (1 - beta**updates), fact("eps", ids) ** 2)
         return _SecondMoments(moments, beta, updates, squares, now, before, last, gap, staleness)
 

@@ -297,6 +297,11 @@ def is_making_optimizer_state() -> bool:
     return any(frame.f_code.co_name.endswith("init_optim_state") for frame in _frames())
 
 
+def is_in_functional_call() -> bool:
+    """`torch.func.functional_call` puts other tensors in the place of a module's parameters while it runs."""
+    return any(frame.f_code.co_name == "functional_call" for frame in _frames())
+
+
 def run_hook_last(handle: Any) -> None:
     """For an optimizer's hook. Does nothing within a step, where torch may be going through the table."""
     table: Any = handle.hooks_dict_ref() or {}
