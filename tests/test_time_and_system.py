@@ -6,7 +6,7 @@ import psutil
 import pytest
 import torch
 
-from monitor.loop import calls, steps
+from monitor.loop import calls, passes
 from monitor.probes import system, timing
 from tests.harness import Function, data, mlp, sgd, train
 
@@ -15,7 +15,7 @@ from tests.harness import Function, data, mlp, sgd, train
 @pytest.mark.parametrize("preset", ["default", "light"])
 def test_step_time_is_split_into_its_phases(record, monkeypatch, preset, closure):
     clock = [0.0]
-    for module in (timing, steps, calls):
+    for module in (timing, passes, calls):
         monkeypatch.setattr(module, "perf_counter", lambda: clock[0])
 
     def spend(seconds):

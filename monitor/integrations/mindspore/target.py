@@ -33,11 +33,11 @@ class CellTarget(Target):
             self.mirror.roots, {label: stand_ins[id(each)] for label, each in optimizers.items()}, recorder
         )
 
-    def refresh(self) -> None:
+    def refresh(self, is_in_forward: bool = False) -> None:
         if self.mirror.follow():
             for optimizer in self.stand_ins.values():
                 optimizer.read_groups(with_rates=False)
-        super().refresh()
+        super().refresh(is_in_forward)
 
     def release(self) -> None:
         self.hide_gradients()
