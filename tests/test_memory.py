@@ -406,3 +406,16 @@ def test_a_pipeline_is_estimated_though_a_second_optimizer_steps_less_often():
 
     stages = estimate_memory(build, train_step, Plan(pipeline_parallel=2)).stages
     assert [each.most_by_category["optimizer_state"] for each in stages] == pytest.approx([4 * MATRIX] * 2, rel=0.01)
+
+
+@pytest.mark.parametrize(("features", "hidden", "is_two_way"), [(128, 256, False), (300, 100, True)])
+def test_what_an_lstm_keeps_for_backward_is_counted(features, hidden, is_two_way):
+    def train_step(model, optimizer, device="cpu"):
+        model(torch.randn(50, 16, features, device=device))[0].square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    build = builder(partial(nn.LSTM, features, hidden, 2, bidirectional=is_two_way))
+    assert_near_real(build, train_step)
+    gates = 2 * (1 + is_two_way) * 50 * 16 * 4 * hidden * 4
+    assert estimate_memory(build, partial(train_step, device="cuda")).most_by_category["activations"] > gates

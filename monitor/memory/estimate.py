@@ -227,8 +227,8 @@ def _explained(error: Exception, job: Job | None) -> EstimateError | None:
     give = "Give" if is_for_want_of_data else "A real step may fail there too. If it does not, give"
     return EstimateError(
         f"{quoted(module)} cannot be traced: {reason}. {give} its figures in a hook: subclass MemEvalHook, and call "
-        f"evaluator.set_module({quoted(module)}, activations=...) in run_hooks. If it routes tokens to experts, use "
-        'the hook "mixture-of-experts".'
+        f"evaluator.set_module({quoted(module)}, activations=...) in run_hooks. If it routes tokens to experts by topk "
+        'or argmax, the hook "mixture-of-experts" may be enough.'
     )
 
 

@@ -16,7 +16,7 @@ from monitor.memory.layouts import Layouts, Traits, traits_of
 from monitor.memory.ledger import Ledger
 from monitor.memory.timeline import Moment
 from monitor.memory.values import Values
-from monitor.memory.workspaces import workspace_bytes
+from monitor.memory.workspaces import kept_by_lstm, workspace_bytes
 from monitor.notes import Notes
 from monitor.patching import wrapped
 from monitor.sizes import COMMUNICATION, GRADIENTS, TEMPORARIES
@@ -29,6 +29,7 @@ Router = Callable[[torch.Size, int], Tensor]
 
 _PLAIN = FakeTensor, Tensor, nn.Parameter
 _DEVICE = torch.ops.prim.device.default
+_NEW_EMPTY = torch.ops.aten.new_empty.default
 _COLLECTIVES = "c10d", "_c10d_functional"
 #: Each one's position of `dim`. Its last result holds the indices that it chose.
 _CHOOSERS = {"topk": 2, "argmax": 1, "max": 1, "sort": 1}
@@ -123,9 +124,13 @@ class Tracer(TorchDispatchMode):
         if traits.name == "_local_scalar_dense":
             return self._run_on_values(operator, traits, args, kwargs, list(args))
         try:
-            return self.layouts.run(operator, traits, args, kwargs, inputs)
+            result = self.layouts.run(operator, traits, args, kwargs, inputs)
         except fakes.NEEDS_VALUES:
             return self._run_on_values(operator, traits, args, kwargs, inputs)
+        if traits.name == "mkldnn_rnn_layer" and any(each.requires_grad for each in inputs):
+            size = kept_by_lstm(args[0], result[0], self.has_cpu_kernels)
+            return *result[:3], self.layouts.run(_NEW_EMPTY, traits_of(_NEW_EMPTY), (result[3], [size]), {}, [])
+        return result
 
     def _run_on_values(self, operator: Any, traits: Traits, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
         """Only outside the model is a guess harmless. Inside, it could choose another path than the data would."""

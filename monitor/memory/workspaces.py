@@ -23,6 +23,9 @@ def workspace_bytes(traits: Traits, args: Any, inputs: Sequence[Tensor], made: S
         return _convolution(args[0], args[1], made[0], args[3:9], None)
     if traits.name == "convolution_backward":
         return _convolution(args[1], args[2], args[0], args[4:10], args[10][:2])
+    if traits.name == "mkldnn_rnn_layer_backward":
+        # The gates' gradients, that of the output in its own layout, and the weights with theirs in oneDNN's.
+        return int(5 * args[7].nbytes + 2 * (args[1].nbytes + args[2].nbytes))
     if traits.name == "native_batch_norm_backward":
         return int(args[0].nbytes * args[-1][0])
     if traits.name == "mean" and inputs[0].itemsize == 2:
@@ -31,6 +34,23 @@ def workspace_bytes(traits: Traits, args: Any, inputs: Sequence[Tensor], made: S
         # Each operand is first converted to the result's type.
         return sum(each.numel() * made[0].itemsize for each in inputs if each.dtype != made[0].dtype)
     return 0
+
+
+def kept_by_lstm(sequence: Tensor, output: Tensor, is_on_cpu: bool) -> int:
+    """The bytes that a fused LSTM layer keeps for backward. torch's rule for shapes takes them for none."""
+    (steps, batch, features), hidden, size = sequence.shape, output.shape[-1], sequence.itemsize
+    if not is_on_cpu:
+        return steps * batch * 5 * hidden * size  # backward cannot do without the four gates and the cell
+    widest = max(features, hidden)
+    # oneDNN has room for the states on both sides of the layer, and in float32 for their gradients.
+    states = _row_bytes(widest, size) + 2 * _row_bytes(widest, 4) + hidden * (size + 4)
+    return batch * (steps * (_row_bytes(4 * hidden, size) + _row_bytes(hidden, size)) + 2 * (steps + 1) * states)
+
+
+def _row_bytes(values: int, size: int) -> int:
+    """Whole cache lines, and one more where rows would otherwise compete for the same ones."""
+    whole = math.ceil(values * size / 64) * 64
+    return whole + 64 * (whole // size % 256 == 0)
 
 
 def _convolution(image: Tensor, weight: Tensor, output: Tensor, options: Any, wanted: Sequence[bool] | None) -> int:
