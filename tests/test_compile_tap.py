@@ -255,6 +255,25 @@ def test_diagnose_places_a_nan_inside_a_graph(record, style, backend, name, faul
     assert (verdict.rule, verdict.step, verdict.kind, verdict.name) == ("nonfinite", 0, kind, name)
 
 
+@pytest.mark.parametrize("style", [wrap, as_function])
+@pytest.mark.parametrize("fault", [BadForward, BadBackward])
+def test_without_the_tap_a_nan_is_said_to_need_it(record, style, fault):
+    (model := Net(3)).set_submodule("blocks.1.act", fault())
+    compiled = style(model, backend="aot_eager")
+    recording = record(compiled if isinstance(compiled, nn.Module) else model, optimizer := sgd(model))
+    train(compiled, optimizer, 2, loss_of)
+    verdict = recording.run.diagnose()
+    assert "any module inside torch.compile" in verdict.message and "compiled: true" in verdict.advice
+
+
+def test_a_trace_that_sees_only_the_whole_model_does_not_contradict_the_tap(record):
+    (model := Net(3)).set_submodule("blocks.1.act", BadForward())
+    recording = record(model, optimizer := sgd(model), activations=TAP, trace={"steps": 0})
+    train(wrap(model, backend="aot_eager"), optimizer, 1, loss_of)
+    assert recording.run.diagnose().message.startswith("blocks.1.act produced")
+    assert "made by" not in recording.run.diagnose().message
+
+
 def test_nothing_is_copied_with_the_model_and_close_takes_the_operator_out(record):
     graphs = []
 

@@ -182,6 +182,23 @@ def test_mixtrals_routers_and_attentions_are_found_and_a_collapse_is_placed(reco
     assert (recording.run.diagnose().rule, recording.run.diagnose().name) == ("router_collapse", routers[1])
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_routers_are_found_under_lora_and_each_stacked_expert_has_a_spectrum(record):
+    from peft import LoraConfig, get_peft_model
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = MixtralForCausalLM(MixtralConfig(vocab_size=64, num_key_value_heads=1, num_local_experts=4, **sizes))
+    model = get_peft_model(model, LoraConfig(r=2, target_modules="all-linear"))
+    recording, ids = record(model, optimizer := sgd(model), preset="full"), torch.randint(64, (4, 16))
+    train(model, optimizer, 1, lambda model, step: model(ids, labels=ids).loss)
+    assert recording.names("router_load") == ["base_model.model.model.layers.0.mlp.gate"]
+    name, stack = next(each for each in model.named_parameters() if each[0].endswith("gate_up_proj"))
+    squares = torch.linalg.svdvals(stack.double()).square()
+    ranks, (row,) = squares.sum(1) / squares[:, 0], recording.run.stats("stable_rank", name).to_pylist()
+    assert (row["count"], row["mean"], row["min"]) == pytest.approx((4, ranks.mean().item(), ranks.min().item()), 1e-4)
+
+
 def test_a_head_with_as_many_classes_as_there_are_blocks_is_no_router(record):
     def forward(self, x):
         for block in self.blocks:

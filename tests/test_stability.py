@@ -124,3 +124,14 @@ def test_one_rank_can_check_alone_and_its_collectives_are_recorded_as_ever():
     columns = ["step", "op", "site", "module", "phase", "bytes", "observed"]
     plain, ops, aten = (open_run(f"run_{each}").collectives(ranks=0).select(columns) for each in (None, "ops", "aten"))
     assert plain.to_pylist() == ops.to_pylist() == aten.to_pylist() != []
+
+
+@pytest.mark.parametrize("level", ["ops", "aten"])
+@pytest.mark.parametrize("mask", [-1e9, torch.finfo().min])
+def test_a_row_of_padding_and_a_norm_of_centred_values_are_not_unstable(record, capsys, mask, level):
+    def forward(self, x):
+        weights = (self.fc(x) + mask * (torch.arange(5)[:, None] < 4)).softmax(-1)
+        return self.norm(torch.cat([weights, -weights], -1) + 1e-4)
+
+    model = Function(forward, fc=mlp(), norm=torch.nn.LayerNorm(6))
+    assert ranked(traced_run(record, model, stability=True, level=level), capsys) == []

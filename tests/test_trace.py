@@ -568,6 +568,21 @@ def test_a_later_trace_names_no_operation_once_the_update_has_spread_a_gradients
         train(model, optimizer, 3)
     verdict = open_run("run").diagnose()
     assert (verdict.step, verdict.name) == (1, "0.weight") and "was made by" not in verdict.message
+    assert "`trace: {steps: [1]}`" in verdict.evidence[-1]
+
+
+def test_an_inf_that_only_becomes_an_index_is_not_blamed(record):
+    """T5 finds its buckets of positions so."""
+
+    def forward(self, x):
+        buckets = torch.arange(3.0).log().long().clamp(0, 2)
+        return self.fc(x)[:, buckets]
+
+    def loss_of(model, step):
+        return (model(data(step)) + 1000).exp().mean()  # the large loss
+
+    run = traced_run(record, nn.Sequential(Function(forward, fc=mlp())), 1, loss_of)
+    assert f", at {site_of('the large loss')}" in run.diagnose().message
 
 
 def test_an_operation_is_rerun_only_if_it_computes_and_is_not_in_place():

@@ -106,6 +106,12 @@ def spectrum(weight: Tensor) -> tuple[Tensor, Tensor]:
     return share.sqrt() * size, torch.where(share == 0, 0, 1 / share)
 
 
+def spectra(stack: Tensor) -> tuple[Tensor, Tensor]:
+    """As `spectrum`, of each matrix. One at a time, so that no wide copy of them all is made."""
+    norms, ranks = zip(*map(spectrum, stack), strict=True)
+    return torch.stack(norms), torch.stack(ranks)
+
+
 def _krylov_basis(matrix: Tensor, size: Tensor) -> Tensor:
     """Orthonormal rows that span the leading singular direction. Power iteration would need thousands of steps."""
     basis = matrix.new_zeros(LANCZOS_STEPS, len(matrix))

@@ -58,7 +58,8 @@ class CoverageProbe:
         unseen = [each for each in chosen if self._target.calls[each.item].last_step < self._recorder.step]
         scripted = [each.name for each in unseen if isinstance(each.item, torch.jit.ScriptModule)]
         eager = [each.name for each in unseen if not isinstance(each.item, torch.jit.ScriptModule)]
-        say = self._recorder.notes.say
+        say, is_hidden = self._recorder.notes.say, bool(eager) and not self._is_tapped and self._is_any_compiled()
+        self._recorder.state("compiled_unmeasured", "", is_hidden)
 
         if scripted:
             say(f"activations of {some_of(scripted)} are not recorded, as TorchScript runs them. {_OTHERS_ARE}")
@@ -67,7 +68,7 @@ class CoverageProbe:
                 "activations inside nn.DataParallel are not recorded when it spreads over several GPUs, as it "
                 f"runs copies of the modules. {_OTHERS_ARE} DistributedDataParallel hides nothing."
             )
-        elif eager and not self._is_tapped and self._is_any_compiled():
+        elif is_hidden:
             say(
                 f"activations of {some_of(eager)} are not recorded, as they ran only inside torch.compile, if at "
                 f"all. {_OTHERS_ARE} {_REMEDY}",

@@ -31,7 +31,7 @@ _IN_FORWARD = (
     "and at its weights if anything but the optimizer writes to them. "
     "If its output had been growing, lower the learning rate, or normalise or clamp its input."
 )
-_IN_WEIGHTS = (
+IN_WEIGHTS = (
     "Look at what has filled or written to that tensor: a damaged checkpoint, a cast to float16, a model built on "
     "the meta device and not initialised after to_empty(), or code that changes weights outside the optimizer."
 )
@@ -39,10 +39,6 @@ IN_FLOAT16 = "Run that module in bfloat16 or float32, or scale its output down."
 _IN_BACKWARD = (
     "Look in that module for an operation with an infinite slope, such as a root, norm or log at 0, and add an "
     "epsilon inside it. torch.where does not shield the branch that it leaves out."
-)
-_IN_DERIVATIVE = (
-    "Look for a root, norm or log at 0, in the model and in what the script makes of that gradient. "
-    "torch.autograd.detect_anomaly() names the operation."
 )
 _IN_BATCH = "Find this step's batch, and check the data and its preprocessing, such as a division by a zero spread."
 IN_LOSS = (
@@ -80,17 +76,6 @@ def _share(rows: Rows, row: int) -> str:
 def _may_be_losses(step: Step, rows: Rows, bad: Indices) -> bool:
     is_scalar = bool((rows.moments.count[bad] <= 1 + step.signals.get("further_passes", 0)).all())
     return is_scalar and not (math.isfinite(step.scalars.get(LOSS, 0.0)) and step.is_finished)
-
-
-def with_unmeasured_pass(finding: Finding, step: Step) -> Finding:
-    """A NaN that is first seen in the loss, or in what is derived from it, may have come out of such a pass."""
-    is_late = finding.phase in (Phase.LOSS, Phase.LOCAL_GRADIENT, Phase.GRADIENT) or finding.advice == _IN_WEIGHTS
-    if not (is_late and "unmeasured_pass" in step.signals):
-        return finding
-    message = (
-        f"{finding.message} It may have come from torch.autograd.grad, which ran in this step and is not measured."
-    )
-    return replace(finding, message=message, advice=f"{_IN_DERIVATIVE} Otherwise: {finding.advice}")
 
 
 def _last_reached(rows: Rows, among: Indices) -> str:
@@ -239,7 +224,7 @@ class Origins:
                 message = (
                     f"{name} has the first {word}. The optimizer wrote it, or it lay in values that were not read."
                 )
-                advice = f"{_IN_WEIGHTS} If none has, check the optimizer's eps and learning rate."
+                advice = f"{IN_WEIGHTS} If none has, check the optimizer's eps and learning rate."
             elif kind in ("state", "weight"):
                 message, advice = f"the optimizer wrote the first {word}, into {name}.", _IN_UPDATE
             elif kind == "grad" and len(step.rows("grad_local")):
@@ -287,7 +272,7 @@ def _from_weights(step: Step, name: str, word: str, place: dict[str, Any]) -> Fi
         if owner == name:
             place["evidence"].append(f"its {attribute} has {count:,.0f} NaN or Inf")
             message = f"{name} produced the first {word} from its {attribute}, which already held NaN or Inf."
-            return Finding(message, "activation", name, phase=Phase.FORWARD, advice=_IN_WEIGHTS, **place)
+            return Finding(message, "activation", name, phase=Phase.FORWARD, advice=IN_WEIGHTS, **place)
     return None
 
 

@@ -12,13 +12,13 @@ from monitor.alerts import Phase
 from monitor.records import ROOT
 from monitor.rules import base
 from monitor.rules.base import NUMERICAL_FAULTS, Finding, Rule, rule
+from monitor.rules.blind_spots import with_blind_spots
 from monitor.rules.first_nonfinite import (
     IN_LOSS,
     STOPPED_AT,
     Origins,
     holds_nonfinite,
     reached_in_every_pass,
-    with_unmeasured_pass,
 )
 from monitor.rules.origins import FORWARD_KINDS
 from monitor.rules.step import Rows, Step
@@ -134,7 +134,7 @@ class Nonfinite(Rule):
         is_unseen_skip = step.is_skipped and not len(moments)
         finding = self._ongoing or (self._streak.latest if is_unseen_skip else None)
         if finding is None and (origin := self._origin(step, loss)) is not None:
-            finding = with_unmeasured_pass(origin, step)
+            finding = with_blind_spots(origin, step)
         if finding is None:
             self._streak.end(step)
         elif _is_only_the_loss(step, bad_rows):

@@ -40,9 +40,15 @@ def _with_origin(alert: Alert, traces: Mapping[tuple[int, int], Path]) -> Alert:
                 break
     if origins:
         step, seen = min(origins, key=lambda each: (each[0], _may_have_received(each[1].call)))
+        if seen.call.kind == "module" and not is_within(seen.call.module, subject_of(alert.name)):
+            return alert  # the trace has seen less of it than the rows, as inside torch.compile
         call, when = seen.call, "" if step == alert.step else f"In step {step}, which was traced, "
         sentence = f"{when}{'it' if when else 'It'} was made by {call}{f', at {call.site}' * bool(call.site)}."
         return replace(alert, message=f"{alert.message} {sentence}", evidence=(*alert.evidence, *evidence_of(seen)))
+    if near and min(near)[0] > alert.step:
+        remedy = f"run it again with `trace: {{steps: [{alert.step}]}}`"
+        late = f"the trace of step {min(near)[0]} came too late to show the operation; {remedy}"
+        return replace(alert, evidence=(*alert.evidence, late))
     return alert
 
 
@@ -85,7 +91,7 @@ def _later_removed(trace: Trace, is_in_forward: bool) -> set[Seen]:
         if call.kind == "module" or call.recompute or (is_in_forward and call.phase != "forward"):
             continue
         # A test such as `isnan` removes nothing, and a view is not read.
-        if outputs := [each for each in call.outputs if each.count and "float" in each.dtype]:
+        if outputs := [each for each in call.outputs if each.count and each.dtype != "bool"]:
             faulty = [each for each in outputs if each.nans or each.infs]
             removed.update(each for each in faulty if not is_passed_on.get(each.outline, True))
             for key in (each.outline for each in call.inputs if each.nans or each.infs):

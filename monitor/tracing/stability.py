@@ -16,6 +16,8 @@ from monitor.tracing.arguments import results_of, tensors_among
 from monitor.tracing.catalogue import listing
 
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
+#: Masks use -1e9, or the lowest number of their dtype.
+_MASKED = -0.9e9
 
 
 class _Refused(Exception):
@@ -70,7 +72,10 @@ class StabilityCheck:
                 try:
                     again = [each for _, each in results_of(_rerun(function, args, kwargs, change))]
                     pairs = zip(outputs, (each for each in again if each.dtype in _FLOATS), strict=True)
-                    scores[column] = torch.stack([_distance(*pair) for pair in pairs]).max() / rounding
+                    distances = [_distance(*pair) for pair in pairs]
+                    # A norm's operator also returns the mean that it took out, which is rightly next to 0.
+                    is_a_norm = "_norm" in getattr(function, "__name__", "")
+                    scores[column] = torch.stack(distances[:1] if is_a_norm else distances).max() / rounding
                 except (_Refused, AssertionError, NotImplementedError, RuntimeError, TypeError, ValueError):
                     continue  # such as a kernel that has no float64 form, or no memory for it
         if outputs[0].is_cuda:
@@ -78,12 +83,13 @@ class StabilityCheck:
         return scores
 
     def _perturbed(self, tensor: Tensor) -> Tensor:
-        """Each value goes to its neighbour, up or down. Zeros stay, as they are exact."""
+        """Each value goes to its neighbour, up or down. Zeros stay, as they are exact, and so do masked scores."""
         if (generator := self._generators.get(tensor.device)) is None:
             generator = self._generators[tensor.device] = torch.Generator(tensor.device).manual_seed(0)
         goes_up = torch.rand(tensor.shape, generator=generator, device=tensor.device) < 0.5
         moved = torch.nextafter(tensor, torch.where(goes_up, math.inf, -math.inf).to(tensor.dtype))
-        return torch.where((tensor != 0) & tensor.isfinite() & moved.isfinite(), moved, tensor)
+        is_masked = tensor <= max(_MASKED, torch.finfo(tensor.dtype).min / 2)
+        return torch.where((tensor != 0) & ~is_masked & tensor.isfinite() & moved.isfinite(), moved, tensor)
 
 
 def _rerun(

@@ -76,7 +76,10 @@ class Spectra:
         if _has_floats(weight) and weight.dim() > 1 and 1 < len(weight) < weight.numel():
             self._measured.add(name)
             with features.working_on(weight):
-                for kind, figure in zip(self._schedule.kinds, features.spectrum(weight.detach()), strict=True):
+                # Flattened, a stack of experts could never have a rank above their number.
+                is_stacked = weight.dim() == 3 and "expert" in name and min(weight.shape) > 1
+                figures = (features.spectra if is_stacked else features.spectrum)(weight.detach())
+                for kind, figure in zip(self._schedule.kinds, figures, strict=True):
                     rows.measure(self._recorder.key(kind, name), figure)
 
 

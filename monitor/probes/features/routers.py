@@ -26,6 +26,12 @@ def _sized(values: Iterable[Any]) -> list[Tensor]:
     return [each for each in values if isinstance(each, Tensor) and not nn.parameter.is_lazy(each)]
 
 
+def _adapted(module: nn.Module) -> nn.Module:
+    """The layer inside PEFT's wrappers, or the module itself."""
+    inner = torch_private.own_children(module).get("base_layer")
+    return module if inner is None else _adapted(inner)
+
+
 def _experts_in(module: nn.Module) -> Iterator[tuple[nn.Module, list[nn.Module], int]]:
     """What holds them, the modules that run them, and their number."""
     for holder in (module, *module.children()):
@@ -34,7 +40,9 @@ def _experts_in(module: nn.Module) -> Iterator[tuple[nn.Module, list[nn.Module],
             if holder is not module and len(members) > 1 and len(set(map(type, members))) == 1:
                 yield holder, members, len(members)
         elif not isinstance(holder, nn.Conv1d | nn.ConvTranspose1d):
-            stacked = [each for each in _sized(holder.parameters(recurse=False)) if each.dim() == 3 and len(each) > 1]
+            stacked = [
+                each for each in _sized(_adapted(holder).parameters(recurse=False)) if each.dim() == 3 and len(each) > 1
+            ]
             if stacked:
                 yield holder, [holder] * (holder is not module), len(stacked[0])
 
@@ -42,7 +50,9 @@ def _experts_in(module: nn.Module) -> Iterator[tuple[nn.Module, list[nn.Module],
 def _scorer_in(module: nn.Module, experts: int | None) -> nn.Module | None:
     """The last layer of a router, whose weight has a row for each expert."""
     layers = [
-        each for each in module.modules() if [w.ndim for w in _sized([torch_private.peek_at(each, "weight")])] == [2]
+        each
+        for each in _adapted(module).modules()
+        if [w.ndim for w in _sized([torch_private.peek_at(each, "weight")])] == [2]
     ]
     if not layers or isinstance(layers[-1], nn.Embedding | nn.EmbeddingBag):
         return None
