@@ -1,11 +1,14 @@
 """`trainermon compare`, on runs that differ in the loop around the model: rates, clipping, scaling and logging."""
 
+import json
+
 import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from monitor import TrainerMon
+from monitor.cli.main import main
 from tests.harness import Function, data, mlp
 from tests.ranks import on_ranks
 from tests.test_compare import NUMBERS, compare, place
@@ -102,3 +105,13 @@ def _clip_on_two_ranks(rank):
 def test_the_norms_of_shards_are_not_held_against_whole_ones(compare):
     on_ranks(2, _clip_on_two_ranks)
     assert compare("ddp", "fsdp")["first_difference"] is None
+
+
+def test_diff_tells_of_clipping_micro_batches_and_schedules(capsys):
+    plain = run()
+    assert main(["diff", plain, run(limit=0.1, pieces=2), "--json"]) == 1
+    changed = json.loads(capsys.readouterr().out)["changed"]
+    assert (changed["loop.clipped_to"], changed["loop.backward_passes"]) == ([[1], [0.1]], [1, 2])
+    assert main(["diff", plain, run(later_rate=0.001)]) == 0
+    assert "part at step 2: 0.01 in the first and 0.001 in the second" in capsys.readouterr().out
+    assert main(["diff", plain, run()]) == 0 and "part" not in capsys.readouterr().out

@@ -80,3 +80,39 @@ def test_a_nan_out_of_autograd_grad_is_not_put_down_to_the_targets_alone(record,
     train(model, optimizer, 6, forces if is_differentiated else without_forces)
     verdict = recording.run.diagnose()
     assert (verdict.rule, verdict.step, "autograd.grad" in verdict.message) == ("nonfinite", 5, is_differentiated)
+
+
+def norm_of_gradients(model):
+    return torch.cat([each.grad.flatten() for each in model.parameters()]).double().norm().item()
+
+
+def test_a_gradient_that_is_put_together_from_the_passes_of_several_tasks_is_the_steps(record):
+    recording, kept = record(model := mlp(), optimizer := sgd(model)), []
+    for task, weight in enumerate([100, 1]):
+        optimizer.zero_grad()
+        (weight * model(data(task)).square().mean()).backward()
+        kept.append([each.grad for each in model.parameters()])
+    for parameter, first, second in zip(model.parameters(), *kept, strict=True):
+        parameter.grad = first + second
+    optimizer.step()
+    assert recording.scalar("overview/grad_norm") == {0: pytest.approx(norm_of_gradients(model))}
+
+
+@pytest.mark.parametrize("clips", [False, True])
+@pytest.mark.parametrize("is_assigned_first", [False, True])
+def test_gradients_that_are_assigned_beside_those_of_backward_have_rows(record, clips, is_assigned_first):
+    def assign():
+        for parameter, gradient in zip(head, torch.autograd.grad(loss, head, retain_graph=True), strict=True):
+            parameter.grad = gradient
+
+    recording = record(model := mlp(), optimizer := sgd(model))
+    head, loss = list(model[2].parameters()), model(data(0)).square().mean()
+    for act in [assign, lambda: loss.backward(inputs=list(model[0].parameters()), retain_graph=True)][
+        :: 1 if is_assigned_first else -1
+    ]:
+        act()
+    norm = norm_of_gradients(model)
+    if clips:
+        nn.utils.clip_grad_norm_(model.parameters(), norm / 10)
+    optimizer.step()
+    assert recording.scalar("overview/grad_norm") == {0: pytest.approx(norm)} and len(recording.names("grad")) == 4

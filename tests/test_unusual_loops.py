@@ -559,3 +559,12 @@ def test_a_moment_that_has_held_only_rounding_since_the_start_is_not_stale(recor
     recording = record(model, optimizer := torch.optim.Adam(model.parameters(), 1e-4, eps=1e-12))
     train(model, optimizer, 20, loss_of)
     assert recording.run.alerts() == []
+
+
+def test_the_parameters_of_a_head_that_was_replaced_are_not_taken_for_another_models(record, said):
+    record(model := mlp(), optimizer := sgd(model))
+    train(model, optimizer)
+    model[2] = nn.Linear(16, 3)
+    optimizer.add_param_group({"params": model[2].parameters()})
+    train(model, optimizer)
+    assert said() == []

@@ -31,8 +31,8 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps({"ranks": sorted(ranks), "steps": len(steps), "collectives": summary.rows()}))
     elif ranks:
-        of_ranks = ranks_in_words(list(ranks))
-        print(f"Summed over {of_ranks} and {len(steps):,} step{'s' * (len(steps) > 1)}.\n\n{summary.table()}")
+        of_steps = f"{len(steps):,} step{'s' * (len(steps) > 1)}{' with such calls' * bool(arguments.op)}"
+        print(f"Summed over {ranks_in_words(list(ranks))} and {of_steps}.\n\n{summary.table()}")
     elif any(filters):
         print("No collective matches these filters.")
     else:

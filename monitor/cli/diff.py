@@ -8,7 +8,9 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+from monitor.analysis.run import open_run
 from monitor.cli.arguments import BadInput, add_json
+from monitor.comparing.schedules import parting_of_rates
 from monitor.setups import diff, in_words, of_run
 from monitor.setups.configs import read_config
 from monitor.setups.values import Reading
@@ -35,6 +37,8 @@ def execute(arguments: argparse.Namespace) -> int:
         for path, reading in zip(paths, (a, b), strict=True)
         for note in reading.notes
     ]
+    if paths[0].is_dir() and "optimizer.lr" not in difference.changed:
+        notes += filter(None, [parting_of_rates(*map(open_run, paths))])
     difference = replace(difference, notes=(*dict.fromkeys(notes), *difference.notes))
     if arguments.json:
         print(json.dumps(difference.as_json()))

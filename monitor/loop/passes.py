@@ -65,7 +65,8 @@ class PassTracker:
             if self._recorder.is_recording and distributed.is_in_weight_backward():
                 started.is_late = True
                 self._events.late_backward.emit(False)
-            elif target.calls.has_forward and not accumulates and not self._is_paused():
+            elif (target.calls.has_forward or self.count) and not accumulates and not self._is_paused():
+                target.step_of_unmeasured_pass = self._recorder.step
                 self._recorder.rows.set(f"{SIGNAL}unmeasured_pass", 1.0)
             return started
         if target.is_refresh_due or not target.calls.has_forward:

@@ -101,6 +101,8 @@ class Target:
         self.has_compiled_clipping = False
         #: Whether the forward pass ran on stand-ins for the parameters, so that the model has yet to be looked at.
         self.is_refresh_due = False
+        #: The last in which the script has called torch.autograd.grad.
+        self.step_of_unmeasured_pass = -1
         #: Called before a collective that training waits for at once. What it returns is called after that wait.
         self.before_blocking_call: Callable[[], Callable[[], None] | None] = lambda: None
 
@@ -117,6 +119,8 @@ class Target:
         self._plain: list[nn.Parameter] = []
         self._released: list[weakref.ref[nn.Parameter]] = []
         self._roots: list[nn.Module] = []
+        #: By id. An optimizer may go on holding those of a head that was replaced.
+        self._ever_held = weakref.WeakValueDictionary[int, Tensor]()
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:
@@ -281,12 +285,13 @@ class Target:
         known: dict[int, list[int]] = defaultdict(list)
         for position, holding in enumerate(self.holdings):
             known[id(holding.parameter)].append(position)
+        self._ever_held.update({id(each.parameter): each.parameter for each in self.holdings})
         held: dict[int, list[int]] = {}
         trains_others = False
         for optimizer in self.optimizers.values():
             own: list[Tensor] = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             held[id(optimizer)] = [position for parameter in own for position in known.get(id(parameter), ())]
-            if foreign := [parameter for parameter in own if id(parameter) not in known]:
+            if foreign := [parameter for parameter in own if id(parameter) not in self._ever_held]:
                 shape = "" if is_lazy(foreign[0]) else f"The first has the shape {tuple(foreign[0].shape)}. "
                 self._recorder.notes.say(
                     f"{len(foreign)} of the optimizer's parameters are not in the monitored model and are not "

@@ -36,6 +36,11 @@ class _Unclipped:
     is_outdated: bool = False
     #: If no backward pass was seen: the id of the first parameter of the clipping that they were measured for.
     clipped_from: int | None = None
+    #: The script has taken an earlier pass's gradients away, and may yet combine them with these, as PCGrad does.
+    follows_cleared: bool = False
+
+    def has_changed(self) -> bool:
+        return self.marks is not None and [each.mark() for each in self.reached.values()] != self.marks
 
     def add_to(self, rows: Rows) -> None:
         for part in self.parts.values():
@@ -60,6 +65,7 @@ class GradientProbe:
         self._schedule = recorder.schedule(self._options, "grad", "grad_applied")
         target.events.model_changed.subscribe(self._name_parameters)
         target.events.took_over.subscribe(self._take_over)
+        target.events.backward_started.subscribe(self._before_backward)
         target.events.backward_ended.subscribe(self._after_backward)
         target.events.gradients_reduced.subscribe(self._after_reduction)
         target.events.clipping.subscribe(self._before_clipping)
@@ -100,6 +106,12 @@ class GradientProbe:
     def _owners(self) -> list[Optimizer | None]:
         return [*self._target.optimizers.values(), None]
 
+    def _before_backward(self) -> None:
+        for pending in self._unclipped.values():
+            # FSDP moves gradients about by itself.
+            if pending.marks and type(first := next(iter(pending.reached.values()), None)) is Holding:
+                pending.follows_cleared |= first.mark() != pending.marks[0]
+
     def _after_backward(self, backward: Backward) -> None:
         if not self._schedule.due:
             return
@@ -131,6 +143,7 @@ class GradientProbe:
                 if pending.is_outdated or (marks != pending.marks and None not in marks):
                     self._measure_changed(owner, pending.reached, clipping)
                 self._unclipped[id(owner)].marks = None
+                self._measure_derived(owner, self._unclipped[id(owner)])
             elif owner is not None and (pending is None or pending.clipped_from is not None):
                 self._measure_assigned(owner, clipping)
 
@@ -163,6 +176,11 @@ class GradientProbe:
             pending = self._unclipped[id(owner)] = _Unclipped(clipped_from=id(clipping.parameter))
         self._measure_more(owner, pending, positions)
 
+    def _measure_derived(self, owner: Optimizer | None, pending: _Unclipped) -> None:
+        """After torch.autograd.grad, a gradient that no pass has reached was assigned, and is no leftover."""
+        if owner is not None and self._target.step_of_unmeasured_pass == self._recorder.step:
+            self._measure_more(owner, pending, self._target.positions_of(owner))
+
     def _measure_more(self, owner: Optimizer, pending: _Unclipped, positions: list[int]) -> None:
         """Groups may be assigned and clipped one after another."""
         new = [at for at in positions if at not in pending.reached]
@@ -174,8 +192,10 @@ class GradientProbe:
     ) -> None:
         pending = _Unclipped(reached=reached, marks=marks or [holding.mark() for holding in reached.values()])
         self._measure_parts(pending, list(reached), scale)
-        for part in self._unclipped[id(owner)].parts.values() if id(owner) in self._unclipped else ():
-            self._recorder.rows.supersede(part)
+        if earlier := self._unclipped.get(id(owner)):
+            pending.follows_cleared = earlier.follows_cleared
+            for part in earlier.parts.values():
+                self._recorder.rows.supersede(part)
         self._unclipped[id(owner)] = pending
 
     def _measure_parts(self, pending: _Unclipped, positions: list[int], scale: Value) -> None:
@@ -197,11 +217,12 @@ class GradientProbe:
                     "backward and the clipping both run inside torch.compile, so grad and overview/grad_norm are those "
                     "after clipping, and hide spikes. Clip outside the compiled function."
                 )
-        elif pending.is_outdated:
+        elif pending.is_outdated or (pending.follows_cleared and pending.has_changed()):
             self._measure(rows, self._grad_ids, list(pending.reached), scale)
         else:
             if pending.clipped_from is not None:
                 self._measure_more(optimizer, pending, positions)
+            self._measure_derived(optimizer, pending)
             pending.add_to(rows)
         # Always read again: clipping through `.data` leaves no trace in a tensor's version.
         self._measure(rows, self._applied_ids, positions, scale)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 from collections.abc import Iterable
@@ -17,7 +18,7 @@ from torch.optim import Optimizer
 from monitor import torch_private
 from monitor.config import Config
 from monitor.kernels import Value
-from monitor.loop import Call, Target
+from monitor.loop import Backward, Call, Clipping, Target
 from monitor.loop.tensors import tensors_by_path
 from monitor.notes import Notes
 from monitor.probes import snapshot_settings as settings
@@ -42,12 +43,16 @@ class SnapshotProbe:
         self._batch_shapes: list[str] = []
         self._fingerprints: dict[str, list[Value]] = {}
         self._setup: Setup | None = None
+        self._passes = 0
+        self._limits: set[float] = set()
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
         self._target, self._recorder = target, recorder
         target.events.model_changed.subscribe(self._tap_modules)
         target.events.forward_started.subscribe(self._before_forward)
         target.events.backward_started.subscribe(self._before_backward)
+        target.events.backward_ended.subscribe(self._count_pass)
+        target.events.clipping.subscribe(self._before_clipping)
         target.events.gradients_final.subscribe(self._before_update)
         target.events.step_ending.subscribe(self._send)
 
@@ -80,6 +85,13 @@ class SnapshotProbe:
     def _before_backward(self) -> None:
         self._has_backward = self._has_backward or "batch" in self._fingerprints
 
+    def _count_pass(self, backward: Backward) -> None:
+        self._passes += 1
+
+    def _before_clipping(self, clipping: Clipping) -> None:
+        if self._recorder.is_recording and not self._is_done and math.isfinite(clipping.limit):
+            self._limits.add(clipping.limit)
+
     def _before_update(self, optimizer: Optimizer | None) -> None:
         if self._setup is None and self._recorder.is_recording:
             self._setup = {}  # so that a failure is not met again in every step
@@ -104,6 +116,8 @@ class SnapshotProbe:
                 recorder.rows.signal(_SIGNAL + name, part)
         setup = (self._setup or {}) | {
             "numerics.autocast": self._autocast and settings.dtype_name(self._autocast),
+            "loop.backward_passes": self._passes,
+            "loop.clipped_to": sorted(self._limits)[: settings.MAX_ITEMS],
             "fingerprints.step": recorder.step,
             "fingerprints.weights": None,
             "fingerprints.batch": None,
