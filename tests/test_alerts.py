@@ -382,6 +382,15 @@ def test_the_error_that_ended_a_job_is_told_after_a_restart_has_run_its_steps_ag
     assert main(["diagnose", "run"]) == 0 and "stopped at step 15, rank 0: " in capsys.readouterr().out
 
 
+def test_a_job_that_has_got_over_a_nan_is_not_said_to_have_stopped_at_it(record):
+    for first_step in (0, 20):
+        with record(model := mlp(), optimizer := sgd(model, 0.001), output_dir="run", step=first_step).mon:
+            train(model, optimizer, 8, spiking_at(7 - first_step, factor=math.nan))
+            model.load_state_dict(mlp().state_dict())
+            train(model, optimizer, 12)
+    assert open_run("run").diagnose().rule == "nonfinite" and open_run("run").earlier_stops() == {}
+
+
 def test_a_pause_that_keeps_coming_back_is_posted_only_when_it_takes_much_longer(monkeypatch):
     Path("run/merged").mkdir(parents=True)
     clock = SimpleNamespace(now=0.0)

@@ -1,6 +1,8 @@
 """`trainermon compare`, on runs that differ in the loop around the model: rates, clipping, scaling and logging."""
 
+import itertools
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -84,6 +86,17 @@ def test_a_bias_of_which_a_third_gets_only_rounding_parts_no_sound_runs(compare)
     assert compare(run(encoder, steps=15), run(encoder, steps=15, pieces=2))["first_difference"] is None
 
 
+def test_a_fused_projections_output_is_still_compared(compare):
+    def with_projection(factor):
+        model, calls = mlp(), itertools.count()
+        model.add_module("qkv", nn.Linear(3, 9))
+        model.qkv.register_forward_hook(lambda _, args, output: output * (factor if next(calls) > 1 else 1))
+        return model.append(nn.Tanh())
+
+    result = compare(run(lambda: with_projection(1)), run(lambda: with_projection(2)), "--tolerance")
+    assert place(result) == (2, "forward", "qkv")
+
+
 def test_a_call_in_a_renamed_module_is_not_said_to_be_one_runs_alone(compare):
     def with_block(name, activation):
         model = mlp()
@@ -113,5 +126,11 @@ def test_diff_tells_of_clipping_micro_batches_and_schedules(capsys):
     changed = json.loads(capsys.readouterr().out)["changed"]
     assert (changed["loop.clipped_to"], changed["loop.backward_passes"]) == ([[1], [0.1]], [1, 2])
     assert main(["diff", plain, run(later_rate=0.001)]) == 0
-    assert "part at step 2: 0.01 in the first and 0.001 in the second" in capsys.readouterr().out
+    assert "part at step 2: overview/lr is 0.01 in the first and 0.001 in the second" in capsys.readouterr().out
     assert main(["diff", plain, run()]) == 0 and "part" not in capsys.readouterr().out
+
+
+def test_a_stored_run_without_the_loops_keys_does_not_differ_by_them(capsys):
+    file = Path(older := run(), "rank0/attempt0/setup.json")
+    file.write_text(json.dumps({key: each for key, each in json.loads(file.read_text()).items() if key[:5] != "loop."}))
+    assert main(["diff", older, run()]) == 0

@@ -116,3 +116,15 @@ def test_gradients_that_are_assigned_beside_those_of_backward_have_rows(record, 
         nn.utils.clip_grad_norm_(model.parameters(), norm / 10)
     optimizer.step()
     assert recording.scalar("overview/grad_norm") == {0: pytest.approx(norm)} and len(recording.names("grad")) == 4
+
+
+def test_clipping_by_hand_after_a_cleared_pass_hides_no_spike(record):
+    recording = record(model := mlp(), optimizer := sgd(model))
+    for weight in (1, 1000):
+        optimizer.zero_grad()
+        (weight * model(data(0)).square().mean()).backward()
+    norm = norm_of_gradients(model)
+    for parameter in model.parameters():
+        parameter.grad.clamp_(-0.01, 0.01)
+    optimizer.step()
+    assert recording.scalar("overview/grad_norm") == {0: pytest.approx(norm)}

@@ -136,3 +136,17 @@ def test_a_monitored_model_can_be_converted(record, convert):
         assert torch.equal(converted(data(1)), mlp()(data(1)))
     train(model, optimizer, 1)
     assert recording.rows()[0, "activation", "0"]["count"] == 5 * 16
+
+
+@pytest.mark.parametrize("preset", ["default", "full"])
+def test_parameters_can_be_swapped_while_monitored_and_afterwards(record, preset):
+    """So torch converts and loads a DTensor. It refuses one that has a weak reference."""
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        recording = record(model := mlp(), optimizer := sgd(model), preset=preset)
+        for prepare in [lambda: None, lambda: train(model, optimizer), recording.mon.close]:
+            prepare()
+            model.to("cpu").load_state_dict(mlp(1).state_dict())
+            assert_same_weights(model, mlp(1))
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)

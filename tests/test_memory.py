@@ -417,5 +417,8 @@ def test_what_an_lstm_keeps_for_backward_is_counted(features, hidden, is_two_way
 
     build = builder(partial(nn.LSTM, features, hidden, 2, bidirectional=is_two_way))
     assert_near_real(build, train_step)
+    evaluate = torch.no_grad()(lambda model, optimizer: (model(torch.randn(50, 16, features)), optimizer.step()))
+    evaluating = estimate_memory(build, evaluate)
+    assert evaluating.peak_bytes < estimate_memory(build, train_step).peak_bytes / 3
     gates = 2 * (1 + is_two_way) * 50 * 16 * 4 * hidden * 4
     assert estimate_memory(build, partial(train_step, device="cuda")).most_by_category["activations"] > gates

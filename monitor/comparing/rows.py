@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,8 @@ _SCALARS = {
 _OF_PARAMETERS = ["grad_local", "grad", "grad_applied", "update", "weight", "state", "running"]
 #: These depend on how a job is cut. Adam also makes a full step of a gradient that is only rounding.
 _ONLY_IF_EXACT = "grad_local", "update", "running"
+#: By which the key's part of a fused bias may move its layer's whole output.
+MOST_SHIFT = 0.05
 #: The place in the order, and the difference.
 Ranked = tuple[tuple[int, ...], FirstDifference]
 
@@ -138,12 +140,15 @@ class RowComparison:
         rms = np.maximum(a[:, -1], b[:, -1])
         is_noise = (kinds == "grad") & (rms > 0) & (rms < self._limit * typical)
         fused = [name for name in pc.unique(pairs["name"]).to_pylist() if tolerance.FUSED_BIAS.search(name)]
-        is_noise |= (kinds == "grad") & pc.is_in(pairs["name"], pa.array(fused, pa.string())).to_numpy()
-        sizes[self._follows_noise(pairs, is_noise) & np.isin(kinds, ["weight", "state"]) & np.isfinite(sizes)] = 0
+        is_fused = (kinds == "grad") & _is_among(pairs["name"], fused)
+        sizes[
+            self._follows_noise(pairs, is_noise | is_fused) & np.isin(kinds, ["weight", "state"]) & np.isfinite(sizes)
+        ] = 0
         # That step shifts the output of a bias's own module, which the batch norm or softmax after it takes away again.
         biases = pc.filter(pairs["name"], is_noise & (a[:, -1] > 0)).to_pylist()
-        shifted = pa.array({owner_of(name) for name in biases if name.endswith(".bias")}, pa.string())
-        is_shifted = pc.is_in(pairs["name"], shifted).to_numpy() & (steps > min(self._result.steps, default=0))
+        is_shifted = _is_among(pairs["name"], _owners_of(biases))
+        is_shifted |= _is_among(pairs["name"], _owners_of(fused)) & (sizes < MOST_SHIFT)
+        is_shifted &= steps > min(self._result.steps, default=0)
         sizes[is_shifted & (kinds == "activation") & np.isfinite(sizes)] = 0
         # Joined rows of other sizes are not shards of one tensor. Each rank's own loss is one such.
         return np.where(a[:, 0] == b[:, 0], sizes, 0 if self._is_merged else np.inf)
@@ -181,6 +186,14 @@ def _renamed_like(port: pa.Table, original: pa.Table) -> pa.Table:
     unclaimed = known.difference(own.to_pylist())
     names = pa.array([name if name in known else in_torch_words(name, unclaimed) for name in own.to_pylist()], own.type)
     return port.set_column(port.column_names.index("name"), "name", names.take(pc.index_in(port["name"], own)))
+
+
+def _owners_of(biases: Iterable[str]) -> set[str]:
+    return {owner_of(name) for name in biases if name.endswith(".bias")}
+
+
+def _is_among(texts: pa.ChunkedArray, wanted: Iterable[str]) -> np.typing.NDArray[np.bool_]:
+    return np.array(pc.is_in(texts, pa.array(wanted, pa.string())), bool)
 
 
 def _codes(texts: pa.ChunkedArray) -> np.typing.NDArray[np.int64]:

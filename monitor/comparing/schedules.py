@@ -14,10 +14,13 @@ ROUNDING = 1e-6
 
 def parting_of_rates(a: Run, b: Run) -> str | None:
     for first in range(max(a.first_step(), b.first_step()), min(a.last_step(), b.last_step()) + 1, WINDOW):
-        ours, theirs = (run.scalars(RATE, run.ranks()[:1], range(first, first + WINDOW)) for run in (a, b))
-        pairs = ours.join(theirs, "step", join_type="inner", right_suffix="_b").sort_by("step")
+        ours, theirs = (
+            run.scalars([RATE, f"{RATE}/*"], run.ranks()[:1], range(first, first + WINDOW)) for run in (a, b)
+        )
+        pairs = ours.join(theirs, ["step", "name"], join_type="inner", right_suffix="_b")
+        pairs = pairs.sort_by([("step", "ascending"), ("name", "ascending")])
         gaps = tolerance.scalar_gaps(pairs["value"].to_numpy(), pairs["value_b"].to_numpy())
         for row in pairs.filter(gaps > ROUNDING).slice(0, 1).to_pylist():
             rates = f"{row['value']:.6g} in the first and {row['value_b']:.6g} in the second"
-            return f"The learning rates part at step {row['step']:,}: {rates}."
+            return f"The learning rates part at step {row['step']:,}: {row['name']} is {rates}."
     return None

@@ -117,10 +117,11 @@ class Target:
         self._group_sizes: list[int] = []
         #: The parameters, unless FSDP has a hand in any. Reading them directly takes a third of the time.
         self._plain: list[nn.Parameter] = []
-        self._released: list[weakref.ref[nn.Parameter]] = []
+        #: The models. A weak reference to a parameter would make torch refuse to swap it, as `to` does with a DTensor.
+        self._released: list[weakref.ref[nn.Module]] = []
         self._roots: list[nn.Module] = []
-        #: By id. An optimizer may go on holding those of a head that was replaced.
-        self._ever_held = weakref.WeakValueDictionary[int, Tensor]()
+        #: The ids of the optimizers' parameters that are in the models, or were, as those of a replaced head.
+        self._once_known: set[int] = set()
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:
@@ -225,7 +226,7 @@ class Target:
 
     def release(self) -> None:
         """Drops every strong reference to the user's objects, in the probes too."""
-        self._released = [weakref.ref(holding.parameter) for holding in self.holdings]
+        self._released = [weakref.ref(each) for each in self._roots]
         self._models, self._optimizers, self.managed = {}, {}, []
         self._census = Census({})
         self._group_sizes = [-1]
@@ -254,7 +255,8 @@ class Target:
             return torch_private.gradient_write_marks(self._plain)
         if self.holdings:
             return [holding.mark() for holding in self.holdings]
-        return [torch_private.write_mark(parameter.grad) for ref in self._released if (parameter := ref()) is not None]
+        alive = (model for ref in self._released if (model := ref()) is not None)
+        return [torch_private.write_mark(parameter.grad) for model in alive for parameter in model.parameters()]
 
     def gradients_at(self, positions: Sequence[int], key_ids: list[int]) -> tuple[list[int], list[Tensor]]:
         """The keys and gradients of those of `holdings` that have one."""
@@ -285,13 +287,14 @@ class Target:
         known: dict[int, list[int]] = defaultdict(list)
         for position, holding in enumerate(self.holdings):
             known[id(holding.parameter)].append(position)
-        self._ever_held.update({id(each.parameter): each.parameter for each in self.holdings})
+        once_known, self._once_known = self._once_known.union(known), set()
         held: dict[int, list[int]] = {}
         trains_others = False
         for optimizer in self.optimizers.values():
             own: list[Tensor] = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             held[id(optimizer)] = [position for parameter in own for position in known.get(id(parameter), ())]
-            if foreign := [parameter for parameter in own if id(parameter) not in self._ever_held]:
+            self._once_known |= once_known.intersection(map(id, own))
+            if foreign := [parameter for parameter in own if id(parameter) not in once_known]:
                 shape = "" if is_lazy(foreign[0]) else f"The first has the shape {tuple(foreign[0].shape)}. "
                 self._recorder.notes.say(
                     f"{len(foreign)} of the optimizer's parameters are not in the monitored model and are not "

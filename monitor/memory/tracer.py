@@ -127,7 +127,7 @@ class Tracer(TorchDispatchMode):
             result = self.layouts.run(operator, traits, args, kwargs, inputs)
         except fakes.NEEDS_VALUES:
             return self._run_on_values(operator, traits, args, kwargs, inputs)
-        if traits.name == "mkldnn_rnn_layer" and any(each.requires_grad for each in inputs):
+        if traits.name == "mkldnn_rnn_layer" and torch.is_grad_enabled():
             size = kept_by_lstm(args[0], result[0], self.has_cpu_kernels)
             return *result[:3], self.layouts.run(_NEW_EMPTY, traits_of(_NEW_EMPTY), (result[3], [size]), {}, [])
         return result

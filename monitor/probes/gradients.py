@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from torch.optim import Optimizer
 
+from monitor import torch_private
 from monitor.config import Config
 from monitor.kernels import Value
 from monitor.loop import Backward, Clipping, Target
@@ -39,8 +40,12 @@ class _Unclipped:
     #: The script has taken an earlier pass's gradients away, and may yet combine them with these, as PCGrad does.
     follows_cleared: bool = False
 
-    def has_changed(self) -> bool:
-        return self.marks is not None and [each.mark() for each in self.reached.values()] != self.marks
+    def are_combined(self) -> bool:
+        """Only into new tensors. A change in place may be clipping, and a GAN clears passes too."""
+        if not (self.follows_cleared and self.marks):
+            return False
+        pairs = zip(self.reached.values(), self.marks, strict=False)
+        return any(torch_private.is_replaced(then, holding.mark()) for holding, then in pairs)
 
     def add_to(self, rows: Rows) -> None:
         for part in self.parts.values():
@@ -217,7 +222,7 @@ class GradientProbe:
                     "backward and the clipping both run inside torch.compile, so grad and overview/grad_norm are those "
                     "after clipping, and hide spikes. Clip outside the compiled function."
                 )
-        elif pending.is_outdated or (pending.follows_cleared and pending.has_changed()):
+        elif pending.is_outdated or pending.are_combined():
             self._measure(rows, self._grad_ids, list(pending.reached), scale)
         else:
             if pending.clipped_from is not None:

@@ -23,15 +23,14 @@ _IN_GRADIENTS = Phase.LOCAL_GRADIENT, Phase.GRADIENT
 
 def with_blind_spots(finding: Finding, step: Step) -> Finding:
     """Takes back what the finding cannot know."""
-    if "unmeasured_pass" in step.signals and (
-        finding.phase in (Phase.LOSS, *_IN_GRADIENTS) or finding.advice == IN_WEIGHTS
-    ):
+    if "unmeasured_pass" in step.signals and finding.phase in (Phase.LOSS, *_IN_GRADIENTS):
         doubt = "It may have come from torch.autograd.grad, which ran in this step and is not measured."
         return replace(
             finding, message=f"{finding.message} {doubt}", advice=f"{_IN_DERIVATIVE} Otherwise: {finding.advice}"
         )
     if step.subjects.fact_of("compiled_unmeasured") and _is_coarse(finding, step):
-        doubt = "It may have begun in any module inside torch.compile, as those are not measured."
+        elsewhere = ", or in the batch or the loss function" * (finding.phase == Phase.LOSS)
+        doubt = f"It may have begun in any module inside torch.compile, as those are not measured{elsewhere}."
         return replace(finding, message=f"{finding.message} {doubt}", advice=_WITH_THE_TAP)
     if finding.phase in _IN_GRADIENTS and finding.kind.startswith("grad") and not len(step.rows("activation_grad")):
         doubt = "no module's gradient was measured in this step, so the NaN may have begun in one near this parameter"

@@ -206,7 +206,8 @@ class StaleMoment(Rule):
         if (has_never_worked := self._idle_updates[moments.subjects] >= adam.updates).any():
             # As that of a bias which a later norm cancels, until stochastic depth first drops a sample.
             middle = len(adam.now) // 2
-            is_idle |= has_never_worked & (adam.now < ROUNDING_SHARE**2 * np.partition(adam.now, middle)[middle])
+            is_tiny = has_never_worked & (adam.now < ROUNDING_SHARE**2 * np.partition(adam.now, middle)[middle])
+            is_idle[[row for row in np.flatnonzero(is_tiny).tolist() if moments.subject(row).endswith("bias")]] = True
         if is_idle.any():
             self._idle_updates[moments.subjects[is_idle]] = adam.updates[is_idle] + 1
         is_settled = adam.updates - self._idle_updates[moments.subjects] >= SETTLING_STEPS

@@ -96,6 +96,11 @@ def write_mark(tensor: Tensor | None) -> tuple[int, int] | None:
     return None if tensor is None else (id(tensor), tensor._version)
 
 
+def is_replaced(then: Any, now: Any) -> bool:
+    """Whether two results of `write_mark` are of different tensors."""
+    return isinstance(then, tuple) and isinstance(now, tuple) and then[0] != now[0]
+
+
 def gradient_write_marks(parameters: list[nn.Parameter]) -> list[Hashable]:
     """`write_mark` of each one's gradient, without a call for each."""
     return [None if (gradient := each.grad) is None else (id(gradient), gradient._version) for each in parameters]

@@ -77,7 +77,7 @@ class Spectra:
             self._measured.add(name)
             with features.working_on(weight):
                 # Flattened, a stack of experts could never have a rank above their number.
-                is_stacked = weight.dim() == 3 and "expert" in name and min(weight.shape) > 1
+                is_stacked = weight.dim() == 3 and "expert" in name and not name.endswith(".weight")
                 figures = (features.spectra if is_stacked else features.spectrum)(weight.detach())
                 for kind, figure in zip(self._schedule.kinds, figures, strict=True):
                     rows.measure(self._recorder.key(kind, name), figure)
