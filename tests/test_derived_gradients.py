@@ -128,3 +128,14 @@ def test_clipping_by_hand_after_a_cleared_pass_hides_no_spike(record):
         parameter.grad.clamp_(-0.01, 0.01)
     optimizer.step()
     assert recording.scalar("overview/grad_norm") == {0: pytest.approx(norm)}
+
+
+@pytest.mark.filterwarnings("error")
+def test_fast_weights_that_stay_in_place_through_backward_are_not_taken_for_parameters(record):
+    recording = record(model := mlp(), optimizer := sgd(model))
+    own = model[0].weight
+    model[0]._parameters["weight"] = own / 2
+    model(data(0)).square().mean().backward()
+    model[0]._parameters["weight"] = own
+    optimizer.step()
+    assert recording.scalar("overview/grad_norm") == {0: pytest.approx(norm_of_gradients(model))}

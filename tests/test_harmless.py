@@ -1,9 +1,14 @@
 """Nothing in the monitor raises into, blocks or hangs training, and `close()` undoes everything."""
 
 import atexit
+import functools
+import gc
+import pickle
 import signal
+import sys
 import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -281,3 +286,28 @@ def test_a_backward_pass_that_raises_keeps_its_error_and_what_was_measured(recor
     with pytest.raises(ZeroDivisionError):
         model[2](hidden).sum().backward()
     assert recording.names("grad", steps=1) == ["2.weight", "2.bias"]
+
+
+def test_a_model_with_a_hook_can_be_saved_after_ctrl_c(record):
+    def interrupt(self, x):
+        raise KeyboardInterrupt
+
+    model = torch.nn.Sequential(mlp())
+    model[0].register_forward_hook(functools.partial(sys.audit, "the script's hook"))
+    record(model, optimizer := sgd(model))
+    with model[0][1].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        train(model, optimizer)
+    saved = pickle.dumps([model, torch.nn.utils.clip_grad_value_])
+    assert b"monitor." not in saved and torch.equal(pickle.loads(saved)[0](data(0)), mlp()(data(0)))
+
+
+def test_a_closed_monitor_frees_the_model_without_the_garbage_collector():
+    gc.disable()
+    try:
+        with TrainerMon(output_dir="run").monitor(model := mlp(), optimizer := sgd(model)):
+            train(model, optimizer)
+        weight = weakref.ref(model[0].weight)
+        del model, optimizer
+        assert weight() is None
+    finally:
+        gc.enable()

@@ -4,6 +4,7 @@ import copy
 import io
 import random
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
@@ -144,7 +145,8 @@ def test_parameters_can_be_swapped_while_monitored_and_afterwards(record, preset
     torch.__future__.set_swap_module_params_on_conversion(True)
     try:
         recording = record(model := mlp(), optimizer := sgd(model), preset=preset)
-        for prepare in [lambda: None, lambda: train(model, optimizer), recording.mon.close]:
+        watch = partial(recording.mon.watch, "weight", model[0].weight)
+        for prepare in [lambda: None, lambda: train(model, optimizer), watch, recording.mon.close]:
             prepare()
             model.to("cpu").load_state_dict(mlp(1).state_dict())
             assert_same_weights(model, mlp(1))

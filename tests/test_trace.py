@@ -6,6 +6,7 @@ import math
 import sys
 import threading
 import types
+import weakref
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ from monitor import ConfigError, RunError, TrainerMon, open_run, traced
 from monitor.cli.main import main
 from monitor.resources import read_resource
 from monitor.tracing.catalogue import Catalogue
-from tests.harness import MODELS, Function, assert_same_weights, build, data, mlp, run_python, sgd, train
+from tests.harness import MODELS, Function, assert_same_weights, build, data, mlp, run_python, script, sgd, train
 from tests.test_checksum import by_definition
 
 LEVELS = ["modules", "ops", "aten"]
@@ -601,3 +602,34 @@ def test_the_operators_of_a_gradient_penalty_keep_their_modules(record):
     train(model, optimizer, 1, loss_of)
     modules = [row["module"] for row in recording.run.trace().to_pylist() if "tanh_backward" in row["op"]]
     assert modules == ["1"] * 3
+
+
+@pytest.mark.slow
+def test_tensors_without_memory_and_inference_mode_are_safe_at_the_level_of_operators():
+    """In a process of its own, as either fault would spoil this one."""
+    run_python(
+        script("""
+        from monitor import open_run
+        from monitor.torch_private.modes import _DISPATCH_MODES
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        trace = {"steps": "0-2", "level": "aten", "stability": True, "mode": "tensors"}
+        with TrainerMon(output_dir="run", trace=trace, strict=True).monitor(model, optimizer):
+            for _ in range(3):
+                batch = torch.randn(5, 4, requires_grad=True)
+                (slope,) = torch.autograd.grad(model(batch).abs().sum(), batch, create_graph=True)
+                (slope.square().sum() + model(batch).sgn().sum()).backward()
+                with torch.inference_mode():
+                    optimizer.step()
+        assert open_run("run").traced_steps() == [0, 1, 2] and not _DISPATCH_MODES.size()
+        model(batch).sum().backward()
+    """)
+    )
+
+
+def test_a_traced_step_keeps_no_graph_that_the_script_has_dropped(record):
+    record(model := mlp(), sgd(model), trace={"steps": 0})
+    saved = []
+    model[1].register_forward_hook(lambda module, args, output: saved.append(weakref.ref(output.untyped_storage())))
+    model(data(0))
+    assert saved[0]() is None

@@ -22,7 +22,9 @@ def is_plain(tensor: object) -> bool:
     """Whether it is a dense tensor with values, and of no subclass whose code an operation would run."""
     if not isinstance(tensor, Tensor) or type(tensor) not in PLAIN_TYPES:
         return False
-    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
+    return tensor.layout is torch.strided and not (
+        tensor.is_nested or tensor.is_meta or torch_private.is_only_zeros(tensor)
+    )
 
 
 def plain_pieces(tensor: Tensor) -> list[Tensor]:
@@ -62,6 +64,8 @@ def plain_pieces(tensor: Tensor) -> list[Tensor]:
         values = (tensor.coalesce() if tensor.is_sparse else tensor).values()
         implicit_zeros = values.new_zeros(()).expand(tensor.numel() - values.numel())
         return plain_pieces(values) + plain_pieces(implicit_zeros)
+    if torch_private.is_only_zeros(tensor):
+        tensor = torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
     if tensor.numel() and not tensor.untyped_storage().nbytes():
         raise Unmeasurable("tensors whose memory has been freed")
     if tensor.is_complex():

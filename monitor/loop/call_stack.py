@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Container
@@ -27,6 +28,12 @@ CallType = TypeVar("CallType", bound=OpenCall)
 class _Running(threading.local, Generic[CallType]):
     def __init__(self) -> None:
         self.calls: list[CallType] = []
+
+
+class _LateHook(partial[None]):
+    def __reduce__(self) -> Any:
+        """Ctrl-C leaves it on its module, which may then be saved. It loads as a call that does nothing."""
+        return partial, (sys.audit, "trainermon")
 
 
 class CallStack(ABC, Generic[CallType]):
@@ -60,7 +67,7 @@ class CallStack(ABC, Generic[CallType]):
 
     def _end_after_own_hooks(self, call: CallType) -> None:
         """A global hook runs before a module's own, which may replace the output. This one runs last."""
-        call.late_hook = call.module.register_forward_hook(partial(self._after_own_hooks, call))
+        call.late_hook = call.module.register_forward_hook(_LateHook(self._after_own_hooks, call))
 
     @torch_private.never_compiled
     def _after_own_hooks(self, call: CallType, module: nn.Module, args: Any, output: Any) -> None:

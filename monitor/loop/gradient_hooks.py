@@ -52,7 +52,7 @@ class GradientHooks:
         #: Those that are not reusable, for as long as their nodes live.
         self._on_nodes: weakref.WeakSet[_NodeHook] = weakref.WeakSet()
         self._receive = shortcut(self, "receive")
-        self._on_leaves: dict[tuple[Receiver, int], tuple[weakref.ref[Tensor], RemovableHandle]] = {}
+        self._on_leaves: dict[tuple[Receiver, int], RemovableHandle] = {}
 
     def follow(
         self,
@@ -104,7 +104,7 @@ class GradientHooks:
 
     def release_leaves(self) -> None:
         """A leaf outlives the graph, and would collect one more hook at every step."""
-        for _, handle in self._on_leaves.values():
+        for handle in self._on_leaves.values():
             handle.remove()
         self._on_leaves.clear()
 
@@ -151,10 +151,11 @@ class GradientHooks:
 
     def _follow_leaf(self, leaf: Tensor, receiver: Receiver) -> None:
         known = self._on_leaves.get((receiver, id(leaf)))
-        if known is None or known[0]() is not leaf:
+        # Another leaf may have got a freed one's id. A weak reference would tell, and make torch refuse to swap it.
+        if known is None or not torch_private.is_hook_of(known, leaf):
             hook = _NodeHook(self, receiver, 0)
             handle = leaf.register_hook(unserializable_hook(lambda grad: hook((grad,))))
-            self._on_leaves[receiver, id(leaf)] = weakref.ref(leaf), handle
+            self._on_leaves[receiver, id(leaf)] = handle
 
 
 class _NodeHook:

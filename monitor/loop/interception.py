@@ -201,6 +201,7 @@ def _install(stack: ExitStack) -> None:
     stack.callback(_waiting_for_pipelines.clear)
     for name in ("clip_grads_with_norm_", "clip_grad_value_"):
         stack.enter_context(wrapped(torch.nn.utils, name, _wrap_clipping))
+        getattr(torch.nn.utils, name).__module__ = torch.nn.utils.__name__  # where pickle has to find it
     stack.enter_context(torch_private.wrap_gradient_clipping(_wrap_clipping))
     # Without ZeRO, DeepSpeed has a plain optimizer, and clips with a function of its own.
     if hasattr(engine := getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None), "clip_fp32_gradients"):

@@ -129,9 +129,11 @@ class Census:
         contents = self._list_contents()
         return len(contents) == len(self._contents) and all(map(operator.is_, contents, self._contents))
 
-    def has_stand_ins(self) -> bool:
-        """Whether other tensors have taken the parameters' place for a call, as torch.func's and tensordict's do."""
-        return torch_private.is_in_functional_call() or any(type(each) is Tensor for each in self._list_contents())
+    def has_stand_ins(self, is_in_forward: bool) -> bool:
+        """Whether other tensors have taken the parameters' place for a while, as torch.func's and tensordict's do."""
+        if is_in_forward and torch_private.is_in_functional_call():
+            return True
+        return any(type(each) is Tensor and (is_in_forward or not each.is_leaf) for each in self._list_contents())
 
     def _list_contents(self) -> list[object]:
         """The collector lists the dicts' values in one call, where a loop would make an iterator for each.

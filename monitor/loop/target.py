@@ -198,7 +198,7 @@ class Target:
         """Follows a replaced head, an added adapter or a new parameter group."""
         sizes = [len(group["params"]) for each in self.optimizers.values() for group in each.param_groups]
         is_current = self._is_counted and sizes == self._group_sizes and self._census.is_current()
-        self.is_refresh_due = is_in_forward and not is_current and self._census.has_stand_ins()
+        self.is_refresh_due = self._is_counted and not is_current and self._census.has_stand_ins(is_in_forward)
         if is_current or self.is_refresh_due:
             return
         is_first, self._is_counted, self._group_sizes = not self._is_counted, True, sizes

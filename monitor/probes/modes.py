@@ -70,7 +70,9 @@ class ModeProbe:
             return found[0] if found else None
 
         def outermost(name: str) -> str:
-            return outermost(parent) if (parent := around(name)) is not None and parent in in_eval else name
+            while (parent := around(name)) is not None and parent in in_eval:
+                name = parent
+            return name
 
         unowned, parameters = set(target.positions_of(None)), target.named_parameters()
         trained = [each.name for at, each in enumerate(parameters) if backward.reached[at] and at not in unowned]

@@ -44,6 +44,7 @@ class TraceProbe:
         config, events = self._recorder.config, self._target.events
         added = set(config.trace.steps) - self._listed
         self._options, self._listed, self._catalogue = config.trace, set(config.trace.steps), None
+        stack.callback(self._close_last_again)
         stack.callback(self._close)
         events.model_changed.subscribe(self._watch_modules)
         events.step_started.subscribe(self._prepare)

@@ -57,6 +57,8 @@ is_in_function_transform: Callable[[], bool] = find("torch._C:_are_functorch_tra
 current_raw_stream: Callable[[int], int] = find("torch._C:_cuda_getCurrentRawStream", int)
 current_cuda_device: Callable[[], int] = find("torch._C:_cuda_getDevice", int)
 is_transformed: Callable[[Tensor], bool] = find("torch._C:_functorch.is_functorch_wrapped_tensor", lambda _: False)
+#: Autograd gives such a tensor, which has no memory, for the slope of `sgn` and for a constant's tangent.
+is_only_zeros: Callable[[Tensor], bool] = find("torch:Tensor._is_zerotensor", lambda _: False)
 
 
 def never_compiled(function: Function) -> Function:
@@ -305,6 +307,10 @@ def is_making_optimizer_state() -> bool:
 def is_in_functional_call() -> bool:
     """`torch.func.functional_call` puts other tensors in the place of a module's parameters while it runs."""
     return any(frame.f_code.co_name == "functional_call" for frame in _frames())
+
+
+def is_hook_of(handle: Any, tensor: Tensor) -> bool:
+    return (table := handle.hooks_dict_ref()) is not None and table is tensor._backward_hooks
 
 
 def run_hook_last(handle: Any) -> None:

@@ -36,7 +36,8 @@ class BackwardRecords:
         #: Counts outermost backward passes.
         self.passes = 0
         self._buffer, self._notes, self._loss_scale = buffer, notes, loss_scale
-        self._last_node: Any = None
+        #: Its number. The node itself would keep a graph alive that the script has dropped.
+        self._last_node: int | None = None
         self._last_slots: list[tuple[str, int]] = []
         self._last_calls: list[Record] = []
 
@@ -66,8 +67,8 @@ class BackwardRecords:
                 heads[node].append((name, tensor.output_nr))
         for node, slots in heads.items():
             # A module ends right after its last operation, and shares that one's hook and its reading.
-            if node is not self._last_node or slots != self._last_slots:
-                self._last_node, self._last_slots, self._last_calls = node, slots, []
+            if node_number(node) != self._last_node or slots != self._last_slots:
+                self._last_node, self._last_slots, self._last_calls = node_number(node), slots, []
                 node.register_prehook(partial(self._see, self._last_calls, False, slots))
             self._last_calls.append(call)
         if edges is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -77,7 +78,10 @@ class Switch:
 
     def turn(self, is_on: bool) -> None:
         self._is_on, self._is_owed = is_on, is_on and bool(self._pauses)
-        self._place(is_on and not self._pauses)
+        for mode in self._modes:
+            # On leaving inference mode, torch would go back to expecting the dispatch modes that it had on entering.
+            if not (isinstance(mode, _DispatchMode) and torch.is_inference_mode_enabled()):
+                modes.place(mode, is_on and not self._pauses)
 
     def pause(self) -> bool:
         """Returns what `resume` takes."""
@@ -87,7 +91,8 @@ class Switch:
     def resume(self, was_placed: bool) -> None:
         self._pauses -= 1
         if not self._pauses and self._is_on and (was_placed or self._is_owed):
-            self.turn(True)
+            self._is_owed = False
+            self._place(True)
 
     def lend(self) -> list[modes.Mode]:
         """For a backward pass: torch takes a function mode off while it handles a call, and `backward` is one."""
