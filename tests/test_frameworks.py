@@ -420,3 +420,46 @@ def test_the_callback_needs_only_the_package_pytorch_lightning():
         trainer.fit(module, torch.utils.data.DataLoader(torch.randn(32, 4), 4))
     """)
     assert list(values(open_run("run"), "loss")) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("epoch", [0, 1])
+def test_a_search_for_the_rate_between_epochs_is_no_part_of_the_run(said, epoch):
+    import lightning
+
+    from monitor.integrations.lightning import TrainerMonCallback
+
+    class Finder(lightning.pytorch.callbacks.LearningRateFinder):
+        def on_fit_start(self, *_):
+            pass
+
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == epoch:
+                self.lr_find(trainer, module)
+
+    class Module(lightning.LightningModule):
+        def training_step(self, batch):
+            return (self.net(batch) - batch[:, :3]).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+    (module := Module()).net = mlp()
+    callbacks = [Finder(max_lr=100, num_training_steps=20, update_attr=False), TrainerMonCallback(output_dir="run")]
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, callbacks=callbacks, enable_progress_bar=False)
+    trainer.fit(module, torch.utils.data.DataLoader(data(0, 80, 6), 8))
+    run = open_run("run")
+    assert values(run, "lr") == dict.fromkeys(range(trainer.global_step), 0.01)
+    assert run.alerts() == [] and said() == []
+
+
+def test_lora_on_a_small_classifier_has_no_vanishing_gradient(record):
+    from peft import LoraConfig, get_peft_model
+    from transformers import BertConfig, BertForSequenceClassification
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = BertForSequenceClassification(BertConfig(vocab_size=256, **sizes))
+    model = get_peft_model(model, LoraConfig(task_type="SEQ_CLS")).train()
+    recording, lines = record(model, optimizer := torch.optim.AdamW(model.parameters())), LINES.split(4)
+    train(model, optimizer, 12, lambda model, step: model(input_ids=lines[step], labels=lines[step][:, 0] % 2).loss)
+    assert recording.run.alerts() == []

@@ -29,8 +29,18 @@ class TrainerMonCallback(MonitorOwner, Callback):  # type: ignore[misc]
             # Lightning counts each optimizer's step, and some may step more often than others.
             saved = self._resume_at[1] * (self._resume_at[0] == trainer.global_step)
             step = max(saved, trainer.global_step // len(optimizers))
-            self._start(trainer.strategy.model, optimizers, step, lambda: trainer.log_dir or "")
+            self._start(trainer.strategy.model, optimizers, step, lambda: trainer.log_dir or trainer.default_root_dir)
             self._optimizers = list(map(id, optimizers))
+            self._pause_for_searches(trainer)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._pause_for_searches(trainer)
+
+    def _pause_for_searches(self, trainer: Any) -> None:
+        """Until the next batch. A search diverges on purpose, counts no steps, and tells no other callback."""
+        if self.mon is not None and any(map(_searches_between_epochs, trainer.callbacks)):
+            self.mon._make_way()
+            self._optimizers = ()
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         """A callback or the module may have set up other optimizers."""
@@ -60,3 +70,9 @@ class TrainerMonCallback(MonitorOwner, Callback):  # type: ignore[misc]
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._stop()
+
+
+def _searches_between_epochs(callback: Any) -> bool:
+    kinds = type(callback).__mro__
+    is_finder = any(kind.__name__ in ("LearningRateFinder", "BatchSizeFinder") for kind in kinds)
+    return is_finder and sum("on_train_epoch_start" in vars(kind) for kind in kinds) > 1

@@ -25,7 +25,7 @@ from monitor.rules.base import (
 )
 from monitor.rules.history import Mask, Memory, Streaks
 from monitor.rules.losses import ROUNDING
-from monitor.rules.step import Step
+from monitor.rules.step import Rows, Step
 from monitor.stats.moments import Column, Indices
 from monitor.tags import GRAD_NORM, LOSS, WEIGHT_NORM
 
@@ -71,8 +71,10 @@ class VanishingGradient(Rule):
             return
         # From the first layer to the last. Each row's envelope is the largest gradient that gets at least that far.
         order = np.flatnonzero(rows.rms > 0)[:: 1 if is_of_parameters else -1]
+        if _fades(np.maximum.accumulate(rows.norm[order]), self.options.ratio):
+            order = order[[_is_on_main_path(step, rows, row) for row in order.tolist()]]
         envelope = np.maximum.accumulate(rows.norm[order])
-        if not (len(order) > 3 and _fades(envelope, self.options.ratio)):
+        if not _fades(envelope, self.options.ratio):
             self._length, self._finding = 0, None
             return
         self._since = self._since if self._length else step.number
@@ -94,9 +96,17 @@ class VanishingGradient(Rule):
             yield self._finding
 
 
+def _is_on_main_path(step: Step, rows: Rows, row: int) -> bool:
+    """LoRA's first matrix lies behind one of zeros. A loss that the model returns has a gradient of 1 in any case."""
+    is_loss = rows.kind(row) == "activation_grad" and rows.moments.count[row] <= 1 + step.signals.get(
+        "further_passes", 0
+    )
+    return not (is_loss or ".lora_A." in rows.name(row) or ".lora_dropout." in rows.name(row))
+
+
 def _fades(envelope: Column, ratio: float) -> bool:
     """A zero-initialised layer, or a small gate, cuts a gradient down in one or two steps and on purpose."""
-    if not envelope[0] <= ratio * envelope[-1]:
+    if not (len(envelope) > 3 and envelope[0] <= ratio * envelope[-1]):
         return False
     drops = np.sort(np.diff(np.log(envelope)))
     at_gates = drops[-2:].sum(where=drops[-2:] >= np.log(GATE))

@@ -30,7 +30,7 @@ class NotOptimized(Rule):
     def check(self, step: Step) -> Iterator[Finding]:
         if names := list(filter(self.heeds, step.named_signals("not_optimized"))):
             verb = "gets a gradient but is" if len(names) == 1 else "get gradients but are"
-            message = f"{and_others(names)} {verb} in no optimizer, and will never change."
+            message = f"{and_others(names)} {verb} in no optimizer, and will not change while that is so."
             evidence = listed("left out", names)
             if orphans := step.signals.get("orphans"):
                 evidence.append(f"the optimizer holds {orphans:.0f} parameters that the model no longer has")

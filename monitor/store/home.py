@@ -64,8 +64,8 @@ class Home:
         elif self.attempt.first_step == 0:
             notes.say(
                 f"{quoted(run)} already holds a run. This one starts at step 0 and hides it, though nothing is "
-                "deleted. To resume, pass monitor(..., step=N) or `trainermon run --step N`; to compare, choose "
-                "another output_dir."
+                "deleted. To resume, pass monitor(..., step=N) or `trainermon run --step N`, or under a callback the "
+                "trainer's own checkpoint; to compare, choose another output_dir."
             )
 
     def describe(self, path: Path) -> None:
