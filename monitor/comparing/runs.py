@@ -63,10 +63,8 @@ def compare(a: Run, b: Run, asked: float | str | None = None) -> Comparison:
     result.port, result.can_trace = port, is_split_alike and MINDSPORE not in ours | theirs
     result.gradient_factors = set() if is_cut_alike else tolerance.gradient_factors(ours, theirs, sizes)
     is_sampled_alike = all(each.update_sample == configs[0].update_sample for each in configs)
-    rows, logged = (
-        RowComparison(runs, is_cut_alike, is_sampled_alike, result),
-        LoggedComparison(runs, is_cut_alike, chosen.relative),
-    )
+    rows = RowComparison(runs, is_cut_alike, is_sampled_alike, result)
+    logged = LoggedComparison(runs, is_cut_alike, chosen.relative)
     found = _first_in_rows(runs, rows, logged) if all(sizes) else None
     result.is_traced_alike = all(each.trace_filters == configs[0].trace_filters for each in configs)
     for step in sorted(traces_a.keys() & traces_b.keys()):
