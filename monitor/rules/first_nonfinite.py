@@ -74,7 +74,7 @@ def _share(rows: Rows, row: int) -> str:
 
 
 def _may_be_losses(step: Step, rows: Rows, bad: Indices) -> bool:
-    is_scalar = bool((rows.moments.count[bad] <= 1 + step.signals.get("further_passes", 0)).all())
+    is_scalar = bool((rows.moments.count[bad] <= step.passes).all())
     return is_scalar and not (math.isfinite(step.scalars.get(LOSS, 0.0)) and step.is_finished)
 
 

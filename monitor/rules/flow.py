@@ -98,8 +98,7 @@ class VanishingGradient(Rule):
 
 def _is_on_main_path(step: Step, rows: Rows, row: int) -> bool:
     """LoRA's first matrix lies behind one of zeros. A loss that the model returns has a gradient of 1 in any case."""
-    passes = 1 + step.signals.get("further_passes", 0)
-    is_loss = rows.kind(row) == "activation_grad" and rows.moments.count[row] <= passes
+    is_loss = rows.kind(row) == "activation_grad" and rows.moments.count[row] <= step.passes
     return not (is_loss or ".lora_A." in rows.name(row) or ".lora_dropout." in rows.name(row))
 
 

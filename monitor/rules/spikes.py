@@ -189,7 +189,7 @@ class Spike(Rule):
 
     def _share_of_usual_passes(self, step: Step) -> float:
         """At least 1. The loss is a sum over passes, and an epoch's leftovers or a lazy regulariser add some."""
-        self._passes.append(passes := 1 + step.signals.get("further_passes", 0))
+        self._passes.append(passes := step.passes)
         return max(1.0, passes / median(self._passes))
 
     def _has_usual_rows(self, step: Step, share_of_passes: float) -> bool:

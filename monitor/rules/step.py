@@ -219,6 +219,11 @@ class Step:
         return {name.removeprefix(prefix): value for name, value in self.signals.items() if name.startswith(prefix)}
 
     @property
+    def passes(self) -> float:
+        """The number of backward passes."""
+        return 1 + self.signals.get("further_passes", 0)
+
+    @property
     def reset_optimizers(self) -> list[str]:
         """Their classes. Where the count of steps is on a device, the signal comes after any load, and may be 0."""
         return [name for name, was_reset in self.named_signals("optimizer_reset").items() if was_reset]
