@@ -23,6 +23,7 @@ from monitor.loop.optimizers import parameters_of
 from monitor.notes import Notes, to_console
 from monitor.patching import wrapped
 from monitor.rules.flow import IF_FROZEN
+from monitor.torch_private import stacks
 from monitor.trainer import BEFORE_MONITORING, TrainerMon
 
 _ById = weakref.WeakValueDictionary[int, Any]
@@ -63,7 +64,7 @@ class Discovery:
         is_back = id(module) in self._let_go and module.training
         if not (is_back or self._has_new_optimizer) or not torch.is_grad_enabled():
             return
-        if not any(each.requires_grad for each in module.parameters()) or torch_private.is_in_functional_call():
+        if not any(each.requires_grad for each in module.parameters()) or stacks.is_in_functional_call():
             return
         if is_back:
             del self._let_go[id(module)]

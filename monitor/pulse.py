@@ -16,7 +16,6 @@ from types import FrameType
 
 import psutil
 
-from monitor import torch_private
 from monitor.code_sites import site_text
 from monitor.collectives.sites import SiteFinder
 from monitor.config.schema import CollectiveOptions
@@ -27,6 +26,7 @@ from monitor.records import Attempt
 from monitor.rules.base import reads_heartbeats
 from monitor.store import RunError, layout
 from monitor.store.files import replacing
+from monitor.torch_private import stacks
 from monitor.wording import encodable, quoted
 
 #: Of each group, while all is well.
@@ -118,7 +118,7 @@ class Pulse:
         is_stuck = not details and now - self._progress_at >= STUCK_SECONDS
         # A rank in a long evaluation is not stuck, yet others may be waiting for it.
         if not details and now - self._step_at >= STUCK_SECONDS:
-            details = self._place(torch_private.stack_of(self.thread_id))
+            details = self._place(stacks.stack_of(self.thread_id))
             details["waits_for_device"] = waits_for_device = is_stuck and BACKLOG.is_pending()
             details["is_communicating"] = waits_for_device or (is_stuck and details["is_communicating"])
         kept = (call for calls in groups for call in (calls if is_stuck or self._ending else calls[-USUAL_CALLS:]))

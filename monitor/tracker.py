@@ -17,6 +17,7 @@ from monitor.loop.target import Models, by_label, by_prefix
 from monitor.loop.tensors import tensors_by_path
 from monitor.notes import Notes
 from monitor.records import ROOT
+from monitor.torch_private import stacks
 
 Callback = Callable[[str, Phase], object]
 
@@ -97,7 +98,7 @@ class _Announcer(Locator):
             self._count_modules()
         super().enter(module, args)
         if self._has_callbacks and calls[-1].path is not calls[-1].above:
-            self._hook_edges([args, torch_private.keywords_of_current_call()])
+            self._hook_edges([args, stacks.keywords_of_current_call()])
             self._on_enter(calls[-1].known.name, _phase_of_calls())
 
     def after_backward(self, started: Any, roots: Sequence[Any], has_failed: bool) -> None:

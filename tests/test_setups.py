@@ -19,7 +19,7 @@ from monitor.records import Frame
 from monitor.setups import diff, of_run
 from monitor.stats import Moments
 from monitor.store import writer as store_writer
-from monitor.torch_private import arguments
+from monitor.torch_private import stacks
 from tests.generated import Rank
 from tests.harness import Function, build, data, mlp, needs_torchscript, run_python, script, sgd, train
 from tests.ranks import on_ranks
@@ -237,9 +237,9 @@ def test_a_run_without_a_setup_opens_and_is_compared_by_what_it_has(setup_of, ca
 
 def test_the_arguments_of_a_call_are_found_from_within_a_global_pre_hook():
     seen = []
-    with nn.modules.module.register_module_forward_pre_hook(lambda *_: seen.append(arguments.of_current_call())):
+    with nn.modules.module.register_module_forward_pre_hook(lambda *_: seen.append(stacks.arguments_of_current_call())):
         Function(lambda self, a, b: a)(1, b=2)
-    assert [*seen, arguments.of_current_call()] == [((1,), {"b": 2}), ((), {})]
+    assert [*seen, stacks.arguments_of_current_call()] == [((1,), {"b": 2}), ((), {})]
 
 
 def train_in_parallel(rank):

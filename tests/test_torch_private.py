@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.tensorboard import SummaryWriter
 
 from monitor import torch_private as private
-from monitor.torch_private import dispatch, distributed, fakes, fsdp, graphs, modes, storages
+from monitor.torch_private import dispatch, distributed, fakes, fsdp, graphs, modes, stacks, storages
 from tests.harness import REPOSITORY, Function, data, mlp, sgd
 from tests.ranks import on_ranks
 
@@ -105,7 +105,7 @@ def test_module_internals():
     seen = []
 
     def hook(module, args):
-        seen.append((private.keywords_of_current_call(), private.is_called_recursively(module)))
+        seen.append((stacks.keywords_of_current_call(), stacks.is_called_recursively(module)))
 
     with nn.modules.module.register_module_forward_pre_hook(hook):
         model(1)
@@ -130,8 +130,8 @@ def test_the_wrapped_functions_are_the_ones_that_torch_calls():
 
 
 def test_optimizer_scaler_nested_and_writer_internals():
-    seen = [private.is_in_optimizer_step()]
-    sgd(mlp()).step(lambda: seen.append(private.is_in_optimizer_step()))
+    seen = [stacks.is_in_optimizer_step()]
+    sgd(mlp()).step(lambda: seen.append(stacks.is_in_optimizer_step()))
     assert seen == [False, True]
     scaler = torch.amp.GradScaler("cpu", init_scale=8)
     scaler.scale(torch.ones(()))
@@ -143,18 +143,18 @@ def test_optimizer_scaler_nested_and_writer_internals():
 
 
 def test_the_running_node_its_callbacks_and_its_frames():
-    seen, model = [], Function(lambda self, x: seen.append(private.is_in_module_call()) or x * 2)
+    seen, model = [], Function(lambda self, x: seen.append(stacks.is_in_module_call()) or x * 2)
     output = model(data(0).requires_grad_())
 
     def hook(grad):
-        seen.extend([private.current_node() is output.grad_fn, private.is_backward_engine(sys._getframe(1))])
+        seen.extend([private.current_node() is output.grad_fn, stacks.is_backward_engine(sys._getframe(1))])
         private.after_backward_nodes(lambda: seen.append(private.current_node()))
 
     output.register_hook(hook)
     output.sum().backward()
     assert seen == [True, True, True, None]
-    assert not private.is_in_module_call()
-    assert private.top_frame_of(threading.get_ident()).f_back is sys._getframe()
+    assert not stacks.is_in_module_call()
+    assert stacks.top_frame_of(threading.get_ident()).f_back is sys._getframe()
 
 
 @pytest.mark.parametrize("was_enabled", [True, False])
@@ -175,7 +175,7 @@ def test_no_collection_starts_while_the_threads_frames_are_listed(was_enabled):
         gc.enable() if was_enabled else gc.disable()
         gc.set_threshold(1)
         sys.setprofile(follow)
-        frame = private.top_frame_of(threads[0].ident)
+        frame = stacks.top_frame_of(threads[0].ident)
         is_enabled = gc.isenabled()
     finally:
         sys.setprofile(None)

@@ -14,7 +14,7 @@ from monitor import torch_private
 from monitor.collectives.operations import GROUPS, Group, Operation, tensors_and_bytes
 from monitor.notes import Notes
 from monitor.records import Collective
-from monitor.torch_private import distributed
+from monitor.torch_private import distributed, stacks
 
 _PYTHON_API = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "__dict__", None)
 
@@ -81,7 +81,7 @@ class Flight:
         #: DDP's reducer made the call, and waits for it in C++. On a GPU it does so from a thread without frames.
         self.is_reducer = (
             not self.is_scripts
-            and (caller is None or torch_private.is_backward_engine(caller))
+            and (caller is None or stacks.is_backward_engine(caller))
             and operation.name == "all_reduce"
             and torch_private.graph_task_id() >= 0
         )

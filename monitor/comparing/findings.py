@@ -52,8 +52,6 @@ class Comparison:
     can_trace: bool = True
     #: Else a call that only one trace has may just have been left out of the other.
     is_traced_alike: bool = True
-    #: Whether the step whose traces are being compared has the same loss scale in both runs.
-    is_scaled_alike: bool = True
     #: By any of these the gradient of an activation may be larger in A.
     gradient_factors: set[float] = field(default_factory=set)
     #: The steps that both runs have, up to the difference, and those of them that both have traced.

@@ -30,10 +30,7 @@ class LoggedComparison:
     def add(self, steps: range) -> None:
         a, b = (self._logged_in(run, steps) for run in self._runs)
         keys = [name for name in a.column_names if name != "value"]
-        pairs = a.join(b, keys, join_type="inner", right_suffix="_b").sort_by([(key, "ascending") for key in keys])
-        differing = pairs.filter(
-            tolerance.scalar_gaps(pairs["value"].to_numpy(), pairs["value_b"].to_numpy()) > self._limit
-        )
+        differing = tolerance.differing_scalars(a, b, keys, self._limit)
         _, firsts = np.unique(differing["name"].to_numpy(), return_index=True)
         for row in differing.take(np.sort(firsts)).to_pylist():
             self._firsts.setdefault(row["name"], row)

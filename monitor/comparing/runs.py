@@ -74,9 +74,8 @@ def compare(a: Run, b: Run, asked: float | str | None = None) -> Comparison:
         if found is not None and found.step < step:
             break
         result.traced_steps.append(step)
-        scales = [set(run.scalars(LOSS_SCALE, steps=step)["value"].to_pylist()) or {1} for run in runs if all(sizes)]
-        result.is_scaled_alike = scales[:1] == scales[1:]
-        if differences := list(_in_traces(traces_a[step], traces_b[step], step, is_cut_alike, result)):
+        is_scaled_alike = not all(sizes) or _loss_scales_in(a, step) == _loss_scales_in(b, step)
+        if differences := list(_in_traces(traces_a[step], traces_b[step], step, is_cut_alike, is_scaled_alike, result)):
             # A rank that was handed a difference is not where it began.
             first = min(differences, key=lambda each: (_PHASES.index(each.phase), bool(each.inputs_differ)))
             found = found if found and _comes_first(found, first, traces_a[step]) else first
@@ -110,6 +109,10 @@ def _passes_in(run: Run, step: int) -> int:
     return 1 + int(max(further.to_pylist(), default=0))
 
 
+def _loss_scales_in(run: Run, step: int) -> set[float]:
+    return set(run.scalars(LOSS_SCALE, steps=step)["value"].to_pylist()) or {1}
+
+
 def _comes_first(in_rows: FirstDifference, in_traces: FirstDifference, attempts: dict[int, Path]) -> bool:
     """A trace has no learning rate. What began in a kept gradient or an untraced module, it can only see arrive."""
     ours, theirs = ((each.step, _PHASES.index(each.phase)) for each in (in_rows, in_traces))
@@ -141,9 +144,9 @@ def _traces_by_step(run: Run) -> dict[int, dict[int, Path]]:
 
 
 def _in_traces(
-    a: dict[int, Path], b: dict[int, Path], step: int, is_cut_alike: bool, result: Comparison
+    a: dict[int, Path], b: dict[int, Path], step: int, is_cut_alike: bool, is_scaled_alike: bool, result: Comparison
 ) -> Iterator[FirstDifference]:
     for rank in sorted(a.keys() & b.keys()) if is_cut_alike else [None]:
         ours, theirs = ([Trace(side[each], step, each) for each in side if rank in (None, each)] for side in (a, b))
-        if found := TraceComparison(ours, theirs, rank, result).first():
+        if found := TraceComparison(ours, theirs, rank, is_scaled_alike, result).first():
             yield found

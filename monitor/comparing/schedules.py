@@ -17,10 +17,7 @@ def parting_of_rates(a: Run, b: Run) -> str | None:
         ours, theirs = (
             run.scalars([RATE, f"{RATE}/*"], run.ranks()[:1], range(first, first + WINDOW)) for run in (a, b)
         )
-        pairs = ours.join(theirs, ["step", "name"], join_type="inner", right_suffix="_b")
-        pairs = pairs.sort_by([("step", "ascending"), ("name", "ascending")])
-        gaps = tolerance.scalar_gaps(pairs["value"].to_numpy(), pairs["value_b"].to_numpy())
-        for row in pairs.filter(gaps > ROUNDING).slice(0, 1).to_pylist():
+        for row in tolerance.differing_scalars(ours, theirs, ["step", "name"], ROUNDING).slice(0, 1).to_pylist():
             rates = f"{row['value']:.6g} in the first and {row['value_b']:.6g} in the second"
             return f"The learning rates part at step {row['step']:,}: {row['name']} is {rates}."
     return None

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from monitor.setups.ports import side_of_port
 from monitor.setups.runs import IS_PARTIAL
@@ -103,6 +104,12 @@ def gaps(a: Column, b: Column, floors: Column | float = 0.0, factor: float = 1.0
 def scalar_gaps(a: Column, b: Column) -> Column:
     sizes = np.nan_to_num(np.abs(a - b) / np.maximum(np.abs(a), np.abs(b)), nan=np.inf)
     return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, sizes)
+
+
+def differing_scalars(a: pa.Table, b: pa.Table, keys: list[str], limit: float) -> pa.Table:
+    """Those that both have, in the order of `keys`. B's value is in `value_b`."""
+    pairs = a.join(b, keys, join_type="inner", right_suffix="_b").sort_by([(key, "ascending") for key in keys])
+    return pairs.filter(scalar_gaps(pairs["value"].to_numpy(), pairs["value_b"].to_numpy()) > limit)
 
 
 def lenient_gaps(

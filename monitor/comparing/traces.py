@@ -18,10 +18,12 @@ from monitor.traces.printing import layout_of
 class TraceComparison:
     """Of one rank of each run or, with no `rank`, of all together."""
 
-    def __init__(self, a: Sequence[Trace], b: Sequence[Trace], rank: int | None, result: Comparison) -> None:
+    def __init__(
+        self, a: Sequence[Trace], b: Sequence[Trace], rank: int | None, is_scaled_alike: bool, result: Comparison
+    ) -> None:
         self._traces, self._rank, self._limit = (a[0], b[0]), rank, result.tolerance.relative
         self._factors, self._is_traced_alike = result.gradient_factors, result.is_traced_alike
-        self._is_scaled_alike = result.is_scaled_alike
+        self._is_scaled_alike = is_scaled_alike
         self._alignment = Alignment(a, b, is_joined=rank is None)
         result.compared += len(self._alignment.pairs)
         for listed, calls in zip(result.unmatched_calls, self._alignment.unmatched, strict=True):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from monitor import torch_private
 from monitor.kernels.forks import keep_for_good
+from monitor.torch_private import stacks
 
 #: By device and handle: the streams that results were made on since the last transfer.
 WRITTEN_ON: dict[tuple[int, int], torch.cuda.Stream] = {}
@@ -21,9 +22,7 @@ _RELAXED_CAPTURE_MODE = 2
 
 def is_capturing() -> bool:
     """Whether what is launched now goes into a CUDA graph, or what is allocated now into a graph's own memory."""
-    return torch.cuda.is_initialized() and (
-        torch.cuda.is_current_stream_capturing() or torch_private.is_warming_up_a_graph()
-    )
+    return torch.cuda.is_initialized() and (torch.cuda.is_current_stream_capturing() or stacks.is_warming_up_a_graph())
 
 
 def note_current(device: int) -> None:

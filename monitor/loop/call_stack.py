@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from monitor import torch_private
+from monitor.torch_private import stacks
 
 
 class OpenCall:
@@ -77,7 +78,7 @@ class CallStack(ABC, Generic[CallType]):
 
     def _unwind_if_interrupted(self, calls: list[CallType]) -> None:
         """For when the outermost module is entered again. A KeyboardInterrupt runs no hook on its way out."""
-        if not torch_private.is_called_recursively(calls[0].module):
+        if not stacks.is_called_recursively(calls[0].module):
             self._unwind(calls, 0)
 
     def _unwind(self, calls: list[CallType], depth: int) -> None:

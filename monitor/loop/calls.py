@@ -24,7 +24,7 @@ from monitor.loop.shortcuts import shortcut
 from monitor.loop.tensors import tensors_by_path
 from monitor.notes import owner_name
 from monitor.recording import Recorder, Rows, Schedule
-from monitor.torch_private import arguments, distributed
+from monitor.torch_private import distributed, stacks
 
 MAX_SPANS = 200_000
 
@@ -72,7 +72,7 @@ class ModuleCalls(CallStack[Call]):
     """A pass is decided at its outermost call, so a frozen or checkpointed part inside it still counts."""
 
     #: The positional and keyword arguments of the call that is being entered.
-    current_arguments = staticmethod(arguments.of_current_call)
+    current_arguments = staticmethod(stacks.arguments_of_current_call)
 
     def __init__(self, recorder: Recorder, events: Events, gradients: GradientHooks) -> None:
         super().__init__()

@@ -22,7 +22,7 @@ from monitor.loop.holdings import managed_by
 from monitor.loop.interception import BACKWARD_PASSES
 from monitor.loop.names import Named
 from monitor.notes import Notes
-from monitor.torch_private import fsdp
+from monitor.torch_private import fsdp, stacks
 
 #: The names of the running modules, outermost first.
 Path = tuple[str, ...]
@@ -123,7 +123,7 @@ class Locator(CallStack[Visit]):
         if not ((calls := self._running.calls) or self._open_passes):
             return (), ""
         is_backward = torch_private.graph_task_id() >= 0
-        if calls and not torch_private.is_in_module_call():
+        if calls and not stacks.is_in_module_call():
             self._unwind(calls, 0)
         if calls:
             return calls[-1].path, "recompute" if is_backward else "forward"

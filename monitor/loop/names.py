@@ -18,7 +18,7 @@ from monitor.loop.holdings import Holding, managed_by
 from monitor.loop.managed import ManagedOptimizer, lineage
 from monitor.records import ROOT
 from monitor.shares import OUTSIDE_DDP
-from monitor.torch_private import fsdp
+from monitor.torch_private import fsdp, stacks
 
 Item = TypeVar("Item")
 
@@ -131,7 +131,7 @@ class Census:
 
     def has_stand_ins(self, is_in_forward: bool) -> bool:
         """Whether other tensors have taken the parameters' place for a while, as torch.func's and tensordict's do."""
-        if is_in_forward and torch_private.is_in_functional_call():
+        if is_in_forward and stacks.is_in_functional_call():
             return True
         return any(type(each) is Tensor and (is_in_forward or not each.is_leaf) for each in self._list_contents())
 

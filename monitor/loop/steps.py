@@ -24,7 +24,7 @@ from monitor.loop.turns import Turns
 from monitor.recording import Recorder
 from monitor.recording.signals import LOSS_TERMS
 from monitor.tags import SKIPPED
-from monitor.torch_private import compiler, distributed
+from monitor.torch_private import compiler, distributed, stacks
 
 
 @dataclass
@@ -186,12 +186,12 @@ class StepTracker:
         guarded(self, self._after_optimizer, optimizer)
 
     def _before_optimizer(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._call is not None and torch_private.is_in_outermost_step():
+        if self._call is not None and stacks.is_in_outermost_step():
             self._end_failed_call()
         if self._call is not None:
             self._call.depth += 1
             return None
-        if self._is_capturing() or (not state_of(optimizer) and torch_private.is_making_optimizer_state()):
+        if self._is_capturing() or (not state_of(optimizer) and stacks.is_making_optimizer_state()):
             return None
         self._start_call(optimizer)
         # args[0] is the optimizer itself.
@@ -316,7 +316,7 @@ class StepTracker:
     def _abandon_failed_call(self) -> None:
         """An optimizer that raised ran no post-hook. The script has gone on, so that attempt is over."""
         call = self._call
-        if call is not None and not call.is_in_closure and not torch_private.is_in_optimizer_step():
+        if call is not None and not call.is_in_closure and not stacks.is_in_optimizer_step():
             self._end_failed_call()
 
     def _end_failed_call(self) -> None:

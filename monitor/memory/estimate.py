@@ -15,7 +15,6 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from monitor import torch_private
 from monitor.memory import assumptions
 from monitor.memory.cuda import CudaOnCpu
 from monitor.memory.errors import EstimateError
@@ -31,7 +30,7 @@ from monitor.memory.results import MemoryEstimate, Peak
 from monitor.memory.timeline import Timeline
 from monitor.memory.tracer import NeedsData, Tracer, Untraceable
 from monitor.patching import wrapped
-from monitor.torch_private import fakes, needs
+from monitor.torch_private import fakes, needs, stacks
 from monitor.wording import did_you_mean, quoted
 
 Hook = type[MemEvalHook] | MemEvalHook | str
@@ -210,7 +209,7 @@ def _named_for(job: Job) -> dict[str, Runner]:
 def _explained(error: Exception, job: Job | None) -> EstimateError | None:
     """None for an error that a real run would have too, as far as can be told."""
     names = {} if job is None else {id(each): name for name, each in job.modules.items()}
-    running = [names[id(each)] for each in torch_private.modules_in(error.__traceback__) if id(each) in names]
+    running = [names[id(each)] for each in stacks.modules_in(error.__traceback__) if id(each) in names]
     if isinstance(error, Untraceable):
         module, reason = error.moment.module if error.moment.path else None, str(error)
     elif not isinstance(error, EstimateError) and (running or _ABOUT_FAKES.search(str(error))):

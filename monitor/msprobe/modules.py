@@ -14,6 +14,7 @@ from monitor import torch_private
 from monitor.loop import Call
 from monitor.msprobe import features, input_gradients
 from monitor.msprobe.files import Entry
+from monitor.torch_private import stacks
 from monitor.wording import some_of
 
 if TYPE_CHECKING:
@@ -108,7 +109,7 @@ class _Tap:
             return
         number = self._calls[self, call.is_recomputed]
         self._calls[self, call.is_recomputed] += 1
-        inputs = _tensors_in([*args, *torch_private.keywords_of_current_call().values()])
+        inputs = _tensors_in([*args, *stacks.keywords_of_current_call().values()])
         if probe.wants_structure:
             described = {"input": _described(inputs), "input_grad": _described(args, as_gradients=True)}
             probe.structure.setdefault(f"{self._chunk}:{self._name}", {}).update(described)

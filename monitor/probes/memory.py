@@ -28,7 +28,7 @@ from monitor.sizes import (
     by_like_modules,
     parse_size,
 )
-from monitor.torch_private import graphs, needs, storages
+from monitor.torch_private import graphs, needs, stacks, storages
 
 #: A count walks the whole autograd graph, and its result seldom changes.
 COUNT_STEPS = 100
@@ -92,8 +92,8 @@ class MemoryProbe:
         self._has_failed = True
         calls = self._target.calls
         is_on_devices_thread = self._target.is_on_another_thread and torch_private.graph_task_id() >= 0
-        caller = torch_private.top_frame_of(calls.thread) if is_on_devices_thread else None
-        phase, modules, tensors = graphs.failure_of(error, caller)
+        caller = stacks.top_frame_of(calls.thread) if is_on_devices_thread else None
+        phase, modules, tensors = stacks.failure_of(error, caller)
         saved = graphs.saved_tensors(tensors)
         module = next((calls[each].name for each in reversed(modules) if each in calls), "")
         if phase == "backward" and saved:

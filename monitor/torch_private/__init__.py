@@ -5,14 +5,11 @@ A name that is missing has a stand-in here, and `needs` tells which feature must
 
 from __future__ import annotations
 
-import gc
 import operator
 import sys
-import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from traceback import walk_stack, walk_tb
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -21,7 +18,7 @@ from torch.nn.modules import module as module_internals
 from torch.utils.tensorboard.writer import FileWriter, SummaryWriter
 
 from monitor.patching import wrapped
-from monitor.torch_private.arguments import of_current_call
+from monitor.torch_private import stacks
 from monitor.torch_private.needs import find, wrapped_if_there
 
 Wrap = Callable[[Any], Any]
@@ -33,9 +30,6 @@ WRAPPED_CHILDREN = (COMPILED_CHILD, "_fsdp_wrapped_module", "_checkpoint_wrapped
 #: The name under which FSDP1 puts its flat parameter on the wrapped module.
 FLAT_PARAMETER = "_flat_param"
 
-_STEP_WRAPPER_CODE = torch.optim.Optimizer.profile_hook_step(print).__code__
-_MODULE_CALL_CODE = find("torch.nn:Module._call_impl.__code__")
-_ENGINE_CODE = find("torch.autograd.graph:_engine_run_backward.__code__")
 _FAKE_TENSOR = find("torch._subclasses.fake_tensor:FakeTensor")
 _without_dispatch = find("torch._C:_DisableTorchDispatch", nullcontext)
 _without_dispatch_modes = find("torch.utils._python_dispatch:_disable_current_modes", nullcontext)
@@ -113,10 +107,6 @@ def after_backward_nodes(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def is_backward_engine(frame: FrameType) -> bool:
-    return frame.f_code is _ENGINE_CODE
-
-
 def is_in_custom_function() -> bool:
     """Tells the first pass of a reentrant checkpoint from `no_grad`: only it turns off forward AD."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
@@ -174,70 +164,6 @@ def is_compiled_in_place(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None
 
 
-def keywords_of_current_call() -> dict[str, Any]:
-    """The keyword arguments of the module call whose global pre-hook is running.
-
-    torch gives them only to hooks on the module itself, and those would be saved and copied with it.
-    """
-    return of_current_call()[1]
-
-
-def is_called_recursively(module: nn.Module) -> bool:
-    calls = (frame for frame in _frames() if frame.f_code is _MODULE_CALL_CODE)
-    return sum(frame.f_locals["self"] is module for frame in calls) > 1
-
-
-def is_in_module_call() -> bool:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not _MODULE_CALL_CODE:
-        frame = frame.f_back
-    return frame is not None
-
-
-def modules_in(trace: TracebackType | None) -> list[nn.Module]:
-    """Those whose calls an exception has passed through, outermost first."""
-    return [frame.f_locals["self"] for frame, _ in walk_tb(trace) if frame.f_code is _MODULE_CALL_CODE]
-
-
-def top_frame_of(thread_id: int) -> FrameType | None:
-    with _without_collection():
-        return sys._current_frames().get(thread_id)
-
-
-def stack_of(thread_id: int) -> list[tuple[FrameType, int]]:
-    """Frames and lines, outermost first. Where it waits for a GPU's backward thread, that one's follow."""
-    with _without_collection():
-        tops = sys._current_frames()
-    del tops[threading.get_ident()]  # or this frame would hold itself, and with that training's tensors
-    stack = list(walk_stack(tops.pop(thread_id)))[::-1] if thread_id in tops else []
-    if stack and is_backward_engine(stack[-1][0]):
-        tops.pop(threading.main_thread().ident or 0, None)
-        # torch starts those threads in C++.
-        others = (list(walk_stack(top))[::-1] for top in tops.values())
-        stack += next((each for each in others if each[0][0].f_globals is not vars(threading)), [])
-    return stack
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Before Python 3.12 one can start in `_current_frames`, under a lock, and deadlock (CPython 106883)."""
-    is_paused = sys.version_info < (3, 12) and gc.isenabled()
-    if is_paused:
-        gc.disable()
-    try:
-        yield
-    finally:
-        if is_paused:
-            gc.enable()
-
-
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 def wrap_backward_engine(wrap: Wrap) -> AbstractContextManager[None]:
     """Wraps what `backward` and `grad` both call, however early those two were imported."""
     return wrapped(torch.autograd, "_engine_run_backward", wrap)
@@ -289,26 +215,6 @@ def runs_step_hooks(optimizer: Any) -> bool:
     return takes_step_hooks(optimizer) and getattr(type(optimizer).step, "hooked", False)
 
 
-def is_in_optimizer_step() -> bool:
-    """Whether the wrapper that runs an optimizer's hooks is on this thread's stack."""
-    return any(frame.f_code is _STEP_WRAPPER_CODE for frame in _frames())
-
-
-def is_in_outermost_step() -> bool:
-    """Whether just one such wrapper is. A subclass that calls `super().step()` may have two."""
-    return sum(frame.f_code is _STEP_WRAPPER_CODE for frame in _frames()) == 1
-
-
-def is_making_optimizer_state() -> bool:
-    """torch.distributed.checkpoint steps an optimizer without state at a rate of 0, before it saves or loads any."""
-    return any(frame.f_code.co_name.endswith("init_optim_state") for frame in _frames())
-
-
-def is_in_functional_call() -> bool:
-    """`torch.func.functional_call` puts other tensors in the place of a module's parameters while it runs."""
-    return any(frame.f_code.co_name == "functional_call" for frame in _frames())
-
-
 def is_hook_of(handle: Any, tensor: Tensor) -> bool:
     return (table := handle.hooks_dict_ref()) is not None and table is tensor._backward_hooks
 
@@ -316,14 +222,8 @@ def is_hook_of(handle: Any, tensor: Tensor) -> bool:
 def run_hook_last(handle: Any) -> None:
     """For an optimizer's hook. Does nothing within a step, where torch may be going through the table."""
     table: Any = handle.hooks_dict_ref() or {}
-    if handle.id in table and next(reversed(table)) != handle.id and not is_in_optimizer_step():
+    if handle.id in table and next(reversed(table)) != handle.id and not stacks.is_in_optimizer_step():
         table.move_to_end(handle.id)
-
-
-def is_warming_up_a_graph() -> bool:
-    """`reduce-overhead` first runs a graph uncaptured, and raises if anything but its outputs stays allocated."""
-    node = getattr(sys.modules.get("torch._inductor.cudagraph_trees"), "CUDAWarmupNode", None)
-    return node is not None and any(frame.f_code is node.run.__code__ for frame in _frames())
 
 
 def is_symbolic(tensor: Tensor) -> bool:

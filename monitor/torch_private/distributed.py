@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from monitor.patching import wrapped
-from monitor.torch_private import Wrap, is_backward_engine
+from monitor.torch_private import Wrap
 from monitor.torch_private.dispatch import MakeKernel, intercepted
+from monitor.torch_private.stacks import is_backward_engine
 
 LOCAL_SGD = "post-local SGD"
 _JOINING = "torch.distributed.algorithms.join", "torch.nn.parallel.distributed"

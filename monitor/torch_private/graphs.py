@@ -1,16 +1,12 @@
-"""What an autograd graph holds, and where in a step an exception was raised."""
+"""What an autograd graph holds."""
 
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator
 from functools import cache
-from traceback import walk_stack, walk_tb
-from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch import Tensor, nn
-
-from monitor.torch_private import _ENGINE_CODE, _MODULE_CALL_CODE, _STEP_WRAPPER_CODE
+from torch import Tensor
 
 
 def saved_tensors(roots: Iterable[Any]) -> dict[int, list[Tensor]]:
@@ -58,30 +54,3 @@ def _saved_as(node: Any, name: str) -> Iterator[Tensor]:
                 # Or, in torch 2.11, in a node of its own.
                 if saver := getattr(getattr(cell.cell_contents, "input_saver", None), "grad_fn", None):
                     yield from _saved_as(saver, "_raw_saved_tensors")
-
-
-class Failure(NamedTuple):
-    #: `forward`, `backward`, `recompute`, `optimizer` or `outside`.
-    phase: str
-    #: Those that were running, outermost first.
-    modules: list[nn.Module]
-    #: Those that the interrupted code has names for.
-    tensors: list[Tensor]
-
-
-def failure_of(error: BaseException, caller: FrameType | None = None) -> Failure:
-    """On a device's autograd thread, `caller` is the top of the thread that has started the backward pass."""
-    below = [frame for frame, _ in walk_tb(error.__traceback__)]
-    frames: list[FrameType] = [frame for frame, _ in walk_stack(below[0])][:0:-1] + below if below else []
-    frames[:0] = [frame for frame, _ in walk_stack(caller)][::-1] if caller else []
-    codes = [frame.f_code for frame in frames]
-    modules = [frame.f_locals["self"] for frame in frames if frame.f_code is _MODULE_CALL_CODE]
-    if _ENGINE_CODE in codes:
-        phase = "recompute" if modules else "backward"
-    else:
-        phase = "forward" if modules else "optimizer" if _STEP_WRAPPER_CODE in codes else "outside"
-    # Before Python 3.13, reading a frame's locals keeps them alive as long as the frame. The script may yet go on.
-    start = next((i for i, code in enumerate(codes) if code in (_ENGINE_CODE, _MODULE_CALL_CODE)), -len(below))
-    values = [value for frame in frames[start:] for value in list(frame.f_locals.values())]
-    values += [each for value in values if type(value) in (list, tuple) for each in value[:1000]]
-    return Failure(phase, modules, [value for value in values if issubclass(type(value), Tensor)])

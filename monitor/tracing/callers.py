@@ -5,10 +5,9 @@ from __future__ import annotations
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from monitor import torch_private
 from monitor.collectives.sites import SiteFinder
 from monitor.config.schema import CollectiveOptions
-from monitor.torch_private import modes
+from monitor.torch_private import modes, stacks
 from monitor.tracing.catalogue import listing
 
 #: Code and line.
@@ -54,6 +53,6 @@ class Callers:
         module = str(frame.f_globals.get("__name__"))
         is_hidden = _is_within(module, listing()["hidden_callers"])
         is_users = not is_hidden and module != "monitor.patching" and self._finder.is_users(frame, None)
-        verdict = _Verdict(is_users, _is_within(module, _RELAYS), is_hidden, torch_private.is_backward_engine(frame))
+        verdict = _Verdict(is_users, _is_within(module, _RELAYS), is_hidden, stacks.is_backward_engine(frame))
         self._codes.append(frame.f_code)  # so that its id stays its own
         return self._verdicts.setdefault(id(frame.f_code), verdict)

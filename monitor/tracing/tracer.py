@@ -15,7 +15,7 @@ from monitor.loop.global_hooks import GLOBAL_HOOKS
 from monitor.loop.interception import BACKWARD_PASSES
 from monitor.loop.tensors import tensors_by_path
 from monitor.notes import Notes
-from monitor.torch_private import distributed, frame_above, graph_task_id, modes
+from monitor.torch_private import distributed, frame_above, graph_task_id, modes, stacks
 from monitor.tracing import functions
 from monitor.tracing.arguments import Named
 from monitor.tracing.backward import BackwardRecords, edges_of
@@ -166,7 +166,7 @@ class Tracer:
             record = Record("module", known.kind, known.name, parent, site, "forward", graph_task_id() >= 0)
             visit.record = self.buffer.add(record)
         if visit.record is not None:
-            keywords = torch_private.keywords_of_current_call()
+            keywords = stacks.keywords_of_current_call()
             if len(args) == 1 and not keywords and isinstance(args[0], Tensor):
                 inputs = [("0", args[0])]
             else:
