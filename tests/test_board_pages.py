@@ -1,7 +1,10 @@
 """The tab and the report in Chromium, on real runs. Each test also fails on a console error or an outside request."""
 
+import os
 import re
 import shutil
+import sys
+import textwrap
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,7 +20,7 @@ from monitor.board.runs import FollowedRun
 from monitor.board.summary import summary
 from monitor.cli.main import main
 from monitor.demo.trial import Trial
-from tests.harness import Function, data, mlp, sgd, train
+from tests.harness import REPOSITORY, Function, background, data, mlp, sgd, train
 
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=30_000)
@@ -476,3 +479,28 @@ def test_markup_in_a_report_stays_text(browser, logs):
     with watched(browser, report_of(logs / MARKUP), offline=True) as (page, _, _):
         assert page.title() == f"{MARKUP} - TrainerMon"
         assert_markup_is_text(page)
+
+
+def test_overview_follows_the_job_after_a_click_and_tells_of_a_pause_and_a_kill(browser, tmp_path):
+    command = """
+        import time
+        from monitor import TrainerMon
+        from tests.harness import mlp, sgd, train
+        mon = TrainerMon(output_dir="live", alerts={"long_pause": {"seconds": 1}})
+        mon.monitor(model := mlp(), optimizer := sgd(model))
+        train(model, optimizer, 20)
+        time.sleep(300)
+    """
+    Path("train.py").write_text(textwrap.dedent(command))
+    with (
+        background([sys.executable, "train.py"], env=os.environ | {"PYTHONPATH": str(REPOSITORY)}) as job,
+        tensorboard(tmp_path) as url,
+        watched(browser, address_of(url, step=5)) as (_, tab, _),
+    ):
+        expect(tab.locator(".verdict h2")).to_have_text("Paused")
+        expect(tab.locator(".verdict")).to_contain_text("train.py[8] <module>")
+        expect(tab.locator(".status")).to_contain_text("Paused · step 19")
+        expect(tab.locator(".at").first).to_have_text("step 19")
+        job.terminate()
+        expect(tab.locator(".verdict h2")).to_have_text("Stopped without closing")
+        expect(tab.locator(".verdict")).to_contain_text("SIGTERM ended the job.")

@@ -373,3 +373,11 @@ def test_the_overview_has_a_norm_that_only_the_script_has_logged_and_any_of_its_
         assert {name.removeprefix("overview/") for name, _, _ in shown if "oss" in name} == {
             "loss", "loss_d", "Loss/train", "val/loss", "val_loss_epoch", "val_loss/dataloader_idx_0",
         }  # fmt: skip
+
+
+def test_a_file_that_retention_has_just_replaced_is_found_under_its_new_name():
+    trained()
+    before = (board := Board()).ask("layers", kind="grad")
+    (path,) = Path("run").rglob("stats.*")
+    path.rename(path.with_name(path.name.replace(".arrows", "-1.arrows")))
+    assert board.ask("layers", kind="grad") == before

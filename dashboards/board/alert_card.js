@@ -29,11 +29,24 @@ export function goButton(app, alert, summary, look = "plain") {
   return h("button", { class: look, onclick: () => app.select(selection) }, `${text} at step ${whole(alert.step)}`);
 }
 
+/** A title and a sentence for a job that is not training, and has not closed either. */
+export function standstillOf({ pause, state, wasTerminated }) {
+  if (pause) return ["Paused", `In step ${whole(pause.step)}, ${pause.message}`];
+  if (state !== "stopped") return null;
+  return ["Stopped without closing", wasTerminated ? "SIGTERM ended the job." : "The job was killed, or its machine has gone."];
+}
+
 export function verdictCard(app, summary, hasEvidence) {
-  const { verdict, laterFindings, lastError } = summary;
+  const { verdict, laterFindings, lastError, pause } = summary;
+  const standstill = standstillOf(summary);
   if (!verdict && lastError) {
     const before = summary.last < 0 ? "No step was finished." : `No alert in ${steps(summary.first, summary.last)}.`;
     return h("section", { class: "card verdict error" }, h("h2", {}, "Stopped by an exception"), h("p", {}, `${before} ${lastError}`));
+  }
+  if (!verdict && standstill && summary.last >= 0 && summary.hasRules) {
+    const [title, text] = standstill;
+    const before = `No error and no warning in ${steps(summary.first, summary.last)}.`;
+    return h("section", { class: "card verdict note" }, h("h2", {}, title), h("p", {}, `${text} ${before}`));
   }
   if (!verdict) {
     const [title, text] =
@@ -52,6 +65,7 @@ export function verdictCard(app, summary, hasEvidence) {
     h("h2", {}, sentence(verdict)),
     h("p", {}, later, h("b", {}, "Try: "), verdict.advice),
     lastError ? h("p", {}, lastError) : null,
+    pause ? h("p", {}, standstill[1]) : null,
     hasEvidence && evidenceOf(verdict),
     goButton(app, verdict, summary, "primary"),
   );

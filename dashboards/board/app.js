@@ -10,7 +10,7 @@ import { OverviewView } from "./view_overview.js";
 import { RanksView } from "./view_ranks.js";
 
 const VIEWS = { overview: OverviewView, layers: LayersView, ranks: RanksView, communication: CommunicationView, alerts: AlertsView };
-const STATES = { live: "Live", ended: "Ended", stopped: "Stopped without closing", empty: "Empty" };
+const STATES = { live: "Live", paused: "Paused", ended: "Ended", stopped: "Stopped without closing", empty: "Empty" };
 
 export class App {
   #views = new Map();
@@ -197,10 +197,11 @@ export class App {
     Object.assign(this.tabs.at(-1).lastChild, { textContent: faults.length || "", className: `count ${summary.verdict?.severity ?? ""}` });
     this.bounds.first.placeholder = summary.first;
     this.bounds.last.placeholder = Math.max(summary.first, summary.last);
-    const state = this.source.isLive ? STATES[summary.state] : "Report";
+    const look = summary.pause ? "paused" : summary.state;
+    const state = this.source.isLive ? STATES[look] : "Report";
     const facts = [this.run.element.hidden && run, state, summary.last >= 0 && `step ${whole(summary.last)}`];
     const text = [...facts, summary.ranks.length > 1 && counted(summary.ranks.length, "rank")].filter(Boolean).join(" · ");
-    fill(this.status, text, () => [h("i", { class: this.source.isLive ? summary.state : "ended" }), text]);
+    fill(this.status, text, () => [h("i", { class: this.source.isLive ? look : "ended" }), text]);
   }
 }
 

@@ -1,4 +1,4 @@
-import { badge, evidenceOf, goButton, sentence, verdictCard } from "./alert_card.js";
+import { badge, evidenceOf, goButton, sentence, standstillOf, verdictCard } from "./alert_card.js";
 import { fill, h } from "./dom.js";
 import { counted, steps } from "./format.js";
 
@@ -13,7 +13,7 @@ export class AlertsView {
 
   show({ summary }) {
     const { verdict, effects, others, unlisted, notes } = summary;
-    fill(this.element, [verdict ?? summary.last, effects, others, notes, summary.kinds, summary.lastError, summary.hasRules], () => {
+    fill(this.element, [verdict ?? summary.last, effects, others, notes, summary.kinds, summary.lastError, summary.hasRules, standstillOf(summary)], () => {
       const card = verdictCard(this.app, summary, true);
       if (effects.length) {
         const title = h("summary", {}, `${counted(effects.length, "effect")} of this cause`);

@@ -40,7 +40,7 @@ export class LayersView {
     this.empty = h("div");
     this.title = h("h2");
     this.curves = h("div", { class: "stack" });
-    const close = h("button", { class: "plain", "aria-label": "Close the curves", onclick: () => app.select({ name: undefined }) }, "✕");
+    const close = h("button", { class: "plain", "aria-label": "Close the curves", onclick: () => app.select({ name: undefined, step: undefined }) }, "✕");
     this.side = h("aside", { hidden: true }, h("div", { class: "heading" }, this.title, close), this.curves);
     const controls = h("div", { class: "controls" }, [this.kind, this.stat, this.scale, this.rank].map((each) => each.element), this.search);
     const map = h("section", { class: "card map" }, controls, this.notice, this.empty, this.heatmap.element);

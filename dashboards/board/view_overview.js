@@ -1,4 +1,4 @@
-import { verdictCard } from "./alert_card.js";
+import { standstillOf, verdictCard } from "./alert_card.js";
 import { Chart, curvesOf } from "./chart.js";
 import { fill, h } from "./dom.js";
 
@@ -19,12 +19,15 @@ export class OverviewView {
     this.element = h("div", { class: "page" }, this.verdict, h("div", { class: "pairs" }, this.charts.map(([chart]) => chart.element)));
   }
 
-  async show({ summary, runs, askBoth, curves }) {
+  async show({ state, summary, runs, askBoth, curves }) {
     const { verdict, laterFindings, lastError, hasRules, first, last, kinds } = summary;
-    fill(this.verdict, [verdict, laterFindings, lastError, hasRules, kinds, !verdict && [first, last]], () => verdictCard(this.app, summary, false));
+    const shown = [verdict, laterFindings, lastError, hasRules, kinds, !verdict && [first, last], standstillOf(summary)];
+    fill(this.verdict, shown, () => verdictCard(this.app, summary, false));
     const grids = await askBoth("scalars", { columns: 500 });
+    // A step that was picked in another view must not keep the figures from following the job.
+    const step = state.last === undefined ? undefined : state.step;
     for (const [chart, tags] of this.charts) {
-      chart.show(curvesOf(grids, runs, (tag) => tags.test(tag), (tag) => tag.replace("overview/", "")), curves);
+      chart.show(curvesOf(grids, runs, (tag) => tags.test(tag), (tag) => tag.replace("overview/", "")), { ...curves, step });
     }
   }
 }

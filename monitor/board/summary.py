@@ -50,8 +50,11 @@ def summary(run: FollowedRun, query: Query) -> dict[str, Any]:
     chosen = {ranks[i] for i in np.linspace(0, len(ranks) - 1, min(len(ranks), SAMPLED_RANKS), dtype=int).tolist()}
     sampled = [each for each in attempts if each.rank in chosen]
     config = newest.config if newest else StoredConfig()
+    pause = next((each for each in diagnosis.others if each.rule == "long_pause" and state == "live"), None)
     return {
         "state": state if attempts or beats else "empty",
+        "pause": pause and _as_json(pause),
+        "wasTerminated": any(beat.was_terminated for beat in run.findings.beats),
         "first": steps.start,
         "last": steps.stop - 1,
         "bytes": sum(stat.st_size for stat in files),
