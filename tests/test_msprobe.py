@@ -454,3 +454,35 @@ def test_v2_counts_on_when_it_is_started_in_each_epoch(said):
         monitor.stop()
     assert open_run(monitor.mon.output_dir).scalars("overview/loss")["step"].to_pylist() == list(range(6))
     assert not said()
+
+
+def test_a_step_that_the_scaler_skips_is_no_anomaly(record):
+    rules = [{"rule_name": "AnomalyNan"}]
+    recording = record(model := mlp(), optimizer := sgd(model), wg_distribution=True, alert={"rules": rules})
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20, backoff_factor=2.0**-8)
+    for step in range(4):
+        with torch.autocast("cpu", torch.float16):
+            loss = model(data(step)).square().mean()
+        scaler.scale(loss * 100).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    assert recording.run.scalars("overview/skipped")["value"].to_pylist()[0] == 1
+    assert [each for each in recording.run.alerts() if each.rule == "anomaly"] == []
+
+
+def test_a_target_is_spoken_of_once_and_only_if_it_is_neither_module_nor_parameter(record, said):
+    switches = dict.fromkeys(["xy_distribution", "wg_distribution", "mv_distribution"], True)
+    record(model := mlp(), optimizer := sgd(model), targets={"0": {}, "2.weight": {}, "2.wieght": {}}, **switches)
+    train(model, optimizer)
+    (note,) = said()
+    assert 'targets: "2.wieght" matches no module or parameter. Did you mean "2.weight"?' in note
+
+
+def test_v2_does_not_wait_for_a_key_that_it_lacks(monkeypatch):
+    monkeypatch.setenv("DYNAMIC_MONITOR", "True")
+    monitor = TrainerMonitorV2(saved({"monitors": {"module": {"ops": ["norm"]}}, "output_dir": "out"}))
+    monitor.start(model := mlp(), optimizer := sgd(model))
+    train(model, optimizer)
+    monitor.stop()
+    assert lines("out/rank_0", "module_step1-1")

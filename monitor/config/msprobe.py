@@ -122,7 +122,7 @@ class MsprobeOptions(Section):
     dynamic_on: bool = False
     alert: Anomalies = Anomalies()
 
-    framework: Annotated[Literal["pytorch", "pt", "torch"], BeforeValidator(as_word)] = "pytorch"
+    framework: Annotated[Literal["pytorch", "pt", "torch", "mindspore", "ms"], BeforeValidator(as_word)] = "pytorch"
     rank: Ranks = None
     patch_optimizer_step: bool = True
     monitors: dict[MonitorName, Monitor] | None = None
@@ -142,7 +142,9 @@ class MsprobeOptions(Section):
     def warnings(self) -> list[str]:
         unknown = self.all_ops() - {*OPS, "shape", "dtype"}
         parts = [*self.ignored, *(f"{quoted(op)} in ops (unknown)" for op in sorted(unknown))]
-        parts += ['format "api" (TensorBoard and the store are written)'] * (self.format == "api")
+        parts += ['format "api" (TensorBoard and the store are written; "csv" adds the tables)'] * (
+            self.format == "api"
+        )
         if not self.patch_optimizer_step:
             parts.append("patch_optimizer_step (each step of an optimizer that start() was given is a step here)")
         parts += ["recording_l2_features (without l2_targets)"] * (self.recording_l2_features and not self.l2_targets)
@@ -183,7 +185,9 @@ def split(given: dict[str, Any], own_keys: set[str]) -> tuple[dict[str, Any], di
             theirs["ignored"].append(f"{quoted(key)} (unknown.{nearest})" if nearest else f"{quoted(key)} (unknown)")
         elif value and as_word(value) != "false":
             theirs["ignored"].append(f"{key} ({_UNHONOURED[key]})")
-    if os.environ.get("DYNAMIC_MONITOR", "").strip().lower() == "true":
+    # msprobe's v2 knows neither the variable nor the key.
+    can_be_dynamic = "monitors" not in given or "dynamic_on" in given
+    if can_be_dynamic and os.environ.get("DYNAMIC_MONITOR", "").strip().lower() == "true":
         theirs["dynamic"] = True
     return ours, theirs
 

@@ -52,13 +52,23 @@ class GlobCheck:
             for glob in getattr(section, key) or ():
                 # Excluding the children of a module that has none is no mistake.
                 stem = glob.removesuffix(".*") if key == "exclude" else glob
-                if not any(map(module_pattern([stem], root_brings_all=key == "targets").match, names)):
-                    advice = self._nearest(glob) or f" The model has {some_of(self.names[1:] or names)}."
-                    self._notes.say(f"{prefix}{key}: {quoted(glob)} matches no {what}.{advice}")
+                matches = module_pattern([stem], root_brings_all=key == "targets").match
+                # One of msprobe's targets becomes a glob of every probe, and may be meant for only some.
+                if not any(map(matches, self.names if self._is_translated(prefix) else names)):
+                    self._say_unmatched(prefix, key, glob, what, names)
                     has_matched = False
         if has_matched and (section.targets or section.exclude) and not any(usable):
             cause = "with the top-level ones" if prefix else "for the probes that are on"
             self._notes.say(f"{prefix}targets and {prefix}exclude leave no {what} to record, {cause}. Choose more.")
+
+    def _is_translated(self, prefix: str) -> bool:
+        return bool(self._config.msprobe and self._config.msprobe.targets) and prefix[:-1] in self._probes
+
+    def _say_unmatched(self, prefix: str, key: str, glob: str, what: str, names: Collection[str]) -> None:
+        if self._is_translated(prefix):
+            prefix, key, glob, what = "", "targets", glob.removesuffix("*").removesuffix("."), "module or parameter"
+        advice = self._nearest(glob) or f" The model has {some_of(self.names[1:] or names)}."
+        self._notes.say(f"{prefix}{key}: {quoted(glob)} matches no {what}.{advice}")
 
     def _check_exclusion(self, rule: str, glob: str) -> None:
         stem = subject_of(glob).removesuffix(".*")

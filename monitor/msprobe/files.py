@@ -26,6 +26,7 @@ from monitor.paths import expanded
 from monitor.records import Frame
 from monitor.stats import Moments, compute
 from monitor.store.files import replacing, write_json
+from monitor.tags import SKIPPED
 
 #: The kind of the rows that only these files want.
 KIND = "msprobe"
@@ -93,7 +94,9 @@ class Files:
         options, signals = self._options, {}
         if options.alert.rules:
             ops = [op for op in options.ops if op in OPS]
-            signals = self._job.anomalies.check(options.alert, frame.step, lines, ops, place)
+            # A loss scaler overflows by design, and msprobe never sees the gradients of a step that it skips.
+            judged = [each for each in lines if each[0].table == "actv"] if frame.scalars.get(SKIPPED) else lines
+            signals = self._job.anomalies.check(options.alert, frame.step, judged, ops, place)
             if options.alert.dump and (dump := self._job.anomalies.take_if_changed()) is not None:
                 _write_json(self.folder / "anomaly_detected" / f"rank{place[0]}" / "anomaly.json", dump)
         tables: dict[Path, list[dict[str, object]]] = defaultdict(list)

@@ -23,8 +23,8 @@ class TrainerMonitorV2:
         """`context` gives msprobe the number of micro-batches, which is inferred here. A second start counts on."""
         self.stop()
         overrides: dict[str, Any] = dict(self._overrides)
-        if optimizer is None and model is not None:
-            chunks = model if isinstance(model, list | tuple) else [model]
+        chunks = model if isinstance(model, list | tuple) else [model]
+        if optimizer is None and all(isinstance(each, torch.nn.Module) for each in chunks):
             optimizer = self._counter = _Counter(torch.nn.ModuleList(chunks).parameters(), {})
             overrides["alerts"] = False  # to the rules, nothing would seem to be learning
         step = 0

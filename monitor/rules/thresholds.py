@@ -167,4 +167,7 @@ class Anomaly(Rule):
     def check(self, step: Step) -> Iterator[Finding]:
         for signal, value in step.named_signals("anomaly").items():
             check, statistic, table, name = signal.split("/", 3)
-            yield Finding(f"{check}: the {statistic} of {name} in {table} is {figure(value)}.", table, name)
+            advice = None if np.isfinite(value) else "Look for the alert of `nonfinite`, which tells where it began."
+            yield Finding(
+                f"{check}: the {statistic} of {name} in {table} is {figure(value)}.", table, name, advice=advice
+            )

@@ -12,7 +12,7 @@ import pytest
 import torch
 from mindspore import Tensor, nn, ops
 
-from monitor import TrainerMon, TrainingStopped, open_run
+from monitor import TrainerMon, TrainerMonitorV2, TrainingStopped, open_run
 from monitor.integrations.mindspore import private, tensors
 from monitor.resources import read_resource
 from tests.harness import REPOSITORY, SCRIPT_START, run_python
@@ -309,3 +309,13 @@ with TrainerMon(strict=True).monitor(model, optimizer):
 print("mindspore" in sys.modules)
 """
     assert run_python([sys.executable, "-c", SCRIPT_START + body]).stdout == "False\n"
+
+
+def test_msprobes_v2_records_a_cell_and_says_what_it_lacks(said):
+    monitor = TrainerMonitorV2({"monitors": {"module": {}}, "output_dir": "out"}, fr="mindspore")
+    monitor.start(model := net(), optimizer := sgd(model))
+    train(model, optimizer)
+    monitor.stop()
+    assert open_run("out").stats("activation", "up")["step"].to_pylist() == [0, 1]
+    (note,) = said()
+    assert "alert.rules do not run" in note

@@ -38,6 +38,12 @@ class CellAttachment(Attachment):
         raise_deferred_error()
 
     def _probe_builders(self) -> list[tuple[str, Callable[[Config], Probe]]]:
+        if self._config.msprobe is not None:
+            self._notes.say(
+                "on MindSpore, msprobe's config only chooses what is recorded: no CSV tables are written, and its "
+                "alert.rules do not run. Our own rules do. To be rid of this note, run `trainermon config convert` on "
+                "it, and delete the section `msprobe`."
+            )
         if keys := _unsupported_keys(self._config):
             self._notes.say(
                 f"MindSpore has no support for {', '.join(keys)}. The rest of the config is in effect. Turn "
@@ -61,7 +67,6 @@ def _unsupported_keys(config: Config) -> list[str]:
         "activations.compiled": config.activations.enabled and config.activations.compiled,
         "features": config.features.enabled,
         "trace": bool(config.trace.steps or config.trace.on_alert),
-        "msprobe's tables": config.msprobe is not None,
     }
     return [key for key, is_on in is_set.items() if is_on]
 
