@@ -76,7 +76,9 @@ class Outflow:
         pulse, writer = self._pulse, self.writer
         with nullcontext() if pulse is None else pulse.terminating():
             if writer is not None:
-                self._recorder.notes.keep(f"SIGTERM ended the process in step {self._recorder.step}.")
+                attempt = self._attempt
+                whose = f"rank {attempt.rank}" if attempt and attempt.world_size > 1 else "the process"
+                self._recorder.notes.keep(f"SIGTERM ended {whose} in step {self._recorder.step}.")
                 writer.save_before_dying()
 
     def await_posts(self) -> None:

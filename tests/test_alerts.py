@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import os
 import re
 import signal
 import sys
@@ -26,7 +27,7 @@ from monitor.cli.main import main
 from monitor.notes import Notes
 from monitor.rules import RULES, diagnose
 from tests.generated import Rank
-from tests.harness import REPOSITORY, Function, background, data, events_in, mlp, sgd, train, wait_for
+from tests.harness import REPOSITORY, Function, background, data, events_in, mlp, run_python, sgd, train, wait_for
 
 SECRET = "T000-B000-sEcReT"
 
@@ -612,3 +613,23 @@ def test_a_backlog_longer_than_the_queue_is_all_posted_once(monkeypatch):
     with webhook(delay=0.02) as (url, posts), closing(Announcer(Path("run"), Notes(), bool, url)) as teller:
         wait_for(lambda: teller.announce(alerts, lambda _: 1) or len(posts) >= 8)
     assert sorted(each["alert"]["step"] for each in posts) == list(range(8))
+
+
+@pytest.mark.slow
+def test_a_killed_job_has_stored_how_long_its_error_lasted(record):
+    command = """
+        import math, os, signal, time
+        from monitor import TrainerMon
+        from tests.harness import data, mlp, sgd, train
+        mon = TrainerMon(output_dir="run").monitor(model := mlp(), optimizer := sgd(model))
+        for _ in range(6):
+            train(model, optimizer, 40, lambda model, _: model(data(0)).sum() * (1 if mon.step < 30 else math.nan))
+            time.sleep(0.6)
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    run_python(command, check=False, env=os.environ | {"PYTHONPATH": str(REPOSITORY)})
+    last_step = open_run("run").last_step()
+    assert last_step > 100 and open_run("run").diagnose().last_step >= 0.9 * last_step - 10
+    with record(model := mlp(), optimizer := sgd(model), output_dir="run", step=20).mon:
+        train(model, optimizer, 5)
+    assert [(each.rule, each.step) for each in open_run("run").earlier_stops().values()] == [("nonfinite", 30)]

@@ -19,7 +19,7 @@ from monitor.records import FACT
 from monitor.rules import RULES, Judge, diagnose, in_order
 from monitor.rules.causes import PROMPT_STEPS, REACH_STEPS
 from monitor.rules.job import JobFacts, JobSteps
-from monitor.rules.judge import FOLD_STEPS
+from monitor.rules.judge import FOLD_STEPS, most_lag
 from monitor.store import RunError, layout, queries
 from monitor.store.alerted import AlertedSteps
 from monitor.store.filters import NumberFilter
@@ -159,9 +159,9 @@ class Findings:
 def _errors_at_its_end(attempt: StoredAttempt) -> list[Alert]:
     """With those of steps that a later job has run again."""
     errors = [each for each in attempt.written_alerts() if each.severity == "error"]
-    # A rank that is killed may not have written how long its alerts have lasted.
-    reach = REACH_STEPS if attempt.ended_at is None else PROMPT_STEPS
-    return [each for each in errors if each.last_step + reach >= attempt.last_written_step()]
+    reaches = (REACH_STEPS + most_lag(each) if attempt.ended_at is None else PROMPT_STEPS for each in errors)
+    last = attempt.last_written_step()
+    return [each for each, reach in zip(errors, reaches, strict=True) if each.last_step + reach >= last]
 
 
 def _by_job(attempts: Sequence[StoredAttempt]) -> dict[tuple[int, int, int], list[StoredAttempt]]:

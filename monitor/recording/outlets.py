@@ -94,7 +94,8 @@ class Outlets:
     def flush(self, is_asked_for: bool = False, has_backlog: bool = False) -> None:
         self._heed_alerts_elsewhere()
         updated: tuple[Alert, ...] = ()
-        if self._judge is not None and (is_asked_for or time.monotonic() >= self._update_alerts_at):
+        is_due = is_asked_for or time.monotonic() >= self._update_alerts_at
+        if self._judge is not None and (is_due or self._judge.has_outgrown_any()):
             updated = tuple(self._judge.take_changed())
             # A fault that lasts for a month must not add a line every second.
             self._update_alerts_at = time.monotonic() + ALERT_UPDATE_SECONDS * bool(updated)

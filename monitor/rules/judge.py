@@ -38,7 +38,8 @@ class Judge:
         self._latest: dict[tuple[object, ...], int] = {}
         self._latest_of_family: dict[tuple[str, str], int] = {}
         self._counts: Counter[tuple[str, str]] = Counter()
-        self._changed: set[int] = set()
+        #: By position, for those into which repeats have been folded: each as it was last taken.
+        self._changed: dict[int, Alert] = {}
         #: By identity, for the alerts that have other than `FOLD_STEPS`.
         self._fold_steps: dict[object, int] = {}
         self.reconfigure(options)
@@ -69,9 +70,13 @@ class Judge:
         """If its fault returns after a longer break, that is another alert."""
         self._fold_steps[alert.identity] = min(steps, FOLD_STEPS)
 
+    def has_outgrown_any(self) -> bool:
+        """Whether an alert has gone on for more than `most_lag` since it was last taken."""
+        return any(self._alerts[at].last_step > old.last_step + most_lag(old) for at, old in self._changed.items())
+
     def take_changed(self) -> list[Alert]:
         """The alerts into which repeats have been folded since the last call."""
-        changed, self._changed = self._changed, set()
+        changed, self._changed = self._changed, {}
         return [self._alerts[index] for index in sorted(changed)]
 
     def check(self, frame: Frame, rank: int) -> list[Alert]:
@@ -127,11 +132,16 @@ class Judge:
         known = self._alerts[index]
         last_step = max(known.last_step, alert.last_step)
         self._alerts[index] = replace(known, last_step=last_step, findings=known.findings + alert.findings)
-        self._changed.add(index)
+        self._changed.setdefault(index, known)
 
     def _is_repeat(self, alert: Alert, known: Alert, is_news: bool) -> bool:
         is_near = alert.step <= known.last_step + self._fold_steps.get(known.identity, FOLD_STEPS)
         return is_near and not (is_news and alert.since > known.step)
+
+
+def most_lag(stored: Alert) -> int:
+    """By how many steps an alert may have outlasted its stored state, in a job that is running or was killed."""
+    return 10 + (stored.last_step - stored.step) // 10
 
 
 def _as_alert(name: str, rule: Rule, finding: Finding, step: int, ranks: Sequence[int]) -> Alert:

@@ -1,4 +1,4 @@
-"""Reads an attempt's alerts. A lasting one adds a line twice a minute, so each line is parsed only once."""
+"""Reads an attempt's alerts. A lasting one adds a line at least twice a minute, so each line is parsed only once."""
 
 from __future__ import annotations
 
