@@ -207,3 +207,60 @@ def test_a_harmless_nan_is_not_the_verdict_on_a_harmful_one(record):
     recording = record(model := mlp(), optimizer := sgd(model, 0.01))
     train(model, optimizer, 7, loss_of)
     assert (recording.run.diagnose().severity, recording.run.diagnose().step) == ("error", 5)
+
+
+def with_a_share_of_the_optimizer(rank):
+    for name in ("healthy", "faulty"):
+        model = nn.parallel.DistributedDataParallel(mlp())
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.01)
+        optimizer.param_groups[0]["lr"] *= 3 if (name, rank) == ("faulty", 1) else 1
+        with TrainerMon(output_dir=name, strict=True, alerts={"straggler": False}).monitor(model, optimizer):
+            train(model, optimizer, 30, lambda model, step: model(data(2 * step + rank)).square().mean())
+
+
+def test_a_rank_that_updates_its_share_of_replicas_at_another_rate_is_found():
+    on_ranks(2, with_a_share_of_the_optimizer)
+    assert open_run("healthy").diagnose() is None
+    assert "0.01 on rank 0, and 0.03 on rank 1" in open_run("faulty").diagnose().message
+
+
+def with_gradients_of_the_scripts_own(rank):
+    def norm_of(gradients):
+        return torch.cat([each.flatten() for each in gradients]).double().norm().item()
+
+    norms = {"heads": [], "clipped_heads": [], "stashed": []}
+    for name in ("heads", "clipped_heads"):
+        model = nn.ModuleList([mlp(), nn.Linear(3, 1), nn.Linear(3, 1)])
+        with TrainerMon(output_dir=name, strict=True).monitor(model, optimizer := sgd(model, 0.01)):
+            for step in range(3):
+                model[1 + rank](model[0](data(2 * step + rank))).square().mean().backward()
+                for each in model.parameters():
+                    each.grad = torch.zeros_like(each) if each.grad is None else each.grad
+                    torch.distributed.all_reduce(each.grad)
+                norms[name].append(norm_of(each.grad for each in model.parameters()))
+                if name == "clipped_heads":
+                    nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+                optimizer.step()
+                optimizer.zero_grad()
+
+    model = fully_shard(mlp(), mesh=init_device_mesh("cpu", (2,)))
+    with TrainerMon(output_dir="stashed", strict=True).monitor(model, optimizer := sgd(model, 0.01)):
+        for step in range(8):
+            stash = []
+            for each in range(2):
+                model(data(4 * step + 2 * each + rank)).square().mean().backward()
+                stash.append([each.grad for each in model.parameters()])
+                optimizer.zero_grad()
+            for parameter, first, second in zip(model.parameters(), *stash, strict=True):
+                parameter.grad = first + second
+            norms["stashed"].append(norm_of(each.grad.full_tensor() for each in model.parameters()))
+            optimizer.step()
+            optimizer.zero_grad()
+    return norms
+
+
+def test_grad_has_what_the_script_gets_from_other_ranks_or_puts_together_from_shards():
+    for name, norms in on_ranks(2, with_gradients_of_the_scripts_own)[0].items():
+        run = open_run(name)
+        assert run.scalars("overview/grad_norm", merged=True)["value"].to_pylist() == pytest.approx(norms, rel=1e-5)
+        assert run.diagnose() is None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -59,6 +60,10 @@ class Holding:
         """Changes when a gradient is replaced or written to. None without one."""
         return write_mark(self.parameter.grad)
 
+    def has_replaced(self, mark: Any) -> bool:
+        """Whether the gradient is another tensor than the one that had this `mark`."""
+        return torch_private.is_replaced(mark, self.mark())
+
     def tensor_parallel_dimensions(self) -> list[int]:
         """The dimensions of the parameter's mesh along which ranks may share their data."""
         distributed = torch_private.as_distributed(self.parameter)
@@ -95,6 +100,9 @@ class FullyShardedHolding(Holding):
             gradients.append(self._part.partly_reduced_gradients())
         marks = [write_mark(torch_private.local_values(each)) for each in gradients if each is not None]
         return (write_mark(self.parameter.grad), *marks) if marks else None
+
+    def has_replaced(self, mark: Any) -> bool:
+        return torch_private.is_replaced(mark and mark[0], write_mark(self.parameter.grad))
 
     def tensor_parallel_dimensions(self) -> list[int]:
         return super().tensor_parallel_dimensions()[self._part.data_parallel_dimensions :]
@@ -149,6 +157,10 @@ class FlatHolding(Holding):
     def mark(self) -> Hashable:
         gradient = self._part.flat.grad if self.parameter.requires_grad else None
         return None if gradient is None else (write_mark(gradient), write_mark(self.parameter.grad))
+
+
+#: Between passes, only the script replaces their gradients. FSDP1 and DeepSpeed move theirs about.
+STEADY_HOLDINGS = Holding, FullyShardedHolding
 
 
 def window_of(flat: Tensor, window: slice) -> Tensor:

@@ -28,6 +28,11 @@ def state_of(optimizer: Optimizer) -> dict[Any, Any]:
     return state
 
 
+def steps_a_share(optimizer: Optimizer) -> bool:
+    """Each rank updates some parameters for all. The class is not imported, as that compiles TorchScript."""
+    return any(each.__name__ == "ZeroRedundancyOptimizer" for each in type(optimizer).__mro__)
+
+
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [each for group in vars(optimizer).get("param_groups", ()) for each in group["params"]]
 

@@ -9,11 +9,10 @@ from dataclasses import dataclass, field
 
 from torch.optim import Optimizer
 
-from monitor import torch_private
 from monitor.config import Config
 from monitor.kernels import Value
 from monitor.loop import Backward, Clipping, Target
-from monitor.loop.holdings import Holding
+from monitor.loop.holdings import STEADY_HOLDINGS, Holding
 from monitor.loop.ownership import Holders
 from monitor.recording import Recorder, Rows
 
@@ -45,7 +44,11 @@ class _Unclipped:
         if not (self.follows_cleared and self.marks):
             return False
         pairs = zip(self.reached.values(), self.marks, strict=False)
-        return any(torch_private.is_replaced(then, holding.mark()) for holding, then in pairs)
+        return any(holding.has_replaced(then) for holding, then in pairs)
+
+    def widen_to(self, owned: dict[int, Holding]) -> None:
+        marks = dict(zip(self.reached, self.marks or (), strict=False))
+        self.reached, self.marks = dict(owned), [marks.get(at) or holding.mark() for at, holding in owned.items()]
 
     def add_to(self, rows: Rows) -> None:
         for part in self.parts.values():
@@ -113,8 +116,8 @@ class GradientProbe:
 
     def _before_backward(self) -> None:
         for pending in self._unclipped.values():
-            # FSDP moves gradients about by itself.
-            if pending.marks and type(first := next(iter(pending.reached.values()), None)) is Holding:
+            first = next(iter(pending.reached.values()), None)
+            if pending.marks and first and type(first) in STEADY_HOLDINGS:
                 pending.follows_cleared |= first.mark() != pending.marks[0]
 
     def _after_backward(self, backward: Backward) -> None:
@@ -136,6 +139,9 @@ class GradientProbe:
             pending = self._unclipped.get(id(owner))
             if pending and (pending.marks is None or not is_ready):
                 pending.is_outdated = pending.marks is not None
+                if pending.marks is not None:
+                    # What only other ranks' passes have reached comes with the reduction.
+                    pending.widen_to(self._owned[id(owner)])
             elif is_ready:
                 # A zero-bubble schedule assigns gradients, in some stages or all, with no backward pass.
                 self._measure_unclipped(owner, self._owned[id(owner)], self._target.scaling.on_gradients_of(owner))

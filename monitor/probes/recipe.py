@@ -22,7 +22,7 @@ from monitor.config import Config
 from monitor.kernels import Value
 from monitor.kernels.unpacking import computable
 from monitor.loop import Backward, Clipping, Target
-from monitor.loop.holdings import Holding
+from monitor.loop.holdings import STEADY_HOLDINGS, Holding
 from monitor.recording import Recorder
 from monitor.recording.signals import SIGNAL
 
@@ -49,7 +49,7 @@ class _Gradients:
     gradient_ids: list[int] = field(default_factory=list)
 
     def ids_of_gradients(self) -> list[int]:
-        return [id(holding.parameter.grad) for holding in self.witnesses if type(holding) is Holding]
+        return [id(each.parameter.grad) for each in self.witnesses if type(each) in STEADY_HOLDINGS]
 
     def marks_of_weights(self) -> list[Hashable]:
         return [torch_private.write_mark(holding.parameter) for holding in self.witnesses]

@@ -17,6 +17,7 @@ from monitor.config import Config
 from monitor.kernels import Unmeasurable
 from monitor.loop import Backward, Target
 from monitor.loop.holdings import Holding
+from monitor.loop.optimizers import steps_a_share
 from monitor.loop.ranks import rank_and_size
 from monitor.recording import Recorder
 from monitor.shares import OUTSIDE_DDP, WHOLE
@@ -157,6 +158,7 @@ class ReplicaProbe:
         state("may_be_stage", "", self._world_size not in self._sizes_of_groups())
         state("follows_data", "", self._recorder.key_table.shares.of_own_data.shard not in (-1, self._rank))
         state("data_parallel", "", any(type(each.item) is not Holding for each in named))
+        state("steps_a_share", "", any(map(steps_a_share, self._target.optimizers.values())))
 
 
 def _mesh_size(holding: Holding) -> int:

@@ -81,7 +81,8 @@ class LearningRate(Rule):
         for columns in steps.peers():
             ranks = steps.ranks[columns]
             is_given = ~np.isnan(all_rates[:, columns]).any(axis=1)
-            if not (steps.facts.of("data_parallel", int(ranks[0])) and is_given.any()):
+            are_shards = any(steps.facts.of(each, int(ranks[0])) for each in ("data_parallel", "steps_a_share"))
+            if not (are_shards and is_given.any()):
                 continue
             rates, numbers = all_rates[is_given][:, columns], steps.steps[is_given]
             are_apart = np.ptp(rates, axis=1, keepdims=True) > APART * abs(rates).max(axis=1, keepdims=True)
