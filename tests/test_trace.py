@@ -621,7 +621,9 @@ def test_tensors_without_memory_and_inference_mode_are_safe_at_the_level_of_oper
                 (slope.square().sum() + model(batch).sgn().sum()).backward()
                 with torch.inference_mode():
                     optimizer.step()
-        assert open_run("run").traced_steps() == [0, 1, 2] and not _DISPATCH_MODES.size()
+                assert not _DISPATCH_MODES.size() and not torch.overrides.has_torch_function([batch])
+        assert open_run("run").traced_steps() == [0, 1, 2]
+        assert not hasattr(torch.inference_mode.__exit__, "__wrapped__")
         model(batch).sum().backward()
     """)
     )

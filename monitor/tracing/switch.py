@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from threading import get_ident
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from monitor.patching import wrapped
 from monitor.torch_private import modes, never_compiled
 from monitor.tracing.catalogue import Catalogue, Operation, opaque_functions
 
@@ -73,15 +76,32 @@ class Switch:
         elif level == "aten":
             self._modes = [mode := _DispatchMode(catalogue, handler), _Shield(mode)]
         self._is_on = self._is_owed = False
+        self._is_of_operators = level == "aten"
+        self._waiting_thread: int | None = None
         self._pauses = 0
         self._fast_paths: list[tuple[nn.Module, bool]] = []
 
     def turn(self, is_on: bool) -> None:
         self._is_on, self._is_owed = is_on, is_on and bool(self._pauses)
-        for mode in self._modes:
-            # On leaving inference mode, torch would go back to expecting the dispatch modes that it had on entering.
-            if not (isinstance(mode, _DispatchMode) and torch.is_inference_mode_enabled()):
-                modes.place(mode, is_on and not self._pauses)
+        # On leaving inference mode, torch would go back to expecting the dispatch modes that it had on entering.
+        if self._is_of_operators and torch.is_inference_mode_enabled():
+            self._waiting_thread = get_ident()
+        else:
+            self._waiting_thread = None
+            self._place(is_on and not self._pauses)
+
+    def catching_up(self) -> AbstractContextManager[None]:
+        """Makes up for a turn in inference mode. A `with` that has begun keeps this exit, even once it is undone."""
+
+        def wrap(leave: Callable[..., None]) -> Callable[..., None]:
+            def leave_and_turn(*args: Any) -> None:
+                leave(*args)
+                if self._waiting_thread == get_ident():
+                    self.turn(self._is_on)
+
+            return leave_and_turn
+
+        return wrapped(torch.inference_mode, "__exit__", wrap) if self._is_of_operators else nullcontext()
 
     def pause(self) -> bool:
         """Returns what `resume` takes."""

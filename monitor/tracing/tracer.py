@@ -59,6 +59,7 @@ class Tracer:
         stack.enter_context(GLOBAL_HOOKS.joined(self))
         GLOBAL_HOOKS.update()
         stack.enter_context(BACKWARD_PASSES.joined(self))
+        stack.enter_context(self._switch.catching_up())
         stack.enter_context(modes.around_compiled_calls(self._before_compiled_call, self._switch.resume))
 
     def begin(self) -> None:
