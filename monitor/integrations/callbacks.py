@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ class MonitorOwner:
         self._has_folder = load_config(config, **overrides).output_dir is not None
         #: The latest training's monitor, for `log`, `watch` and `output_dir`. None before the first.
         self.mon: TrainerMon | None = None
+        #: What is undone when a training ends.
+        self._patches = ExitStack()
 
     def _start(self, model: Any, optimizer: Any, step: int, log_folder: Callable[[], Path | str]) -> None:
         self._stop()
@@ -34,5 +37,6 @@ class MonitorOwner:
         self.mon = TrainerMon(self._config, **(self._overrides | folder)).monitor(model, optimizer, step=step)
 
     def _stop(self) -> None:
+        self._patches.close()
         if self.mon is not None:
             self.mon.close()

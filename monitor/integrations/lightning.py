@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from monitor.integrations.callbacks import MonitorOwner
+from monitor.patching import wrapped_method
 
 try:
     from lightning.pytorch import Callback
@@ -14,6 +15,7 @@ except ImportError:
     from pytorch_lightning import Callback  # the same library, under its older name
 
 _KEY = "trainermon_step"
+_SEARCHES = "lr_find", "scale_batch_size"
 _OF_VALIDATION = re.compile(r"val(?:id|idation)?(?![a-z])")
 
 
@@ -31,16 +33,16 @@ class TrainerMonCallback(MonitorOwner, Callback):  # type: ignore[misc]
             step = max(saved, trainer.global_step // len(optimizers))
             self._start(trainer.strategy.model, optimizers, step, lambda: trainer.log_dir or trainer.default_root_dir)
             self._optimizers = list(map(id, optimizers))
-            self._pause_for_searches(trainer)
+            for finder in filter(_is_finder, trainer.callbacks):
+                for name in (each for each in _SEARCHES if hasattr(finder, each)):
+                    self._patches.enter_context(wrapped_method(finder, name, self._pause_for))
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._pause_for_searches(trainer)
-
-    def _pause_for_searches(self, trainer: Any) -> None:
+    def _pause_for(self, search: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Until the next batch. A search diverges on purpose, counts no steps, and tells no other callback."""
-        if self.mon is not None and any(map(_searches_between_epochs, trainer.callbacks)):
+        if self.mon is not None:
             self.mon._make_way()
             self._optimizers = ()
+        search(*args, **kwargs)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         """A callback or the module may have set up other optimizers."""
@@ -72,7 +74,5 @@ class TrainerMonCallback(MonitorOwner, Callback):  # type: ignore[misc]
         self._stop()
 
 
-def _searches_between_epochs(callback: Any) -> bool:
-    kinds = type(callback).__mro__
-    is_finder = any(kind.__name__ in ("LearningRateFinder", "BatchSizeFinder") for kind in kinds)
-    return is_finder and sum("on_train_epoch_start" in vars(kind) for kind in kinds) > 1
+def _is_finder(callback: Any) -> bool:
+    return any(kind.__name__ in ("LearningRateFinder", "BatchSizeFinder") for kind in type(callback).__mro__)
