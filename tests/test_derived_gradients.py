@@ -139,3 +139,21 @@ def test_fast_weights_that_stay_in_place_through_backward_are_not_taken_for_para
     model[0]._parameters["weight"] = own
     optimizer.step()
     assert recording.scalar("overview/grad_norm") == {0: pytest.approx(norm_of_gradients(model))}
+
+
+@pytest.mark.filterwarnings("error:The .grad attribute")
+def test_a_new_head_is_followed_in_a_model_that_keeps_a_dropped_weight_among_its_parameters(record):
+    def forward(self, x):
+        self.inner._parameters["weight"] = nn.functional.dropout(self.raw, 0.1)
+        return self.inner(x)
+
+    dropping = Function(forward, inner=nn.Linear(6, 6))
+    dropping.raw = dropping.inner._parameters.pop("weight")
+    model = nn.Sequential(dropping, nn.Linear(6, 3))
+    recording = record(model, optimizer := sgd(model, 0.01))
+    train(model, optimizer)
+    model[1] = nn.Linear(6, 3)
+    optimizer.add_param_group({"params": model[1].parameters()})
+    model(data(0)).sum().backward()
+    optimizer.step()
+    assert recording.rows("grad")[2, "grad", "1.weight"]["norm"] == pytest.approx(model[1].weight.grad.norm().item())

@@ -199,6 +199,16 @@ def test_routers_are_found_under_lora_and_each_stacked_expert_has_a_spectrum(rec
     assert (row["count"], row["mean"], row["min"]) == pytest.approx((4, ranks.mean().item(), ranks.min().item()), 1e-4)
 
 
+def test_an_experts_weight_is_a_stack_unless_its_module_is_a_convolution(record):
+    stack = Function(lambda self, x: (x @ self.weight).sum(0))
+    stack.weight = nn.Parameter(data(0, 4, 6, 6))
+    model = Function(lambda self, x: self.expert(self.experts(x)), experts=stack, expert=nn.Conv1d(5, 4, 2))
+    recording = record(model, optimizer := sgd(model), preset="full")
+    train(model, optimizer, 1)
+    counts = {name: row["count"] for (_, _, name), row in recording.rows("stable_rank").items()}
+    assert counts == {"experts.weight": 4, "expert.weight": 1}
+
+
 def test_a_head_with_as_many_classes_as_there_are_blocks_is_no_router(record):
     def forward(self, x):
         for block in self.blocks:

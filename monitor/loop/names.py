@@ -119,6 +119,7 @@ class Census:
         #: FSDP swaps and removes these in their modules as it runs, so they are taken from FSDP itself.
         self._sharded: dict[int, dict[str, Holding]] = {}
         self._slots: list[Any] = []
+        self._places: list[tuple[Mapping[str, Any], str]] = []
         self._outside_ddp: set[int] = set()
         for prefix, model in models.items():
             self._visit(model, prefix + ROOT, prefix, unwrap(model)[0], ())
@@ -133,7 +134,9 @@ class Census:
         """Whether other tensors have taken the parameters' place for a while, as torch.func's and tensordict's do."""
         if is_in_forward and stacks.is_in_functional_call():
             return True
-        return any(type(each) is Tensor and (is_in_forward or not each.is_leaf) for each in self._list_contents())
+        # Only where a parameter was. Weight dropout keeps a tensor of its own among them for good.
+        held = (parameters.get(key) for parameters, key in self._places)
+        return any(type(each) is Tensor and (is_in_forward or not each.is_leaf) for each in held)
 
     def _list_contents(self) -> list[object]:
         """The collector lists the dicts' values in one call, where a loop would make an iterator for each.
@@ -157,10 +160,13 @@ class Census:
             if isinstance(children, dict):
                 is_swapped = id(module) in self._sharded or any(map(fsdp.is_flat_unit, wrappers))
                 self._slots += [children] if is_swapped else [children, parameters]
+                own = () if is_swapped else parameters.items()
+                self._places += [(parameters, key) for key, each in own if isinstance(each, nn.Parameter)]
         self.modules[id(module)].names.append(name)
         sharded = self._sharded.get(id(module), {})
         for key, held in {**dict(parameters.items()), **sharded}.items():
-            if held is not None and key != torch_private.FLAT_PARAMETER:
+            is_derived = type(held) is Tensor and not held.is_leaf
+            if held is not None and key != torch_private.FLAT_PARAMETER and not is_derived:
                 holding = held if isinstance(held, Holding) else self._holding_of(held)
                 holding.is_encoded = _is_encoded(module, key, holding.parameter)
                 self.parameters.setdefault(id(held), Named(holding, root)).names.append(prefix + key)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from monitor import torch_private
@@ -17,6 +17,8 @@ from monitor.loop.optimizers import state_of
 from monitor.recording import Recorder, Rows
 from monitor.wording import some_of
 
+#: Their weights have three dimensions, as a stack of experts has.
+_CONVOLUTIONS = nn.Conv1d, nn.ConvTranspose1d
 _MOMENTA = ("exp_avg", "momentum_buffer")
 
 
@@ -55,6 +57,7 @@ class Spectra:
             )
         self._whole = {name: holding for name, holding in chosen.items() if type(holding) is Holding}
         modules = {each.name: each.item for each in target.named_modules()}
+        self._convolutions = {name for name, each in modules.items() if isinstance(each, _CONVOLUTIONS)}
         for name in chosen.keys() - self._whole.keys():
             owner, _, attribute = name.rpartition(".")
             if owner in modules:
@@ -77,7 +80,9 @@ class Spectra:
             self._measured.add(name)
             with features.working_on(weight):
                 # Flattened, a stack of experts could never have a rank above their number.
-                is_stacked = weight.dim() == 3 and "expert" in name and not name.endswith(".weight")
+                is_stacked = (
+                    weight.dim() == 3 and "expert" in name and name.rpartition(".")[0] not in self._convolutions
+                )
                 figures = (features.spectra if is_stacked else features.spectrum)(weight.detach())
                 for kind, figure in zip(self._schedule.kinds, figures, strict=True):
                     rows.measure(self._recorder.key(kind, name), figure)
