@@ -33,7 +33,7 @@ export function goButton(app, alert, summary, look = "plain") {
 export function standstillOf({ pause, state, wasTerminated }) {
   if (pause) return ["Paused", `In step ${whole(pause.step)}, ${pause.message}`];
   if (state !== "stopped") return null;
-  return ["Stopped without closing", wasTerminated ? "SIGTERM ended the job." : "The job was killed, or its machine has gone."];
+  return ["Stopped without closing", wasTerminated ? "SIGTERM ended the job." : "The job gives no sign of life. It was killed, or can no longer write."];
 }
 
 export function verdictCard(app, summary, hasEvidence) {
