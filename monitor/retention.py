@@ -87,7 +87,8 @@ class Retention:
             if excess > (1 - FILL) * share + self._bytes_being_written(is_last):
                 self._notes.say(
                     f"{quoted(self._folder)} has outgrown its share of retention, {size_in_words(share)}. What is "
-                    "left is never thinned: scalars, collectives, traces and the steps around alerts. Raise retention.",
+                    "left is never thinned: scalars, collectives, traces, and the steps around alerts and restarts. "
+                    "Raise retention.",
                     topic="retention",
                 )
         self._look_at = time.monotonic() + PAUSE_FACTOR * min(time.monotonic() - started, seconds)
