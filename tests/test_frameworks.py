@@ -434,6 +434,7 @@ def test_a_search_for_the_rate_between_epochs_is_no_part_of_the_run(said, epoch)
 
         def on_train_epoch_start(self, trainer, module):
             if trainer.current_epoch == epoch:
+                assert "lr_find" not in vars(self), "it could not be pickled"
                 self.lr_find(trainer, module)
 
     class Module(lightning.LightningModule):
@@ -451,7 +452,7 @@ def test_a_search_for_the_rate_between_epochs_is_no_part_of_the_run(said, epoch)
     assert values(run, "lr") == dict.fromkeys(range(trainer.global_step), 0.01)
     assert run.alerts() == [] and said() == []
     # The rules start over with each attempt, so only the search may begin one.
-    assert len(list(Path("run/rank0").glob("attempt*"))) <= 1 + epoch and "lr_find" not in vars(callbacks[0])
+    assert len(list(Path("run/rank0").glob("attempt*"))) <= 1 + epoch and not hasattr(Finder.lr_find, "__wrapped__")
 
 
 def test_lora_on_a_small_classifier_has_no_vanishing_gradient(record):

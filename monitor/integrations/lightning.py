@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from monitor.integrations.callbacks import MonitorOwner
-from monitor.patching import wrapped_method
+from monitor.patching import wrapped
 
 try:
     from lightning.pytorch import Callback
@@ -15,7 +16,7 @@ except ImportError:
     from pytorch_lightning import Callback  # the same library, under its older name
 
 _KEY = "trainermon_step"
-_SEARCHES = "lr_find", "scale_batch_size"
+_SEARCHES = {"LearningRateFinder": "lr_find", "BatchSizeFinder": "scale_batch_size"}
 _OF_VALIDATION = re.compile(r"val(?:id|idation)?(?![a-z])")
 
 
@@ -33,16 +34,21 @@ class TrainerMonCallback(MonitorOwner, Callback):  # type: ignore[misc]
             step = max(saved, trainer.global_step // len(optimizers))
             self._start(trainer.strategy.model, optimizers, step, lambda: trainer.log_dir or trainer.default_root_dir)
             self._optimizers = list(map(id, optimizers))
-            for finder in filter(_is_finder, trainer.callbacks):
-                for name in (each for each in _SEARCHES if hasattr(finder, each)):
-                    self._patches.enter_context(wrapped_method(finder, name, self._pause_for))
+            for kind in {kind for each in trainer.callbacks for kind in type(each).__mro__}:
+                # On the class, as a finder with a method of its own could not be pickled.
+                if (name := _SEARCHES.get(kind.__name__, "")) in vars(kind):
+                    self._patches.enter_context(wrapped(kind, name, partial(self._pausing, trainer)))
 
-    def _pause_for(self, search: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _pausing(self, trainer: Any, search: Callable[..., Any]) -> Callable[..., Any]:
         """Until the next batch. A search diverges on purpose, counts no steps, and tells no other callback."""
-        if self.mon is not None:
-            self.mon._make_way()
-            self._optimizers = ()
-        search(*args, **kwargs)
+
+        def pause_and_search(finder: Any, *args: Any, **kwargs: Any) -> Any:
+            if self.mon is not None and finder in trainer.callbacks:
+                self.mon._make_way()
+                self._optimizers = ()
+            return search(finder, *args, **kwargs)
+
+        return pause_and_search
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         """A callback or the module may have set up other optimizers."""
@@ -72,7 +78,3 @@ class TrainerMonCallback(MonitorOwner, Callback):  # type: ignore[misc]
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._stop()
-
-
-def _is_finder(callback: Any) -> bool:
-    return any(kind.__name__ in ("LearningRateFinder", "BatchSizeFinder") for kind in type(callback).__mro__)
