@@ -228,7 +228,7 @@ def with_gradients_of_the_scripts_own(rank):
     def norm_of(gradients):
         return torch.cat([each.flatten() for each in gradients]).double().norm().item()
 
-    norms = {"heads": [], "clipped_heads": [], "stashed": []}
+    norms = {"heads": [], "clipped_heads": [], "stashed": [], "in_turns": []}
     for name in ("heads", "clipped_heads"):
         model = nn.ModuleList([mlp(), nn.Linear(3, 1), nn.Linear(3, 1)])
         with TrainerMon(output_dir=name, strict=True).monitor(model, optimizer := sgd(model, 0.01)):
@@ -242,6 +242,19 @@ def with_gradients_of_the_scripts_own(rank):
                     nn.utils.clip_grad_norm_(model.parameters(), 0.01)
                 optimizer.step()
                 optimizer.zero_grad()
+
+    model = nn.Sequential(mlp(), nn.Linear(3, 1))
+    with TrainerMon(output_dir="in_turns", strict=True).monitor(model, optimizers := [sgd(each) for each in model]):
+        for step in range(3):
+            reduced = []
+            for part, optimizer in zip(model, optimizers, strict=True):
+                optimizer.zero_grad()
+                model(data(2 * step + rank)).square().mean().backward()
+                for each in part.parameters():
+                    torch.distributed.all_reduce(each.grad)
+                    reduced.append(each.grad.clone())
+                optimizer.step()
+            norms["in_turns"].append(norm_of(reduced))
 
     model = fully_shard(mlp(), mesh=init_device_mesh("cpu", (2,)))
     with TrainerMon(output_dir="stashed", strict=True).monitor(model, optimizer := sgd(model, 0.01)):

@@ -19,6 +19,7 @@ class ReductionsByHand:
         self._target = target
         self._reduced_in_backward: set[int] = set()
         self._unreduced_elements: int | None = None
+        self._telling_addresses: set[int] = set()
         target.events.backward_started.subscribe(self._before_backward)
         target.events.backward_ended.subscribe(self._after_backward)
         target.events.step_ending.subscribe(self._before_step_ends)
@@ -31,8 +32,13 @@ class ReductionsByHand:
             return
         if self._unreduced_elements is None:
             self._unreduced_elements = sum(gradient.numel() for gradient in self._gradients())
+            # A GAN reduces one optimizer's gradients at a time, so there the count may never be reached.
+            self._telling_addresses = self._addresses() if len(self._target.optimizers) > 1 else set()
         self._unreduced_elements -= sum(tensor.numel() for tensor in flight.inputs)
-        if self._unreduced_elements <= 0:
+        is_gradient = self._telling_addresses and self._telling_addresses.intersection(
+            map(storage_address, flight.inputs)
+        )
+        if self._unreduced_elements <= 0 or is_gradient:
             self._announce()
 
     def _before_backward(self) -> None:
@@ -41,10 +47,8 @@ class ReductionsByHand:
 
     def _after_backward(self, backward: Backward) -> None:
         # The call may still be writing to the gradient, and the script has yet to divide it.
-        if self._reduced_in_backward:
-            plain = (gradient for gradient in self._gradients() if type(gradient) is Tensor)
-            if not self._reduced_in_backward.isdisjoint(map(storage_address, plain)):
-                self._announce()
+        if self._reduced_in_backward and not self._reduced_in_backward.isdisjoint(self._addresses()):
+            self._announce()
 
     def _before_step_ends(self, is_finished: bool) -> None:
         self.is_alert = False
@@ -55,3 +59,6 @@ class ReductionsByHand:
 
     def _gradients(self) -> list[Tensor]:
         return [gradient for holding in self._target.holdings if (gradient := holding.gradient()) is not None]
+
+    def _addresses(self) -> set[int]:
+        return {storage_address(gradient) for gradient in self._gradients() if type(gradient) is Tensor}
