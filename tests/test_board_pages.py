@@ -236,7 +236,7 @@ def test_the_number_of_nans_is_shown_as_a_number(browser, url, logs, planted):
 
 def test_new_steps_appear_and_the_zoom_stays(browser, tmp_path):
     model = mlp()
-    with TrainerMon(output_dir="live").monitor(model, optimizer := sgd(model)) as mon:
+    with TrainerMon(output_dir="live", alerts={"long_pause": False}).monitor(model, optimizer := sgd(model)) as mon:
         train(model, optimizer, 40)
         mon.flush()
         with tensorboard(tmp_path / "live") as url, watched(browser, address_of(url, view="layers")) as (page, tab, _):
