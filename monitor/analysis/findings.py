@@ -158,10 +158,13 @@ class Findings:
 
 def _errors_at_its_end(attempt: StoredAttempt) -> list[Alert]:
     """With those of steps that a later job has run again."""
+
+    def reach_of(error: Alert) -> int:
+        # A rank that is killed may not have written how long its alerts have lasted.
+        return REACH_STEPS + most_lag(error) if attempt.ended_at is None else PROMPT_STEPS
+
     errors = [each for each in attempt.written_alerts() if each.severity == "error"]
-    reaches = (REACH_STEPS + most_lag(each) if attempt.ended_at is None else PROMPT_STEPS for each in errors)
-    last = attempt.last_written_step()
-    return [each for each, reach in zip(errors, reaches, strict=True) if each.last_step + reach >= last]
+    return [each for each in errors if each.last_step + reach_of(each) >= attempt.last_written_step()]
 
 
 def _by_job(attempts: Sequence[StoredAttempt]) -> dict[tuple[int, int, int], list[StoredAttempt]]:

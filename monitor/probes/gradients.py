@@ -139,7 +139,7 @@ class GradientProbe:
             pending = self._unclipped.get(id(owner))
             if pending and (pending.marks is None or not is_ready):
                 pending.is_outdated = pending.marks is not None
-                if pending.marks is not None:
+                if pending.is_outdated and pending.reached.keys() != self._owned[id(owner)].keys():
                     # What only other ranks' passes have reached comes with the reduction.
                     pending.widen_to(self._owned[id(owner)])
             elif is_ready:
