@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests import late_rows
 from tests.harness import data, mlp, sgd, train
 
 
@@ -40,7 +41,12 @@ def take_turn(optimizer, loss):
 
 
 @pytest.mark.parametrize(("cause", "kind"), [("loss", "grad"), ("optimizer", "weight"), ("checkpoint", "activation")])
-def test_a_nan_of_the_first_turn_is_not_blamed_on_the_weights_that_the_second_meets(record, cause, kind):
+@pytest.mark.parametrize("rows", ["at once", "late"])
+def test_a_nan_of_the_first_turn_is_not_blamed_on_the_weights_that_the_second_meets(
+    record, monkeypatch, cause, kind, rows
+):
+    if rows == "late":
+        late_rows.pretend(monkeypatch)
     maker, critic, (first, second), recording = adversaries(record)
     for step in range(18):
         targets = torch.ones(5, 3)

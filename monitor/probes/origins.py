@@ -10,12 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from monitor import torch_private
-from monitor.kernels import DeviceRows, Value, is_plain
+from monitor.kernels import DeviceRows, is_plain
 from monitor.loop import Call, Target
-from monitor.loop.optimizers import bit_of
 from monitor.probes.backward_origins import BackwardOrigins
 from monitor.recording import Recorder, Rows
 from monitor.recording.signals import SUSPECT_BUFFER, SUSPECT_INPUT, SUSPECT_WEIGHT
@@ -41,22 +39,9 @@ class NonfiniteOrigins:
         #: The modules that have been seen to take the last output, whose row then stands for their input's.
         self._chained: set[str] = set()
         self._first_step: int | None = None
-        #: The last steps in which an optimizer has stepped, and in which a faulty module's weights were read.
-        self._stepped_in = self._weighed_in = -1
-        self._stepped: set[int] = set()
         self._in_backward = BackwardOrigins(target, recorder)
         target.events.step_started.subscribe(self._measured.clear)
         target.events.step_started.subscribe(self._weighed.clear)
-        target.events.optimizer_ended.subscribe(self._after_update)
-
-    def _after_update(self, optimizer: Optimizer, skipped: Value) -> None:
-        if self._stepped_in != self._recorder.step:
-            self._stepped_in, self._stepped = self._recorder.step, set()
-        self._stepped.add(id(optimizer))
-
-    def _bits_of_stepped(self) -> int:
-        optimizers = enumerate(self._target.optimizers.values())
-        return sum({bit_of(at) for at, each in optimizers if id(each) in self._stepped})
 
     def suspect(self, call: Call, output: Tensor, row: bytes | DeviceRows | None) -> None:
         self._first_step = self._recorder.step if self._first_step is None else self._first_step
@@ -71,9 +56,6 @@ class NonfiniteOrigins:
                     self._measured.add(each.watched.name)
                     self._measure_input(each, output)
             if is_first and (has_nans or is_first_step):
-                if self._weighed_in < self._recorder.step == self._stepped_in and call.rows is not None:
-                    call.rows.signal("weighed_after_a_turn", float(self._bits_of_stepped()))
-                self._weighed_in = self._recorder.step
                 self._measure_weights(call, self._used_by(call.module), output)
                 for each in self._target.calls.running:
                     self._measure_weights(each, [("", each.module)], output)

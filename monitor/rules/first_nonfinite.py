@@ -276,22 +276,26 @@ def _from_weights(step: Step, name: str, word: str, place: dict[str, Any]) -> Fi
     for owned, count in step.named_signals("nonfinite_weight").items():
         owner, _, attribute = owned.rpartition("/")
         if owner == name:
-            if found := _from_earlier_turn(step, f"{name}.{attribute}".replace(f"{ROOT}.", ""), word):
+            parameter = f"{name}.{attribute}".replace(f"{ROOT}.", "")
+            if found := _from_earlier_turn(step, parameter, word, place["position"]):
                 return found
             place["evidence"].append(f"its {attribute} has {count:,.0f} NaN or Inf")
             message = f"{name} produced the first {word} from its {attribute}, which already held NaN or Inf."
             return Finding(message, "activation", name, phase=Phase.FORWARD, advice=IN_WEIGHTS, **place)
-    return None
+    # A GPU does not read the weights at that moment, but what an earlier turn has applied to them is known.
+    applied = step.rows("grad_applied", "update")
+    is_spoilt = holds_nonfinite(applied) & (applied.onsets < place["position"]) & (not step.is_skipped)
+    own = (each for each in applied.names(np.flatnonzero(is_spoilt)) if is_within(each, name))
+    return _from_earlier_turn(step, next(own, ""), word, place["position"])
 
 
-def _from_earlier_turn(step: Step, parameter: str, word: str) -> Finding | None:
+def _from_earlier_turn(step: Step, parameter: str, word: str, position: int) -> Finding | None:
     """As in a GAN. The later pass has spoilt the loss and the outputs' rows, but not the first turn's gradients."""
-    has_stepped = int(step.signals.get("weighed_after_a_turn", 0)) & int(step.subjects.fact_of("optimizer", parameter))
-    if not (has_stepped and step.passes > 1):
-        return None
     gradients = step.rows("grad")
-    is_bad = dict(zip(gradients.names(np.arange(len(gradients))), holds_nonfinite(gradients), strict=True))
-    if parameter not in is_bad:
+    # A gradient's row takes its place in the order when its optimizer steps.
+    earlier = np.flatnonzero(gradients.onsets < position)
+    is_bad = dict(zip(gradients.names(earlier), holds_nonfinite(gradients)[earlier], strict=True))
+    if parameter not in is_bad or step.passes == 1:
         return None
     if not is_bad[parameter]:
         message = f"the optimizer wrote the first {word}, into {parameter}."
