@@ -275,11 +275,15 @@ class Writer:
 
     def _take_open(self, pending: PendingStep) -> None:
         self._release_newest()
+        self._outlets.judge_open_step(self._frame_of(pending, {}))
+
+    def _frame_of(self, pending: PendingStep, sampled: Mapping[str, float]) -> Frame:
         self._await_devices(pending)
-        frame = build_frame(pending, {}, self._has_other_ranks)
+        frame = build_frame(pending, sampled, self._has_other_ranks, self._notes.has_failed)
         for reader in pending.readers:
-            frame = reader(frame)
-        self._outlets.judge_open_step(frame)
+            with self._outlets.guarded("completing a step"):
+                frame = reader(frame)
+        return frame
 
     def _take_or_note_gap(self, pending: PendingStep) -> None:
         is_new, self._taken_step = pending.step > self._taken_step, pending.step
@@ -304,11 +308,7 @@ class Writer:
         with self._judged:
             self._judged_before = pending.step
             self._judged.notify()
-        self._await_devices(pending)
-        frame = build_frame(pending, sampled, self._has_other_ranks, self._notes.has_failed)
-        for reader in pending.readers:
-            with self._outlets.guarded("completing a step"):
-                frame = reader(frame)
+        frame = self._frame_of(pending, sampled)
         if self._newest is not None:
             found = self._newest.scalars.get(LOSS, 0.0)
             if not math.isclose(found, frame.scalars.get(LOSS, found), rel_tol=0.01):
