@@ -140,13 +140,13 @@ def test_a_stored_run_without_the_loops_keys_does_not_differ_by_them(capsys):
     assert main(["diff", older, run()]) == 0
 
 
-def resumed(batch_at=data, eps=1e-8):
+def resumed(batch_at=data, eps=1e-8, arguments=("--resume_from_checkpoint", "last")):
     model, folder = mlp(), f"run{next(NUMBERS)}"
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, 10)
     for first in (0, 3):
         optimizer.param_groups[0]["eps"] = eps if first else 1e-8
-        command = mock.patch("sys.argv", ["train.py", *["--resume_from_checkpoint", "last"] * bool(first)])
+        command = mock.patch("sys.argv", ["train.py", *arguments * bool(first)])
         with command, TrainerMon(output_dir=folder, strict=True).monitor(model, optimizer, step=first):
             for step in range(first, first + 3):
                 model(batch_at(step)).square().mean().backward()
@@ -164,6 +164,15 @@ def test_what_a_resume_has_changed_is_told_where_it_can_be_the_cause(compare, ca
     assert compare(resumed(lambda step: data(step + 1)), b)["notes"] == []
     assert main(["diff", a, b]) == 0 and f"{b}: {told}" in capsys.readouterr().out
     assert main(["diff", a, note.split('"')[-2]]) == 1 and "A resume" not in capsys.readouterr().out
+
+
+def test_only_the_arguments_that_say_where_to_resume_are_passed_over(capsys):
+    places = ["--load", "a", "--auto-resume", "--init_from=b", "--checkpoint.load_step", "3", "ckpt_path=c"]
+    changes = ["--no-load-optim", "--checkpoint-activations", "--cpu-offload"]
+    main(["diff", *[resumed(arguments=[*places, *changes])] * 2])
+    assert 'changed "arguments.no_load_optim", "arguments.checkpoint_activations", "arguments.cpu_offload".' in (
+        capsys.readouterr().out
+    )
 
 
 def test_a_batch_that_differs_comes_with_the_figures_of_its_input(compare):

@@ -13,10 +13,14 @@ from monitor.setups.values import Setup
 from monitor.wording import quoted, some_of, the_rest
 
 MAX_LISTED = 5
-#: These change as training goes on, or say where to resume from.
-_MOVING = re.compile(
-    r"fingerprints\..*|optimizer.*\.lr|arguments\..*(resume|checkpoint|ckpt|init.from|load)(?![a-z]).*"
-)
+#: These change as training goes on.
+_MOVING = re.compile(r"fingerprints\..*|optimizer.*\.lr")
+#: An argument says where to resume from if it has one of the first words, and ends in none but these and the others.
+_RESUMING = frozenset({"checkpoint", "ckpt", "from", "load", "restore", "resume"})
+_WHERE = _RESUMING | {
+    "auto", "dir", "epoch", "file", "folder", "id", "init", "initial", "iter", "iteration", "last", "latest", "model",
+    "name", "path", "run", "step", "training",
+}  # fmt: skip
 #: OneCycleLR and CyclicLR move these too, and leave the setting `max_momentum` beside them.
 _CYCLED = re.compile(r"\.(momentum|betas)$")
 
@@ -36,4 +40,11 @@ def changes_at_resumes(path: str | os.PathLike[str], last_step: float = math.inf
 
 
 def _moves_by_itself(key: str, setup: Setup) -> bool:
-    return bool(_MOVING.fullmatch(key) or (_CYCLED.search(key) and _CYCLED.sub(".max_momentum", key) in setup))
+    is_cycled = _CYCLED.search(key) and _CYCLED.sub(".max_momentum", key) in setup
+    return bool(_MOVING.fullmatch(key) or is_cycled or _says_where_to_resume(key))
+
+
+def _says_where_to_resume(key: str) -> bool:
+    """Unlike `--no-load-optim` or `--checkpoint-activations`, which change how training goes on."""
+    words, last_words = (set(re.findall("[a-z]+", each.lower())) for each in (key, key.rpartition(".")[2]))
+    return key.startswith(("arguments.", "trainer.")) and bool(words & _RESUMING) and last_words <= _WHERE
