@@ -130,7 +130,16 @@ def test_yaml_and_json_are_compared_by_their_values(compare):
     }
 
 
-@pytest.mark.parametrize(("suffix", "text"), [("yml", "a:\n  b: 1\n\n"), ("json", '{\n"a": {"b": 1}\n}\n\n')])
+def test_toml_is_compared_by_its_values_and_keeps_its_secrets(compare):
+    assert compare(
+        a_toml='day = 2024-05-01\nhf_token = "abcdefgh"\n[adam]\nlr = 3e-4 # peak\nclip = inf\n[[sets]]\nw = 1_000',
+        b_yaml="day: 2024-05-01\nadam: {lr: 0.0003, clip: 1}\nsets: [{w: 1000}]",
+    ) == {"added": {}, "removed": {"hf_token": "<secret>"}, "changed": {"adam.clip": ["inf", 1]}}
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text"), [("yml", "a:\n  b: 1\n\n"), ("json", '{\n"a": {"b": 1}\n}\n\n'), ("toml", "[a]\nb = 1\n\n")]
+)
 def test_a_config_saved_on_windows_reads_the_same(compare, suffix, text):
     windows = b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode()
     assert compare(**{f"a_{suffix.upper()}": windows, "b_json": '{"a.b": 2}'})["changed"] == {"a.b": [1, 2]}
@@ -212,6 +221,10 @@ BAD = {
     "deep.json": ('{"a":' * 100 + "1" + "}" * 100, "nested more than 20"),
     "deeper.json": ('{"a":' + "[" * 200_000, "nested more than 20"),
     "deep.yaml": ("a: " + "[" * 5000, "nested more than 20"),
+    "deep.toml": ("a = " + "[" * 5000, "nested more than 20"),
+    "dotted.toml": ("a." * 400_000 + "a = 1", "nested more than 20"),
+    "many_dotted.toml": ("".join(f"k{n}{'.a' * 900} = 1\n" for n in range(500)), "nested more than 20"),
+    "unquoted.toml": ("[model]\nname = llama", "line 2, column 8: not valid TOML"),
     "large.json": (" " * 2**21, "larger than 1 MiB"),
     "twice.yaml": ("a.b: 1\na: {b: 2}", '"a.b" is given twice'),
     "train.py": ("print(1)", "is not a shell script"),

@@ -18,12 +18,14 @@ from monitor.setups.values import Reading
 from monitor.store.survey import locate
 from monitor.wording import printable, quoted
 
-_CONFIG_SUFFIXES = ".yaml", ".yml", ".json"
-_OTHER_LANGUAGES = ".py", ".ipynb", ".toml", ".ini", ".cfg", ".ps1", ".bat"
+_CONFIG_SUFFIXES = ".yaml", ".yml", ".json", ".toml"
+_OTHER_LANGUAGES = ".py", ".ipynb", ".ini", ".cfg", ".ps1", ".bat"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("a", metavar="A", type=Path, help="a run's folder, a launch script, or a YAML or JSON file")
+    parser.add_argument(
+        "a", metavar="A", type=Path, help="a run's folder, a launch script, or a YAML, JSON or TOML file"
+    )
     parser.add_argument("b", metavar="B", type=Path, help="another")
     add_json(parser)
 
@@ -60,7 +62,7 @@ def _read(path: Path) -> Reading:
     if path.suffix.lower() in _CONFIG_SUFFIXES:
         return read_config(path)
     if path.suffix.lower() in _OTHER_LANGUAGES:
-        raise BadInput(f"{quoted(path)} is not a shell script, a YAML or JSON file, or a run's folder.")
+        raise BadInput(f"{quoted(path)} is not a shell script, a YAML, JSON or TOML file, or a run's folder.")
     from monitor.setups.scripts import read_script  # it loads tree-sitter
 
     return read_script(path)

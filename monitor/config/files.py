@@ -21,7 +21,8 @@ TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep."
 TOO_LARGE = f"is larger than {MAX_BYTES >> 20} MiB. Is it the right file?"
 NOT_TEXT = "is not UTF-8 text. Save it as UTF-8."
 
-LoadYaml = Callable[[bytes], Any]
+#: Reads a file that is not JSON.
+Load = Callable[[bytes], Any]
 
 
 class TextLoader(yaml.SafeLoader):
@@ -84,11 +85,11 @@ def _load(content: bytes) -> Any:
     return yaml.load(content, TextLoader)
 
 
-def _parse(content: bytes, is_json: bool, load_yaml: LoadYaml) -> Any:
+def _parse(content: bytes, is_json: bool, load: Load) -> Any:
     if len(content) > MAX_BYTES:
         raise ValueError(TOO_LARGE)
     if not is_json:
-        return load_yaml(content)
+        return load(content)
     try:
         return json.loads(content, object_pairs_hook=_unique)
     except json.JSONDecodeError as error:
@@ -112,18 +113,18 @@ def _place_of_odd_space(content: bytes) -> str:
     return f" Line {len((before + space).splitlines())} has a no-break space: type a plain one." if space else ""
 
 
-def read_config_file(path: Path, load_yaml: LoadYaml = _load) -> dict[str, Any]:
+def read_config_file(path: Path, load: Load = _load) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             text = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise ConfigError(str(path), [f"cannot be read: {error.strerror}."]) from None
-    return parse_config(text, str(path), path.suffix.lower() == ".json", load_yaml)
+    return parse_config(text, str(path), path.suffix.lower() == ".json", load)
 
 
-def parse_config(text: bytes, source: str, is_json: bool, load_yaml: LoadYaml = _load) -> dict[str, Any]:
+def parse_config(text: bytes, source: str, is_json: bool, load: Load = _load) -> dict[str, Any]:
     try:
-        content = _parse(text, is_json, load_yaml)
+        content = _parse(text, is_json, load)
         if not isinstance(content, dict | None):
             raise ValueError("should hold keys and values, such as `every: 10`.")
         return content or {}

@@ -1,10 +1,13 @@
-"""The setup in a YAML or JSON file."""
+"""The setup in a YAML, JSON or TOML file."""
 
 from __future__ import annotations
 
 import math
+import re
 from pathlib import Path
 from typing import Any
+
+import tomli
 
 from monitor.config import ConfigError
 from monitor.config.files import MAX_BYTES, MAX_DEPTH, TOO_DEEP, read_config_file
@@ -15,10 +18,22 @@ from monitor.wording import quoted
 
 #: An alias repeats a long text, and a long key is repeated in each key below it.
 MAX_CHARACTERS = 8 * MAX_BYTES
+#: tomli's time grows with the square of a dotted key's parts.
+_ENDLESS_KEY = re.compile(rb"""(?<![\w-])(?:(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*\.[ \t]*){%d}""" % (2 * MAX_DEPTH))
 
 
 def read_config(path: Path) -> Reading:
-    return Reading(Redactor().setup(flattened(read_config_file(path, foreign_yaml.load), str(path))))
+    load = _load_toml if path.suffix.lower() == ".toml" else foreign_yaml.load
+    return Reading(Redactor().setup(flattened(read_config_file(path, load), str(path))))
+
+
+def _load_toml(content: bytes) -> dict[str, Any]:
+    if _ENDLESS_KEY.search(content):
+        raise ValueError(TOO_DEEP)
+    try:
+        return tomli.loads(content.decode("utf-8-sig"))
+    except tomli.TOMLDecodeError as error:
+        raise ValueError(f"line {error.lineno}, column {error.colno}: not valid TOML: {error.msg}.") from None
 
 
 def flattened(content: dict[str, Any], source: str) -> Setup:
