@@ -34,6 +34,7 @@ from monitor.recording.accounts import FIXED
 from monitor.recording.frames import PendingStep
 from monitor.records import Attempt, Probe
 from monitor.reloading import ConfigFile, ConfigWatcher
+from monitor.setups.values import Setup
 from monitor.termination import BEFORE_SIGTERM, halt_if_dying
 
 #: Keeps each monitor alive after its caller has dropped it.
@@ -53,6 +54,8 @@ class Owner:
     #: The file to reload, if any.
     file: ConfigFile | None
     on_config_change: Callable[[Config], None]
+    #: Those of a framework that runs the loop, for the setup.
+    trainer_settings: Setup
 
 
 class Attachment:
@@ -86,6 +89,7 @@ class Attachment:
         self.recorder = Recorder(config, self._notes, first_step, self._submit)
         self._outflow = Outflow(self.recorder, self._find_place)
         self._target = self.target_class(models, optimizers, self.recorder)
+        self._target.trainer_settings = owner.trainer_settings
         self._steps = self.steps_class(self._target, self.recorder)
         self.tracing = self.trace_class(self._target, self.recorder, self._steps, self._count_alerts)
         with self._until_written, ExitStack() as stack:

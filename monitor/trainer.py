@@ -63,6 +63,7 @@ class TrainerMon(MsprobeCalls):
         self._attachment: Attachment | None = None
         self._was_attached = self._has_made_way = False
         self._callbacks: list[Callable[[Alert], object]] = []
+        self._trainer_settings: dict[str, Any] = {}
 
     def monitor(
         self, model: Models, optimizer: Optimizers, *, step: int = 0, writer: SummaryWriter | None = None
@@ -92,7 +93,8 @@ class TrainerMon(MsprobeCalls):
             return self
         self._say_what_is_missing(config, step)
         on_change = partial(setattr, self, "config")
-        owner = Owner(self._notes, self._folder, writer, self._callbacks, [self._table_probe], file, on_change)
+        probes, settings = [self._table_probe], self._trainer_settings
+        owner = Owner(self._notes, self._folder, writer, self._callbacks, probes, file, on_change, settings)
         self._attachment = (adapter.attach if adapter else Attachment)(config, owner, step, models, optimizers)
         self._attachment.is_one_of_several = self._has_made_way and step > 0
         return self

@@ -14,6 +14,7 @@ import torch
 from monitor import ConfigError, TrainerMon, open_run
 from monitor.demo import gpt
 from monitor.discovery import Discovery
+from monitor.setups import diff, of_run
 from tests.harness import REPOSITORY, TINY, assert_same_weights, data, mlp, overview, run_python, sgd, train
 from tests.ranks import SAID, on_ranks
 
@@ -112,6 +113,19 @@ def test_hugging_face_resumes_in_its_folder_at_its_step_and_a_nan_is_placed(said
     assert_placed(open_run("given"), 5, "transformer.h.1.mlp.c_fc")
 
 
+def test_diff_tells_two_trainings_apart_by_their_arguments_and_no_token_is_stored():
+    from monitor.integrations.transformers import TrainerMonCallback
+
+    def setup(folder, **options):
+        hugging_face([TrainerMonCallback(output_dir=folder, strict=True)], max_steps=1, run_name=folder, **options)
+        return of_run(folder)
+
+    a, b = setup("a", hub_token="a-plain-password"), setup("b", hub_token="another-one", lr_scheduler_type="cosine")
+    assert diff(a, b).as_json()["changed"] == {"trainer.lr_scheduler_type": ["LINEAR", "COSINE"]}
+    assert a.keys() == b.keys() and "a-plain-password" not in str(a)
+    assert not diff({key: value for key, value in a.items() if not key.startswith("trainer.")}, b)
+
+
 def refusing_large_batches(model, is_due=lambda: True):
     def refuse(_, args):
         if len(args[0]) > 6 and is_due():
@@ -166,6 +180,7 @@ def lightning_fit(callbacks=(), steps=6, resume=None, prepare=lambda net: None):
         def __init__(self):
             super().__init__()
             self.net, self.losses, self.norms = gpt.build(TINY)[0], {}, {}
+            self.save_hyperparameters({"smoothing": 0.1})
             prepare(self.net)
 
         def training_step(self, batch):
@@ -276,6 +291,8 @@ def test_lightning_is_bit_identical_matches_its_logs_resumes_and_places_a_nan(sa
     assert overview(run, "loss") == pytest.approx(plain.losses, rel=1e-5)
     assert overview(run, "grad_norm") == pytest.approx(plain.norms, rel=1e-5)
     assert not said()
+    setup = of_run(Path(trainer.log_dir, "trainermon"))
+    assert [setup[f"trainer.{key}"] for key in ("max_steps", "precision", "hparams.smoothing")] == [6, "32-true", 0.1]
 
     callback, checkpoint = TrainerMonCallback(output_dir="given"), trainer.checkpoint_callback.best_model_path
     lightning_fit([pickle.loads(pickle.dumps(callback))], 9, checkpoint, lambda net: poison(net.blocks[1].up, 2))

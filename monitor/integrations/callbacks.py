@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from monitor.config import ConfigSource, load_config
 from monitor.notes import Notes
+from monitor.probes.snapshot_settings import settings_among
 from monitor.trainer import TrainerMon
 from monitor.wording import quoted
 
@@ -27,14 +28,18 @@ class MonitorOwner:
         #: What is undone when a training ends.
         self._patches = ExitStack()
 
-    def _start(self, model: Any, optimizer: Any, step: int, log_folder: Callable[[], Path | str]) -> None:
+    def _start(
+        self, model: Any, optimizer: Any, step: int, log_folder: Callable[[], Path | str], settings: Mapping[str, Any]
+    ) -> None:
         self._stop()
         folder: dict[str, Path] = {}
         if not self._has_folder and "://" in str(parent := log_folder()):
             Notes().say(f"{quoted(parent)} is no local folder, so the run goes to monitor_output. Set output_dir.")
         elif not self._has_folder:
             folder["output_dir"] = Path(parent, FOLDER)
-        self.mon = TrainerMon(self._config, **(self._overrides | folder)).monitor(model, optimizer, step=step)
+        mon = TrainerMon(self._config, **(self._overrides | folder))
+        mon._trainer_settings = settings_among(settings)
+        self.mon = mon.monitor(model, optimizer, step=step)
 
     def _stop(self) -> None:
         self._patches.close()

@@ -9,6 +9,8 @@ from typing import Any
 
 from monitor.integrations.callbacks import MonitorOwner
 from monitor.patching import wrapped
+from monitor.probes.snapshot_settings import settings_among
+from monitor.setups.values import under
 
 try:
     from lightning.pytorch import Callback
@@ -18,6 +20,10 @@ except ImportError:
 _KEY = "trainermon_step"
 _SEARCHES = {"LearningRateFinder": "lr_find", "BatchSizeFinder": "scale_batch_size"}
 _OF_VALIDATION = re.compile(r"val(?:id|idation)?(?![a-z])")
+_SETTINGS = (
+    "accumulate_grad_batches", "gradient_clip_algorithm", "gradient_clip_val", "limit_train_batches", "max_epochs",
+    "max_steps", "num_nodes", "num_training_batches", "overfit_batches", "precision",
+)  # fmt: skip
 
 
 class TrainerMonCallback(MonitorOwner, Callback):  # type: ignore[misc]
@@ -32,7 +38,8 @@ class TrainerMonCallback(MonitorOwner, Callback):  # type: ignore[misc]
             # Lightning counts each optimizer's step, and some may step more often than others.
             saved = self._resume_at[1] if self._resume_at[0] == trainer.global_step else 0
             step = max(saved, trainer.global_step // len(optimizers))
-            self._start(trainer.strategy.model, optimizers, step, lambda: trainer.log_dir or trainer.default_root_dir)
+            model, settings = trainer.strategy.model, _settings_of(trainer, pl_module)
+            self._start(model, optimizers, step, lambda: trainer.log_dir or trainer.default_root_dir, settings)
             self._optimizers = list(map(id, optimizers))
             for kind in {kind for each in trainer.callbacks for kind in type(each).__mro__}:
                 # On the class, as a finder with a method of its own could not be pickled.
@@ -79,3 +86,12 @@ class TrainerMonCallback(MonitorOwner, Callback):  # type: ignore[misc]
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._stop()
+
+
+def _settings_of(trainer: Any, pl_module: Any) -> dict[str, Any]:
+    """Hyperparameters in an OmegaConf container are left out, as reading one runs its resolvers."""
+    settings = {name: getattr(trainer, name, None) for name in _SETTINGS}
+    for prefix, owner in (("hparams", pl_module), ("datamodule", trainer.datamodule)):
+        if isinstance(hparams := getattr(owner, "hparams", None), dict):
+            settings |= under(prefix, settings_among(hparams))
+    return settings

@@ -12,6 +12,8 @@ from transformers import TrainerCallback
 from monitor.integrations.callbacks import MonitorOwner
 
 _DEFAULT_NAME = re.compile(r".+\d\d_\d\d-\d\d-\d\d_")
+#: These arguments differ between two starts of the same training.
+_OF_THIS_START = "local_rank", "logging_dir", "resume_from_checkpoint", "run_name"
 
 
 class TrainerMonCallback(MonitorOwner, TrainerCallback):  # type: ignore[misc]
@@ -27,7 +29,8 @@ class TrainerMonCallback(MonitorOwner, TrainerCallback):  # type: ignore[misc]
             self.mon._excuse_lack_of_memory()
         trial = state.trial_name or (f"trial{self._trials}" if state.is_hyper_param_search else "")
         self._trials += state.is_hyper_param_search
-        self._start(parts["model"], parts["optimizer"], state.global_step, lambda: _log_folder(args, trial))
+        settings = {name: value for name, value in vars(args).items() if name not in _OF_THIS_START}
+        self._start(parts["model"], parts["optimizer"], state.global_step, lambda: _log_folder(args, trial), settings)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **parts: Any) -> None:
         if self.mon is not None:

@@ -103,6 +103,8 @@ class Target:
         self.is_refresh_due = False
         #: The last in which the script has called torch.autograd.grad.
         self.step_of_unmeasured_pass = -1
+        #: Those of a framework that runs the loop, for the setup.
+        self.trainer_settings: dict[str, Any] = {}
         #: Called before a collective that training waits for at once. What it returns is called after that wait.
         self.before_blocking_call: Callable[[], Callable[[], None] | None] = lambda: None
 

@@ -58,7 +58,7 @@ class _NotASetting(Exception):
 
 def of_training(target: Target, kernels: Kernels) -> Setup:
     setup = {**_of_installation(target), **under("numerics", _numerics(target)), **under("parallel", _parallel(target))}
-    setup["seed"] = torch.initial_seed()
+    setup |= {"seed": torch.initial_seed(), **under("trainer", target.trainer_settings)}
     return setup | of_models_and_optimizers(target, kernels)
 
 

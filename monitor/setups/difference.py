@@ -17,8 +17,8 @@ from monitor.wording import some_of
 
 _SCOPE = re.compile(r"(arguments\.|command[0-9]+\.|)(.*)", re.DOTALL)
 _STEP, _OF_THAT_STEP = "fingerprints.step", ("fingerprints.weights", "fingerprints.batch")
-#: Not every stored run has these.
-_OF_LOOP = "loop.backward_passes", "loop.clipped_to"
+#: Not every stored run has keys that begin so.
+_OPTIONAL = "loop.", "trainer."
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,9 @@ def diff(a: Mapping[str, Any], b: Mapping[str, Any]) -> Difference:
     if a.get(_STEP, b.get(_STEP)) != b.get(_STEP, a.get(_STEP)):
         a, b = ({key: value for key, value in each.items() if key not in _OF_THAT_STEP} for each in (a, b))
         notes.append("The runs begin at other steps, so their first weights and batches are not compared.")
-    if _STEP in a and _STEP in b and (_OF_LOOP[0] in a) != (_OF_LOOP[0] in b):
-        a, b = ({key: value for key, value in each.items() if key not in _OF_LOOP} for each in (a, b))
+    for prefix in _OPTIONAL if _STEP in a and _STEP in b else ():
+        if not all(any(key.startswith(prefix) for key in each) for each in (a, b)):
+            a, b = ({key: value for key, value in each.items() if not key.startswith(prefix)} for each in (a, b))
 
     only_in_b = {_meaning(key): key for key in b if key not in a}
     partners = {key: key if key in b else only_in_b.pop(_meaning(key), None) for key in a}
