@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.nn.functional import all_reduce
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
@@ -187,3 +188,59 @@ def leave_the_reduction_to_the_optimizer(rank):
 def test_ddp_may_be_told_to_leave_the_reduction_to_the_optimizer():
     on_ranks(2, leave_the_reduction_to_the_optimizer)
     assert open_run("run").alerts() == []
+
+
+class Sharded(torch.optim.SGD):
+    """Each rank updates half of each parameter."""
+
+    def __init__(self, parameters, way):
+        super().__init__(parameters, 0.01)
+        self.way, self.halves = way, {}
+        for parameter in self.param_groups[0]["params"] if way == "hooks" else ():
+            parameter.register_post_accumulate_grad_hook(self.scatter)
+
+    def scatter(self, parameter):
+        if self.way == "all_to_all":
+            torch.distributed.all_to_all_single(terms := torch.empty_like(parameter.grad), parameter.grad)
+            self.halves[parameter] = sum(terms.chunk(2))
+        else:
+            self.halves[parameter] = torch.empty_like(parameter.grad.chunk(2)[0])
+            torch.distributed.reduce_scatter_tensor(self.halves[parameter], parameter.grad)
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            if parameter not in self.halves:
+                self.scatter(parameter)
+            own = parameter.chunk(2)[torch.distributed.get_rank()] - 0.01 * self.halves.pop(parameter)
+            torch.distributed.all_gather_into_tensor(parameter, own)
+
+
+def shard_by_hand(rank):
+    def loss_of(model, step):
+        output = model(data(2 * step + rank))
+        return (all_reduce(output.mean(0)) if way == "shared loss" else output).square().mean()
+
+    for way in ("hooks", "all_to_all", "shared loss"):
+        optimizer = Sharded((model := nn.Linear(6, 4)).parameters(), way)
+        with TrainerMon(output_dir=way, strict=True).monitor(model, optimizer):
+            train(model, optimizer, 4, loss_of)
+
+
+def test_a_sharded_optimizer_may_reduce_in_any_way_and_beside_other_calls():
+    on_ranks(2, shard_by_hand)
+    assert [open_run(way).alerts() for way in ("hooks", "all_to_all", "shared loss")] == [[], [], []]
+
+
+def reduce_all_but_an_expert(rank):
+    optimizer = torch.optim.SGD((model := mlp()).parameters(), 0.01)
+    with TrainerMon(output_dir="run", strict=True).monitor(model, optimizer):
+        model(data(rank)).square().mean().backward()
+        torch.distributed.all_reduce(model[0].weight.grad)
+        optimizer.step()
+    return model[0].weight.grad.double().norm().item()
+
+
+def test_a_gradient_is_read_again_where_only_some_are_reduced():
+    norms = on_ranks(2, reduce_all_but_an_expert)
+    assert open_run("run").stats("grad", "0.weight")["norm"].to_pylist() == pytest.approx(norms)

@@ -13,6 +13,7 @@ from monitor.loop import Backward, Target
 from monitor.loop.holdings import Holding
 from monitor.loop.ranks import has_process_group
 from monitor.recording import Recorder
+from monitor.torch_private import as_distributed
 
 
 class ReductionsByHand:
@@ -28,7 +29,7 @@ class ReductionsByHand:
         #: Not their addresses, as a gradient may be given the memory of a temporary, such as SyncBatchNorm's sums.
         self._reduced_in_backward: WeakSet[UntypedStorage] = WeakSet()
         self._unreduced_elements: int | None = None
-        self._telling_addresses: set[int] = set()
+        self._addresses: set[int] | None = None
         target.events.backward_started.subscribe(self._before_backward)
         target.events.backward_ended.subscribe(self._after_backward)
         target.events.step_ending.subscribe(self._before_step_ends)
@@ -41,17 +42,19 @@ class ReductionsByHand:
             return
         if self._unreduced_elements is None:
             self._unreduced_elements = sum(gradient.numel() for gradient in self._gradients())
-            # A GAN reduces one optimizer's gradients at a time, so there the count may never be reached.
-            self._telling_addresses = self._addresses() if len(self._target.optimizers) > 1 else set()
-        self._unreduced_elements -= sum(tensor.numel() for tensor in flight.inputs)
-        is_gradient = self._telling_addresses and self._telling_addresses.intersection(
-            map(storage_address, flight.inputs)
-        )
-        if self._unreduced_elements <= 0 or is_gradient:
+        values = sum(tensor.numel() for tensor in flight.inputs)
+        self._unreduced_elements -= values
+        # A lone value is a loss. The count is never reached if only some are reduced, as in a GAN or beside experts.
+        if self._unreduced_elements <= 0 or (values > 1 and self._is_on_a_gradient(flight)):
             self._announce()
 
+    def _is_on_a_gradient(self, flight: Flight) -> bool:
+        if self._addresses is None:
+            self._addresses = {storage_address(each) for each in self._gradients() if type(each) is Tensor}
+        return not self._addresses.isdisjoint(map(storage_address, flight.inputs))
+
     def _before_backward(self) -> None:
-        self.is_alert, self._unreduced_elements = has_process_group(), None
+        self.is_alert, self._unreduced_elements, self._addresses = has_process_group(), None, None
         self._reduced_in_backward.clear()
 
     def _after_backward(self, backward: Backward) -> None:
@@ -72,58 +75,92 @@ class ReductionsByHand:
     def _gradients(self) -> list[Tensor]:
         return [gradient for holding in self._target.holdings if (gradient := holding.gradient()) is not None]
 
-    def _addresses(self) -> set[int]:
-        return {storage_address(gradient) for gradient in self._gradients() if type(gradient) is Tensor}
-
 
 class ReductionsInStep:
-    """Sharded Muon and Adam reduce inside `step()`, where no whole reduced gradient need ever exist."""
+    """Sharded Muon and Adam reduce inside `step()`, where no whole reduced gradient need ever exist.
+
+    Some start to scatter the gradients from hooks in backward, and only wait there.
+    """
 
     def __init__(self, target: Target, recorder: Recorder) -> None:
         #: The one that is stepping, until it is found to reduce.
         self.optimizer: Optimizer | None = None
+        #: Whether no wrapper or framework reduces for the script, so that a call in backward may have any purpose.
+        self.is_unwrapped = False
         self._target, self._recorder = target, recorder
         #: Until half as many values as it trains have been reduced. Norms are reduced there too, and are few.
         self._lacking: float | None = None
         self._calls_in_backward = recorder.traffic.backward_calls
+        #: In this step's backward passes: the values that were all-reduced, and the tensors that were scattered.
+        self._all_reduced = 0
+        self._scattered: WeakSet[UntypedStorage] = WeakSet()
+        target.events.model_changed.subscribe(self._after_model_changed)
         target.events.gradients_final.subscribe(self._before_update)
         target.events.optimizer_ended.subscribe(self._after_update)
         target.events.step_ending.subscribe(self._before_step_ends)
 
+    def notice_in_backward(self, flight: Flight) -> None:
+        if flight.operation.name.startswith("all_reduce"):
+            self._all_reduced += sum(tensor.numel() for tensor in flight.inputs)
+        elif "reduce" in flight.operation.name:
+            self._scattered.update(each.untyped_storage() for each in flight.inputs if not each.is_sparse)
+
     def notice(self, flight: Flight) -> None:
-        if "reduce" not in flight.operation.name:
+        name = flight.operation.name
+        if not ("reduce" in name or ("all_to_all" in name and self.is_unwrapped and self._is_on_gradients(flight))):
             return
         if self._lacking is None:
-            holdings = self._holdings()
-            self._lacking = sum(each.parameter.numel() for each in holdings if each.parameter.requires_grad) / 2
+            self._lacking = self._half_of_trained()
         self._lacking -= sum(tensor.numel() for tensor in flight.inputs)
         if self._lacking <= 0:
-            self._recorder.rows.signal("reduced_in_step", float(self._is_of_gradients(flight)))
-            self.optimizer = None
-            self._recorder.notes.say(
-                "the optimizer reduces over the ranks inside step(), so grad and overview/grad_norm are each rank's "
-                "own, and are not compared between ranks or judged by stale_moment. replica_drift still compares the "
-                "weights."
-            )
+            self._announce(self._is_of_gradients(flight))
+
+    def _announce(self, is_of_gradients: bool) -> None:
+        self._recorder.rows.signal("reduced_in_step", float(is_of_gradients))
+        self.optimizer = None
+        self._recorder.notes.say(
+            "the optimizer reduces over the ranks inside step(), so grad and overview/grad_norm are each rank's "
+            "own, and are not compared between ranks or judged by stale_moment. replica_drift still compares the "
+            "weights."
+        )
 
     def _is_of_gradients(self, flight: Flight) -> bool:
         """A buffer that is all-reduced may hold copies of them, or the updates that each rank has worked out."""
-        if "reduce_scatter" in flight.operation.name:
+        if "reduce_scatter" in flight.operation.name or self._is_on_gradients(flight):
             return True
-        gradients = [gradient for each in self._holdings() if type(gradient := each.gradient()) is Tensor]
-        is_in_place = not set(map(storage_address, gradients)).isdisjoint(map(storage_address, flight.inputs))
         # A forward pass under no_sync() leaves the reduction to the optimizer.
-        return is_in_place or any(not each.require_forward_param_sync for each in self._target.ddp_wrappers())
+        return any(not each.require_forward_param_sync for each in self._target.ddp_wrappers())
+
+    def _is_on_gradients(self, flight: Flight) -> bool:
+        return not set(map(storage_address, self._gradients())).isdisjoint(map(storage_address, flight.inputs))
 
     def _holdings(self) -> list[Holding]:
         return [self._target.holdings[at] for at in self._target.positions_of(self.optimizer)]
 
+    def _gradients(self) -> list[Tensor]:
+        gradients = (each.gradient() for each in self._holdings())
+        return [each for each in gradients if type(each) is Tensor and not each.is_sparse]
+
+    def _half_of_trained(self) -> float:
+        return sum(each.parameter.numel() for each in self._holdings() if each.parameter.requires_grad) / 2
+
+    def _after_model_changed(self) -> None:
+        target = self._target
+        is_cut = any(type(each) is not Holding or as_distributed(each.parameter) for each in target.holdings)
+        self.is_unwrapped = not (is_cut or target.managed or target.ddp_wrappers())
+
     def _before_update(self, optimizer: Optimizer) -> None:
-        is_reduced = self._recorder.traffic.backward_calls != self._calls_in_backward
-        self.optimizer, self._lacking = None if is_reduced else optimizer, None
+        self.optimizer, self._lacking = optimizer, None
+        if self._recorder.traffic.backward_calls == self._calls_in_backward:
+            return
+        if not self.is_unwrapped or self._all_reduced >= (half := self._half_of_trained()):
+            self.optimizer = None
+        elif sum(each.numel() for each in self._gradients() if each.untyped_storage() in self._scattered) >= half:
+            self._announce(True)
 
     def _after_update(self, *_: object) -> None:
         self.optimizer = None
 
     def _before_step_ends(self, is_finished: bool) -> None:
-        self._calls_in_backward = self._recorder.traffic.backward_calls
+        self._calls_in_backward, self._all_reduced = self._recorder.traffic.backward_calls, 0
+        self._scattered.clear()
