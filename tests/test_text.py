@@ -2,7 +2,9 @@
 
 import csv
 import json
+import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,7 +15,7 @@ from torch import nn
 from monitor import TrainerMon, open_run
 from monitor.cli.main import main
 from monitor.delivery import webhook_body
-from tests.harness import data, events_in, sgd
+from tests.harness import data, events_in, run_python, sgd
 
 NAMES = [
     '=HYPERLINK("x")',
@@ -93,3 +95,11 @@ def test_a_name_stays_text(name, capsys, said):
     assert len(texts) > 1
     for text in texts:
         assert set(re.findall(r"<(\w+)", plugin_util.markdown_to_safe_html(text))) == {"pre", "code"}
+
+
+def test_a_letter_that_the_locale_lacks_is_printed_as_an_escape():
+    Path("a.json").write_text('{"name": "\\u6a21"}')
+    Path("b.json").write_text("{}")
+    command = [sys.executable, "-m", "monitor", "diff", "a.json", "b.json"]
+    result = run_python(command, check=False, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    assert (result.returncode, result.stderr) == (1, "") and 'name: "\\u6a21"' in result.stdout

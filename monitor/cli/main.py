@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -46,6 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.set_defaults(execute=module.execute, passed_on=for_script + words[own:])
             words = words[:own]
     arguments = parser.parse_args(words)
+    if arguments.command != "run" and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may have letters that the locale lacks
 
     from monitor import ConfigError, RunError
 
