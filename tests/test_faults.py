@@ -14,6 +14,7 @@ from monitor.demo.recipe import Recipe
 from monitor.demo.trial import FAULTS, Trial
 from monitor.demo.workloads import WORKLOADS
 from monitor.rules import RULES
+from tests import late_rows
 from tests.harness import assert_same_weights
 
 #: These depend on the clock or on the heap, so they get a process of their own.
@@ -29,6 +30,8 @@ def cases():
             name = f"{fault.name}-{workload}"
             if fault.rule not in FLOAT16_RULES or workload == fault.workloads[-1]:
                 yield pytest.param(fault, workload, "cpu", id=name, marks=[pytest.mark.slow] * is_slow)
+            if fault.rule == "nonfinite" and not is_slow and workload == fault.workloads[-1]:
+                yield pytest.param(fault, workload, "late rows", id=f"{name}-late")
             yield pytest.param(fault, workload, "cuda", id=f"{name}-cuda", marks=pytest.mark.gpu)
 
 
@@ -36,6 +39,9 @@ def cases():
 def test_a_planted_fault_is_the_verdict(fault, workload, device, tmp_path, monkeypatch):
     # Where oneDNN takes float16 convolutions, they are five times slower than torch's own.
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", workload != "conv_net")
+    if device == "late rows":
+        late_rows.pretend(monkeypatch)
+        device = "cpu"
     trial = Trial(
         fault.name, workload, {"output_dir": tmp_path / "run", "strict": True}, 1, "forkserver", device=device
     )
