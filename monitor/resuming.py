@@ -37,6 +37,7 @@ def before_the_resume(attempt: Attempt) -> dict[str, float]:
     found: _Series = {}
     schedule: dict[str, float] = {}
     again: dict[str, float] = {}
+    at_start: dict[str, float] = {}
     with suppress(RunError, OSError):  # the run may have begun in another folder, or be damaged
         # A rank's norm is that of its own shards.
         own = (0, attempt.world_size)
@@ -48,11 +49,14 @@ def before_the_resume(attempt: Attempt) -> dict[str, float]:
             norms = _read(alike, "scalars", steps, WEIGHT_NORM.__eq__).get(WEIGHT_NORM, {})
             found[WEIGHT_NORM] = dict(list(norms.items())[-2:])
         found |= _read(alike, "signals", steps, WEIGHT_COUNT.__eq__)
+        if first_norms := _read(alike, "scalars", range(2), WEIGHT_NORM.__eq__).get(WEIGHT_NORM):
+            at_start["first_weight_norm"] = first_norms[min(first_norms)]
         schedule = _of_schedule([each for each in earlier if not each.rank and each.stands], end)
         again = _of_steps_run_again([each for each in alike if each.stands], end, found.get(LOSS, {}))
     rates = {tag: max(series.values()) for tag, series in found.items() if tag.startswith(RATE)}
     rates |= {f"schedule/{name}": rate for name, rate in schedule.items()}
-    return {f"{SIGNAL}earlier/{name}": float(value) for name, value in (rates | again | _of_weights(found)).items()}
+    figures = rates | again | at_start | _of_weights(found)
+    return {f"{SIGNAL}earlier/{name}": float(value) for name, value in figures.items()}
 
 
 def _leading_up_to(attempt: Attempt) -> list[StoredAttempt]:

@@ -6,6 +6,7 @@ import itertools
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 from monitor.rules import diagnose
 from tests.harness import data, mlp, sgd, train
@@ -87,3 +88,37 @@ def test_noise_that_the_model_draws_is_no_lost_state(record, seed):
     model.load_state_dict(saved)
     recording, _ = run_steps(record, model, range(60, 64))
     assert "resume_mismatch" not in [each.rule for each in recording.run.alerts()]
+
+
+@pytest.mark.parametrize("loaded", ["all", "nothing", "16 bits"])
+def test_a_fine_tune_that_hardly_moves_the_weights_norm_can_lose_them_too(record, loaded):
+    def loss_of(model, step):
+        inputs = data(0, 256, 6) + 1e-3 * torch.randn(256, 6)
+        return (model(inputs) - inputs[:, :3]).square().mean()
+
+    (model := Scaled()).base = nn.Parameter(torch.randn(100, 100).bfloat16().float(), requires_grad=False)
+    pretrained, optimizer = copy.deepcopy(model.state_dict()), sgd(model, 1e-3)
+    with record(model, optimizer, output_dir="run").mon:
+        train(model, optimizer, 60, loss_of)
+    if loaded == "nothing":
+        model.load_state_dict(pretrained)
+    elif loaded == "16 bits":
+        model.half().float()
+    recording = record(model, optimizer, output_dir="run", step=60)
+    train(model, optimizer, 3, loss_of)
+    assert verdicts(recording) == {("weights_reset", 60) if loaded == "nothing" else None}
+
+
+@pytest.mark.parametrize("kernel", ["auto", "torch"])
+@pytest.mark.parametrize("is_loaded", [True, False])
+@pytest.mark.parametrize("make", [torch.optim.AdamW, torch.optim.Muon, lambda p: torch.optim.SGD(p, 0.01, 0.9)])
+def test_state_that_was_made_to_load_into_is_judged_by_all_parameters(record, make, is_loaded, kernel):
+    model = nn.Sequential(nn.Linear(6, 3, bias=False))
+    model.unused = nn.Parameter(torch.ones(2, 2))
+    old, new = make(model.parameters()), make(model.parameters())
+    for optimizer in (old, new):
+        get_optimizer_state_dict(model, optimizer)  # makes a step with gradients of zero
+    train(model, old, 10)
+    recording = record(model, optimizer := old if is_loaded else new, step=10, kernel=kernel)
+    train(model, optimizer, 3)
+    assert [each.rule for each in recording.run.alerts()] == ([] if is_loaded else ["optimizer_reset"])

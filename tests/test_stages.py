@@ -99,14 +99,15 @@ def test_optimizers_that_share_only_a_frozen_trunk_are_unscaled_apart(record, cl
     assert alerts or recording.scalar("overview/grad_norm_applied") == pytest.approx({0: norm})
 
 
-def test_an_optimizer_that_seldom_steps_can_lose_its_state_in_a_resume(record):
+def test_an_optimizer_that_first_steps_long_after_a_resume_may_have_lost_its_state_or_had_none(record):
     models = [mlp(), mlp(1)]
     recording = record(models, optimizers := [torch.optim.Adam(each.parameters()) for each in models], step=50)
     train(other := mlp(), used := torch.optim.Adam(other.parameters()), 10)
     optimizers[0].load_state_dict(used.state_dict())
     for model, optimizer, steps in zip(models, optimizers, (20, 1), strict=True):
         train(model, optimizer, steps, lambda model, step: model(data(step, 64, 6)).square().mean())
-    assert [(each.rule, each.step) for each in recording.run.alerts()] == [("optimizer_reset", 69)]
+    (alert,) = recording.run.alerts()
+    assert (alert.rule, alert.step, alert.severity) == ("optimizer_reset", 69, "note") and "never" in alert.message
 
 
 def test_a_bad_batch_in_a_new_stages_first_step_is_found(record):

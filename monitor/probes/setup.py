@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import ExitStack
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from monitor import torch_private
 from monitor.config import Config
-from monitor.kernels import Kernels, Value
+from monitor.kernels import Kernels, Value, is_plain
 from monitor.loop import Backward, Target
 from monitor.loop.optimizers import (
     bit_of,
@@ -154,11 +154,13 @@ class SetupProbe:
         is_used = (resumed_at if last is None else last.known_count) >= USED_STEPS
         if not state_of(optimizer):
             self._was_fresh = resumed_at > 1 or last is not None  # some loops count from 1
-        elif isinstance(count, Tensor):
-            with torch_private.unobserved():
-                self._was_fresh = is_used and self._was_count_written and count <= FRESH_STEPS
+        elif count is None:
+            self._was_fresh = is_used and last is None and _has_no_momentum(optimizer)
         else:
-            self._was_fresh = is_used and count is not None and count <= FRESH_STEPS
+            is_suspect = self._was_count_written if isinstance(count, Tensor) else count <= FRESH_STEPS
+            self._was_fresh = is_used and is_suspect and _has_only_begun(optimizer, self._recorder.kernels)
+        if self._was_fresh is not False and last is None and self._recorder.step >= resumed_at + IDLE_STEPS:
+            self._recorder.rows.signal("late_first_turn")
 
     def _count_dropped_state(self, optimizer: Optimizer) -> None:
         """As after resizing an embedding, or merging an adapter. Those parameters count their steps anew."""
@@ -243,8 +245,39 @@ def _mark_of(optimizer: Optimizer) -> Hashable:
     return torch_private.write_mark(count) if type(count := _counter_of(optimizer)) is Tensor else None
 
 
+def _has_only_begun(optimizer: Optimizer, kernels: Kernels) -> bool | Tensor:
+    """By every parameter's count. Making state to load into counts one step, and an unused one stays there."""
+    counts = [_value_of(each, kernels) for each in _entries(optimizer, "step")]
+    if any(each > FRESH_STEPS for each in counts if isinstance(each, float)):
+        return False
+    return _holds_for_all([each for each in counts if isinstance(each, Tensor)], lambda each: each <= FRESH_STEPS)
+
+
+def _has_no_momentum(optimizer: Optimizer) -> bool | Tensor:
+    """SGD and Muon count no steps. The state that is made to load a checkpoint into holds zeros."""
+    found = (each for each in _entries(optimizer, "momentum_buffer") if isinstance(each, Tensor))
+    buffers = [each for each in map(torch_private.local_values, found) if is_plain(each) and each.numel()]
+    return bool(buffers) and _holds_for_all(buffers, lambda each: ~each.any())
+
+
+def _holds_for_all(tensors: list[Tensor], test: Callable[[Tensor], Tensor]) -> bool | Tensor:
+    """Of those on the first one's device, which is not waited for."""
+    if not tensors:
+        return True
+    with torch_private.unobserved():
+        holds = torch.stack([test(each).reshape(()) for each in tensors if each.device == tensors[0].device]).all()
+        return bool(holds) if holds.is_cpu else holds
+
+
+def _entries(optimizer: Optimizer, key: str) -> list[Any]:
+    return [each.get(key) for each in state_of(optimizer).values() if isinstance(each, dict)]
+
+
 def _count_of(optimizer: Optimizer, kernels: Kernels) -> Value | None:
-    count = _counter_of(optimizer)
+    return _value_of(_counter_of(optimizer), kernels)
+
+
+def _value_of(count: Any, kernels: Kernels) -> Value | None:
     if type(count) is Tensor and count.numel() == 1:
         return kernels.value(count) if count.is_cpu else count
     return float(count) if isinstance(count, int | float) else None

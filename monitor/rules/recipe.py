@@ -196,7 +196,11 @@ class OptimizerReset(Rule):
             message = (
                 f"the optimizer ({names[0]}) has lost its state: it began this step as if training had just begun."
             )
-            yield Finding(message, phase=Phase.SETUP)
+            if "late_first_turn" in step.signals:
+                message += " Or it has never stepped before, as a late discriminator's, and nothing is wrong."
+                yield Finding(message, phase=Phase.SETUP, severity="note")
+            else:
+                yield Finding(message, phase=Phase.SETUP)
 
 
 @rule
@@ -222,13 +226,19 @@ class WeightsReset(Rule):
         earlier, loss, self._earlier = self._earlier, self._first_loss, {}
         if step.signals.get(WEIGHT_COUNT) != earlier[WEIGHT_COUNT]:
             return  # as with a new adapter or teacher
-        # A cast, or a schedule-free optimizer's way of saving, changes the norm a little.
-        explained = max(3 * earlier["pace"] * (step.number - earlier["step"]), 1e-3 * norm)
-        if loss > earlier["loss"] + abs(earlier["loss"]) / 10 and abs(norm - earlier["weight_norm"]) > explained:
+        change = abs(norm - earlier["weight_norm"])
+        if change <= 3 * earlier["pace"] * (step.number - earlier["step"]) or not loss > earlier["loss"]:
+            return
+        # A cast, or a schedule-free optimizer's way of saving, changes the norm a little. So does all of a fine-tune.
+        is_far = change > 1e-3 * norm and loss > earlier["loss"] + abs(earlier["loss"]) / 10
+        is_back = abs(norm - earlier.get("first_weight_norm", math.inf)) < change / 4
+        if is_far or is_back:
             where = " on this rank" if step.frame.portions else ""
+            way = (
+                f"from {figure(earlier['weight_norm'])} to {figure(norm)}" if is_far else "back to where the run began"
+            )
             yield Finding(
                 f"the resume has not restored the weights: since step {earlier['step']:.0f} their norm{where} has "
-                f"gone from {figure(earlier['weight_norm'])} to {figure(norm)}, and the loss from at most "
-                f"{figure(earlier['loss'])} to {figure(loss)}.",
+                f"gone {way}, and the loss from at most {figure(earlier['loss'])} to {figure(loss)}.",
                 phase=Phase.SETUP,
             )
