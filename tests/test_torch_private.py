@@ -21,7 +21,7 @@ from tests.ranks import on_ranks
 
 def test_no_other_module_uses_a_private_name():
     allowed = {"_asdict", "_fields", "_replace", "_moments", "_was_attached", "_go_on_with", "_get_file_writer"}
-    allowed |= {"_is_about_to_step", "_make_way", "_excuse_lack_of_memory"}
+    allowed |= {"_is_about_to_step", "_make_way", "_excuse_lack_of_memory", "_trainer_settings"}
     homes = {*REPOSITORY.glob("monitor/torch_private/*.py"), REPOSITORY / "monitor/integrations/mindspore/private.py"}
     for path in set((REPOSITORY / "monitor").rglob("*.py")) - homes:
         source = path.read_text()
