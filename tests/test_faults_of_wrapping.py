@@ -223,6 +223,8 @@ def shard_by_hand(rank):
 
     for way in ("hooks", "all_to_all", "shared loss"):
         optimizer = Sharded((model := nn.Linear(6, 4)).parameters(), way)
+        model.spare = nn.LazyLinear(2, bias=False)
+        optimizer.add_param_group({"params": [model.spare.weight]})
         with TrainerMon(output_dir=way, strict=True).monitor(model, optimizer):
             train(model, optimizer, 4, loss_of)
 
@@ -232,15 +234,37 @@ def test_a_sharded_optimizer_may_reduce_in_any_way_and_beside_other_calls():
     assert [open_run(way).alerts() for way in ("hooks", "all_to_all", "shared loss")] == [[], [], []]
 
 
-def reduce_all_but_an_expert(rank):
-    optimizer = torch.optim.SGD((model := mlp()).parameters(), 0.01)
+def reduce_a_few(rank):
+    norms = {}
+    for way in ("matrix", "vector", "wrapped"):
+        optimizer = torch.optim.SGD((model := mlp()).parameters(), 0.01)
+        net = DistributedDataParallel(model) if way == "wrapped" else model
+        model[0].spare = nn.LazyLinear(3) if way == "matrix" else None
+        with TrainerMon(output_dir=way, strict=True).monitor(net, optimizer):
+            net(data(rank)).square().mean().backward()
+            torch.distributed.all_reduce((model[0].bias if way == "vector" else model[0].weight).grad)
+            norms[way] = model[0 if way == "matrix" else 2].weight.grad.double().norm().item()
+            if way != "matrix":
+                model[2].weight.grad.mul_(0.01)
+            optimizer.step()
+    return norms
+
+
+def test_gradients_are_read_again_where_all_but_experts_are_reduced_and_not_after_clipping_for_a_few():
+    norms = on_ranks(2, reduce_a_few)
+    for way, name in {"matrix": "0.weight", "vector": "2.weight", "wrapped": "2.weight"}.items():
+        assert open_run(way).stats("grad", name)["norm"].to_pylist() == pytest.approx([each[way] for each in norms])
+
+
+def share_updates_of_gradients_reduced_by_hand(rank):
+    optimizer = SharingUpdates((model := mlp()).parameters())
     with TrainerMon(output_dir="run", strict=True).monitor(model, optimizer):
-        model(data(rank)).square().mean().backward()
-        torch.distributed.all_reduce(model[0].weight.grad)
+        all_reduce(model(data(rank)).mean(0)).square().mean().backward()
+        for parameter in model.parameters():
+            torch.distributed.all_reduce(parameter.grad)
         optimizer.step()
-    return model[0].weight.grad.double().norm().item()
+    return SAID
 
 
-def test_a_gradient_is_read_again_where_only_some_are_reduced():
-    norms = on_ranks(2, reduce_all_but_an_expert)
-    assert open_run("run").stats("grad", "0.weight")["norm"].to_pylist() == pytest.approx(norms)
+def test_updates_that_are_shared_after_a_reduction_by_hand_are_not_taken_for_gradients():
+    assert on_ranks(2, share_updates_of_gradients_reduced_by_hand) == [[], []]

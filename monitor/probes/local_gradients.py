@@ -8,6 +8,7 @@ from functools import partial
 from time import perf_counter
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -74,7 +75,7 @@ class LocalGradientProbe:
         leaves: dict[Tensor, list[tuple[int, int]]] = defaultdict(list)
         for position in waiting:
             leaf = self._target.holdings[position].accumulator()
-            if leaf is None or not leaf.requires_grad:
+            if leaf is None or is_lazy(leaf) or not leaf.requires_grad:
                 self._unhooked.append(position)
             else:
                 leaves[leaf].append((position, self._recorder.key("grad_local", str(self._names[position]))))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from weakref import WeakSet
 
 from torch import Tensor, UntypedStorage
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from monitor.collectives import Flight
@@ -14,6 +15,12 @@ from monitor.loop.holdings import Holding
 from monitor.loop.ranks import has_process_group
 from monitor.recording import Recorder
 from monitor.torch_private import as_distributed
+
+
+def _is_unwrapped(target: Target) -> bool:
+    """Whether no wrapper or framework reduces for the script."""
+    is_cut = any(type(each) is not Holding or as_distributed(each.parameter) for each in target.holdings)
+    return not (is_cut or target.managed or target.ddp_wrappers())
 
 
 class ReductionsByHand:
@@ -29,7 +36,9 @@ class ReductionsByHand:
         #: Not their addresses, as a gradient may be given the memory of a temporary, such as SyncBatchNorm's sums.
         self._reduced_in_backward: WeakSet[UntypedStorage] = WeakSet()
         self._unreduced_elements: int | None = None
-        self._addresses: set[int] | None = None
+        self._telling_addresses: set[int] | None = None
+        self._is_unwrapped = False
+        target.events.model_changed.subscribe(self._after_model_changed)
         target.events.backward_started.subscribe(self._before_backward)
         target.events.backward_ended.subscribe(self._after_backward)
         target.events.step_ending.subscribe(self._before_step_ends)
@@ -44,17 +53,26 @@ class ReductionsByHand:
             self._unreduced_elements = sum(gradient.numel() for gradient in self._gradients())
         values = sum(tensor.numel() for tensor in flight.inputs)
         self._unreduced_elements -= values
-        # A lone value is a loss. The count is never reached if only some are reduced, as in a GAN or beside experts.
-        if self._unreduced_elements <= 0 or (values > 1 and self._is_on_a_gradient(flight)):
+        # A lone value is a loss.
+        if self._unreduced_elements <= 0 or (values > 1 and self._is_telling(flight)):
             self._announce()
 
-    def _is_on_a_gradient(self, flight: Flight) -> bool:
-        if self._addresses is None:
-            self._addresses = {storage_address(each) for each in self._gradients() if type(each) is Tensor}
-        return not self._addresses.isdisjoint(map(storage_address, flight.inputs))
+    def _is_telling(self, flight: Flight) -> bool:
+        """The count is never reached where a GAN reduces one optimizer's gradients, or each rank has its own experts.
+
+        Sequence parallelism reduces only the norms' vectors. Reading all again for that could be after clipping.
+        """
+        if self._telling_addresses is None:
+            is_any = len(self._target.optimizers) > 1
+            plain = (each for each in self._gradients() if type(each) is Tensor) if is_any or self._is_unwrapped else ()
+            self._telling_addresses = {storage_address(each) for each in plain if is_any or each.dim() > 1}
+        return not self._telling_addresses.isdisjoint(map(storage_address, flight.inputs))
+
+    def _after_model_changed(self) -> None:
+        self._is_unwrapped = _is_unwrapped(self._target)
 
     def _before_backward(self) -> None:
-        self.is_alert, self._unreduced_elements, self._addresses = has_process_group(), None, None
+        self.is_alert, self._unreduced_elements, self._telling_addresses = has_process_group(), None, None
         self._reduced_in_backward.clear()
 
     def _after_backward(self, backward: Backward) -> None:
@@ -85,7 +103,7 @@ class ReductionsInStep:
     def __init__(self, target: Target, recorder: Recorder) -> None:
         #: The one that is stepping, until it is found to reduce.
         self.optimizer: Optimizer | None = None
-        #: Whether no wrapper or framework reduces for the script, so that a call in backward may have any purpose.
+        #: If so, a call in backward may have any purpose.
         self.is_unwrapped = False
         self._target, self._recorder = target, recorder
         #: Until half as many values as it trains have been reduced. Norms are reduced there too, and are few.
@@ -94,7 +112,9 @@ class ReductionsInStep:
         #: In this step's backward passes: the values that were all-reduced, and the tensors that were scattered.
         self._all_reduced = 0
         self._scattered: WeakSet[UntypedStorage] = WeakSet()
+        self._were_reduced = False
         target.events.model_changed.subscribe(self._after_model_changed)
+        target.events.gradients_reduced.subscribe(self._after_reduction)
         target.events.gradients_final.subscribe(self._before_update)
         target.events.optimizer_ended.subscribe(self._after_update)
         target.events.step_ending.subscribe(self._before_step_ends)
@@ -142,12 +162,14 @@ class ReductionsInStep:
         return [each for each in gradients if type(each) is Tensor and not each.is_sparse]
 
     def _half_of_trained(self) -> float:
-        return sum(each.parameter.numel() for each in self._holdings() if each.parameter.requires_grad) / 2
+        parameters = (each.parameter for each in self._holdings())
+        return sum(each.numel() for each in parameters if each.requires_grad and not is_lazy(each)) / 2
 
     def _after_model_changed(self) -> None:
-        target = self._target
-        is_cut = any(type(each) is not Holding or as_distributed(each.parameter) for each in target.holdings)
-        self.is_unwrapped = not (is_cut or target.managed or target.ddp_wrappers())
+        self.is_unwrapped = _is_unwrapped(self._target)
+
+    def _after_reduction(self, is_ready: bool) -> None:
+        self._were_reduced = True
 
     def _before_update(self, optimizer: Optimizer) -> None:
         self.optimizer, self._lacking = optimizer, None
@@ -157,6 +179,8 @@ class ReductionsInStep:
             self.optimizer = None
         elif sum(each.numel() for each in self._gradients() if each.untyped_storage() in self._scattered) >= half:
             self._announce(True)
+        elif self._were_reduced:
+            self.optimizer = None
 
     def _after_update(self, *_: object) -> None:
         self.optimizer = None
@@ -164,3 +188,4 @@ class ReductionsInStep:
     def _before_step_ends(self, is_finished: bool) -> None:
         self._calls_in_backward, self._all_reduced = self._recorder.traffic.backward_calls, 0
         self._scattered.clear()
+        self._were_reduced = False
