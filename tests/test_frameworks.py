@@ -180,7 +180,7 @@ def lightning_fit(callbacks=(), steps=6, resume=None, prepare=lambda net: None):
         def __init__(self):
             super().__init__()
             self.net, self.losses, self.norms = gpt.build(TINY)[0], {}, {}
-            self.save_hyperparameters({"smoothing": 0.1})
+            self.save_hyperparameters({"smoothing": 0.1, "shape": "cosine", "source": "UID=sa;PWD=x", "tag": "a/1"})
             prepare(self.net)
 
         def training_step(self, batch):
@@ -292,7 +292,8 @@ def test_lightning_is_bit_identical_matches_its_logs_resumes_and_places_a_nan(sa
     assert overview(run, "grad_norm") == pytest.approx(plain.norms, rel=1e-5)
     assert not said()
     setup = of_run(Path(trainer.log_dir, "trainermon"))
-    assert [setup[f"trainer.{key}"] for key in ("max_steps", "precision", "hparams.smoothing")] == [6, "32-true", 0.1]
+    assert (setup["trainer.max_steps"], setup["trainer.precision"]) == (6, "32-true")
+    assert [value for key, value in setup.items() if "hparams" in key] == [0.1, "cosine"]
 
     callback, checkpoint = TrainerMonCallback(output_dir="given"), trainer.checkpoint_callback.best_model_path
     lightning_fit([pickle.loads(pickle.dumps(callback))], 9, checkpoint, lambda net: poison(net.blocks[1].up, 2))

@@ -20,6 +20,8 @@ except ImportError:
 _KEY = "trainermon_step"
 _SEARCHES = {"LearningRateFinder": "lr_find", "BatchSizeFinder": "scale_batch_size"}
 _OF_VALIDATION = re.compile(r"val(?:id|idation)?(?![a-z])")
+#: Such as `cosine` or `resnet50`. Other text may be a secret, or a path or name that differs with each start.
+_PLAIN_WORD = re.compile(r"[A-Za-z][A-Za-z_-]{0,23}[0-9]{0,3}")
 _SETTINGS = (
     "accumulate_grad_batches", "gradient_clip_algorithm", "gradient_clip_val", "limit_train_batches", "max_epochs",
     "max_steps", "num_nodes", "num_training_batches", "overfit_batches", "precision",
@@ -93,5 +95,11 @@ def _settings_of(trainer: Any, pl_module: Any) -> dict[str, Any]:
     settings = {name: getattr(trainer, name, None) for name in _SETTINGS}
     for prefix, owner in (("hparams", pl_module), ("datamodule", trainer.datamodule)):
         if isinstance(hparams := getattr(owner, "hparams", None), dict):
-            settings |= under(prefix, settings_among(hparams))
+            settings |= under(prefix, {key: each for key, each in settings_among(hparams).items() if _is_plain(each)})
     return settings
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(_is_plain, value))
+    return not isinstance(value, str) or bool(_PLAIN_WORD.fullmatch(value))
