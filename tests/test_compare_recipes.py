@@ -167,7 +167,17 @@ def test_what_a_resume_has_changed_is_told_where_it_can_be_the_cause(compare, ca
 
 
 def test_only_the_arguments_that_say_where_to_resume_are_passed_over(capsys):
-    places = ["--load", "a", "--auto-resume", "--init_from=b", "--checkpoint.load_step", "3", "ckpt_path=c"]
+    places = [
+        "--load",
+        "a",
+        "--auto-resume",
+        "--init_from=b",
+        "--checkpoint.load_step",
+        "3",
+        "ckpt_path=c",
+        "--resume_wandb_id",
+        "d",
+    ]
     changes = ["--no-load-optim", "--checkpoint-activations", "--cpu-offload"]
     main(["diff", *[resumed(arguments=[*places, *changes])] * 2])
     assert 'changed "arguments.no_load_optim", "arguments.checkpoint_activations", "arguments.cpu_offload".' in (

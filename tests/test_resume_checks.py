@@ -122,3 +122,27 @@ def test_state_that_was_made_to_load_into_is_judged_by_all_parameters(record, ma
     recording = record(model, optimizer := old if is_loaded else new, step=10, kernel=kernel)
     train(model, optimizer, 3)
     assert [each.rule for each in recording.run.alerts()] == ([] if is_loaded else ["optimizer_reset"])
+
+
+@pytest.mark.parametrize("is_loaded", [True, False])
+def test_a_head_that_has_never_had_a_gradient_has_no_momentum_to_lose(record, is_loaded):
+    def loss_of(model, step):
+        return 0 * model(data(step)).sum()
+
+    train(model := mlp(), optimizer := torch.optim.SGD(model.parameters(), 0.1, 0.9), 10 * is_loaded, loss_of)
+    recording = record(model, optimizer, step=10)
+    train(model, optimizer, 3, loss_of)
+    assert recording.run.alerts() == []
+
+
+def test_a_lone_optimizer_whose_first_steps_are_skipped_is_no_latecomer(record):
+    recording = record(model := mlp(), optimizer := torch.optim.Adam(model.parameters()), step=50)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**32)
+    for step in range(25):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            scaler.scale(model(data(step)).float().square().mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    (alert,) = [each for each in recording.run.alerts() if each.rule == "optimizer_reset"]
+    assert alert.severity == "warning" and alert.step >= 60

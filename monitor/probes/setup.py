@@ -159,7 +159,8 @@ class SetupProbe:
         else:
             is_suspect = self._was_count_written if isinstance(count, Tensor) else count <= FRESH_STEPS
             self._was_fresh = is_used and is_suspect and _has_only_begun(optimizer, self._recorder.kernels)
-        if self._was_fresh is not False and last is None and self._recorder.step >= resumed_at + IDLE_STEPS:
+        is_late = last is None and self._recorder.step >= resumed_at + IDLE_STEPS
+        if self._was_fresh is not False and is_late and len(self._target.optimizers) > 1:
             self._recorder.rows.signal("late_first_turn")
 
     def _count_dropped_state(self, optimizer: Optimizer) -> None:
@@ -173,6 +174,10 @@ class SetupProbe:
         if not any(state_of(optimizer).values()):
             return
         count, rows = _count_of(optimizer, self._recorder.kernels), self._recorder.rows
+        if self._was_fresh is not False and count is None:
+            # Behind a loss with a weight of 0 there has never been any momentum, and there is still none.
+            with torch_private.unobserved():
+                self._was_fresh = self._was_fresh > _has_no_momentum(optimizer)
         if self._was_fresh is not False:
             rows.signal(f"optimizer_reset/{type(getattr(optimizer, 'original', optimizer)).__name__}", self._was_fresh)
         last = self._stepped.get(id(optimizer))

@@ -15,12 +15,12 @@ from monitor.wording import quoted, some_of, the_rest
 MAX_LISTED = 5
 #: These change as training goes on.
 _MOVING = re.compile(r"fingerprints\..*|optimizer.*\.lr")
-#: An argument says where to resume from if it has one of the first words, and ends in none but these and the others.
+#: An argument with one of these words says where to resume from, unless it also has one of the others.
 _RESUMING = frozenset({"checkpoint", "ckpt", "from", "load", "restore", "resume"})
-_WHERE = _RESUMING | {
-    "auto", "dir", "epoch", "file", "folder", "id", "init", "initial", "iter", "iteration", "last", "latest", "model",
-    "name", "path", "run", "step", "training",
-}  # fmt: skip
+_HOW = frozenset({
+    "activation", "activations", "bit", "gradient", "layers", "no", "only", "optim", "optimizer", "rng", "scheduler",
+    "strict",
+})  # fmt: skip
 #: OneCycleLR and CyclicLR move these too, and leave the setting `max_momentum` beside them.
 _CYCLED = re.compile(r"\.(momentum|betas)$")
 
@@ -46,5 +46,5 @@ def _moves_by_itself(key: str, setup: Setup) -> bool:
 
 def _says_where_to_resume(key: str) -> bool:
     """Unlike `--no-load-optim` or `--checkpoint-activations`, which change how training goes on."""
-    words, last_words = (set(re.findall("[a-z]+", each.lower())) for each in (key, key.rpartition(".")[2]))
-    return key.startswith(("arguments.", "trainer.")) and bool(words & _RESUMING) and last_words <= _WHERE
+    words = set(re.findall("[a-z]+", key.lower()))
+    return key.startswith(("arguments.", "trainer.")) and bool(words & _RESUMING) and not words & _HOW
