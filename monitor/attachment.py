@@ -238,8 +238,9 @@ class Attachment:
 
     def _submit(self, pending: PendingStep) -> None:
         if writer := self._outflow.started_writer():
-            if self.is_resume and pending.step == self._first_step and self._config.alerts.enabled:
-                pending = replace(pending, samplers=[*pending.samplers, self._outflow.read_earlier_attempt])
+            is_first = pending.step == self._first_step and not pending.is_open
+            if is_first and self.is_resume and self._config.alerts.enabled:
+                pending = replace(pending, readers=[*pending.readers, self._outflow.with_earlier_attempt])
             writer.submit(pending)
             halt_if_dying()
         else:

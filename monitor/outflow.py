@@ -11,8 +11,8 @@ from monitor.config import Config
 from monitor.launch import can_agree, is_recorded
 from monitor.pulse import Pulse
 from monitor.recording import Recorder, Writer
-from monitor.records import Attempt
-from monitor.resuming import before_the_resume
+from monitor.records import Attempt, Frame
+from monitor.resuming import with_earlier_figures
 from monitor.sinks import SINKS
 
 
@@ -60,8 +60,8 @@ class Outflow:
             self._attempt, self._is_rank_settled = replace(attempt, first_step=self._recorder.step), False
             self.start_pulse()
 
-    def read_earlier_attempt(self) -> dict[str, float]:
-        return {} if self._attempt is None else before_the_resume(self._attempt)
+    def with_earlier_attempt(self, first: Frame) -> Frame:
+        return first if self._attempt is None else with_earlier_figures(self._attempt, first)
 
     def close_pulse(self, is_exiting: bool) -> None:
         self._is_closing = True

@@ -7,10 +7,11 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import pairwise
+from types import MappingProxyType
 
-from monitor.recording.signals import SIGNAL
-from monitor.records import CHECKED_STEPS, WEIGHT_COUNT, Attempt
+from monitor.records import CHECKED_STEPS, WEIGHT_COUNT, Attempt, Frame
 from monitor.store import RunError
 from monitor.store.filters import NumberFilter
 from monitor.store.labels import Labels
@@ -23,13 +24,22 @@ LAST_STEPS = 20
 #: A schedule is known to be cyclic if it comes back to its first rate within these. So many are also searched for two
 #: measurements of the weights, which `every` and `max_overhead` may have spaced out.
 CYCLE_STEPS = 10_000
+#: How far back a resume's first batch is looked for. Before that, only the run's own first is known.
+EPOCH_STEPS = 100_000
 _BATCH = "batch"
 #: By name and step, in order.
 _Series = dict[str, dict[int, float]]
 
 
-def before_the_resume(attempt: Attempt) -> dict[str, float]:
-    """Runs on the writer thread. A survey lists every rank's folder, so rank 0 alone makes one."""
+def with_earlier_figures(attempt: Attempt, first: Frame) -> Frame:
+    """Runs on the writer thread."""
+    figures = _before_the_resume(attempt, first.signals.get(_BATCH))
+    signals = {f"earlier/{name}": float(value) for name, value in figures.items()}
+    return replace(first, signals=MappingProxyType({**first.signals, **signals}))
+
+
+def _before_the_resume(attempt: Attempt, batch: float | None) -> dict[str, float]:
+    """A survey lists every rank's folder, so rank 0 alone makes one."""
     if attempt.rank or not attempt.first_step:
         return {}
     end = attempt.first_step
@@ -52,11 +62,10 @@ def before_the_resume(attempt: Attempt) -> dict[str, float]:
         if first_norms := _read(alike, "scalars", range(2), WEIGHT_NORM.__eq__).get(WEIGHT_NORM):
             at_start["first_weight_norm"] = first_norms[min(first_norms)]
         schedule = _of_schedule([each for each in earlier if not each.rank and each.stands], end)
-        again = _of_steps_run_again([each for each in alike if each.stands], end, found.get(LOSS, {}))
+        again = _of_steps_run_again([each for each in alike if each.stands], end, found.get(LOSS, {}), batch)
     rates = {tag: max(series.values()) for tag, series in found.items() if tag.startswith(RATE)}
     rates |= {f"schedule/{name}": rate for name, rate in schedule.items()}
-    figures = rates | again | at_start | _of_weights(found)
-    return {f"{SIGNAL}earlier/{name}": float(value) for name, value in figures.items()}
+    return rates | again | at_start | _of_weights(found)
 
 
 def _leading_up_to(attempt: Attempt) -> list[StoredAttempt]:
@@ -83,7 +92,9 @@ def _of_schedule(attempts: Sequence[StoredAttempt], end: int) -> dict[str, float
     return {name: rates[step] for name, step in named.items() if step in rates} | peak
 
 
-def _of_steps_run_again(attempts: Sequence[StoredAttempt], end: int, losses: dict[int, float]) -> dict[str, float]:
+def _of_steps_run_again(
+    attempts: Sequence[StoredAttempt], end: int, losses: dict[int, float], batch: float | None
+) -> dict[str, float]:
     """What a job that got past its last checkpoint had there, with what it takes to judge a difference."""
 
     def from_step(first: int, table: str, name: str, prefix: str) -> dict[str, float]:
@@ -92,8 +103,12 @@ def _of_steps_run_again(attempts: Sequence[StoredAttempt], end: int, losses: dic
 
     if not (found := from_step(end, "signals", _BATCH, "same_step/batch")):
         return {}
-    if (start := attempts[0].first_step) <= 1:
-        found |= from_step(start, "signals", _BATCH, "first_batch")
+    if batch not in (None, found.get("same_step/batch/0")):
+        # A step or two back is a way of counting, and no other place in the data.
+        steps = range(max(end - EPOCH_STEPS, 0), end + 1 - CHECKED_STEPS)
+        batches = _read(attempts, "signals", steps, _BATCH.__eq__).get(_BATCH, {})
+        start = max((step for step, each in batches.items() if each == batch), default=attempts[0].first_step)
+        found |= from_step(start, "signals", _BATCH, "first_batch") | {"first_batch_step": start}
     if len(losses) == LAST_STEPS:
         found |= from_step(end, "scalars", LOSS, "same_step/loss")
         found["loss_change"] = max(abs(now - then) for then, now in pairwise(losses.values()))

@@ -53,6 +53,14 @@ def test_a_loader_that_starts_over_is_named(record, resumes):
     assert verdicts(recording) == {("data_reset", 60)}
 
 
+@pytest.mark.parametrize("back", [1, 2, 3, 20])
+def test_an_epoch_that_starts_over_is_named_and_a_step_or_two_back_is_not(record, back):
+    run_steps(record, model := Scaled(), range(65))
+    recording, _ = run_steps(record, model, range(60, 64), lambda step: step - back)
+    assert verdicts(recording) == {("data_reset", 60) if back > 2 else None}
+    assert back <= 2 or f"from step {60 - back} on" in recording.run.diagnose().message
+
+
 @pytest.mark.parametrize(("epoch", "end"), [(20, 65), (1, 65), (60, 60), (60, 65), (1000, 65)])
 def test_an_order_that_repeats_by_itself_has_not_started_over(record, epoch, end):
     run_steps(record, model := Scaled(), range(end), lambda step: step % epoch)

@@ -55,6 +55,8 @@ class DataReset(_OfStepsRunAgain):
 
     def _finding(self, step: Step, at: int) -> Finding:
         message = "the resume has started the data over: it gets the batches with which the run began."
+        if (start := self._earlier.get("first_batch_step", 0)) > 1:
+            message = f"the resume has gone back in the data: it gets the batches from step {start:,.0f} on again."
         return Finding(message, "input", ROOT, self._resumed_at, Phase.INPUT)
 
 
