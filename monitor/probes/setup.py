@@ -1,52 +1,34 @@
-"""How the model and its optimizers are set up: which parameters are trained, how, and with what state."""
+"""How the model and its optimizers are set up: which parameters are trained, and how."""
 
 from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from contextlib import ExitStack
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from monitor import torch_private
 from monitor.config import Config
-from monitor.kernels import Kernels, Value, is_plain
 from monitor.loop import Backward, Target
 from monitor.loop.optimizers import (
     bit_of,
     has_masters_in_its_state,
     parameters_of,
     parameters_of_all_optimizers,
-    state_of,
 )
 from monitor.loop.ranks import rank_and_size
-from monitor.loop.turns import IDLE_STEPS
+from monitor.probes.state_resets import StateResets
 from monitor.recording import Recorder
-from monitor.recording.signals import SIGNAL
 
 MAX_NAMES = 1000
-#: An optimizer's own count of steps that says it has only just begun, and the steps after which that is a loss.
-FRESH_STEPS, USED_STEPS = 1, 5
-#: After a resume, each optimizer that was in use steps within so many steps.
-RESUMING_STEPS = 100
 #: An optimizer that has had gradients for so many steps, and has never stepped, may have been forgotten.
 WAITING_STEPS = 50
-
-
-class _Stepped(NamedTuple):
-    """An optimizer, as its last update left it."""
-
-    #: Its own count of steps. If that is on a device: the updates since anything else wrote to it.
-    known_count: float
-    #: A count on a device cannot be read, but this shows when anything else has written to it.
-    count_mark: Hashable
-    parameters_with_state: int
 
 
 class SetupProbe:
@@ -54,10 +36,6 @@ class SetupProbe:
         self._is_enabled = config.alerts.enabled
         self._setup: object = None
         self._left_out: list[int] = []
-        #: For each optimizer that has had state.
-        self._stepped: dict[int, _Stepped] = {}
-        self._was_fresh: bool | Tensor = False
-        self._was_count_written = False
         self._stated_at: int | None = None
         self._identities: dict[str, Hashable] = {}
         self._replacements: Counter[str] = Counter()
@@ -74,7 +52,7 @@ class SetupProbe:
         target.events.backward_ended.subscribe(self._find_left_out)
         target.events.backward_ended.subscribe(self._find_forgotten)
         target.events.optimizer_started.subscribe(self._before_update)
-        target.events.optimizer_ended.subscribe(self._after_update)
+        StateResets(target, recorder, self._count_as_replaced).attach()
 
     def _after_model_changed(self) -> None:
         self._parameters = [holding.parameter for holding in self._target.holdings]
@@ -144,61 +122,6 @@ class SetupProbe:
         if not (self._target.is_in_backward and self._stated_at == self._recorder.step):
             self._stated_at = self._recorder.step
             self._state_facts()
-        last, count = self._stepped.get(id(optimizer)), _count_of(optimizer, self._recorder.kernels)
-        if last is not None and 0 < _states_in(optimizer) < last.parameters_with_state:
-            self._count_dropped_state(optimizer)
-        self._was_count_written = last is None or _mark_of(optimizer) != last.count_mark
-        # One that starts later is a later stage's, and rightly new.
-        within = IDLE_STEPS if self._target.rivals_of(optimizer) else RESUMING_STEPS
-        resumed_at = self._recorder.first_step if self._recorder.step < self._recorder.first_step + within else 0
-        is_used = (resumed_at if last is None else last.known_count) >= USED_STEPS
-        if not state_of(optimizer):
-            self._was_fresh = resumed_at > 1 or last is not None  # some loops count from 1
-        elif count is None:
-            self._was_fresh = is_used and last is None and _has_no_momentum(optimizer)
-        else:
-            is_suspect = self._was_count_written if isinstance(count, Tensor) else count <= FRESH_STEPS
-            self._was_fresh = is_used and is_suspect and _has_only_begun(optimizer, self._recorder.kernels)
-        is_late = last is None and self._recorder.step >= resumed_at + IDLE_STEPS
-        if self._was_fresh is not False and is_late and len(self._target.optimizers) > 1:
-            self._recorder.rows.signal("late_first_turn")
-
-    def _count_dropped_state(self, optimizer: Optimizer) -> None:
-        """As after resizing an embedding, or merging an adapter. Those parameters count their steps anew."""
-        states, named = state_of(optimizer), self._target.named_parameters()
-        positions = self._target.positions_of(optimizer)
-        self._count_as_replaced(named[at].name for at in positions if not states.get(self._parameters[at]))
-
-    def _after_update(self, optimizer: Optimizer, skipped: Value) -> None:
-        # Plain SGD never has any.
-        if not any(state_of(optimizer).values()):
-            return
-        count, rows = _count_of(optimizer, self._recorder.kernels), self._recorder.rows
-        if self._was_fresh is not False and count is None:
-            # Behind a loss with a weight of 0 there has never been any momentum, and there is still none.
-            with torch_private.unobserved():
-                self._was_fresh = self._was_fresh > _has_no_momentum(optimizer)
-        if self._was_fresh is not False:
-            rows.signal(f"optimizer_reset/{type(getattr(optimizer, 'original', optimizer)).__name__}", self._was_fresh)
-        last = self._stepped.get(id(optimizer))
-        if count is not None:
-            if last is None:
-                rows.set(f"{SIGNAL}optimizer_steps", count)
-            elif self._was_count_written if isinstance(count, Tensor) else count < last.known_count:
-                rows.set(f"{SIGNAL}rolled_back_to", count)
-                if not isinstance(count, Tensor) and FRESH_STEPS < count < last.known_count - USED_STEPS:
-                    self._tell_of_rollback(last.known_count + 1 - count)
-        if isinstance(count, Tensor):
-            count = 1 if last is None or self._was_count_written else last.known_count + 1
-        self._stepped[id(optimizer)] = _Stepped(count or 0, _mark_of(optimizer), _states_in(optimizer))
-
-    def _tell_of_rollback(self, steps: float) -> None:
-        self._recorder.notes.say(
-            f"the optimizer has been rolled back by {steps:,.0f} steps, and the monitor counts on, from step "
-            f"{self._recorder.step:,}. If the script's own count has gone back too, call close() and "
-            "monitor(model, optimizer, step=N) after loading, so that the two agree.",
-            topic="rollback",
-        )
 
     def _state_facts(self) -> None:
         target, state = self._target, self._recorder.state
@@ -234,55 +157,3 @@ def _settings_of(group: dict[str, Any]) -> tuple[bool, float, float]:
     beta2 = betas[1] if isinstance(betas, list | tuple) and len(betas) == 2 else None
     is_moving = not (isinstance(rate, int | float) and rate == 0)
     return is_moving, beta2 if isinstance(beta2, float) else 0.0, eps if isinstance(eps, float) else 0.0
-
-
-def _states_in(optimizer: Optimizer) -> int:
-    states = list(state_of(optimizer).values())
-    return len(states) - states.count({})
-
-
-def _counter_of(optimizer: Optimizer) -> Any:
-    state = next(iter(state_of(optimizer).values()), None)
-    return state.get("step") if isinstance(state, dict) else None
-
-
-def _mark_of(optimizer: Optimizer) -> Hashable:
-    return torch_private.write_mark(count) if type(count := _counter_of(optimizer)) is Tensor else None
-
-
-def _has_only_begun(optimizer: Optimizer, kernels: Kernels) -> bool | Tensor:
-    """By every parameter's count. Making state to load into counts one step, and an unused one stays there."""
-    counts = [_value_of(each, kernels) for each in _entries(optimizer, "step")]
-    if any(each > FRESH_STEPS for each in counts if isinstance(each, float)):
-        return False
-    return _holds_for_all([each for each in counts if isinstance(each, Tensor)], lambda each: each <= FRESH_STEPS)
-
-
-def _has_no_momentum(optimizer: Optimizer) -> bool | Tensor:
-    """SGD and Muon count no steps. The state that is made to load a checkpoint into holds zeros."""
-    found = (each for each in _entries(optimizer, "momentum_buffer") if isinstance(each, Tensor))
-    buffers = [each for each in map(torch_private.local_values, found) if is_plain(each) and each.numel()]
-    return bool(buffers) and _holds_for_all(buffers, lambda each: ~each.any())
-
-
-def _holds_for_all(tensors: list[Tensor], test: Callable[[Tensor], Tensor]) -> bool | Tensor:
-    """Of those on the first one's device, which is not waited for."""
-    if not tensors:
-        return True
-    with torch_private.unobserved():
-        holds = torch.stack([test(each).reshape(()) for each in tensors if each.device == tensors[0].device]).all()
-        return bool(holds) if holds.is_cpu else holds
-
-
-def _entries(optimizer: Optimizer, key: str) -> list[Any]:
-    return [each.get(key) for each in state_of(optimizer).values() if isinstance(each, dict)]
-
-
-def _count_of(optimizer: Optimizer, kernels: Kernels) -> Value | None:
-    return _value_of(_counter_of(optimizer), kernels)
-
-
-def _value_of(count: Any, kernels: Kernels) -> Value | None:
-    if type(count) is Tensor and count.numel() == 1:
-        return kernels.value(count) if count.is_cpu else count
-    return float(count) if isinstance(count, int | float) else None
