@@ -107,7 +107,8 @@ def gaps(a: Column, b: Column, floors: Column | float = 0.0, factor: float = 1.0
 @np.errstate(all="ignore")
 def scalar_gaps(a: Column, b: Column) -> Column:
     sizes = np.nan_to_num(np.abs(a - b) / np.maximum(np.abs(a), np.abs(b)), nan=np.inf)
-    return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, sizes)
+    result: Column = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, sizes)
+    return result
 
 
 def differing_scalars(a: pa.Table, b: pa.Table, keys: list[str], limit: float) -> pa.Table:
