@@ -93,6 +93,8 @@ class Target:
         self.calls = self.calls_class(recorder, self.events, self.gradients)
         #: Every parameter of the models, once, as this rank holds it.
         self.holdings: list[Holding] = []
+        #: Whether no wrapper or framework reduces gradients for the script.
+        self.is_unwrapped = False
         #: An optimizer that steps meanwhile does so from a parameter's hook.
         self.is_in_backward = False
         #: Whether a part of training has been captured in one, so that passes may run unseen.
@@ -208,6 +210,8 @@ class Target:
         self.holdings = [each.item for each in self.named_parameters()]
         is_plain = all(type(each) is Holding for each in self.holdings)
         self._plain = [each.parameter for each in self.holdings if is_plain]
+        is_whole = is_plain and not any(map(torch_private.as_distributed, self._plain))
+        self.is_unwrapped = is_whole and not (self.managed or self.ddp_wrappers())
         self._roots = [each.item for each in self.named_modules() if each.item is each.root]
         self._assign_owners()
         self._find_ranks_with_the_same_data()

@@ -83,7 +83,7 @@ class StepLedger(Ledger):
             self._reductions.notice(flight)
         if self._in_step.optimizer is not None:
             self._in_step.notice(flight)
-        elif self._in_step.is_unwrapped and IN_FLIGHT.backward_thread is not None:
+        elif self._target.is_unwrapped and IN_FLIGHT.backward_thread is not None:
             self._in_step.notice_in_backward(flight)
         recorder = self._recorder
         if flight.is_blocking and (after_wait := self._target.before_blocking_call()):

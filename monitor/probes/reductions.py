@@ -14,13 +14,6 @@ from monitor.loop import Backward, Target
 from monitor.loop.holdings import Holding
 from monitor.loop.ranks import has_process_group
 from monitor.recording import Recorder
-from monitor.torch_private import as_distributed
-
-
-def _is_unwrapped(target: Target) -> bool:
-    """Whether no wrapper or framework reduces for the script."""
-    is_cut = any(type(each) is not Holding or as_distributed(each.parameter) for each in target.holdings)
-    return not (is_cut or target.managed or target.ddp_wrappers())
 
 
 class ReductionsByHand:
@@ -37,8 +30,6 @@ class ReductionsByHand:
         self._reduced_in_backward: WeakSet[UntypedStorage] = WeakSet()
         self._unreduced_elements: int | None = None
         self._telling_addresses: set[int] | None = None
-        self._is_unwrapped = False
-        target.events.model_changed.subscribe(self._after_model_changed)
         target.events.backward_started.subscribe(self._before_backward)
         target.events.backward_ended.subscribe(self._after_backward)
         target.events.step_ending.subscribe(self._before_step_ends)
@@ -64,12 +55,10 @@ class ReductionsByHand:
         """
         if self._telling_addresses is None:
             is_any = len(self._target.optimizers) > 1
-            plain = (each for each in self._gradients() if type(each) is Tensor) if is_any or self._is_unwrapped else ()
+            gradients = self._gradients() if is_any or self._target.is_unwrapped else []
+            plain = (each for each in gradients if type(each) is Tensor)
             self._telling_addresses = {storage_address(each) for each in plain if is_any or each.dim() > 1}
         return not self._telling_addresses.isdisjoint(map(storage_address, flight.inputs))
-
-    def _after_model_changed(self) -> None:
-        self._is_unwrapped = _is_unwrapped(self._target)
 
     def _before_backward(self) -> None:
         self.is_alert, self._unreduced_elements, self._telling_addresses = has_process_group(), None, None
@@ -103,8 +92,6 @@ class ReductionsInStep:
     def __init__(self, target: Target, recorder: Recorder) -> None:
         #: The one that is stepping, until it is found to reduce.
         self.optimizer: Optimizer | None = None
-        #: If so, a call in backward may have any purpose.
-        self.is_unwrapped = False
         self._target, self._recorder = target, recorder
         #: Until half as many values as it trains have been reduced. Norms are reduced there too, and are few.
         self._lacking: float | None = None
@@ -113,7 +100,6 @@ class ReductionsInStep:
         self._all_reduced = 0
         self._scattered: WeakSet[UntypedStorage] = WeakSet()
         self._were_reduced = False
-        target.events.model_changed.subscribe(self._after_model_changed)
         target.events.gradients_reduced.subscribe(self._after_reduction)
         target.events.gradients_final.subscribe(self._before_update)
         target.events.optimizer_ended.subscribe(self._after_update)
@@ -127,7 +113,8 @@ class ReductionsInStep:
 
     def notice(self, flight: Flight) -> None:
         name = flight.operation.name
-        if not ("reduce" in name or ("all_to_all" in name and self.is_unwrapped and self._is_on_gradients(flight))):
+        is_exchange = "all_to_all" in name and self._target.is_unwrapped and self._is_on_gradients(flight)
+        if not ("reduce" in name or is_exchange):
             return
         if self._lacking is None:
             self._lacking = self._half_of_trained()
@@ -165,9 +152,6 @@ class ReductionsInStep:
         parameters = (each.parameter for each in self._holdings())
         return sum(each.numel() for each in parameters if each.requires_grad and not is_lazy(each)) / 2
 
-    def _after_model_changed(self) -> None:
-        self.is_unwrapped = _is_unwrapped(self._target)
-
     def _after_reduction(self, is_ready: bool) -> None:
         self._were_reduced = True
 
@@ -175,7 +159,7 @@ class ReductionsInStep:
         self.optimizer, self._lacking = optimizer, None
         if self._recorder.traffic.backward_calls == self._calls_in_backward:
             return
-        if not self.is_unwrapped or self._all_reduced >= (half := self._half_of_trained()):
+        if not self._target.is_unwrapped or self._all_reduced >= (half := self._half_of_trained()):
             self.optimizer = None
         elif sum(each.numel() for each in self._gradients() if each.untyped_storage() in self._scattered) >= half:
             self._announce(True)
