@@ -197,11 +197,12 @@ class Frame:
         return bool(self.signals.get("skipped", self.scalars.get(SKIPPED)))
 
     def with_rows(self, rows: NDArray[np.bool_]) -> Frame:
-        key_ids, moments = self.key_ids[rows], self.moments[rows]
-        key_ids.flags.writeable = moments.matrix.flags.writeable = False
-        return replace(
-            self, key_ids=key_ids, moments=moments, onsets=None if self.onsets is None else self.onsets[rows]
-        )
+        frame = self
+        if not rows.all():
+            onsets = None if self.onsets is None else self.onsets[rows]
+            frame = replace(self, key_ids=self.key_ids[rows], moments=self.moments[rows], onsets=onsets)
+        frame.key_ids.flags.writeable = frame.moments.matrix.flags.writeable = False
+        return frame
 
     def without_rows(self) -> Frame:
         return replace(self, key_ids=self.key_ids[:0], moments=self.moments[:0], histograms={}, onsets=None)

@@ -1,5 +1,7 @@
 """Every statistic of every kind equals a float64 computation made on an unmonitored twin."""
 
+import math
+
 import pytest
 import torch
 from torch.nn.utils import clip_grad_norm_
@@ -57,6 +59,18 @@ def test_every_statistic_of_every_kind_equals_float64(record, said, name, kernel
     for tag, values in expected.items():
         assert recording.scalar(f"overview/{tag}") == pytest.approx(dict(enumerate(values)), rel=1e-5), tag
     assert said() == []
+
+
+@pytest.mark.parametrize("size", [0, 1e-300, 1e-160, 1e-126, 1, 1e153, 1e160, 1e300, math.inf, math.nan])
+def test_the_whole_norm_holds_where_squares_leave_the_range_of_float64(record, size):
+    model = mlp().double()
+    recording = record(model, optimizer := sgd(model, lr=0), alerts=False)
+    for seed, parameter in enumerate(model.parameters()):
+        parameter.grad = data(seed, *parameter.shape).double() * size
+    optimizer.step()
+
+    values = torch.cat([parameter.grad.flatten() for parameter in model.parameters()]).tolist()
+    assert recording.scalar("overview/grad_norm")[0] == pytest.approx(math.hypot(*values), 1e-9, 0, nan_ok=True)
 
 
 def test_the_default_sample_gives_each_update_to_a_few_percent(record):

@@ -16,6 +16,7 @@ from torch import Tensor
 from monitor import torch_private
 from monitor.config import Config
 from monitor.loop import Target
+from monitor.loop.holdings import Holding
 from monitor.loop.optimizers import state_of
 from monitor.recording import Recorder
 from monitor.records import ROOT, owner_of
@@ -66,7 +67,7 @@ class MemoryProbe:
 
     def _count_activations(self, roots: Sequence[Any]) -> None:
         if self._is_due and not self._activation_bytes:
-            held = [*self._lasting(), *self._activations(graphs.saved_tensors(roots))]
+            held = [*self._weights(), *self._activations(graphs.saved_tensors(roots))]
             self._activation_bytes = _by_category(_sizes(held))[ACTIVATIONS]
 
     def _end_step(self, is_finished: bool) -> None:
@@ -110,18 +111,24 @@ class MemoryProbe:
         for name, size in holders.most_common(LARGEST_HOLDERS):
             rows.signal(f"holder/{name}", size)
 
+    def _weights(self) -> Iterator[Held]:
+        """Of all that lasts, a graph saves only these."""
+        for each in self._target.named_parameters():
+            for weight in _weights_of(each.item):
+                yield WEIGHTS, owner_of(each.name), weight
+        for named in self._target.named_modules():
+            if buffers := torch_private.own_buffers(named.item):
+                yield from _each(WEIGHTS, named.name, list(buffers.values()))
+
     def _lasting(self) -> Iterator[Held]:
         target = self._target
+        yield from self._weights()
         modules = {id(each.item.parameter): owner_of(each.name) for each in target.named_parameters()}
         for each in target.named_parameters():
             holding, module = each.item, owner_of(each.name)
-            for weight in {holding.parameter, holding.accumulator()}:
-                if weight is not None:
-                    yield WEIGHTS, module, weight
-                    yield from _each(GRADIENTS, module, [weight.grad, getattr(weight, "main_grad", None)])
+            for weight in _weights_of(holding):
+                yield from _each(GRADIENTS, module, [weight.grad, getattr(weight, "main_grad", None)])
             yield from _each(OPTIMIZER_STATE, module, getattr(holding, "master", None))
-        for named in target.named_modules():
-            yield from _each(WEIGHTS, named.name, list(named.item.buffers(recurse=False)))
         for optimizer in target.optimizers.values():
             for parameter, state in state_of(optimizer).items():
                 yield from _each(OPTIMIZER_STATE, modules.get(id(parameter), ROOT), state)
@@ -150,6 +157,11 @@ class MemoryProbe:
         return sizes
 
 
+def _weights_of(holding: Holding) -> list[Tensor]:
+    gathered = holding.accumulator()
+    return [holding.parameter] if gathered is None or gathered is holding.parameter else [holding.parameter, gathered]
+
+
 def _each(category: str, module: str, value: Any) -> Iterator[Held]:
     """`tree_leaves` is slow, and few values are nested."""
     for part in value.values() if type(value) is dict else value if type(value) is list else [value]:
@@ -163,10 +175,12 @@ def _sizes(held: Sequence[Held]) -> Counter[tuple[str, str]]:
     """Memory counts once, for the first tensor that lies in it. Beside an accelerator's, the host's does not count."""
     sizes: Counter[tuple[str, str]] = Counter()
     unclaimed: dict[int, int] = {}
-    has_device = any(not tensor.is_cpu for *_, tensor in held)
+    has_device = any(not tensor.is_cpu for _, _, tensor in held)
     with torch_private.unobserved():
         for category, module, outer in held:
-            for tensor in (each for each in storages.inner_tensors(outer) if not (has_device and each.is_cpu)):
+            for tensor in storages.inner_tensors(outer):
+                if has_device and tensor.is_cpu:
+                    continue
                 if tensor.is_sparse:
                     sizes[category, module] += torch_private.sparse_bytes(tensor)
                 elif storages.has_storage(tensor):

@@ -22,9 +22,12 @@ from monitor.recording.signals import (
 from monitor.records import WEIGHT_COUNT, Collective, Frame, KeyTable
 from monitor.shares import NO_PORTION, NORM_TAGS, overview_of
 from monitor.stats import Moments, compute
+from monitor.stats.moments import Indices
 from monitor.tags import LOSS, SKIPPED
 
 Reader = Callable[[Frame], Frame]
+#: Beside a sum of squares of this size, those that have underflowed are nothing.
+SAFE_SQUARES = 1e-250
 
 
 @dataclass(frozen=True)
@@ -58,21 +61,21 @@ def build_frame(
     """It has the rows that are not listed too, for the rules."""
     measured = combine(pending.parts)
     code_of, kinds = pending.key_table.code_of, pending.key_table.kind_codes(measured.key_ids)
-    is_kept = np.ones(len(kinds), bool)
-    for kind in pending.kinds_not_due:
-        is_kept &= kinds != code_of(kind)
+    present = set(np.flatnonzero(np.bincount(kinds)).tolist())
+    unwanted = present.intersection(map(code_of, pending.kinds_not_due))
+    whole_norm = _WholeNorm(measured.moments)
 
     norms: dict[str, float] = {}
     portions: dict[str, float] = {}
     counts: dict[str, float] = {}
     for kind in (*NORM_TAGS, "update"):
-        if kind not in pending.kinds_not_due and len(rows := measured.moments[is_of_kind := kinds == code_of(kind)]):
-            norms[kind] = _whole_norm(rows)
+        if code_of(kind) in present - unwanted:
+            norms[kind] = whole_norm(rows := (kinds == code_of(kind)).nonzero()[0])
             if kind == "weight":
-                counts[SIGNAL + WEIGHT_COUNT] = float(rows.count.sum())
+                counts[SIGNAL + WEIGHT_COUNT] = float(measured.moments.count[rows].sum())
             if has_other_ranks:
-                indices, labels = pending.key_table.shares.portions(measured.key_ids[is_of_kind])
-                portions |= {labels[index]: _whole_norm(rows[indices == index]) for index in set(indices.tolist())}
+                indices, labels = pending.key_table.shares.portions(measured.key_ids[rows])
+                portions |= {labels[index]: whole_norm(rows[indices == index]) for index in set(indices.tolist())}
         elif has_other_ranks and kind not in pending.kinds_not_due and not has_failed:
             # As on a frozen stage. Without this, the kind counts as missing here.
             portions[f"{kind}/{NO_PORTION}"] = 0.0
@@ -104,15 +107,25 @@ def build_frame(
         signals=MappingProxyType(signals),
         onsets=measured.onsets,
     )
-    frame = frame if is_kept.all() else frame.with_rows(is_kept)
+    frame = frame.with_rows(~np.isin(kinds, list(unwanted))) if unwanted else frame
     # In place, so that the frame shows them.
     signals |= {**pending.facts, **suspect_signals(frame), **running_signals(frame)}
     signals |= job_signals(frame) if has_other_ranks else {}
     return frame
 
 
-def _whole_norm(rows: Moments) -> float:
+class _WholeNorm:
     """Unlike a row's norm it is NaN or Inf if any element is, as the norm of `clip_grad_norm_` is."""
-    if rows.nans.any():
-        return math.nan
-    return math.inf if rows.infs.any() else float(np.hypot.reduce(compute("norm", rows)))
+
+    @np.errstate(all="ignore")
+    def __init__(self, moments: Moments) -> None:
+        self._moments = moments
+        self._squares = np.where(moments.nans + moments.infs, math.nan, moments.sum_of_squares)
+
+    @np.errstate(all="ignore")
+    def __call__(self, rows: Indices) -> float:
+        if SAFE_SQUARES < (squares := self._squares.take(rows).sum()) < math.inf:
+            return math.sqrt(squares)
+        if (moments := self._moments[rows]).nans.any():
+            return math.nan
+        return math.inf if moments.infs.any() else float(np.hypot.reduce(compute("norm", moments)))

@@ -44,22 +44,11 @@ class Outlets:
         try:
             yield
         except Exception as error:
-            if self._notes.strict:
-                self.error = self.error or error
-            elif isinstance(error, OSError) and error.errno and part in self._builders:
-                # A full disk stops every sink, and is one piece of news.
-                self._notes.say(
-                    f"cannot write to {quoted(self._attempt.folder)} ({error.strerror}). Training goes on. Steps "
-                    "wait in memory for writing to work again, and are lost if that takes too long. Free some space, "
-                    "or choose another output_dir.",
-                    topic="write",
-                )
-            else:
-                self._notes.failure(part, error)
+            self._report(part, error)
 
     def open(self) -> None:
         with self.guarded("the rules"):
-            self._judge = Judge(self._attempt.config.alerts.rule_options(), self._after_rule_failed)
+            self._judge = Judge(self._attempt.config.alerts.rule_options(), self._report)
         for name, build in self._builders.items():
             with self.guarded(name):
                 self._sinks[name] = build(self._attempt)
@@ -73,15 +62,15 @@ class Outlets:
         self._tell_sinks("reconfigure", self._attempt)
 
     def write(self, frame: Frame) -> None:
-        self._last = frame.without_rows().only_rows()
+        self._last = _emptied(frame)
         alerts = self._judged(frame, Judge.check)
-        frame = frame.with_rows(frame.key_table.is_listed(frame.key_ids))
+        frame = self._thinning.thin(frame.with_rows(frame.key_table.is_listed(frame.key_ids)))
         notes = self._notes.take_unstored(until=frame.wall_time)
-        self._pass_on(replace(self._thinning.thin(frame), notes=notes, alerts=alerts))
+        self._pass_on(replace(frame, notes=notes, alerts=alerts) if notes or alerts else frame)
 
     def judge_open_step(self, frame: Frame) -> None:
         if alerts := self._judged(frame, Judge.check_open):
-            self._last = self._last or frame.without_rows().only_rows()
+            self._last = self._last or _emptied(frame)
             self._pass_on(replace(self._last, alerts=alerts))
 
     def note_gap(self, gap: Gap) -> None:
@@ -163,9 +152,19 @@ class Outlets:
         for held in self._thinning.release_alerted(self._last.step + 1):
             self._pass_on(held)
 
-    def _after_rule_failed(self, part: str, error: Exception) -> None:
-        with self.guarded(part):
-            raise error
+    def _report(self, part: str, error: Exception) -> None:
+        if self._notes.strict:
+            self.error = self.error or error
+        elif isinstance(error, OSError) and error.errno and part in self._builders:
+            # A full disk stops every sink, and is one piece of news.
+            self._notes.say(
+                f"cannot write to {quoted(self._attempt.folder)} ({error.strerror}). Training goes on. Steps "
+                "wait in memory for writing to work again, and are lost if that takes too long. Free some space, "
+                "or choose another output_dir.",
+                topic="write",
+            )
+        else:
+            self._notes.failure(part, error)
 
     def _tell_sinks(self, method: str, *args: object) -> None:
         """Calls the method on each sink that has it."""
@@ -176,5 +175,12 @@ class Outlets:
 
     def _pass_on(self, frame: Frame) -> None:
         for name, sink in self._sinks.items():
-            with self.guarded(name):
+            try:
                 sink.write(frame)
+            except Exception as error:
+                self._report(name, error)
+
+
+def _emptied(frame: Frame) -> Frame:
+    """Of the same step, to carry the notes and alerts that come later."""
+    return Frame(frame.step, frame.wall_time, frame.key_table, frame.key_ids[:0], frame.moments[:0], {})

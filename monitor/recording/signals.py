@@ -32,7 +32,7 @@ def outcome_signals(own: Mapping[str, float], logged: Mapping[str, float]) -> di
 def suspect_signals(frame: Frame) -> dict[str, float]:
     """Name the inputs and weights that are not finite. Empty for a finished step without a NaN."""
     is_finite = math.isfinite(frame.scalars.get(LOSS, 0) + frame.scalars.get(GRAD_NORM, 0))
-    if is_finite and SKIPPED in frame.scalars and not frame.moments.nans.any():
+    if is_finite and SKIPPED in frame.scalars and not np.count_nonzero(frame.moments.nans):
         return {}
     return _input_signals(frame) | _weight_signals(frame)
 

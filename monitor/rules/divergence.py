@@ -299,7 +299,7 @@ class Divergence(Rule):
 
 def _has_nan_in_batch(step: Step) -> bool:
     rows = step.rows("input")
-    return any(is_models_input(rows, row) for row in np.flatnonzero(rows.moments.nans).tolist())
+    return bool(rows) and any(is_models_input(rows, row) for row in np.flatnonzero(rows.moments.nans).tolist())
 
 
 def _is_level(losses: list[float]) -> bool:

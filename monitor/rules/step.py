@@ -194,6 +194,8 @@ class Step:
         #: Whether another kind of loss has just become the usual one, so that earlier ones are no guide.
         self.has_new_loss = past.take_change() or "new_stage" in frame.signals
         self._layout = layout
+        #: Rules ask for a dozen signals that a healthy step lacks, and one search of this rules each out.
+        self._all_signal_names = "".join(frame.signals)
         self._rows: dict[tuple[tuple[str, ...], str], Rows] = {}
 
     def rows(self, *kinds: str, suffix: str = "") -> Rows:
@@ -217,6 +219,8 @@ class Step:
     def named_signals(self, signal: str) -> dict[str, float]:
         """The values of the signals `<signal>/<name>`, by name."""
         prefix = f"{signal}/"
+        if prefix not in self._all_signal_names:
+            return {}
         return {name.removeprefix(prefix): value for name, value in self.signals.items() if name.startswith(prefix)}
 
     @property

@@ -67,7 +67,7 @@ class Moments:
         if isinstance(rows, slice):
             return Moments(self.matrix[rows])
         # Several times as fast as indexing.
-        return Moments(self.matrix.take(np.flatnonzero(rows) if rows.dtype == bool else rows, axis=0))
+        return Moments(self.matrix.take(rows.nonzero()[0] if rows.dtype == bool else rows, axis=0))
 
     def merged_by(self, keys: Indices) -> tuple[Indices, Moments]:
         """One row for each key, as if its tensors had been one, in order of first appearance."""

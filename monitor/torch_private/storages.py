@@ -20,7 +20,7 @@ def has_storage(tensor: Tensor) -> bool:
 
 def inner_tensors(tensor: Tensor) -> list[Tensor]:
     """What holds the memory of a subclass that wraps other tensors, such as DTensor."""
-    if not hasattr(tensor, "__tensor_flatten__"):
+    if type(tensor) is Tensor or not hasattr(tensor, "__tensor_flatten__"):
         return [tensor]
     parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
     return [inner for part in parts if isinstance(part, Tensor) for inner in inner_tensors(part)]
