@@ -8,7 +8,7 @@ from torch import nn
 
 from monitor.cli.main import main
 from monitor.rules import diagnose
-from tests.harness import data, mlp, sgd, train
+from tests.harness import build, data, mlp, sgd, train
 from tests.oracle import assert_row
 
 PARTS = {
@@ -304,3 +304,22 @@ def test_a_limit_that_falls_with_the_loss_scale_is_no_early_clipping(record, lim
         scaler.step(optimizer)
         scaler.update(scaler.get_scale() / 2)
     assert [each.rule for each in recording.run.alerts()] == alerts
+
+
+@pytest.mark.parametrize(
+    ("trial_steps", "loads_weights", "severity"), [(30, True, "note"), (30, False, "warning"), (110, True, "warning")]
+)
+def test_a_warm_up_that_is_undone_is_a_note_and_its_loss_no_spike(record, trial_steps, loads_weights, severity):
+    """As in modded-nanogpt, which trains a few steps to compile its kernels."""
+    model, optimizer, loss_of = build("gpt")
+    weights, state = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+    recording = record(model, optimizer)
+    train(model, optimizer, trial_steps, loss_of)
+    optimizer.load_state_dict(state)
+    if loads_weights:
+        model.load_state_dict(weights)
+    train(model, optimizer, 12, loss_of)
+
+    first, *others = recording.run.alerts()
+    assert (first.rule, first.step, first.severity) == ("optimizer_reset", trial_steps, severity)
+    assert severity == "warning" or (others, recording.run.diagnose()) == ([], None)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from monitor.tags import LOSS
+from monitor.tags import LOSS, WEIGHT_NORM
 
 if TYPE_CHECKING:
     from monitor.rules.step import Step
@@ -20,6 +20,8 @@ KEPT_STEPS = 30
 LASTING_STEPS = 10
 #: No batch explains a loss for each value that is so many times the highest of the steps before it grew.
 EXCESS = 1.5
+#: Scripts make up to so many steps to warm their kernels up, and then load the initial state.
+TRIAL_STEPS = 100
 
 
 class _Growth(NamedTuple):
@@ -38,6 +40,8 @@ class PlannedChanges:
         self._working = self._waiting = 0
         #: The steps in which their gradients were first and last measured.
         self._measured: range | None = None
+        #: The weights' norm after the run's first step, and after the last measured one.
+        self._first_norm = self._last_norm = math.nan
 
     def mark(self, step: Step) -> None:
         self._follow_batch(step)
@@ -46,7 +50,15 @@ class PlannedChanges:
                 step.comparable_loss = None
             else:
                 self._growth, step.has_new_loss = None, True
-        step.has_new_loss |= self._has_optimizer_set_in(step)
+        step.has_started_over = self._has_started_over(step)
+        step.has_new_loss |= self._has_optimizer_set_in(step) or step.has_started_over
+
+    def _has_started_over(self, step: Step) -> bool:
+        if step.number > TRIAL_STEPS or (norm := step.scalars.get(WEIGHT_NORM)) is None:
+            return False
+        is_back = abs(norm - self._first_norm) < abs(norm - self._last_norm) / 4
+        self._first_norm, self._last_norm = norm if step.number == 0 else self._first_norm, norm
+        return is_back and bool(step.reset_optimizers)
 
     def _is_beyond(self, growth: _Growth, step: Step) -> bool:
         return step.scalars.get(LOSS, 0.0) > EXCESS * growth.highest_loss_for_a_value * self._batches[-1][0]

@@ -196,7 +196,11 @@ class OptimizerReset(Rule):
             message = (
                 f"the optimizer ({names[0]}) has lost its state: it began this step as if training had just begun."
             )
-            if "late_first_turn" in step.signals:
+            if step.has_started_over:
+                message = "the weights and the optimizer are back where they began, as after a warm-up of kernels."
+                advice = "If that is meant, call monitor() after it, so that step numbers agree with the script's."
+                yield Finding(message, phase=Phase.SETUP, severity="note", advice=advice)
+            elif "late_first_turn" in step.signals:
                 message += " Or it has never stepped before, as a late discriminator's, and nothing is wrong."
                 yield Finding(message, phase=Phase.SETUP, severity="note")
             else:
