@@ -55,9 +55,12 @@ def by_label(
             for label, several in inner.items()
             for index, each in enumerate(several)
         }
-    wrong = [type(value).__name__ for value in labelled.values() if not isinstance(value, kind)]
+    wrong = [value for value in labelled.values() if not isinstance(value, kind)]
     if wrong or not labelled:
-        found = wrong[0] if wrong else f"an empty {type(given).__name__}"
+        found = type(wrong[0]).__name__ if wrong else f"an empty {type(given).__name__}"
+        held = getattr(wrong[0], "__dict__", {}) if wrong else {}
+        if attribute := next((name for name, value in held.items() if isinstance(value, kind)), None):
+            found += f". To record the one that it holds, pass its .{attribute}"
         first = kind[0] if isinstance(kind, tuple) else kind
         wanted = f"{first.__module__.partition('.')[0]} {first.__name__}"
         raise TypeError(f"{call}: {argument} should be a {wanted}, or a list or dict of them, not {found}.")
