@@ -316,6 +316,30 @@ def test_only_one_process_joins_a_run_that_was_deleted_and_made_again(merged):
             assert curve("overview/loss") == [(0, job), (1, job + 1)]
 
 
+@pytest.mark.parametrize(("flags", "is_made_again", "status"), [([], False, 2), ([], True, 0), (["--wait"], False, 0)])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_watch_gives_up_on_a_run_that_stays_deleted(capsys, monkeypatch, ranks, flags, is_made_again, status):
+    def make():
+        for number in range(ranks):
+            write(Rank(number, ranks), range(2))
+
+    def pass_time():
+        clock.now += watch.GONE_SECONDS * 0.6
+
+    def poll(_):
+        """One event happens between each two polls, and then the command is told to stop."""
+        return not events or events.pop(0)()
+
+    make()
+    events = [lambda: shutil.rmtree("run"), pass_time, make if is_made_again else lambda: None, pass_time]
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(watch, "time", clock)
+    monkeypatch.setattr(watch, "threading", SimpleNamespace(Event=lambda: SimpleNamespace(wait=poll, is_set=bool)))
+    assert main(["watch", "run", *flags]) == status
+    assert ("was deleted or moved" in capsys.readouterr().err) == (status == 2)
+    assert Path("run").exists() == is_made_again
+
+
 def train_until_told(rank):
     setup = strategies.fsdp2(dp=2)
     with TrainerMon(output_dir="run", strict=True).monitor(setup.model, setup.optimizer):

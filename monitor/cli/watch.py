@@ -39,6 +39,8 @@ from monitor.wording import printable, quoted
 
 #: A job that was launched together with this command needs a moment to make its folder.
 GRACE_SECONDS = 20.0
+#: A job that still trains makes a deleted folder again with its next step.
+GONE_SECONDS = 300.0
 WEBHOOK_VARIABLE = "TRAINERMON_WEBHOOK"
 
 
@@ -119,8 +121,13 @@ class _Watcher:
             self._notes.say(f"told before: {headline(verdict)}")
         if has_ended and not (arguments.once or arguments.wait):
             self._notes.say("the job had already ended. To stay for one that resumes it, pass --wait.")
+        manifest, seen_at = self._run.path / layout.MANIFEST, time.monotonic()
         while not (arguments.once or (has_ended and not arguments.wait) or stopping.wait(POLL_SECONDS)):
             has_ended = bool(update_or_say(self._update, self._run.path, self._notes))
+            if arguments.wait or os.path.exists(manifest):  # noqa: PTH110 (pathlib raises on a stale mount)
+                seen_at = time.monotonic()
+            elif time.monotonic() - seen_at > GONE_SECONDS:
+                raise BadInput(f"{quoted(self._run.path)} was deleted or moved, and no job has made it again.")
 
     def _update(self) -> bool:
         status = self._merged.update()
