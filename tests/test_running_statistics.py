@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from monitor.cli.main import main
-from tests.harness import data, sgd, train
+from tests.harness import data, needs_torchscript, sgd, train
 from tests.oracle import assert_row
 
 
@@ -93,3 +93,15 @@ def test_running_statistics_that_are_deleted_are_passed_over(record):
     model[0].running_mean = model[0].running_var = None
     train(model, optimizer, 1)
     assert recording.steps("running") == [0]
+
+
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore:Converting a tensor")
+@pytest.mark.parametrize("config", [{"preset": "full"}, {"weights": {"running": True}}])
+@pytest.mark.parametrize("how", ["script", "trace"])
+def test_those_of_torchscript_are_read_too(record, config, how):
+    model = torch.jit.script(normed()) if how == "script" else torch.jit.trace(normed(), data(0), check_trace=False)
+    recording = record(model, optimizer := sgd(model), **config)
+    train(model, optimizer, 1)
+    rows = recording.rows("running", steps=0)
+    assert_row(rows[0, "running", "1.running_var"], model.state_dict()["1.running_var"])

@@ -130,23 +130,43 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+class _ScriptedSlots(Mapping[str, Any]):
+    """What TorchScript has in place of a module's dicts lacks `get` and iteration."""
+
+    def __init__(self, slots: Any) -> None:
+        self._slots = slots
+
+    def __getitem__(self, key: str) -> Any:
+        return self._slots[key]
+
+    def __iter__(self) -> Iterator[str]:
+        yield from self._slots.keys()
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+
+def _as_mapping(slots: Any) -> Mapping[str, Any]:
+    return slots if isinstance(slots, dict) else _ScriptedSlots(slots)
+
+
 def own_children(module: nn.Module) -> Mapping[str, nn.Module | None]:
     """The live mapping, with the duplicates that `named_children` drops."""
-    return module._modules
+    return _as_mapping(module._modules)
 
 
 def own_parameters(module: nn.Module) -> Mapping[str, nn.Parameter | None]:
-    return module._parameters
+    return _as_mapping(module._parameters)
 
 
 def peek_at(module: nn.Module, name: str) -> Any:
     """What it holds under that name. `getattr` would run a parametrization, or make ZeRO-3 gather from all ranks."""
     held = next((each for each in (module._parameters, module._buffers, vars(module)) if name in each), {})
-    return held.get(name) if isinstance(held, dict) else held[name]
+    return _as_mapping(held).get(name)
 
 
 def own_buffers(module: nn.Module) -> Mapping[str, Tensor | None]:
-    return module._buffers
+    return _as_mapping(module._buffers)
 
 
 def is_constructed(module: nn.Module) -> bool:
