@@ -38,6 +38,19 @@ def test_categories_equal_a_count_by_hand_and_recur(record):
     assert list(recording.scalar("system/weights_bytes")) == [0, 100]
 
 
+def test_optimizer_state_that_the_graph_saves_is_no_activation(record):
+    """As in a penalty that Adam's second moment weighs."""
+
+    def penalised(model, step):
+        return loss_of(model, step) + sum((each * optimizer.state[each]["exp_avg_sq"]).sum() for each in weights)
+
+    optimizer = torch.optim.AdamW(weights := list((model := layers()).parameters()))
+    train(model, optimizer, 1, loss_of)
+    recording = record(model, optimizer)
+    train(model, optimizer, 1, penalised)
+    assert sizes(recording.run)["activations"] == 5 * OUTPUT
+
+
 @pytest.mark.parametrize("is_reentrant", [False, True])
 def test_a_checkpoint_keeps_its_input_and_is_not_run_again_to_be_counted(record, is_reentrant):
     calls = []

@@ -67,7 +67,7 @@ class MemoryProbe:
 
     def _count_activations(self, roots: Sequence[Any]) -> None:
         if self._is_due and not self._activation_bytes:
-            held = [*self._weights(), *self._activations(graphs.saved_tensors(roots))]
+            held = [*self._lasting(), *self._activations(graphs.saved_tensors(roots))]
             self._activation_bytes = _by_category(_sizes(held))[ACTIVATIONS]
 
     def _end_step(self, is_finished: bool) -> None:
@@ -111,24 +111,18 @@ class MemoryProbe:
         for name, size in holders.most_common(LARGEST_HOLDERS):
             rows.signal(f"holder/{name}", size)
 
-    def _weights(self) -> Iterator[Held]:
-        """Of all that lasts, a graph saves only these."""
-        for each in self._target.named_parameters():
-            for weight in _weights_of(each.item):
-                yield WEIGHTS, owner_of(each.name), weight
-        for named in self._target.named_modules():
-            if buffers := torch_private.own_buffers(named.item):
-                yield from _each(WEIGHTS, named.name, list(buffers.values()))
-
     def _lasting(self) -> Iterator[Held]:
         target = self._target
-        yield from self._weights()
         modules = {id(each.item.parameter): owner_of(each.name) for each in target.named_parameters()}
         for each in target.named_parameters():
             holding, module = each.item, owner_of(each.name)
             for weight in _weights_of(holding):
+                yield WEIGHTS, module, weight
                 yield from _each(GRADIENTS, module, [weight.grad, getattr(weight, "main_grad", None)])
             yield from _each(OPTIMIZER_STATE, module, getattr(holding, "master", None))
+        for named in target.named_modules():
+            if buffers := torch_private.own_buffers(named.item):
+                yield from _each(WEIGHTS, named.name, list(buffers.values()))
         for optimizer in target.optimizers.values():
             for parameter, state in state_of(optimizer).items():
                 yield from _each(OPTIMIZER_STATE, modules.get(id(parameter), ROOT), state)
