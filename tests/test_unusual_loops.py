@@ -584,10 +584,10 @@ def test_the_parameters_of_a_head_that_was_replaced_are_not_taken_for_another_mo
 def test_an_unknown_wrapper_is_refused_with_the_name_of_what_it_holds(record):
     """schedulefree's swaps other values into the weights around the inner step, so to follow that is a choice."""
     model = mlp()
-    with pytest.raises(TypeError, match=r"not SimpleNamespace\. To record the one that it holds, pass its \.base\.$"):
+    with pytest.raises(TypeError, match=r"not SimpleNamespace\. To record what it holds, pass its \.base\.$"):
         record(model, SimpleNamespace(momentum=0.9, base=sgd(model)))
-    with pytest.raises(TypeError, match=r"pass its \.net\.$"):
-        record(SimpleNamespace(net=model), sgd(model))
+    with pytest.raises(TypeError, match=r"pass its \.criterion or \.net\.$"):
+        record(SimpleNamespace(criterion=nn.MSELoss(), net=model), sgd(model))
 
 
 def test_a_wrapper_in_the_manner_of_larc_is_seen_through(record):

@@ -59,8 +59,8 @@ def by_label(
     if wrong or not labelled:
         found = type(wrong[0]).__name__ if wrong else f"an empty {type(given).__name__}"
         held = getattr(wrong[0], "__dict__", {}) if wrong else {}
-        if attribute := next((name for name, value in held.items() if isinstance(value, kind)), None):
-            found += f". To record the one that it holds, pass its .{attribute}"
+        if attributes := [f".{name}" for name, value in held.items() if isinstance(value, kind)]:
+            found += f". To record what it holds, pass its {' or '.join(attributes)}"
         first = kind[0] if isinstance(kind, tuple) else kind
         wanted = f"{first.__module__.partition('.')[0]} {first.__name__}"
         raise TypeError(f"{call}: {argument} should be a {wanted}, or a list or dict of them, not {found}.")
