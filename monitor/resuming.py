@@ -24,7 +24,7 @@ LAST_STEPS = 20
 #: A schedule is known to be cyclic if it comes back to its first rate within these. So many are also searched for two
 #: measurements of the weights, which `every` and `max_overhead` may have spaced out.
 CYCLE_STEPS = 10_000
-#: How far back a resume's first batch is looked for. Before that, only the run's own first is known.
+#: How far back a resume's first batch is looked for.
 EPOCH_STEPS = 100_000
 _BATCH = "batch"
 #: By name and step, in order.
@@ -103,16 +103,30 @@ def _of_steps_run_again(
 
     if not (found := from_step(end, "signals", _BATCH, "same_step/batch")):
         return {}
+    found |= from_step(attempts[0].first_step, "signals", _BATCH, "first_batch")
     if batch not in (None, found.get("same_step/batch/0")):
-        # A step or two back is a way of counting, and no other place in the data.
-        steps = range(max(end - EPOCH_STEPS, 0), end + 1 - CHECKED_STEPS)
+        steps = range(max(end - EPOCH_STEPS, 0), end + CHECKED_STEPS)
         batches = _read(attempts, "signals", steps, _BATCH.__eq__).get(_BATCH, {})
-        start = max((step for step, each in batches.items() if each == batch), default=attempts[0].first_step)
-        found |= from_step(start, "signals", _BATCH, "first_batch") | {"first_batch_step": start}
+        if (start := _step_gone_back_to(batches, end, batch)) is not None:
+            found |= from_step(start, "signals", _BATCH, "old_batch") | {"old_batch_step": start}
     if len(losses) == LAST_STEPS:
         found |= from_step(end, "scalars", LOSS, "same_step/loss")
         found["loss_change"] = max(abs(now - then) for then, now in pairwise(losses.values()))
     return found
+
+
+def _step_gone_back_to(batches: dict[int, float], end: int, batch: float | None) -> int | None:
+    """None where the order is fixed: there every place has come before, also one that lies ahead."""
+
+    def from_step(first: int) -> list[float | None]:
+        return [batches.get(first + at) for at in range(CHECKED_STEPS)]
+
+    due = from_step(end)
+    if any(step < end and each == due[0] and from_step(step) == due for step, each in batches.items()):
+        return None
+    last = max((step for step, each in batches.items() if each == batch and step < end), default=end)
+    # A step or two back is a way of counting, and no other place in the data.
+    return last if last <= end - CHECKED_STEPS else None
 
 
 def _of_weights(found: _Series) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import random
 
 import pytest
 import torch
@@ -59,6 +60,26 @@ def test_an_epoch_that_starts_over_is_named_and_a_step_or_two_back_is_not(record
     recording, _ = run_steps(record, model, range(60, 64), lambda step: step - back)
     assert verdicts(recording) == {("data_reset", 60) if back > 2 else None}
     assert back <= 2 or f"from step {60 - back} on" in recording.run.diagnose().message
+
+
+@pytest.mark.parametrize("offset", [-2, -1, 1, 3])
+def test_a_resume_that_is_a_little_off_in_a_fixed_order_has_not_gone_back(record, offset):
+    run_steps(record, model := Scaled(), range(65), lambda step: step % 25)
+    recording, _ = run_steps(record, model, range(60, 64), lambda step: (step + offset) % 25)
+    assert verdicts(recording) == {None}
+
+
+@pytest.mark.parametrize(("back", "words"), [(60, "with which the run began"), (10, "from step 50 on")])
+@pytest.mark.parametrize("seed", range(3))
+def test_fixed_batches_in_a_shuffled_order_are_seen_to_start_over(record, seed, back, words):
+    """As with buckets of like length."""
+    shuffler = random.Random(seed)
+    order = [batch for _ in range(3) for batch in shuffler.sample(range(25), 25)]
+    if seed and back == 60:
+        order[60 + seed] = order[seed]  # as may happen by chance
+    run_steps(record, model := Scaled(), range(65), order.__getitem__)
+    recording, _ = run_steps(record, model, range(60, 64), lambda step: order[step - back])
+    assert verdicts(recording) == {("data_reset", 60)} and words in recording.run.diagnose().message
 
 
 @pytest.mark.parametrize(("epoch", "end"), [(20, 65), (1, 65), (60, 60), (60, 65), (1000, 65)])

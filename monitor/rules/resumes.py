@@ -49,13 +49,20 @@ class DataReset(_OfStepsRunAgain):
         "Save the loader's position and the sampler's seed with each checkpoint, or skip the batches that were used."
     )
 
+    #: The earlier places in the data whose batches have come so far.
+    _places: tuple[str, ...] = "first_batch", "old_batch", "same_step/batch"
+
     def _is_hit(self, step: Step, at: int) -> bool:
+        self._places = tuple(
+            each for each in self._places if self._earlier.get(f"{each}/{at}") == step.signals["batch"]
+        )
         # Epochs that are not shuffled start over too, but then so did the earlier job.
-        return step.signals["batch"] == self._earlier.get(f"first_batch/{at}") != self._earlier[f"same_step/batch/{at}"]
+        return bool(self._places) and (at < CHECKED_STEPS - 1 or "same_step/batch" not in self._places)
 
     def _finding(self, step: Step, at: int) -> Finding:
         message = "the resume has started the data over: it gets the batches with which the run began."
-        if (start := self._earlier.get("first_batch_step", 0)) > 1:
+        if "first_batch" not in self._places:
+            start = self._earlier["old_batch_step"]
             message = f"the resume has gone back in the data: it gets the batches from step {start:,.0f} on again."
         return Finding(message, "input", ROOT, self._resumed_at, Phase.INPUT)
 
