@@ -323,3 +323,39 @@ def test_a_warm_up_that_is_undone_is_a_note_and_its_loss_no_spike(record, trial_
     first, *others = recording.run.alerts()
     assert (first.rule, first.step, first.severity) == ("optimizer_reset", trial_steps, severity)
     assert severity == "warning" or (others, recording.run.diagnose()) == ([], None)
+
+
+@pytest.mark.parametrize("first_step", [0, 1])
+def test_an_undone_warm_up_covers_an_optimizer_that_steps_every_other_time(record, first_step):
+    def run(steps):
+        for step in range(steps):
+            (model(inputs := data(step, 64, 6)) - inputs[:, :3]).square().mean().backward()
+            for optimizer in optimizers[: 1 + step % 2]:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    model = mlp()
+    optimizers = [torch.optim.AdamW(model[index].parameters(), 1e-2) for index in (0, 2)]
+    saved = copy.deepcopy([each.state_dict() for each in (model, *optimizers)])
+    recording = record(model, optimizers, step=first_step)
+    run(30)
+    for each, state in zip((model, *optimizers), saved, strict=True):
+        each.load_state_dict(state)
+    run(12)
+    assert {(each.rule, each.severity) for each in recording.run.alerts()} == {("optimizer_reset", "note")}
+
+
+def test_a_norm_that_passes_its_first_value_by_itself_hides_no_lost_state(record):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16))
+    recording = record(model, optimizer := torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=0.1))
+
+    def loss_of(model, step):
+        if step == 20:
+            optimizer.state.clear()
+        return (model(inputs := data(step, 32, 16)) - inputs.flip(1)).square().mean()
+
+    train(model, optimizer, 22, loss_of)
+    norms = recording.scalar("overview/weight_norm")
+    assert abs(norms[20] - norms[0]) < abs(norms[20] - norms[19]) / 4
+    assert recording.run.diagnose().rule == "optimizer_reset"

@@ -22,6 +22,13 @@ LASTING_STEPS = 10
 EXCESS = 1.5
 #: Scripts make up to so many steps to warm their kernels up, and then load the initial state.
 TRIAL_STEPS = 100
+#: A loss within this share of the first has not left it.
+SAME_LOSS = 0.05
+
+
+class _Standing(NamedTuple):
+    weight_norm: float
+    loss: float
 
 
 class _Growth(NamedTuple):
@@ -40,8 +47,9 @@ class PlannedChanges:
         self._working = self._waiting = 0
         #: The steps in which their gradients were first and last measured.
         self._measured: range | None = None
-        #: The weights' norm after the run's first step, and after the last measured one.
-        self._first_norm = self._last_norm = math.nan
+        #: Of the run's first step, and of the last measured one.
+        self._first = self._last = _Standing(math.nan, math.nan)
+        self._undone_at = -math.inf
 
     def mark(self, step: Step) -> None:
         self._follow_batch(step)
@@ -50,15 +58,25 @@ class PlannedChanges:
                 step.comparable_loss = None
             else:
                 self._growth, step.has_new_loss = None, True
-        step.has_started_over = self._has_started_over(step)
-        step.has_new_loss |= self._has_optimizer_set_in(step) or step.has_started_over
+        if self._is_trial_undone(step):
+            self._undone_at, step.has_new_loss = step.number, True
+        # Some optimizers have their first turn a little later.
+        step.follows_undone_trial = step.number < self._undone_at + LASTING_STEPS
+        step.has_new_loss |= self._has_optimizer_set_in(step)
 
-    def _has_started_over(self, step: Step) -> bool:
+    def _is_trial_undone(self, step: Step) -> bool:
         if step.number > TRIAL_STEPS or (norm := step.scalars.get(WEIGHT_NORM)) is None:
             return False
-        is_back = abs(norm - self._first_norm) < abs(norm - self._last_norm) / 4
-        self._first_norm, self._last_norm = norm if step.number == 0 else self._first_norm, norm
-        return is_back and bool(step.reset_optimizers)
+        first, last, now = self._first, self._last, _Standing(norm, step.scalars.get(LOSS, math.nan))
+        self._last = now
+        if step.number <= 1 and math.isnan(first.weight_norm):
+            self._first = now
+        return (
+            abs(norm - first.weight_norm) < abs(norm - last.weight_norm) / 4
+            # The norm alone may have dipped, and be passing its first value again.
+            and abs(now.loss - first.loss) <= max(abs(now.loss - last.loss), SAME_LOSS * abs(first.loss))
+            and bool(step.reset_optimizers)
+        )
 
     def _is_beyond(self, growth: _Growth, step: Step) -> bool:
         return step.scalars.get(LOSS, 0.0) > EXCESS * growth.highest_loss_for_a_value * self._batches[-1][0]

@@ -196,7 +196,7 @@ class OptimizerReset(Rule):
             message = (
                 f"the optimizer ({names[0]}) has lost its state: it began this step as if training had just begun."
             )
-            if step.has_started_over:
+            if step.follows_undone_trial:
                 message = "the weights and the optimizer are back where they began, as after a warm-up of kernels."
                 advice = "If that is meant, call monitor() after it, so that step numbers agree with the script's."
                 yield Finding(message, phase=Phase.SETUP, severity="note", advice=advice)

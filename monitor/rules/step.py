@@ -193,8 +193,8 @@ class Step:
         self.comparable_loss = frame.scalars.get(LOSS) if is_usual else None
         #: Whether another kind of loss has just become the usual one, so that earlier ones are no guide.
         self.has_new_loss = past.take_change() or "new_stage" in frame.signals
-        #: Whether the script has put the weights and the optimizer back to their start, early in the run.
-        self.has_started_over = False
+        #: Whether the script has just put the weights and the optimizer back to their start, early in the run.
+        self.follows_undone_trial = False
         self._layout = layout
         #: Rules ask for a dozen signals that a healthy step lacks, and one search of this rules each out.
         self._all_signal_names = "".join(frame.signals)
