@@ -101,3 +101,25 @@ def test_the_work_of_a_step_grows_no_faster_than_the_optimizers(record):
         return len(lines)
 
     assert lines_in_a_step(1100) < 11 * lines_in_a_step(100)
+
+
+@pytest.mark.parametrize(
+    ("clear", "is_stale"),
+    [
+        (lambda parameter: None, True),
+        (lambda parameter: parameter.grad.zero_() if parameter.dim() == 2 else None, True),
+        (lambda parameter: parameter.grad.data.zero_(), False),
+    ],
+)
+def test_a_hook_that_never_clears_its_gradient_is_named(record, clear, is_stale):
+    def step(parameter):
+        optimizers[parameter].step()
+        clear(parameter)
+
+    model = mlp()
+    optimizers = {each: torch.optim.AdamW([each]) for each in model.parameters()}
+    for parameter in optimizers:
+        parameter.register_post_accumulate_grad_hook(step)
+    recording = record(model, optimizers)
+    train(model, 4)
+    assert [(each.rule, each.step) for each in recording.run.alerts()] == [("stale_gradient", 1)] * is_stale

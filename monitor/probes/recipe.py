@@ -139,7 +139,7 @@ class RecipeProbe:
 
     def _after_backward(self, backward: Backward) -> None:
         for optimizer in self._target.optimizers.values():
-            held = self._by_optimizer.get(id(optimizer)) or self._by_optimizer.setdefault(id(optimizer), _Gradients())
+            held = self._held_by(optimizer)
             if not (held.positions and all(backward.reached[position] for position in held.positions)):
                 if not (reached := [at for at in self._target.positions_of(optimizer) if backward.reached[at]]):
                     continue
@@ -186,6 +186,8 @@ class RecipeProbe:
 
     def _before_update(self, optimizer: Optimizer) -> None:
         if (held := self._by_optimizer.get(id(optimizer))) is None or not held.passes:
+            if self._target.is_in_backward:
+                self._before_update_in_backward(optimizer)
             return
         rows = self._recorder.rows
         if not any(holding.mark() for holding in held.witnesses):
@@ -198,8 +200,22 @@ class RecipeProbe:
             held.usual_passes = held.passes
         elif lost and held.fresh_passes >= held.usual_passes:
             rows.signal("started_over")
+        self._tell_of_leftovers(held)
+
+    def _before_update_in_backward(self, optimizer: Optimizer) -> None:
+        """It spends its gradients before the pass ends, so no pass has chosen it a witness."""
+        held = self._held_by(optimizer)
+        if not held.witnesses:
+            held.positions = list(self._target.positions_of(optimizer))[:1]
+            held.witnesses = [self._target.holdings[at] for at in held.positions]
+        self._tell_of_leftovers(held)
+
+    def _tell_of_leftovers(self, held: _Gradients) -> None:
         if isinstance(held.has_leftovers, Tensor):
-            rows.signal("leftover", held.has_leftovers)
+            self._recorder.rows.signal("leftover", held.has_leftovers)
+
+    def _held_by(self, optimizer: Optimizer) -> _Gradients:
+        return self._by_optimizer.get(id(optimizer)) or self._by_optimizer.setdefault(id(optimizer), _Gradients())
 
     def _after_update(self, optimizer: Optimizer, skipped: Value) -> None:
         if (held := self._by_optimizer.get(id(optimizer))) is not None:
