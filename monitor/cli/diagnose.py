@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import shutil
 import sys
+
+import numpy as np
 
 from monitor.analysis.run import Run, open_run
 from monitor.analysis.verdicts import earlier_stop, in_words, last_error, untold_error
 from monitor.cli.arguments import BadInput, add_json, add_run
 from monitor.config import load_config
 from monitor.ranges import format_ranges
-from monitor.rules import diagnose
+from monitor.rules import Diagnosis, diagnose
+from monitor.rules.base import figure
 from monitor.store.gaps import gaps_in_words, missing_in_words
 from monitor.store.heartbeats import read_heartbeats
-from monitor.tags import SKIPPED
+from monitor.tags import LOSS, SKIPPED
 from monitor.wording import plural, printable, quoted
 
+#: The loss's level is its median over so many steps.
+LEVEL_STEPS = 20
 _RULES_OFF = "The run had `alerts: false`, so no rule has checked it. `-c default` checks the steps that are stored."
 
 
@@ -52,6 +58,7 @@ def execute(arguments: argparse.Namespace) -> int:
     stops = [earlier_stop(*each) for each in run.earlier_stops().items()]
     for line in [
         *filter(None, [untold_error(beats, verdict)] if verdict or arguments.json else []),
+        *_recovery(run, diagnosis),
         *([_RULES_OFF] if is_unchecked else []),
         *stops,
         *missing_in_words(run.missing_ranks()),
@@ -59,6 +66,24 @@ def execute(arguments: argparse.Namespace) -> int:
     ]:
         print(printable(line), file=sys.stderr if arguments.json else sys.stdout)
     return int(verdict is not None and verdict.severity != "note")
+
+
+def _recovery(run: Run, diagnosis: Diagnosis) -> list[str]:
+    """There is then no need to restart, as a divergence's advice has it."""
+    found = (each for each in (diagnosis.verdict, *diagnosis.effects) if each and each.rule == "divergence")
+    if (divergence := next(found, None)) is None:
+        return []
+
+    def level_up_to(last: int) -> float:
+        steps = range(max(last + 1 - LEVEL_STEPS, 0), last + 1)
+        losses = run.scalars(LOSS, divergence.ranks[0], steps)["value"].to_numpy()
+        return float(np.median(losses)) if len(losses) else math.nan
+
+    if (end := run.last_step()) < divergence.last_step + LEVEL_STEPS:
+        return []
+    before, now = level_up_to(divergence.since), level_up_to(end)
+    levels = f"it was about {figure(before)} before, and is {figure(now)} at step {end:,}"
+    return [f"The loss has come back since: {levels}."] if now <= before else []
 
 
 def _what_was_checked(run: Run) -> str:
