@@ -98,12 +98,18 @@ class Discovery:
     def _note_step(self, optimizer: Optimizer) -> None:
         if id(optimizer) in self._known and id(optimizer) not in self._monitored:
             self._take_back(optimizer)
-        if self._has_new_optimizer:
+        if self._has_new_optimizer and not self._is_amid_a_series(optimizer):
             self._attach(None)
         if self._mon is None and not (self._has_own_monitor or parameters_of(optimizer)):
             self._has_said_why = True
             self._notes.say(f"nothing is trained or recorded, as the optimizer holds no parameter. {IF_FROZEN}")
         self._stepped[id(optimizer)] = optimizer
+
+    def _is_amid_a_series(self, optimizer: Optimizer) -> bool:
+        """Pyro makes each parameter's optimizer just before its first step. To attach amid them shifts all steps."""
+        if self._mon is None or len(parameters_of(optimizer)) != 1:
+            return False
+        return id(optimizer) in self._monitored or id(optimizer) not in self._stepped
 
     def _take_back(self, optimizer: Optimizer) -> None:
         del self._known[id(optimizer)]
@@ -144,7 +150,6 @@ class Discovery:
                 mon._go_on_with(given, optimizers)
             else:
                 mon.monitor(given, optimizers, step=self._first_step)
-            # Pyro makes an optimizer for each parameter, one after another.
             if (message := f"recording {', '.join(models)} to {mon.output_dir}") != self._announced:
                 self._announced = message
                 to_console(message)

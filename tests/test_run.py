@@ -296,6 +296,26 @@ def test_a_critic_that_joins_later_does_not_take_its_generators_place(discovery)
     assert len(discovery().stats("update", steps=1)) == 6
 
 
+def test_optimizers_that_are_made_one_by_one_after_a_pass_leave_each_step_whole(discovery, said):
+    """As Pyro's are. The spare layer's come in step 3, amid the others."""
+    model, optimizers, gradients = torch.nn.ModuleList([mlp(), torch.nn.Linear(3, 3), torch.nn.Linear(3, 1)]), {}, []
+    for step in range(6):
+        hidden = model[0](data(step))
+        model[2](model[1](hidden) if step >= 3 else hidden).square().mean().backward()
+        used = {name: each for name, each in model.named_parameters() if each.grad is not None}
+        gradients.append({name: each.grad.norm().item() for name, each in used.items()})
+        for each in used.values():
+            if each not in optimizers:
+                optimizers[each] = torch.optim.SGD([each], 0.01)
+            optimizers[each].step()
+        model.zero_grad()
+    run = discovery()
+    assert run.last_step() == 5 and not any("no activations" in each for each in said())
+    for step in (1, 2, 4, 5):
+        found = {row["name"]: row["norm"] for row in run.stats("grad", steps=step).to_pylist()}
+        assert found == pytest.approx(gradients[step])
+
+
 def test_a_script_with_a_monitor_of_its_own_gets_no_second(discovery, record, said):
     recording = record(model := mlp(), optimizer := sgd(model))
     train(model, optimizer)
