@@ -296,4 +296,5 @@ def test_tracing_with_make_fx_is_no_training(record, said, mode):
     rows = recording.rows()
     assert_row(rows[0, "grad", "0.weight"], model[0].weight.grad)
     assert_row(rows[0, "weight", "0.weight"], model[0].weight)
+    optimizer.step()
     assert not recording.names("activation") and ["no activations were" in each for each in said()] == [True]

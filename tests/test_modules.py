@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from torch import nn
+from torch.distributions import Independent, Normal
 from torch.utils import checkpoint
 
 from monitor.records import FEATURE_KINDS
@@ -138,6 +139,44 @@ def tied():
     model.act, model.head = nn.Tanh(), nn.Linear(6, 6)
     model.head.weight = model.fc.weight
     return model
+
+
+@pytest.mark.parametrize("is_training", [True, False])
+def test_a_distribution_is_measured_by_its_parameters(record, is_training):
+    def forward(self, x):
+        self.made.append(Normal(self.mean(x) + 1, self.spread(x).exp()))
+        self.made[-1].loc.retain_grad()
+        return Independent(self.made[-1], 1)
+
+    model = Function(forward, mean=nn.Linear(6, 3), spread=nn.Linear(6, 3), made=[]).train(is_training)
+    recording = record(model, optimizer := sgd(model))
+    train(model, optimizer, 1, lambda model, step: -model(data(step)).log_prob(data(1, 5, 3)).mean())
+    rows, (made,) = recording.rows(), model.made
+    assert_row(rows[0, "activation", "(root):base_dist.scale"], made.scale)
+    assert_row(rows[0, "activation_grad", "(root):base_dist.loc"], made.loc.grad)
+
+
+def test_a_tensor_beside_a_distribution_keeps_the_modules_own_name(record):
+    model = Function(lambda self, x: (out := self.layer(x), Normal(out, 1)), layer=nn.Linear(6, 3))
+    recording = record(model, optimizer := sgd(model))
+    train(model, optimizer, 1, lambda model, step: model(data(step))[0].sum())
+    assert set(recording.names("activation")) == {"(root)", "layer"}
+
+
+def test_a_model_that_runs_no_hooks_is_told_so_and_its_outputs_are_not_vouched_for(record, said):
+    class Direct(Function):
+        """As GPyTorch's modules are."""
+
+        def __call__(self, *inputs):
+            return self.forward(*inputs)
+
+    model = Direct(lambda self, x: self.layer(x) * self.factor, layer=nn.Linear(6, 3), factor=1.0)
+    recording = record(model, optimizer := sgd(model))
+    train(model, optimizer, 2)
+    assert ["(root)" in each and "own `__call__`" in each for each in said()] == [True]
+    model.factor = torch.nan
+    train(model, optimizer, 1)
+    assert "the measured outputs were finite" in recording.run.diagnose().message
 
 
 def test_a_module_called_twice_is_merged_and_a_tied_weight_appears_once(record):

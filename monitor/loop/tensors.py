@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
 from torch import Tensor
+from torch.distributions import Distribution
 
 from monitor.notes import Notes
 from monitor.wording import quoted
@@ -15,17 +16,20 @@ from monitor.wording import quoted
 MAX_TENSORS = 256
 MAX_DEPTH = 8
 
+_Opener = Callable[[Any], Iterable[tuple[Any, Any]]]
+
 
 def named_tensors(name: str, value: Any, notes: Notes) -> list[tuple[str, Tensor]]:
     """One tensor takes `name`. Several take `name:index` or `name:key`, with dots between levels."""
-    found = tensors_by_path(name, value, notes)
+    # Only in want of any other, so that a tensor beside a distribution has the same name as beside any object.
+    found = tensors_by_path(name, value, notes) or tensors_by_path(name, value, notes, _members_or_parameters)
     if len(found) == 1:
         return [(name, found[0][1])]
     return [(f"{name}:{path}", tensor) for path, tensor in found]
 
 
-def tensors_by_path(name: str, value: Any, notes: Notes) -> list[tuple[str, Tensor]]:
-    found = list(islice(_walk(value, "", ()), MAX_TENSORS + 1))
+def tensors_by_path(name: str, value: Any, notes: Notes, opener: _Opener | None = None) -> list[tuple[str, Tensor]]:
+    found = list(islice(_walk(value, "", (), opener or members), MAX_TENSORS + 1))
     if len(found) > MAX_TENSORS:
         notes.say(
             f"{quoted(name)} has more than {MAX_TENSORS} tensors in one value, and only the first are measured. "
@@ -35,13 +39,13 @@ def tensors_by_path(name: str, value: Any, notes: Notes) -> list[tuple[str, Tens
     return found[:MAX_TENSORS]
 
 
-def _walk(value: Any, path: str, above: tuple[int, ...]) -> Iterator[tuple[str, Tensor]]:
+def _walk(value: Any, path: str, above: tuple[int, ...], opener: _Opener) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
         yield path, value
     elif len(above) < MAX_DEPTH and id(value) not in above:
-        for key, item in members(value):
+        for key, item in opener(value):
             if not isinstance(item, str | int | float | None):
-                yield from _walk(item, f"{path}.{key}" if above else str(key), (*above, id(value)))
+                yield from _walk(item, f"{path}.{key}" if above else str(key), (*above, id(value)), opener)
 
 
 def members(value: Any) -> Iterable[tuple[Any, Any]]:
@@ -53,3 +57,10 @@ def members(value: Any) -> Iterable[tuple[Any, Any]]:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
     return ()
+
+
+def _members_or_parameters(value: Any) -> Iterable[tuple[Any, Any]]:
+    """Through `vars`, as a distribution computes some of its attributes when they are asked for."""
+    if isinstance(value, Distribution):
+        return [(key, item) for key, item in vars(value).items() if not key.startswith("_")]
+    return members(value)

@@ -10,7 +10,7 @@ from torch import nn
 from monitor.config import Config
 from monitor.loop import Backward, Target
 from monitor.loop.global_hooks import GLOBAL_HOOKS
-from monitor.loop.names import Named
+from monitor.loop.names import Named, unwrap
 from monitor.patterns import module_pattern
 from monitor.recording import Recorder
 from monitor.torch_private import needs, zero
@@ -53,6 +53,8 @@ class CoverageProbe:
         """Once, and again if compiling begins later."""
         if not (is_finished and self._schedule.due) or self._checked_when_traced == GLOBAL_HOOKS.were_traced:
             return
+        if not (self._has_had_backward or self._measured_steps):
+            return  # the monitor may have attached after the step's passes
         self._checked_when_traced = GLOBAL_HOOKS.were_traced
         modules, chosen = self._target.named_modules(), self._chosen()
         unseen = [each for each in chosen if self._target.calls[each.item].last_step < self._recorder.step]
@@ -60,6 +62,9 @@ class CoverageProbe:
         eager = [each.name for each in unseen if not isinstance(each.item, torch.jit.ScriptModule)]
         say, is_hidden = self._recorder.notes.say, bool(eager) and not self._is_tapped and self._is_any_compiled()
         self._recorder.state("compiled_unmeasured", "", is_hidden)
+        bypassing = [each for each in unseen if type(each.item).__call__ is not nn.Module.__call__]
+        is_bypassed = not is_hidden and any(each.item is unwrap(each.root)[0] for each in bypassing)
+        self._recorder.state("hooks_bypassed", "", is_bypassed)
 
         if scripted:
             say(f"activations of {some_of(scripted)} are not recorded, as TorchScript runs them. {_OTHERS_ARE}")
@@ -72,6 +77,13 @@ class CoverageProbe:
             say(
                 f"activations of {some_of(eager)} are not recorded, as they ran only inside torch.compile, if at "
                 f"all. {_OTHERS_ARE} {_REMEDY}",
+                topic="compiled",
+            )
+        elif is_bypassed:
+            say(
+                f"activations of {some_of([each.name for each in bypassing])} are not recorded, as they were not seen "
+                f"to run. Their own `__call__` may pass over torch's hooks, as GPyTorch's does. {_OTHERS_ARE} Pass "
+                "what they compute to watch().",
                 topic="compiled",
             )
         elif eager and len(unseen) == len(chosen):

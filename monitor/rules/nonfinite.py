@@ -34,8 +34,9 @@ _UNSEEN = (
     "resume from a checkpoint with activations on and `every: 1`."
 )
 _OFF_TARGET = (
-    "A module outside `targets`, or the loss function, has made it. To find which, resume from a checkpoint with all "
-    "modules measured."
+    "The loss function has made it, or a module that is not measured: one outside `targets`, or one that returns no "
+    "tensors or runs no hooks. To find which, resume from a checkpoint with all modules measured, and pass such a "
+    "module's results to watch()."
 )
 _IN_STATISTICS = (
     "Restore the buffers from a checkpoint, or call reset_running_stats() and run some batches in training mode. "
@@ -196,7 +197,8 @@ class Nonfinite(Rule):
             is_measured = len(step.rows("activation")) > 0
             message = f"the loss is {loss}" + (", though the model's outputs were finite." if is_measured else ".")
             advice = IN_LOSS if is_measured else _UNSEEN
-            if is_measured and _has_root(step.rows("input")) and not _has_root(step.rows("activation")):
-                message, advice = f"the loss is {loss}, though the outputs of the targets were finite.", _OFF_TARGET
+            has_root_run = _has_root(step.rows("input")) or step.subjects.fact_of("hooks_bypassed")
+            if is_measured and has_root_run and not _has_root(step.rows("activation")):
+                message, advice = f"the loss is {loss}, though the measured outputs were finite.", _OFF_TARGET
             return Finding(message, "scalar", LOSS, phase=Phase.LOSS, advice=advice)
         return self._origins.in_backward(step) or self._origins.in_parameters(step)
