@@ -359,3 +359,20 @@ def test_a_norm_that_passes_its_first_value_by_itself_hides_no_lost_state(record
     norms = recording.scalar("overview/weight_norm")
     assert abs(norms[20] - norms[0]) < abs(norms[20] - norms[19]) / 4
     assert recording.run.diagnose().rule == "optimizer_reset"
+
+
+def test_a_warm_up_on_random_labels_is_seen_to_be_undone_too(record):
+    def loss_of(model, step, is_random=False):
+        inputs = data(step, 64, 6)
+        return nn.functional.cross_entropy(
+            model(inputs), (data(999 + step, 64, 6) if is_random else inputs)[:, :3].argmax(1)
+        )
+
+    train(model := mlp(), torch.optim.AdamW(model.parameters(), 1e-2), 100, loss_of)
+    saved = copy.deepcopy((model.state_dict(), (optimizer := torch.optim.AdamW(model.parameters())).state_dict()))
+    recording = record(model, optimizer)
+    train(model, optimizer, 20, lambda model, step: loss_of(model, step, is_random=True))
+    model.load_state_dict(saved[0])
+    optimizer.load_state_dict(saved[1])
+    train(model, optimizer, 3, loss_of)
+    assert [(each.rule, each.severity) for each in recording.run.alerts()] == [("optimizer_reset", "note")]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from monitor.tags import LOSS, WEIGHT_NORM
+from monitor.tags import LOSS
 
 if TYPE_CHECKING:
     from monitor.rules.step import Step
@@ -22,13 +22,6 @@ LASTING_STEPS = 10
 EXCESS = 1.5
 #: Scripts make up to so many steps to warm their kernels up, and then load the initial state.
 TRIAL_STEPS = 100
-#: A loss within this share of the first has not left it.
-SAME_LOSS = 0.05
-
-
-class _Standing(NamedTuple):
-    weight_norm: float
-    loss: float
 
 
 class _Growth(NamedTuple):
@@ -47,8 +40,8 @@ class PlannedChanges:
         self._working = self._waiting = 0
         #: The steps in which their gradients were first and last measured.
         self._measured: range | None = None
-        #: Of the run's first step, and of the last measured one.
-        self._first = self._last = _Standing(math.nan, math.nan)
+        #: Each weight's rms after the run's first step, and after the last measured one.
+        self._first_sizes = self._last_sizes = np.empty(0)
         self._undone_at = -math.inf
 
     def mark(self, step: Step) -> None:
@@ -65,18 +58,14 @@ class PlannedChanges:
         step.has_new_loss |= self._has_optimizer_set_in(step)
 
     def _is_trial_undone(self, step: Step) -> bool:
-        if step.number > TRIAL_STEPS or (norm := step.scalars.get(WEIGHT_NORM)) is None:
+        """The norm of all weights would not tell, as it may dip and then pass its first value by itself."""
+        if step.number > TRIAL_STEPS or not len(weights := step.rows("weight")):
             return False
-        first, last, now = self._first, self._last, _Standing(norm, step.scalars.get(LOSS, math.nan))
-        self._last = now
-        if step.number <= 1 and math.isnan(first.weight_norm):
-            self._first = now
-        return (
-            abs(norm - first.weight_norm) < abs(norm - last.weight_norm) / 4
-            # The norm alone may have dipped, and be passing its first value again.
-            and abs(now.loss - first.loss) <= max(abs(now.loss - last.loss), SAME_LOSS * abs(first.loss))
-            and bool(step.reset_optimizers)
-        )
+        first, last, now = self._first_sizes, self._last_sizes, weights.rms
+        self._first_sizes, self._last_sizes = now if step.number <= 1 and not len(first) else first, now
+        if not (step.reset_optimizers and len(first) == len(last) == len(now)):
+            return False
+        return math.dist(now, first) < math.dist(now, last) / 2
 
     def _is_beyond(self, growth: _Growth, step: Step) -> bool:
         return step.scalars.get(LOSS, 0.0) > EXCESS * growth.highest_loss_for_a_value * self._batches[-1][0]
