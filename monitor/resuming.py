@@ -118,13 +118,14 @@ def _of_steps_run_again(
 def _step_gone_back_to(batches: dict[int, float], end: int, batch: float | None) -> int | None:
     """None where the order is fixed: there every place has come before, also one that lies ahead."""
 
-    def from_step(first: int) -> list[float | None]:
-        return [batches.get(first + at) for at in range(CHECKED_STEPS)]
+    def last_step_of(wanted: float | None) -> int:
+        return max((step for step, each in batches.items() if each == wanted and step < end), default=end)
 
-    due = from_step(end)
-    if any(step < end and each == due[0] and from_step(step) == due for step, each in batches.items()):
+    epoch = end - last_step_of(batches.get(end))
+    since = {step: each for step, each in batches.items() if step >= end - epoch}
+    if epoch and all(batches.get(step - epoch, each) == each for step, each in since.items()):
         return None
-    last = max((step for step, each in batches.items() if each == batch and step < end), default=end)
+    last = last_step_of(batch)
     # A step or two back is a way of counting, and no other place in the data.
     return last if last <= end - CHECKED_STEPS else None
 

@@ -62,6 +62,13 @@ def test_an_epoch_that_starts_over_is_named_and_a_step_or_two_back_is_not(record
     assert back <= 2 or f"from step {60 - back} on" in recording.run.diagnose().message
 
 
+def test_an_epoch_that_starts_over_twice_is_named_twice(record):
+    run_steps(record, model := Scaled(), range(65))
+    run_steps(record, model, range(60, 75), lambda step: step - 20)
+    recording, _ = run_steps(record, model, range(70, 74), lambda step: step - 30)
+    assert [each.since for each in recording.run.alerts() if each.rule == "data_reset"] == [60, 70]
+
+
 @pytest.mark.parametrize("offset", [-2, -1, 1, 3])
 def test_a_resume_that_is_a_little_off_in_a_fixed_order_has_not_gone_back(record, offset):
     run_steps(record, model := Scaled(), range(65), lambda step: step % 25)
