@@ -44,6 +44,8 @@ class Discovery:
         self._stepped = _ById()
         self._returned = _ById()
         self._has_new_optimizer = False
+        #: Whether the newest optimizer was made for one parameter, and when that already had its gradient.
+        self._is_made_late = False
         #: Models of one kind that are trained side by side, as a server's and a client's, are no sweep.
         self._has_twins = False
         #: By id: the models that are monitored, and those that were, and whose optimizers may yet go on.
@@ -84,6 +86,7 @@ class Discovery:
     def _wrap_construction(self, construct: Callable[..., None]) -> Callable[..., None]:
         def construct_and_listen(*args: Any, **kwargs: Any) -> None:
             construct(*args, **kwargs)
+            self._is_made_late = len(held := parameters_of(args[0])) == 1 and held[0].grad is not None
             self._listen(True)
 
         return construct_and_listen
@@ -107,7 +110,7 @@ class Discovery:
 
     def _is_amid_a_series(self, optimizer: Optimizer) -> bool:
         """Pyro makes each parameter's optimizer just before its first step. To attach amid them shifts all steps."""
-        if self._mon is None or len(parameters_of(optimizer)) != 1:
+        if self._mon is None or not self._is_made_late:
             return False
         return id(optimizer) in self._monitored or id(optimizer) not in self._stepped
 

@@ -316,6 +316,13 @@ def test_optimizers_that_are_made_one_by_one_after_a_pass_leave_each_step_whole(
         assert found == pytest.approx(gradients[step])
 
 
+def test_a_later_model_of_one_parameter_that_is_never_called_loses_no_step(discovery):
+    for _ in range(2):
+        model = torch.nn.Linear(6, 1, bias=False)
+        train(model, sgd(model), 3, lambda model, step: (data(step) @ model.weight.T).square().mean())
+    assert discovery().stats("grad")["step"].to_pylist() == list(range(6))
+
+
 def test_a_script_with_a_monitor_of_its_own_gets_no_second(discovery, record, said):
     recording = record(model := mlp(), optimizer := sgd(model))
     train(model, optimizer)
