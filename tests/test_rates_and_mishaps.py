@@ -314,10 +314,23 @@ def test_a_nan_just_after_layers_are_unfrozen_is_not_put_down_to_their_update(re
     assert (verdict.rule, verdict.step, verdict.name) == ("nonfinite", 22, "(root)" if place == "batch" else "0")
 
 
-@pytest.mark.parametrize(("high_until", "steps", "is_told"), [(45, 100, True), (45, 60, False), (100, 100, False)])
-def test_diagnose_tells_of_a_loss_that_has_come_back(record, capsys, high_until, steps, is_told):
+@pytest.mark.parametrize(
+    ("later", "steps", "is_told"),
+    [
+        (lambda step: 0, 100, True),
+        (lambda step: 0, 60, False),
+        (lambda step: 0.5, 100, False),
+        (lambda step: 100 * (step > 95), 100, False),
+    ],
+)
+def test_diagnose_tells_of_a_loss_that_has_come_back(record, capsys, later, steps, is_told):
     recording = record(model := mlp(), optimizer := sgd(model))
-    train(model, optimizer, steps, lambda model, step: loss_of(model, step) + 100 * (30 <= step < high_until))
+    train(
+        model,
+        optimizer,
+        steps,
+        lambda model, step: loss_of(model, step) + (100 * (step >= 30) if step < 45 else later(step)),
+    )
     assert "divergence" in [each.rule for each in recording.run.alerts()]
     assert main(["diagnose", str(recording.run.path)]) == 1
     assert ("The loss has come back since" in capsys.readouterr().out) == is_told

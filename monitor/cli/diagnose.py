@@ -22,7 +22,7 @@ from monitor.store.heartbeats import read_heartbeats
 from monitor.tags import LOSS, SKIPPED
 from monitor.wording import plural, printable, quoted
 
-#: The loss's level is its median over so many steps.
+#: So many steps at the run's end have to be as low as the best before a divergence, for it to have healed.
 LEVEL_STEPS = 20
 _RULES_OFF = "The run had `alerts: false`, so no rule has checked it. `-c default` checks the steps that are stored."
 
@@ -69,20 +69,20 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _recovery(run: Run, diagnosis: Diagnosis) -> list[str]:
-    """There is then no need to restart, as a divergence's advice has it."""
-    found = (each for each in (diagnosis.verdict, *diagnosis.effects) if each and each.rule == "divergence")
-    if (divergence := next(found, None)) is None:
+    """There is then no need to restart, as a divergence's advice has it. Other effects may have lasted."""
+    chain = [each for each in (diagnosis.verdict, *diagnosis.effects) if each]
+    if (divergence := next((each for each in chain if each.rule == "divergence"), None)) is None:
+        return []
+    if (end := run.last_step()) < max(each.last_step for each in chain) + LEVEL_STEPS:
         return []
 
-    def level_up_to(last: int) -> float:
+    def levels_up_to(last: int) -> list[float]:
         steps = range(max(last + 1 - LEVEL_STEPS, 0), last + 1)
         losses = run.scalars(LOSS, divergence.ranks[0], steps)["value"].to_numpy()
-        return float(np.median(losses)) if len(losses) else math.nan
+        return [float(np.median(losses[at : at + 5])) for at in range(max(len(losses) - 4, 1)) if len(losses)]
 
-    if (end := run.last_step()) < divergence.last_step + LEVEL_STEPS:
-        return []
-    before, now = level_up_to(divergence.since), level_up_to(end)
-    levels = f"it was about {figure(before)} before, and is {figure(now)} at step {end:,}"
+    before, now = min(levels_up_to(divergence.since), default=math.nan), np.max(levels_up_to(end) or math.nan)
+    levels = f"it was about {figure(before)} before, and is under {figure(now)} by step {end:,}"
     return [f"The loss has come back since: {levels}."] if now <= before else []
 
 
