@@ -206,8 +206,9 @@ class RecipeProbe:
         """It spends its gradients before the pass ends, so no pass has chosen it a witness."""
         held = self._held_by(optimizer)
         if not held.witnesses:
-            held.positions = list(self._target.positions_of(optimizer))[:1]
-            held.witnesses = [self._target.holdings[at] for at in held.positions]
+            holdings = self._target.holdings
+            held.positions = [at for at in self._target.positions_of(optimizer) if holdings[at].mark()][:1]
+            held.witnesses = [holdings[at] for at in held.positions]
         self._tell_of_leftovers(held)
 
     def _tell_of_leftovers(self, held: _Gradients) -> None:
