@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from torch import nn
-from torch.distributions import Independent, Normal
+from torch.distributions import Categorical, Independent, Normal
 from torch.utils import checkpoint
 
 from monitor.records import FEATURE_KINDS
@@ -156,6 +156,17 @@ def test_a_distribution_is_measured_by_its_parameters(record, is_training):
     assert_row(rows[0, "activation_grad", "(root):base_dist.loc"], made.loc.grad)
 
 
+def test_a_prior_that_is_passed_in_is_no_batch_and_a_mask_on_logits_no_spike(record):
+    def forward(self, prior, step):
+        mask = torch.tensor([0, 0, -1e8 * (step >= 39)])
+        return Categorical(logits=self.layer(prior.sample()) + mask)
+
+    model, prior = Function(forward, layer=nn.Linear(6, 3)), Normal(data(0, 256, 6), 1)
+    recording = record(model, optimizer := sgd(model, lr=1e-3))
+    train(model, optimizer, 42, lambda model, step: model(prior, step).entropy().mean())
+    assert recording.run.alerts() == []
+
+
 def test_a_tensor_beside_a_distribution_keeps_the_modules_own_name(record):
     model = Function(lambda self, x: (out := self.layer(x), Normal(out, 1)), layer=nn.Linear(6, 3))
     recording = record(model, optimizer := sgd(model))
@@ -177,6 +188,12 @@ def test_a_model_that_runs_no_hooks_is_told_so_and_its_outputs_are_not_vouched_f
     model.factor = torch.nan
     train(model, optimizer, 1)
     assert "the measured outputs were finite" in recording.run.diagnose().message
+
+
+def test_an_fx_model_that_sits_a_step_out_is_not_taken_to_run_no_hooks(record, said):
+    recording = record([model := mlp(), torch.fx.symbolic_trace(mlp(1))], optimizer := sgd(model))
+    train(model, optimizer, 2)
+    assert recording.steps("activation") == [0, 1] and not any("__call__" in each for each in said())
 
 
 def test_a_module_called_twice_is_merged_and_a_tied_weight_appears_once(record):

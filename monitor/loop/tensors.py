@@ -19,10 +19,12 @@ MAX_DEPTH = 8
 _Opener = Callable[[Any], Iterable[tuple[Any, Any]]]
 
 
-def named_tensors(name: str, value: Any, notes: Notes) -> list[tuple[str, Tensor]]:
+def named_tensors(name: str, value: Any, notes: Notes, is_output: bool = True) -> list[tuple[str, Tensor]]:
     """One tensor takes `name`. Several take `name:index` or `name:key`, with dots between levels."""
     # Only in want of any other, so that a tensor beside a distribution has the same name as beside any object.
-    found = tensors_by_path(name, value, notes) or tensors_by_path(name, value, notes, _members_or_parameters)
+    # One that is an input may be a prior, which is no batch.
+    if not (found := tensors_by_path(name, value, notes)) and is_output:
+        found = tensors_by_path(name, value, notes, _members_or_parameters)
     if len(found) == 1:
         return [(name, found[0][1])]
     return [(f"{name}:{path}", tensor) for path, tensor in found]
@@ -60,7 +62,7 @@ def members(value: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def _members_or_parameters(value: Any) -> Iterable[tuple[Any, Any]]:
-    """Through `vars`, as a distribution computes some of its attributes when they are asked for."""
+    """Not logits, which may be masked, nor what is computed on demand or spread over the batch, as covariances are."""
     if isinstance(value, Distribution):
-        return [(key, item) for key, item in vars(value).items() if not key.startswith("_")]
+        return [(key, item) for key, item in vars(value).items() if key in ("loc", "scale", "base_dist")]
     return members(value)

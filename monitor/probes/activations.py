@@ -83,7 +83,7 @@ class Tap:
         if isinstance(value, Tensor):
             self._measure(call, self._name, value)
         else:
-            for name, tensor in named_tensors(self._name, value, self._recorder.notes):
+            for name, tensor in named_tensors(self._name, value, self._recorder.notes, self._kind != "input"):
                 self._measure(call, name, tensor)
 
     def _measure(self, call: Call, name: str, tensor: Tensor) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
+from types import FunctionType
 
 import torch
 from torch import nn
@@ -62,7 +63,7 @@ class CoverageProbe:
         eager = [each.name for each in unseen if not isinstance(each.item, torch.jit.ScriptModule)]
         say, is_hidden = self._recorder.notes.say, bool(eager) and not self._is_tapped and self._is_any_compiled()
         self._recorder.state("compiled_unmeasured", "", is_hidden)
-        bypassing = [each for each in unseen if type(each.item).__call__ is not nn.Module.__call__]
+        bypassing = [each for each in unseen if _calls_forward_itself(type(each.item))]
         is_bypassed = not is_hidden and any(each.item is unwrap(each.root)[0] for each in bypassing)
         self._recorder.state("hooks_bypassed", "", is_bypassed)
 
@@ -81,9 +82,8 @@ class CoverageProbe:
             )
         elif is_bypassed:
             say(
-                f"activations of {some_of([each.name for each in bypassing])} are not recorded, as they were not seen "
-                f"to run. Their own `__call__` may pass over torch's hooks, as GPyTorch's does. {_OTHERS_ARE} Pass "
-                "what they compute to watch().",
+                f"activations of {some_of([each.name for each in bypassing])} are not recorded, as their own "
+                f"`__call__` passes over torch's hooks. {_OTHERS_ARE} Pass what they compute to watch().",
                 topic="compiled",
             )
         elif eager and len(unseen) == len(chosen):
@@ -131,3 +131,9 @@ class CoverageProbe:
 def _is_callable(module: nn.Module) -> bool:
     """A ModuleList, for one, only holds others."""
     return isinstance(module, torch.jit.ScriptModule) or type(module).forward is not nn.Module.forward
+
+
+def _calls_forward_itself(kind: type) -> bool:
+    """As GPyTorch's modules do. Those of torch.fx, Pyro and Hugging Face have a `__call__` that goes on to torch's."""
+    calls = (vars(each).get("__call__") for each in kind.__mro__ if each is not nn.Module)
+    return any("forward" in each.__code__.co_names for each in calls if isinstance(each, FunctionType))
