@@ -283,3 +283,18 @@ def test_on_cuda_the_fingerprints_are_the_cpus_and_the_gpu_is_named(setup_of):
     on_cpu, on_gpu = setup_of(mlp()), setup_of(mlp().cuda(), batch=data(0).cuda())
     assert not [key for key in diff(on_cpu, on_gpu).changed if key.startswith("fingerprints")]
     assert on_gpu["hardware.gpu"] == torch.cuda.get_device_name()
+
+
+def test_an_attribute_that_raises_when_it_is_read_costs_no_other_setting(setup_of):
+    class Irrep(tuple):
+        def __len__(self):
+            raise NotImplementedError
+
+    (model := mlp()).irrep = Irrep((0, 1))
+    assert setup_of(model, lr=0.25)["optimizer.lr"] == 0.25
+
+
+def test_a_setup_that_could_not_be_taken_is_said_to_be_missing(setup_of, monkeypatch):
+    monkeypatch.setattr("monitor.probes.snapshot.SnapshotProbe.settings_of", lambda *args: 1 / 0)
+    first, second = (setup_of(mlp(), lr=lr, strict=False) for lr in (0.1, 0.2))
+    assert "Neither run has a stored setup" in diff(first, second).notes[0]

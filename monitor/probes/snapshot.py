@@ -111,10 +111,12 @@ class SnapshotProbe:
             with suppress(ValueError):
                 self._target.calls[each.item].on_enter.remove(self._enter)
         self._before_update(None)
+        if not self._setup:
+            return  # it has failed, and half a setup would pass for a whole one
         for name, parts in self._fingerprints.items():
             for part in parts:
                 recorder.rows.signal(_SIGNAL + name, part)
-        setup = (self._setup or {}) | {
+        setup = self._setup | {
             "numerics.autocast": self._autocast and settings.dtype_name(self._autocast),
             "loop.backward_passes": self._passes,
             "loop.clipped_to": sorted(self._limits)[: settings.MAX_ITEMS],

@@ -52,10 +52,6 @@ _FLAGS = {
 }
 
 
-class _NotASetting(Exception):
-    pass
-
-
 def of_training(target: Target, kernels: Kernels) -> Setup:
     setup = {**_of_installation(target), **under("numerics", _numerics(target)), **under("parallel", _parallel(target))}
     setup |= {"seed": torch.initial_seed(), **under("trainer", target.trainer_settings)}
@@ -200,9 +196,10 @@ def settings_among(attributes: Mapping[Any, Any], depth: int = 0) -> Setup:
     settings: Setup = {}
     for name, value in attributes.items():
         if isinstance(name, str) and not name.startswith("_") and name not in _OF_THIS_START:
-            if isinstance(value, dict) and len(value) <= MAX_ITEMS and depth < 2 and not _OF_SECRETS.search(name):
-                settings |= under(name, settings_among(value, depth + 1))
-            with suppress(_NotASetting):
+            # A library's own container may raise anything, as e3nn's tuples do when asked for their length.
+            with suppress(Exception):
+                if isinstance(value, dict) and len(value) <= MAX_ITEMS and depth < 2 and not _OF_SECRETS.search(name):
+                    settings |= under(name, settings_among(value, depth + 1))
                 settings[name] = _plain(value, 0)
     return settings
 
@@ -222,4 +219,4 @@ def _plain(value: Any, depth: int) -> Any:
         return value.__name__
     if isinstance(value, tuple | list) and len(value) <= MAX_ITEMS and depth < 2:
         return [_plain(each, depth + 1) for each in value]
-    raise _NotASetting
+    raise TypeError("not a setting")
