@@ -476,6 +476,25 @@ def test_a_missing_zero_grad_is_found_in_sparse_gradients(record, clears, rules)
     assert [alert.rule for alert in recording.run.alerts()] == rules
 
 
+@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("clearing", ["none", "all at once", "each in its turn", "each through data"])
+def test_a_missing_zero_grad_is_found_where_each_pass_has_parameters_of_its_own(record, count, clearing):
+    """As with an actor and a critic under one optimizer."""
+    parts = nn.ModuleList(map(mlp, range(count)))
+    recording = record(parts, optimizer := sgd(parts))
+    for step in range(4):
+        if clearing == "all at once":
+            optimizer.zero_grad()
+        for part in parts:
+            if clearing == "each in its turn":
+                part.zero_grad()
+            for each in part.parameters() if clearing == "each through data" and step else ():
+                each.grad.data.zero_()
+            part(data(step)).square().mean().backward()
+        optimizer.step()
+    assert [(each.rule, each.step) for each in recording.run.alerts()] == [("stale_gradient", 1)] * (clearing == "none")
+
+
 @pytest.mark.parametrize(("each_layer", "rules"), [(0.4, []), (0.2, ["vanishing_gradient"])])
 def test_gates_do_not_count_towards_a_vanishing_gradient(record, each_layer, rules):
     factors = [*[each_layer] * 4, 0.02, *[each_layer] * 4, 0.02]

@@ -32,6 +32,16 @@ SAMPLED_VALUES, MIXED_SHARE = 1024, 0.01
 
 
 @dataclass
+class _SetAside:
+    """Witnesses to leftovers, while passes reach only other parameters, as an actor's does before a critic's."""
+
+    positions: list[int]
+    witnesses: list[Holding]
+    marks: list[Hashable]
+    has_leftovers: bool | Tensor
+
+
+@dataclass
 class _Gradients:
     """Of one optimizer."""
 
@@ -43,6 +53,7 @@ class _Gradients:
     steps_by_then: int = 0
     #: Whether they still hold what the last step applied.
     has_leftovers: bool | Tensor = False
+    set_aside: _SetAside | None = None
     #: How many passes were dropped each time, and the traits of the last of them.
     discarded: list[tuple[Value, frozenset[str]]] = field(default_factory=list)
     #: The passes since the gradients last changed, and those of the last step that dropped none.
@@ -120,11 +131,10 @@ class RecipeProbe:
 
     def _before_backward(self) -> None:
         for held in self._by_optimizer.values():
-            marks, held.marks = held.marks, [holding.mark() for holding in held.witnesses]
-            if held.has_leftovers is not False:
-                # Clearing through `.data` changes no mark. A module's zero_grad() may leave out other modules.
-                kept = [each for each, old, new in zip(held.witnesses, marks, held.marks, strict=True) if old == new]
-                held.has_leftovers = bool(kept) and _both(held.has_leftovers, _has_values(kept))
+            marks = held.marks
+            _look_again(held)
+            if held.set_aside is not None:
+                _look_again(held.set_aside)
             if held.marks == marks:
                 continue
             held.fresh_passes = 0
@@ -145,8 +155,12 @@ class RecipeProbe:
                     continue
                 positions = sorted({reached[0], reached[len(reached) // 2], reached[-1]})
                 # A parameter that only some batches reach is no witness to what the others held before.
-                held.has_leftovers = held.has_leftovers if set(positions) & set(held.positions) else False
+                if held.has_leftovers is not False and set(positions).isdisjoint(held.positions):
+                    held.set_aside = _SetAside(held.positions, held.witnesses, held.marks, held.has_leftovers)
+                    held.has_leftovers = False
                 held.positions, held.witnesses = positions, [self._target.holdings[at] for at in positions]
+            if (aside := held.set_aside) is not None and all(backward.reached[at] for at in aside.positions):
+                held.has_leftovers, held.set_aside = aside.has_leftovers, None
             held.marks = [backward.marks[position] for position in held.positions]
             held.passes, held.steps_by_then = held.passes + 1, self._steps_of_any
             held.fresh_passes += 1
@@ -222,7 +236,15 @@ class RecipeProbe:
         if (held := self._by_optimizer.get(id(optimizer))) is not None:
             held.marks = [holding.mark() for holding in held.witnesses]
             held.passes, held.has_leftovers, held.discarded = 0, any(held.marks), []
-            held.fresh_passes = 0
+            held.fresh_passes, held.set_aside = 0, None
+
+
+def _look_again(held: _Gradients | _SetAside) -> None:
+    marks, held.marks = held.marks, [holding.mark() for holding in held.witnesses]
+    if held.has_leftovers is not False:
+        # Clearing through `.data` changes no mark. A module's zero_grad() may leave out other modules.
+        kept = [each for each, old, new in zip(held.witnesses, marks, held.marks, strict=True) if old == new]
+        held.has_leftovers = bool(kept) and _both(held.has_leftovers, _has_values(kept))
 
 
 def _has_values(holdings: list[Holding]) -> Tensor | None:
