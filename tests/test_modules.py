@@ -347,6 +347,22 @@ def test_a_gradient_penalty_does_not_mix_into_activation_gradients(record):
     assert recording.scalar("overview/loss") == {0: loss.item()}
 
 
+def test_a_batched_jacobian_inside_backward_is_left_out(record, said):
+    """As an adjoint solver takes one, for a flow's exact trace."""
+
+    def take_jacobian(gradient):
+        with torch.enable_grad():
+            inputs, slopes = data(1).requires_grad_(), torch.eye(3)[:, None].expand(3, 5, 3)
+            torch.autograd.grad(model(inputs), inputs, slopes, is_grads_batched=True)
+
+    recording = record(model := mlp(), optimizer := sgd(model))
+    (output := model(data(0))).register_hook(take_jacobian)
+    output.square().sum().backward()
+    optimizer.step()
+    assert_row(recording.rows()[0, "activation_grad", "(root)"], 2 * output)
+    assert said() == []
+
+
 def test_modules_under_vmap_get_one_note(record, said):
     recording = record(model := mlp(), optimizer := sgd(model))
     train(model, optimizer, 2, lambda model, step: torch.vmap(model)(data(step)).sum() + model(data(step)).sum())

@@ -73,13 +73,16 @@ def _tell_all(method: str, *args: Any) -> None:
 
 
 @torch.compiler.disable
-def _start_backward(accumulates: bool, roots: Sequence[Any]) -> list[tuple[BackwardListener, Any]]:
-    # A reentrant checkpoint runs a backward pass inside the real one.
+def _start_backward(accumulates: bool, roots: Sequence[Any], slopes: Any) -> list[tuple[BackwardListener, Any]]:
+    listeners = BACKWARD_PASSES.members
+    # A reentrant checkpoint runs a backward pass inside the real one. So does an adjoint solver, for a Jacobian.
     if torch_private.graph_task_id() >= 0:
-        return []
+        if accumulates or not any(isinstance(each, Tensor) and torch_private.is_batched(each) for each in slopes):
+            return []
+        listeners = tuple(each for each in listeners if getattr(each, "hears_of_batched_passes", False))
     if _waiting_for_pipelines and (stage := distributed.pipeline_stage_class()) is not None:
         _wrap_stage(stage, _waiting_for_pipelines.pop())
-    return [(each, guarded(each, each.before_backward, accumulates, roots)) for each in BACKWARD_PASSES.members]
+    return [(each, guarded(each, each.before_backward, accumulates, roots)) for each in listeners]
 
 
 @torch.compiler.disable
@@ -92,7 +95,10 @@ def _wrap_backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
     # Not recursive: whatever would be compiled inside backward without the monitor still is.
     @torch.compiler.disable(recursive=False)
     def run_monitored_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        started, has_failed = _start_backward(kwargs.get("accumulate_grad", False), roots), True
+        started, has_failed = (
+            _start_backward(kwargs.get("accumulate_grad", False), roots, args[0] if args else ()),
+            True,
+        )
         try:
             result = run_backward(roots, *args, **kwargs)
             has_failed = False

@@ -39,6 +39,9 @@ class _StartedBackward:
 class PassTracker:
     """`after_updates` is called at the end of a pass in which optimizers have stepped."""
 
+    #: Also within another pass, to leave them out: batched gradients have no memory, which takes milliseconds to find.
+    hears_of_batched_passes = True
+
     def __init__(
         self, target: Target, recorder: Recorder, is_paused: Callable[[], bool], after_updates: Callable[[], None]
     ) -> None:

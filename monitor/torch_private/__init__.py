@@ -51,6 +51,8 @@ is_in_function_transform: Callable[[], bool] = find("torch._C:_are_functorch_tra
 current_raw_stream: Callable[[int], int] = find("torch._C:_cuda_getCurrentRawStream", int)
 current_cuda_device: Callable[[], int] = find("torch._C:_cuda_getDevice", int)
 is_transformed: Callable[[Tensor], bool] = find("torch._C:_functorch.is_functorch_wrapped_tensor", lambda _: False)
+#: As `is_grads_batched` makes gradients, by an older vmap than that of torch.func.
+is_batched: Callable[[Tensor], bool] = find("torch._C:_functorch.is_legacy_batchedtensor", lambda _: False)
 #: Autograd gives such a tensor, which has no memory, for the slope of `sgn` and for a constant's tangent.
 is_only_zeros: Callable[[Tensor], bool] = find("torch:Tensor._is_zerotensor", lambda _: False)
 
