@@ -293,8 +293,8 @@ def test_tracing_with_make_fx_is_no_training(record, said, mode):
         for parameter, gradient in zip(parameters.values(), graph(parameters, data(1)), strict=True):
             parameter.grad = gradient
     optimizer.step()
+    optimizer.step()
     rows = recording.rows()
     assert_row(rows[0, "grad", "0.weight"], model[0].weight.grad)
-    assert_row(rows[0, "weight", "0.weight"], model[0].weight)
-    optimizer.step()
+    assert_row(rows[1, "weight", "0.weight"], model[0].weight)
     assert not recording.names("activation") and ["no activations were" in each for each in said()] == [True]

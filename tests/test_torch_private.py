@@ -66,6 +66,14 @@ def test_node_numbers_views_and_versions():
     assert len(set(marks)) == 3
 
 
+def test_batched_gradients_are_recognised():
+    seen, inputs = [], data(0).requires_grad_()
+    (outputs := inputs.sum(1)).register_hook(lambda gradient: seen.append(private.is_batched(gradient)))
+    torch.autograd.grad(outputs, inputs, torch.ones(5), retain_graph=True)
+    torch.autograd.grad(outputs, inputs, torch.eye(5), is_grads_batched=True)
+    assert seen == [False, True]
+
+
 def test_transforms_are_recognised():
     seen = []
     torch.vmap(lambda x: seen.append((private.is_in_function_transform(), private.is_transformed(x))) or x)(data(0))

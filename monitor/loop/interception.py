@@ -95,10 +95,8 @@ def _wrap_backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
     # Not recursive: whatever would be compiled inside backward without the monitor still is.
     @torch.compiler.disable(recursive=False)
     def run_monitored_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        started, has_failed = (
-            _start_backward(kwargs.get("accumulate_grad", False), roots, args[0] if args else ()),
-            True,
-        )
+        started = _start_backward(kwargs.get("accumulate_grad", False), roots, args[0] if args else ())
+        has_failed = True
         try:
             result = run_backward(roots, *args, **kwargs)
             has_failed = False
