@@ -32,28 +32,30 @@ SAMPLED_VALUES, MIXED_SHARE = 1024, 0.01
 
 
 @dataclass
-class _SetAside:
-    """Witnesses to leftovers, while passes reach only other parameters, as an actor's does before a critic's."""
-
-    positions: list[int]
-    witnesses: list[Holding]
-    marks: list[Hashable]
-    has_leftovers: bool | Tensor
-
-
-@dataclass
-class _Gradients:
-    """Of one optimizer."""
-
+class _Witnessed:
     positions: list[int] = field(default_factory=list)
     witnesses: list[Holding] = field(default_factory=list)
     marks: list[Hashable] = field(default_factory=list)
+    #: Whether their gradients still hold what the last step applied.
+    has_leftovers: bool | Tensor = False
+
+    def look_again(self) -> None:
+        marks, self.marks = self.marks, [holding.mark() for holding in self.witnesses]
+        if self.has_leftovers is not False:
+            # Clearing through `.data` changes no mark. A module's zero_grad() may leave out other modules.
+            kept = [each for each, old, new in zip(self.witnesses, marks, self.marks, strict=True) if old == new]
+            self.has_leftovers = bool(kept) and _both(self.has_leftovers, _has_values(kept))
+
+
+@dataclass
+class _Gradients(_Witnessed):
+    """Of one optimizer."""
+
     #: The backward passes that it has yet to apply, and how many steps any optimizer had made by the last.
     passes: int = 0
     steps_by_then: int = 0
-    #: Whether they still hold what the last step applied.
-    has_leftovers: bool | Tensor = False
-    set_aside: _SetAside | None = None
+    #: Witnesses to leftovers, while passes reach only other parameters, as an actor's does before a critic's.
+    set_aside: _Witnessed | None = None
     #: How many passes were dropped each time, and the traits of the last of them.
     discarded: list[tuple[Value, frozenset[str]]] = field(default_factory=list)
     #: The passes since the gradients last changed, and those of the last step that dropped none.
@@ -132,9 +134,9 @@ class RecipeProbe:
     def _before_backward(self) -> None:
         for held in self._by_optimizer.values():
             marks = held.marks
-            _look_again(held)
+            held.look_again()
             if held.set_aside is not None:
-                _look_again(held.set_aside)
+                held.set_aside.look_again()
             if held.marks == marks:
                 continue
             held.fresh_passes = 0
@@ -156,7 +158,7 @@ class RecipeProbe:
                 positions = sorted({reached[0], reached[len(reached) // 2], reached[-1]})
                 # A parameter that only some batches reach is no witness to what the others held before.
                 if held.has_leftovers is not False and set(positions).isdisjoint(held.positions):
-                    held.set_aside = _SetAside(held.positions, held.witnesses, held.marks, held.has_leftovers)
+                    held.set_aside = _Witnessed(held.positions, held.witnesses, held.marks, held.has_leftovers)
                     held.has_leftovers = False
                 held.positions, held.witnesses = positions, [self._target.holdings[at] for at in positions]
             if (aside := held.set_aside) is not None and all(backward.reached[at] for at in aside.positions):
@@ -237,14 +239,6 @@ class RecipeProbe:
             held.marks = [holding.mark() for holding in held.witnesses]
             held.passes, held.has_leftovers, held.discarded = 0, any(held.marks), []
             held.fresh_passes, held.set_aside = 0, None
-
-
-def _look_again(held: _Gradients | _SetAside) -> None:
-    marks, held.marks = held.marks, [holding.mark() for holding in held.witnesses]
-    if held.has_leftovers is not False:
-        # Clearing through `.data` changes no mark. A module's zero_grad() may leave out other modules.
-        kept = [each for each, old, new in zip(held.witnesses, marks, held.marks, strict=True) if old == new]
-        held.has_leftovers = bool(kept) and _both(held.has_leftovers, _has_values(kept))
 
 
 def _has_values(holdings: list[Holding]) -> Tensor | None:
