@@ -24,7 +24,7 @@ VERDICTS = {
     "the root is not sharded": ("unsynced_gradients", 0, "fully_shard", NORM),
     "a layer is unfrozen under DDP": ("unsynced_gradients", 3, "unfreezing", NORM),
     "a layer is unfrozen under DDP, with clipping": ("unsynced_gradients", 3, "unfreezing", NORM),
-    "tensor-parallel ranks get other batches": ("unsynced_gradients", 0, "same batch", NORM),
+    "tensor-parallel ranks get other batches": ("unsynced_gradients", 0, "same batch", ["2.bias", *NORM]),
     "HSDP's ranks are seeded apart": ("replica_drift", 0, "seed", ["0.weight", "0.bias", "2.weight", "2.bias"]),
     "one shard's scheduler is not stepped": ("learning_rate", 3, "every rank", []),
 }
@@ -56,7 +56,8 @@ def train_each(rank):
                 if step == 3:
                     model.requires_grad_()
                 model.zero_grad()
-                (model(data(step + 10 * rank)) - torch.randn(3) - rank).square().mean().backward()
+                # Not one shift for all three, which the norm would take out of earlier gradients, but for rounding.
+                (model(data(step + 10 * rank)) - torch.randn(3) - rank * torch.arange(3)).square().mean().backward()
                 if "clipping" in fault:
                     nn.utils.clip_grad_norm_(model.parameters(), 0.1)
                 mon.log(lr=0.5 + rank * ("scheduler" not in fault))
