@@ -148,3 +148,12 @@ def statuses(processes):
         process.join(120)
         assert process.exitcode is not None, "the ranks hang"
     return [process.exitcode for process in processes]
+
+
+def reduce_flat(parameters, copies_back=True):
+    """Averages copies of the gradients in one buffer, as StyleGAN's and CleanRL's loops do."""
+    gradients = [each.grad for each in parameters]
+    dist.all_reduce(flat := torch.cat([each.flatten() for each in gradients]))
+    for gradient, part in zip(gradients, flat.split([each.numel() for each in gradients]), strict=True):
+        if copies_back:
+            gradient.copy_(part.view_as(gradient) / dist.get_world_size())

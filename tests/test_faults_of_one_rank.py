@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from monitor import TrainerMon, open_run
 from tests.harness import data, mlp
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, reduce_flat
 
 pytestmark = pytest.mark.slow
 
@@ -16,6 +16,8 @@ VERDICTS = {
     "left out": ("not_optimized", "2.weight", 0),
     "cleared": ("discarded_gradient", "", 3),
     "shrunk": ("rank_outlier", "", 3),
+    "skipped": ("replica_drift", "", 3),
+    "not copied back": ("unsynced_gradients", "", 3),
     "grown under tensor parallelism": ("rank_outlier", "3.weight", 3),
 }
 
@@ -27,13 +29,17 @@ def train_each(rank):
             plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
             model = parallelize_module(inner.append(torch.nn.LayerNorm(3)), init_device_mesh("cpu", (2,)), plan)
         else:
-            model = DistributedDataParallel(inner)
+            model = inner if fault == "not copied back" else DistributedDataParallel(inner)
         optimizer = torch.optim.SGD((inner[0] if is_odd and fault == "left out" else inner).parameters(), 0.01)
         with TrainerMon(output_dir=fault, strict=True).monitor(model, optimizer):
             for step in range(6):
                 model.zero_grad()
                 (model(data(step + 10 * rank * (not is_parallel))) - 1).square().mean().backward()
+                if fault == "not copied back":
+                    reduce_flat(inner.parameters(), copies_back=not (is_odd and step == 3))
                 if is_odd and step == 3:
+                    if fault == "skipped":
+                        continue
                     if fault == "cleared":
                         optimizer.zero_grad()
                     elif fault == "shrunk":
@@ -48,7 +54,27 @@ def test_the_verdict_is_the_mistake_and_its_rank():
     for fault, expected in VERDICTS.items():
         verdict = open_run(fault).diagnose()
         assert (verdict.rule, verdict.name, verdict.step) == expected
-        assert verdict.ranks == (1,) or fault == "shrunk"  # of two, either may be the one
+        assert verdict.ranks == ((0, 1) if fault == "shrunk" else (1,))  # of two, either may be the one
+
+
+def accumulate_unevenly(rank):
+    model = DistributedDataParallel(mlp())
+    with TrainerMon(output_dir="run", strict=True).monitor(
+        model, optimizer := torch.optim.SGD(model.parameters(), 0.01)
+    ):
+        for step in range(6):
+            model.zero_grad()
+            with model.no_sync():
+                for _ in range(rank):
+                    model(data(step + 20)).square().mean().backward()
+            model(data(step + 10 * rank)).square().mean().backward()
+            model.module[2].weight.grad[0] *= 1 + 1000 * ((rank, step) == (0, 3))
+            optimizer.step()
+
+
+def test_a_rank_that_always_makes_more_passes_has_skipped_nothing():
+    on_ranks(2, accumulate_unevenly)
+    assert (open_run("run").diagnose().rule, open_run("run").diagnose().ranks) == ("rank_outlier", (0,))
 
 
 def stop_averaging(rank):

@@ -12,15 +12,13 @@ from monitor import checksums
 from monitor.alerts import Phase, ranks_in_words
 from monitor.fields import Factor
 from monitor.rules import base
+from monitor.rules.agreement import ROUNDING, Replicas, differ, with_own_gradient
 from monitor.rules.base import NUMERICAL_FAULTS, Finding, Rule, and_others, figure, listed, rule
-from monitor.rules.history import Mask
 from monitor.rules.job import JobSteps, odd_ones
 from monitor.rules.step import Step
 from monitor.stats import Column
 from monitor.stats.moments import Indices
 
-#: The norms of one gradient, summed in another order, differ by less.
-ROUNDING = 1e-5
 _IF_LEFT_OUT = (
     "Check that a wrapper holds every trained parameter, and that its reduction is on. FSDP needs fully_shard on the "
     "root too. DDP reduces only what was inside it, and trainable, when it was built: wrap again after unfreezing."
@@ -29,59 +27,11 @@ _IF_TENSOR_PARALLEL = (
     "Give the ranks of a tensor-parallel group the same batch, and the same random state outside their shards. "
     "Nothing reduces the gradients of their replicas."
 )
-
-
-def _differ(matrix: Column, tolerance: float = 0) -> Mask:
-    high = np.fmax.reduce(matrix, axis=1)
-    differs: Mask = high - np.fmin.reduce(matrix, axis=1) > tolerance * abs(high)
-    return differs
-
-
-class _Replicas:
-    """Ranks with the same names are replicas if torch says so, or once their weights have been equal to the bit.
-
-    Otherwise they may be shards that the script has cut itself.
-    """
-
-    def __init__(self) -> None:
-        self._agreed_at: dict[str, int] = {}
-        self._gradients_agreed_at: dict[str, int] = {}
-
-    def checksums(self, steps: JobSteps) -> Iterator[tuple[str, Indices, Column, Mask]]:
-        """Each group's name, columns and checksums, and the steps from which it is known to hold replicas."""
-        for group, columns, sums in steps.groups(checksums.SIGNALS[0]):
-            is_stated = steps.facts.values[f"replicated/{group}"].get(int(steps.ranks[columns[0]]))
-            agreeing = np.flatnonzero(~_differ(sums) & ~np.isnan(sums).any(axis=1))
-            if is_stated or len(agreeing):
-                self._agreed_at.setdefault(group, 0 if is_stated else int(steps.steps[agreeing[0]]))
-            if group in self._agreed_at:
-                yield group, columns, sums, steps.steps >= self._agreed_at[group]
-
-    def gradient_norms(self, steps: JobSteps, signal: str) -> Iterator[tuple[str, Indices, Column, Indices]]:
-        """Each group's name, columns and norms, and the rows in which those differ while the weights agree."""
-        norms = {group: (columns, matrix) for group, columns, matrix in steps.groups(signal)}
-        for group, columns, sums, is_known in self.checksums(steps):
-            if group in norms and np.array_equal(columns, norms[group][0]):
-                matrix = norms[group][1]
-                if len(agreeing := np.flatnonzero(~_differ(matrix, ROUNDING) & ~np.isnan(matrix + sums).any(axis=1))):
-                    self._gradients_agreed_at.setdefault(group, int(steps.steps[agreeing[0]]))
-                is_final = np.isnan(steps.signal("reduced_in_step")[:, columns]).all(axis=1)
-                differs = _differ(matrix, ROUNDING) & is_final
-                yield group, columns, matrix, np.flatnonzero(differs & is_known & ~_differ(sums))
-
-    def one_stands_out(self, steps: JobSteps, group: str, columns: Indices, norms: Column, row: int) -> bool:
-        """The others agree on the gradient or, where there is only one other, all did before something changed it."""
-        given = np.sort(norms[row][~np.isnan(norms[row])])
-        if len(given) > 2:
-            return bool(min(given[-2] - given[0], given[-1] - given[1]) <= ROUNDING * given[1])
-        reduced = steps.signal("reduced_norm")[row, columns]
-        if not self._gradients_agreed_at.get(group, np.inf) < steps.steps[row] and _differ(reduced[None])[0]:
-            return False  # whatever was reduced, some of these never were
-        if steps.facts.of("follows_data", int(steps.ranks[columns[-1]])):
-            return True  # tensor-parallel ranks agree without a reduction
-        local = steps.signal("local_norm")[row, columns]
-        is_reduced = not (abs(local - reduced) <= ROUNDING * local).all()
-        return bool(is_reduced and (~np.isnan(local).any() or not _differ(reduced[None], ROUNDING)[0]))
+_IF_SKIPPED = (
+    "Make all ranks skip an update together: all-reduce the condition first, or test the reduced gradient's norm and "
+    "not the rank's own loss."
+)
+_IF_KEPT = "Look for code between the reduction and optimizer.step() that only some ranks run."
 
 
 @rule
@@ -97,12 +47,17 @@ class ReplicaDrift(Rule):
 
     def __init__(self, options: base.Options) -> None:
         super().__init__(options)
-        self._replicas = _Replicas()
+        self._replicas = Replicas()
         self._found: dict[str, Finding] = {}
 
     def check_job(self, steps: JobSteps) -> Iterator[Finding]:
+        for group, columns, norms, rows in self._replicas.gradient_norms(steps, "applied_norms"):
+            for row in rows[:1].tolist():
+                if ranks := steps.ranks[self._replicas.skippers(steps, group, columns, norms, row)].tolist():
+                    self._found[group] = _skipped_update(ranks, int(steps.steps[row]))
+                    yield self._found[group]
         for group, columns, sums, is_known in self._replicas.checksums(steps):
-            if len(rows := np.flatnonzero(_differ(sums) & is_known)):
+            if len(rows := np.flatnonzero(differ(sums) & is_known)):
                 found = self._found.get(group) or self._describe(steps, group, columns, sums, int(rows[0]))
                 self._found[group] = found
                 numbers = steps.steps[rows].tolist()
@@ -138,6 +93,14 @@ class ReplicaDrift(Rule):
         return []
 
 
+def _skipped_update(ranks: list[int], step: int) -> Finding:
+    message = f"replicas have drifted apart: {ranks_in_words(ranks)} skipped an update that the others made."
+    evidence = ["this step has more backward passes there, and later steps' numbers lag behind the others'"]
+    return Finding(
+        message, "weight", "", None, Phase.UPDATE, evidence=evidence, step=step, ranks=ranks, advice=_IF_SKIPPED
+    )
+
+
 @rule
 class UnsyncedGradients(Rule):
     severity = "error"
@@ -150,7 +113,7 @@ class UnsyncedGradients(Rule):
 
     def __init__(self, options: base.Options) -> None:
         super().__init__(options)
-        self._replicas = _Replicas()
+        self._replicas = Replicas()
         self._found: dict[str, Finding] = {}
 
     def check(self, step: Step) -> Iterator[Finding]:
@@ -162,7 +125,12 @@ class UnsyncedGradients(Rule):
         is_said = np.nansum(steps.signal("unreduced"), axis=1) > 0
         for group, columns, norms, rows in self._replicas.gradient_norms(steps, "applied_norms"):
             for row in rows[~is_said[rows]].tolist():
-                if not self._replicas.one_stands_out(steps, group, columns, norms, row):
+                if len(self._replicas.skippers(steps, group, columns, norms, row)):
+                    continue
+                if ranks := steps.ranks[with_own_gradient(steps, columns, row)].tolist():
+                    message = f"the gradients were averaged, but the update on {ranks_in_words(ranks)} uses its own."
+                    yield Finding(message, phase=Phase.SETUP, step=int(steps.steps[row]), ranks=ranks, advice=_IF_KEPT)
+                elif not self._replicas.one_stands_out(steps, group, columns, norms, row):
                     found = self._found.get(group) or self._describe(steps, group, columns, norms[row], row)
                     self._found[group] = found
                     yield replace(found, step=int(steps.steps[row]))
@@ -202,7 +170,7 @@ class RankOutlier(Rule):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self._replicas = _Replicas()
+        self._replicas = Replicas()
 
     def check_job(self, steps: JobSteps) -> Iterator[Finding]:
         all_norms, all_largest = steps.signal("local_norm"), steps.signal("largest_local")
@@ -217,7 +185,9 @@ class RankOutlier(Rule):
         all_applied = steps.signal("largest_applied")
         for group, columns, norms, rows in self._replicas.gradient_norms(steps, "applied_norms"):
             for row in rows.tolist():
-                if self._replicas.one_stands_out(steps, group, columns, norms, row):
+                skippers = self._replicas.skippers(steps, group, columns, norms, row)
+                is_explained = len(skippers) or len(with_own_gradient(steps, columns, row))
+                if not is_explained and self._replicas.one_stands_out(steps, group, columns, norms, row):
                     if np.count_nonzero(~np.isnan(norms[row])) > 2:
                         column = int(np.nanargmax(abs(norms[row] - np.nanmedian(norms[row]))))
                     else:
@@ -229,9 +199,12 @@ class RankOutlier(Rule):
                     )
                     part = f"the largest part of a gradient that {detail}"
                     found = self._finding(steps, row, columns[column], "grad_applied", "largest_applied", part)
-                    if not _differ(all_applied[[row]][:, columns], ROUNDING)[0]:
+                    if not differ(all_applied[[row]][:, columns], ROUNDING)[0]:
                         # The largest part is sound, and no other is known. `replica_drift` will name the parameter.
                         found = replace(found, name="", message=f"rank {found.ranks[0]}'s gradient {detail}.")
+                        if len(both := steps.ranks[columns[~np.isnan(norms[row])]].tolist()) == 2:
+                            message = f"on one of {ranks_in_words(both)}, the gradient has changed after the reduction."
+                            found = replace(found, message=message, ranks=both)
                     yield found
 
     def _finding(self, steps: JobSteps, row: int, column: int, kind: str, signal: str, detail: str) -> Finding:
