@@ -28,7 +28,7 @@ class Share(NamedTuple):
 
 WHOLE = Share(0, 1)
 #: Whole, and possibly this rank's own, as an expert is: DDP has been told to leave it alone.
-OUTSIDE_DDP = Share(0, 1, "outside DDP")
+OUTSIDE_DDP = Share(0, 0, "outside DDP")
 #: The share of a parameter that is all on other ranks. No row has it, but it must not pass for a replica.
 ELSEWHERE = Share(-1, 1, "flat")
 OWN = Share(-1, 0)
@@ -39,6 +39,8 @@ PARTIAL = Share(0, -1, "partial")
 PARAMETER_KINDS = frozenset({"grad", "grad_applied", "weight", "update", "state"})
 #: The label of the norm of a rank that has no row of some kind.
 NO_PORTION = "none"
+#: Begins the name of a portion that ranks hold replicas of only if its norm is the very same.
+OWN_PORTION = "own-"
 #: The tag of each kind's norm over the whole model.
 NORM_TAGS = {
     "grad": GRAD_NORM,
@@ -108,7 +110,8 @@ class ShareTable:
                 indices[ids] = len(labels)
                 pieces = ascii(sorted({(keys[key_id][1], self[key_id].shard) for key_id in ids}))
                 digest = hashlib.blake2b(pieces.encode(), digest_size=8).hexdigest()
-                labels.append(f"{kind}/{cut if cut == PARTIAL.cut else digest}")
+                name = {PARTIAL.cut: cut, OUTSIDE_DDP.cut: OWN_PORTION + digest}.get(cut, digest)
+                labels.append(f"{kind}/{name}")
             self._portions = version, indices, labels
         return indices.take(key_ids), labels
 

@@ -11,7 +11,7 @@ import numpy as np
 from monitor.board.grids import Grid
 from monitor.board.query import Query
 from monitor.board.runs import FollowedRun, as_filter, has_all_ranks
-from monitor.shares import NO_PORTION, PARTIAL
+from monitor.shares import NO_PORTION, OWN_PORTION, PARTIAL
 from monitor.stats.moments import Indices
 from monitor.store import queries
 from monitor.store.joined_scalars import over_ranks
@@ -82,7 +82,10 @@ def _whole_norms(window: Window, portions: Labels) -> tuple[Any, Any]:
     """Of the steps in which all ranks gave their portions, and replicas agree."""
     at, ranks, labels, values = (window.columns[name] for name in ("step", "rank", "name", "value"))
     steps, step_of = np.unique(at, return_inverse=True)
-    _, firsts, piece_of = np.unique(step_of * len(portions.texts) + labels, return_index=True, return_inverse=True)
+    pieces = step_of * len(portions.texts) + labels
+    if (is_own := np.array([text.startswith(f"grad/{OWN_PORTION}") for text in portions.texts])[labels]).any():
+        pieces = pieces * len(values) + np.unique(np.where(is_own, values, 0), return_inverse=True)[1]
+    _, firsts, piece_of = np.unique(pieces, return_index=True, return_inverse=True)
     is_counted = ~np.isfinite(values)
     is_counted[firsts] = True
     norms = np.sqrt(np.bincount(step_of, np.where(is_counted, values, 0) ** 2))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import filterfalse
 from threading import get_ident
 from typing import Any
 
@@ -31,7 +32,7 @@ from monitor.loop.selection import Selection
 from monitor.recording import Recorder
 from monitor.recording.pieces import lowest_rank_along
 from monitor.shares import OWN, PARAMETER_KINDS, Share
-from monitor.torch_private import graphs
+from monitor.torch_private import graphs, storages
 from monitor.wording import quoted
 
 Models = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
@@ -303,7 +304,14 @@ class Target:
             own: list[Tensor] = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             held[id(optimizer)] = [position for parameter in own for position in known.get(id(parameter), ())]
             self._once_known |= once_known.intersection(map(id, own))
-            if foreign := [parameter for parameter in own if id(parameter) not in once_known]:
+            unknown = [parameter for parameter in own if id(parameter) not in once_known]
+            if len(foreign := list(filterfalse(storages.is_sharded_tensor, unknown))) < len(unknown):
+                trains_others = True
+                self._recorder.notes.say(
+                    "the optimizer holds ShardedTensors, as for TorchRec's fused tables. Those have weight rows, but "
+                    "their gradients, updates and state are not recorded, and are no part of overview/grad_norm."
+                )
+            if foreign:
                 shape = "" if is_lazy(foreign[0]) else f"The first has the shape {tuple(foreign[0].shape)}. "
                 self._recorder.notes.say(
                     f"{len(foreign)} of the optimizer's parameters are not in the monitored model and are not "

@@ -169,20 +169,20 @@ def _sizes(held: Sequence[Held]) -> Counter[tuple[str, str]]:
     """Memory counts once, for the first tensor that lies in it. Beside an accelerator's, the host's does not count."""
     sizes: Counter[tuple[str, str]] = Counter()
     unclaimed: dict[int, int] = {}
-    has_device = any(not tensor.is_cpu for _, _, tensor in held)
     with torch_private.unobserved():
-        for category, module, outer in held:
-            for tensor in storages.inner_tensors(outer):
-                if has_device and tensor.is_cpu:
-                    continue
-                if tensor.is_sparse:
-                    sizes[category, module] += torch_private.sparse_bytes(tensor)
-                elif storages.has_storage(tensor):
-                    rest = unclaimed.get(key := storages.storage_id(tensor), tensor.untyped_storage().nbytes())
-                    # Parameters may share one flat buffer, while a saved view keeps all of its base alive.
-                    size = rest if category == ACTIVATIONS else min(rest, tensor.numel() * tensor.itemsize)
-                    unclaimed[key] = rest - size
-                    sizes[category, module] += size
+        inner = [(category, module, each) for category, module, outer in held for each in storages.inner_tensors(outer)]
+        has_device = any(not tensor.is_cpu for _, _, tensor in inner)
+        for category, module, tensor in inner:
+            if has_device and tensor.is_cpu:
+                continue
+            if tensor.is_sparse:
+                sizes[category, module] += torch_private.sparse_bytes(tensor)
+            elif storages.has_storage(tensor):
+                rest = unclaimed.get(key := storages.storage_id(tensor), tensor.untyped_storage().nbytes())
+                # Parameters may share one flat buffer, while a saved view keeps all of its base alive.
+                size = rest if category == ACTIVATIONS else min(rest, tensor.numel() * tensor.itemsize)
+                unclaimed[key] = rest - size
+                sizes[category, module] += size
     return +sizes
 
 

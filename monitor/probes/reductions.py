@@ -28,7 +28,9 @@ class ReductionsByHand:
         self._target = target
         #: Not their addresses, as a gradient may be given the memory of a temporary, such as SyncBatchNorm's sums.
         self._reduced_in_backward: WeakSet[UntypedStorage] = WeakSet()
-        self._unreduced_elements: int | None = None
+        self._reduced_values = 0
+        #: The values in all gradients, and then in each optimizer's.
+        self._sizes: list[int] = []
         self._telling_addresses: set[int] | None = None
         target.events.backward_started.subscribe(self._before_backward)
         target.events.backward_ended.subscribe(self._after_backward)
@@ -40,13 +42,20 @@ class ReductionsByHand:
         if IN_FLIGHT.backward_thread is not None:
             self._reduced_in_backward.update(each.untyped_storage() for each in flight.inputs if not each.is_sparse)
             return
-        if self._unreduced_elements is None:
-            self._unreduced_elements = sum(gradient.numel() for gradient in self._gradients())
+        self._sizes = self._sizes or self._count_values()
         values = sum(tensor.numel() for tensor in flight.inputs)
-        self._unreduced_elements -= values
+        self._reduced_values += values
+        # A GAN may reduce copies of one optimizer's gradients, in one buffer or several.
+        is_of_one = values in self._sizes or self._reduced_values in self._sizes
         # A lone value is a loss.
-        if self._unreduced_elements <= 0 or (values > 1 and self._is_telling(flight)):
+        if self._reduced_values >= self._sizes[0] or (values > 1 and (is_of_one or self._is_telling(flight))):
             self._announce()
+
+    def _count_values(self) -> list[int]:
+        target = self._target
+        sizes = [0 if (gradient := each.gradient()) is None else gradient.numel() for each in target.holdings]
+        owned = (target.positions_of(each) for each in target.optimizers.values())
+        return [sum(sizes), *(sum(map(sizes.__getitem__, positions)) for positions in owned)]
 
     def _is_telling(self, flight: Flight) -> bool:
         """The count is never reached where a GAN reduces one optimizer's gradients, or each rank has its own experts.
@@ -61,7 +70,8 @@ class ReductionsByHand:
         return not self._telling_addresses.isdisjoint(map(storage_address, flight.inputs))
 
     def _before_backward(self) -> None:
-        self.is_alert, self._unreduced_elements, self._telling_addresses = has_process_group(), None, None
+        self.is_alert, self._telling_addresses = has_process_group(), None
+        self._reduced_values, self._sizes = 0, []
         self._reduced_in_backward.clear()
 
     def _after_backward(self, backward: Backward) -> None:

@@ -20,7 +20,7 @@ from monitor.loop.holdings import Holding
 from monitor.loop.optimizers import steps_a_share
 from monitor.loop.ranks import rank_and_size
 from monitor.recording import Recorder
-from monitor.shares import OUTSIDE_DDP, WHOLE
+from monitor.shares import WHOLE
 from monitor.torch_private import distributed, fsdp
 
 
@@ -125,7 +125,7 @@ class ReplicaProbe:
             holding = named.item
             if id(holding) not in self._frozen and (weight := holding.weight()) is not None:
                 share = holding.share or self._recorder.pieces.share_of_parameter(weight)
-                if share is not None and share != OUTSIDE_DDP and 0 < share.shards < world_size:
+                if share is not None and 0 < share.shards < world_size:
                     by_cut[share.cut].append((named.name, share.shard, holding))
         for cut, members in by_cut.items():
             name = hashlib.blake2b(ascii([each[:2] for each in members]).encode(), digest_size=8).hexdigest()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from monitor.shares import NO_PORTION, NORM_TAGS, PARTIAL, overview_of
+from monitor.shares import NO_PORTION, NORM_TAGS, OWN_PORTION, PARTIAL, overview_of
 from monitor.stats import Column
 from monitor.stats.moments import Indices
 from monitor.store.join_gaps import JoinGaps
@@ -46,6 +46,7 @@ class Portions:
             self.wall_time = self.wall_time or value
             return
         kind, _, name = label.partition("/")
+        name += f" {value}" if name.startswith(OWN_PORTION) else ""
         self._ranks[kind].add(rank)
         first = self._norms[kind].setdefault(name, value)
         if not math.isfinite(value):

@@ -72,7 +72,7 @@ def _join_rows(
         # A row's eight answers make one word, which is far quicker than `any` along so short an axis.
         is_unequal = (moments[later].matrix != moments[firsts].matrix).view(np.uint64).any(axis=1)
         later, firsts = later[is_unequal], firsts[is_unequal]
-        is_kept[later] = shards[later] == OWN.shards
+        is_kept[_distinct(later[shards[later] == OWN.shards], piece, moments)] = True
         own, usual = moments[later], moments[firsts]
         norms = compute("norm", usual)
         is_far = (abs(compute("norm", own) - norms) > REPLICA_TOLERANCE * norms) | (own.count != usual.count)
@@ -85,6 +85,14 @@ def _join_rows(
     is_whole = (least == most) & np.where(most > 0, found == most, has_all_ranks)
     merged = moments.merged_runs(np.cumsum(found) - found)
     return appearance, is_whole, least == PARTIAL.shards, np.logical_or.reduceat(differs, starts), merged.matrix
+
+
+def _distinct(rows: Indices, piece: Indices, moments: Moments) -> Indices:
+    """Without those that repeat another of their piece, as where each expert is on several ranks."""
+    rows = rows[np.lexsort((moments.sum_of_squares[rows], piece[rows]))]
+    matrix, is_new = moments[rows].matrix, np.diff(piece[rows], prepend=-1) != 0
+    is_new[1:] |= (matrix[1:] != matrix[:-1]).view(np.uint64).any(axis=1)
+    return rows.compress(is_new)
 
 
 def _names(keys: list[str], key_ids: NDArray[np.int32]) -> dict[str, None]:

@@ -24,9 +24,15 @@ from monitor.torch_private.needs import find, wrapped_if_there
 Wrap = Callable[[Any], Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-#: The attributes under which torch's and Fabric's wrappers keep the module that they wrap.
+#: The attributes under which torch's, Fabric's and TorchRec's wrappers keep the module that they wrap.
 COMPILED_CHILD = "_orig_mod"
-WRAPPED_CHILDREN = (COMPILED_CHILD, "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
+WRAPPED_CHILDREN = (
+    COMPILED_CHILD,
+    "_fsdp_wrapped_module",
+    "_checkpoint_wrapped_module",
+    "_forward_module",
+    "_dmp_wrapped_module",
+)
 #: The name under which FSDP1 puts its flat parameter on the wrapped module.
 FLAT_PARAMETER = "_flat_param"
 
