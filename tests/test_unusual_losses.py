@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.harness import Function, data, sgd
+from tests.harness import Function, data, sgd, train
 
 
 def network(*widths):
@@ -114,7 +114,8 @@ def test_it_raises_nothing_until_the_loss_really_jumps(record, name, seed):
     ],
 )
 def test_one_easy_batch_at_the_start_is_no_level_to_diverge_from(record, first, later, rules):
-    recording = record(model := network(2, 2, 1), optimizer := torch.optim.SGD(model.parameters(), 1e-4))
+    optimizer = torch.optim.SGD((model := network(2, 2, 1)).parameters(), 1e-4)
+    recording = record(model, optimizer, weights={"updates": False})  # which would not fit these losses
     for step, loss in enumerate([first, *later * 4]):
         optimizer.zero_grad()
         model(torch.full((4, 2), 1 + step / 100)).mean().backward()
@@ -327,3 +328,33 @@ def test_an_empty_first_batch_excuses_no_later_leap_of_the_gradients(record):
         loss_at(step).backward(torch.tensor(1e4 if step == 40 else 1.0))
         optimizer.step()
     assert ("spike", 40) in [(each.rule, each.step) for each in recording.run.alerts()]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_mocos_loss_rises_as_its_queue_fills_and_has_not_diverged(record, seed):
+    torch.manual_seed(seed)
+    keys, queue = copy.deepcopy(model := network(16, 32, 128)).requires_grad_(False), torch.randn(2048, 128)
+
+    def loss_of(model, step):
+        nonlocal queue
+        batch = torch.randn(64, 16)
+        query, key = (F.normalize(each(batch + 0.2 * torch.randn(64, 16))) for each in (model, keys))
+        logits = torch.cat([(query * key).sum(1, keepdim=True), query @ F.normalize(queue).T], 1) / 0.07
+        queue = torch.cat([key, queue])[:2048]
+        return F.cross_entropy(logits, torch.zeros(64, dtype=torch.long))
+
+    recording = record(model, optimizer := sgd(model, 0.03, momentum=0.9))
+    losses = train(model, optimizer, 50, loss_of)
+    assert min(losses[1:]) > 10 * losses[0] and recording.run.alerts() == []
+
+
+def test_a_fitted_model_that_its_first_updates_ruin_has_diverged(record):
+    torch.manual_seed(0)
+    teacher = copy.deepcopy(model := network(6, 64, 3)).requires_grad_(False)
+
+    def loss_of(model, step):
+        return (model(inputs := data(step, 256, 6)) - teacher(inputs) - 0.01 * data(step + 99, 256, 3)).abs().mean()
+
+    recording = record(model, optimizer := torch.optim.Adam(model.parameters(), 0.002, maximize=True))
+    train(model, optimizer, 20, loss_of)
+    assert recording.run.diagnose().rule == "divergence"

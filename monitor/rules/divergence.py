@@ -18,7 +18,7 @@ from monitor.rules.losses import LossHistory, noise_of
 from monitor.rules.mishaps import Mishaps
 from monitor.rules.origins import is_models_input
 from monitor.rules.step import Step
-from monitor.tags import LOSS, RATE, UPDATE_RATIO
+from monitor.tags import GRAD_NORM, LOSS, RATE, UPDATE_RATIO, WEIGHT_NORM
 
 #: An update of this share of the weights is large whatever came before, and one below the second never is.
 LARGE_UPDATE, SMALL_UPDATE = 0.1, 0.003
@@ -44,6 +44,9 @@ EMPTY_BATCH = 1e-3
 SCATTERS = 3
 #: Or it has to be so many standard errors above the usual level, for which it gets so many times `steps`.
 DOUBTS, PATIENCE = 6, 6
+#: An update changes the loss by about its norm times the gradient's at most. So many times that is not its doing.
+OUT_OF_REACH = 4
+_PARTS = "may_be_stage", "trains_others"
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,9 @@ class Divergence(Rule):
         self._rise: list[float] = []
         self._high_steps = self._raised_steps = self._since = 0
         self._blow: _Blow | None = None
+        self._is_not_from_update = False
+        #: The last step's number, and the norms of its gradient and update.
+        self._last_move = -1, math.nan, math.nan
         self._finding: Finding | None = None
         #: The last that the loss has not come back from, and the limit that it passed.
         self._unhealed: tuple[Finding, float] | None = None
@@ -151,6 +157,7 @@ class Divergence(Rule):
         if not self._rise:
             self._since, self._blow = step.number, self._blow_before(step, loss)
             self._high_steps = self._raised_steps = 0
+            self._is_not_from_update = self._is_early_and_unexplained() and self._is_out_of_reach(step, loss)
         if not (math.isfinite(loss) or self._high_steps or self._takes_nans) and _has_nan_in_batch(step):
             self._blow = None
         is_high, is_raised = not loss <= self._limit(self._blow), self._is_raised(loss)
@@ -177,6 +184,15 @@ class Divergence(Rule):
                 self._levels.clear()
                 self._levels.append(self._losses.usual)
             self._rise, self._finding = [], None
+
+    def _is_out_of_reach(self, step: Step, loss: float) -> bool:
+        """Of the last update. That takes the norms of all that is trained."""
+        number, slope, length = self._last_move
+        is_a_part = step.rows("grad").are_shards.any() or any(map(step.subjects.fact_of, _PARTS))
+        reach = np.maximum(slope, step.scalars.get(GRAD_NORM, math.nan)) * length
+        return bool(
+            not is_a_part and number == step.number - 1 and loss - self._losses.recent[-1] > OUT_OF_REACH * reach
+        )
 
     def _needs_longer(self) -> bool:
         """Whether the loss is mostly high, and only its scatter leaves the rise in doubt."""
@@ -208,6 +224,9 @@ class Divergence(Rule):
         losses = list(filter(math.isfinite, self._rise))
         if not self._is_early_and_unexplained() or len(losses) < 3:
             return False
+        # MoCo's first loss is against a queue of random keys, and each step puts as many real ones in.
+        if self._is_not_from_update and max(losses) <= len(losses) * losses[0]:
+            return True
         lowest = min(self._levels)
         # A few hard examples make most of a trained model's small loss, and a batch may have none.
         scatter = max(4 * noise_of(losses), min(3 * lowest, 0.3) * _is_level(losses))
@@ -242,6 +261,8 @@ class Divergence(Rule):
         ratio, rate = step.scalars.get(UPDATE_RATIO, math.nan), step.rates.get(RATE, math.nan)
         if step.is_skipped:
             return
+        length = ratio * step.scalars.get(WEIGHT_NORM, math.nan)
+        self._last_move = step.number, step.scalars.get(GRAD_NORM, math.nan), length
         is_settled = len(self._updates) >= 3
         is_leap = ratio >= 1 or (is_settled and ratio >= max(SMALL_UPDATE, LEAP * median(self._updates)))
         size = f"the update of step {step.number} was {figure(100 * ratio)}% of the weights' norm"
