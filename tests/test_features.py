@@ -22,6 +22,7 @@ from monitor.demo.recipe import Recipe
 from monitor.demo.workloads import WORKLOADS
 from monitor.kernels import Kernels, features
 from tests.harness import Function, assert_same_weights, data, events_in, mlp, sgd, train
+from tests.oracle import assert_row
 
 EVERY_STEP = {"features": {"slow_every": 1}}
 
@@ -105,6 +106,41 @@ def test_a_stable_softmax_keeps_its_logits_and_a_row_of_padding_has_no_entropy(r
     assert rows[0, "attention_entropy", "1"]["mean"] == pytest.approx(real, rel=1e-5)
     (followed := FollowedRun(recording.run.path)).survey()
     assert not any(base64.b64decode(layers(followed, Query(run="run", kind="attention_entropy", stat="mean"))["bad"]))
+
+
+@pytest.mark.parametrize("is_shifted", [False, True])
+@pytest.mark.parametrize("mask", [-1e4, -1e9])
+def test_a_row_of_padding_has_no_entropy_under_any_mask(record, mask, is_shifted):
+    logits = 5 * data(0, 2, 2, 4, 4)
+    attention = Function(lambda _, x: (x - x.amax(-1, keepdim=True) if is_shifted else x).softmax(-1))
+    recording = record(model := nn.Sequential(attention, nn.Linear(4, 1)), optimizer := sgd(model), features=True)
+    train(model, optimizer, 1, lambda model, step: model(logits + mask * (torch.arange(4)[:, None] == 0)).mean())
+    real = entropy_of(logits[:, :, 1:]).mean().item()
+    assert recording.rows()[0, "attention_entropy", "0"]["mean"] == pytest.approx(real, rel=1e-5)
+
+
+def test_an_experts_load_is_its_share_of_all_micro_batches(record):
+    def forward(self, x):
+        weights = self.gate(x).softmax(-1)
+        return sum(weights[:, [at]] * expert(x) for at, expert in enumerate(self.experts))
+
+    model = Function(forward, gate=nn.Linear(6, 8), experts=nn.ModuleList(nn.Linear(6, 3) for _ in range(8)))
+    probabilities = model.gate(tokens := data(0, 64, 6)).detach().double().softmax(-1)
+    recording = record(model, optimizer := sgd(model), features=True)
+    for part in tokens.split([2, 5, 40, 17]):
+        model(part).mean().backward()
+    optimizer.step()
+    assert_row(recording.rows()[0, "router_load", "gate"], probabilities.argmax(1).bincount(minlength=8) / 64)
+    assert_row(recording.rows()[0, "router_probability", "gate"], probabilities.mean(0))
+
+
+@pytest.mark.parametrize("inputs", [1, 3])
+def test_a_transposed_convolution_has_the_spectral_norm_that_torch_gives_it(record, inputs):
+    recording = record(model := nn.ConvTranspose2d(inputs, 5, 2), optimizer := sgd(model), **EVERY_STEP)
+    train(model, optimizer, 1, lambda model, step: model(data(0, 2, inputs, 4, 4)).square().mean())
+    measured, norm = recording.rows()[0, "spectral_norm", "weight"]["mean"], model.weight.norm().item()
+    normalised = nn.utils.parametrizations.spectral_norm(model, n_power_iterations=500).weight
+    assert measured == pytest.approx(norm / normalised.norm().item(), rel=1e-4)
 
 
 def test_a_routers_logits_are_preferred_to_its_chosen_experts_scores(record):

@@ -16,8 +16,8 @@ from monitor.kernels.reference import CHUNK, chunks, wide_dtype
 RANGES = {"fp16": (2.0**-25, 65519.996), "e4m3": (2.0**-10, 464.0), "e5m2": (2.0**-17, 61439.996)}
 LANCZOS_STEPS = 64
 SQUARINGS = 20
-#: A logit below this is a mask's. Many are not -inf but the lowest number, which is -65,504 in float16.
-MASKED = -3e4
+#: A logit below this is a mask's. Many are not -inf but the lowest number, and BERT's is -10,000.
+MASKED = -9e3
 
 
 @contextmanager
@@ -31,11 +31,12 @@ def _wide(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
-def softmax_figures(logits: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """The largest logit and the entropy of each row, some rows at a time."""
+def softmax_figures(logits: Tensor, maxima: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+    """The largest logit and the entropy of each row, some rows at a time. `maxima` may have been subtracted."""
     rows = logits.reshape(-1, logits.shape[-1])
-    for part in rows.split(max(1, CHUNK // rows.shape[-1])):
-        yield _softmax_figures(_wide(part))
+    for start in range(0, len(rows), length := max(1, CHUNK // rows.shape[-1])):
+        part = slice(start, start + length)
+        yield _softmax_figures(_wide(rows[part]), None if maxima is None else maxima.reshape(-1, 1)[part])
 
 
 def attention_figures(
@@ -63,13 +64,15 @@ def attention_figures(
             yield _softmax_figures(logits)
 
 
-def _softmax_figures(logits: Tensor) -> tuple[Tensor, Tensor]:
+def _softmax_figures(logits: Tensor, maxima: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The entropy of a row that is all masked is NaN, and so takes no part in the mean."""
     largest = logits.amax(-1, keepdim=True)
     shifted = (logits - largest).clamp_(min=-1e4)
     weights = shifted.exp()
     total = weights.sum(-1)
     entropy = total.log() - weights.mul_(shifted).sum(-1) / total
+    if maxima is not None:
+        largest = torch.where(largest.any(), largest, maxima)
     return largest, entropy.masked_fill_(largest.squeeze(-1) < MASKED, math.nan)
 
 

@@ -8,7 +8,6 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from monitor import torch_private
@@ -93,10 +92,8 @@ class AttentionFeatures:
         is_like_scores = logits.dim() > 3 or logits.shape[1] == logits.shape[2]
         if isinstance(module, nn.MultiheadAttention) or (is_like_scores and logits.shape != self._last_output_size):
             maxima, self._maxima = self._maxima, None
-            for largest, entropy in features.softmax_figures(logits):
-                if maxima is not None and maxima.shape[:-1] == logits.shape[:-1]:
-                    largest = torch.where(largest.any(), largest, maxima.amax())
-                yield largest, entropy
+            is_fitting = maxima is not None and maxima.shape[:-1] == logits.shape[:-1]
+            yield from features.softmax_figures(logits, maxima if is_fitting else None)
 
 
 def _kernel(family: str, schema: Any, run: Callable[..., Any], below: Callable[[Any], Any]) -> Callable[..., Any]:

@@ -15,10 +15,13 @@ from monitor.loop import Call, Target
 from monitor.loop.holdings import Holding
 from monitor.loop.optimizers import state_of
 from monitor.recording import Recorder, Rows
+from monitor.records import ROOT
 from monitor.wording import some_of
 
 #: Their weights have three dimensions, as a stack of experts has.
 _CONVOLUTIONS = nn.Conv1d, nn.ConvTranspose1d
+#: Their output channels come second.
+_TRANSPOSED = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 _MOMENTA = ("exp_avg", "momentum_buffer")
 
 
@@ -57,7 +60,7 @@ class Spectra:
             )
         self._whole = {name: holding for name, holding in chosen.items() if type(holding) is Holding}
         modules = {each.name: each.item for each in target.named_modules()}
-        self._convolutions = {name for name, each in modules.items() if isinstance(each, _CONVOLUTIONS)}
+        self._layers = {name: type(each) for name, each in modules.items()}
         for name in chosen.keys() - self._whole.keys():
             owner, _, attribute = name.rpartition(".")
             if owner in modules:
@@ -76,14 +79,16 @@ class Spectra:
         self._measured.clear()
 
     def _measure(self, rows: Rows, name: str, weight: Any) -> None:
-        if _has_floats(weight) and weight.dim() > 1 and 1 < len(weight) < weight.numel():
-            self._measured.add(name)
-            with features.working_on(weight):
+        if not (_has_floats(weight) and weight.dim() > 1):
+            return
+        layer = self._layers.get(name.rpartition(".")[0] or ROOT, nn.Module)
+        with features.working_on(weight):
+            weight = weight.detach().transpose(0, 1) if issubclass(layer, _TRANSPOSED) else weight.detach()
+            if 1 < len(weight) < weight.numel():
+                self._measured.add(name)
                 # Flattened, a stack of experts could never have a rank above their number.
-                is_stacked = (
-                    weight.dim() == 3 and "expert" in name and name.rpartition(".")[0] not in self._convolutions
-                )
-                figures = (features.spectra if is_stacked else features.spectrum)(weight.detach())
+                is_stacked = weight.dim() == 3 and "expert" in name and not issubclass(layer, _CONVOLUTIONS)
+                figures = (features.spectra if is_stacked else features.spectrum)(weight)
                 for kind, figure in zip(self._schedule.kinds, figures, strict=True):
                     rows.measure(self._recorder.key(kind, name), figure)
 

@@ -18,7 +18,8 @@ from monitor.loop.tensors import tensors_by_path
 from monitor.recording import Recorder
 from monitor.wording import some_of
 
-KINDS = ("router_entropy", "router_load", "router_probability", "router_similarity")
+_SHARES = "router_load", "router_probability"
+KINDS = ("router_entropy", *_SHARES, "router_similarity")
 
 
 def _sized(values: Iterable[Any]) -> list[Tensor]:
@@ -69,6 +70,8 @@ class RouterFeatures:
         self._options, self._target, self._recorder = options, target, recorder
         self._schedule = recorder.schedule(options, *KINDS)
         self._routers: list[_Router] = []
+        self._shares = _StepShares(recorder)
+        target.events.step_ending.subscribe(self._shares.measure)
         target.calls.follow_when(self._schedule)
         target.events.model_changed.subscribe(self._find_routers)
         target.events.forward_started.subscribe(self._before_forward)
@@ -99,7 +102,7 @@ class RouterFeatures:
                                 target.calls[runner].on_enter.append(router.before_expert)
 
     def _add(self, name: str, module: nn.Module, scorer: nn.Module) -> _Router:
-        self._routers.append(router := _Router(name, scorer, self._recorder, self._schedule))
+        self._routers.append(router := _Router(name, scorer, self._recorder, self._schedule, self._shares))
         if scorer is not module and scorer in self._target.calls:
             self._target.calls[scorer].on_exit.append(router.after_scorer)
         self._target.calls[module].on_exit.append(router.after_router)
@@ -110,8 +113,27 @@ class RouterFeatures:
             router.before_layer()
 
 
+class _StepShares:
+    """The experts' shares of all of a step's tokens. A small micro-batch leaves experts idle that the step does not."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        #: By key: the shares so far, and of how many tokens.
+        self._so_far: dict[int, tuple[Tensor, int]] = {}
+
+    def add(self, key_id: int, shares: Tensor, tokens: int) -> None:
+        earlier, count = self._so_far.get(key_id, (shares, 0))
+        self._so_far[key_id] = earlier.lerp(shares, tokens / (count + tokens)) if count else shares, count + tokens
+
+    def measure(self, is_finished: bool) -> None:
+        so_far, self._so_far = self._so_far, {}
+        for key_id, (shares, _) in so_far.items():
+            self._recorder.rows.measure(key_id, shares)
+
+
 class _Router:
-    def __init__(self, name: str, scorer: nn.Module, recorder: Recorder, schedule: Any) -> None:
+    def __init__(self, name: str, scorer: nn.Module, recorder: Recorder, schedule: Any, shares: _StepShares) -> None:
+        self._shares = shares
         self._name, self._scorer, self._recorder, self._schedule = name, scorer, recorder, schedule
         self._scores: Any = None
         #: A classifier's head may have as many classes as the model has blocks, but it comes after them.
@@ -154,7 +176,12 @@ class _Router:
             figures = [*features.router_figures(scores, self._choices_in(output, scores))] if scores.numel() else []
             figures += [features.mean_cosine(weight)] if figures and is_whole else []
             for kind, figure in zip(KINDS, figures, strict=False):
-                call.rows.measure(self._recorder.key(kind, self._name), figure)
+                key_id = self._recorder.key(kind, self._name)
+                # Other rows are those of a pass in eval mode, which may yet be dropped.
+                if kind in _SHARES and call.rows is self._recorder.rows:
+                    self._shares.add(key_id, figure, scores.shape[:-1].numel())
+                else:
+                    call.rows.measure(key_id, figure)
 
     def _scores_in(self, output: Any) -> list[Tensor]:
         given = [tensor for _, tensor in tensors_by_path(self._name, [output], self._recorder.notes)]
