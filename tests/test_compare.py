@@ -454,6 +454,14 @@ def test_a_trace_of_later_modules_does_not_hide_where_the_rows_differ(compare):
     assert place(compare(*runs)) == (0, "forward", "blocks.1.act")
 
 
+@pytest.mark.parametrize("narrower", [{"targets": ["head"]}, {"exclude": ["*gelu*"]}])
+def test_a_call_that_only_one_run_traces_is_not_blamed_for_a_difference(compare, narrower):
+    result = compare(run_gpt(level="ops"), run_gpt(other_gelu, "ops", **narrower))
+    assert (
+        place(result) == (0, "forward", "blocks.1.act") and "only A calls" not in result["first_difference"]["message"]
+    )
+
+
 def test_calls_that_only_one_config_traces_are_no_difference(compare):
     whole = run_gpt(level="ops", mode="structure")
     for narrower in ({"targets": ["blocks.0"]}, {"exclude": ["*gelu*"]}):

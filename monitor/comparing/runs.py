@@ -106,7 +106,8 @@ def _first_with_traces(
         if differences := list(_in_traces(traces_a[step], traces_b[step], step, is_cut_alike, is_scaled_alike, result)):
             # A rank that was handed a difference is not where it began.
             first = min(differences, key=lambda each: (_PHASES.index(each.phase), bool(each.inputs_differ)))
-            found = found if found and _comes_first(found, first, traces_a[step]) else first
+            is_in_rows = found and any(_comes_first(found, first, side[step]) for side in traces)
+            found = found if is_in_rows else first
     return found
 
 

@@ -101,7 +101,8 @@ class TraceComparison:
         how = ", in the order of its values" if is_reordered and not is_update else tolerance.by_how_much(size)
         if not a.is_output or a.call.children or b.call.children:
             for side, seen in (("B", b), ("A", a)):
-                maker = _extra_maker(seen, self._alignment.unmatched[side == "B"])
+                # Under other filters, the other run may make the call too, and not trace it.
+                maker = self._is_traced_alike and _extra_maker(seen, self._alignment.unmatched[side == "B"])
                 if maker and not _is_renamed(maker, self._alignment.unmatched[side == "A"]):
                     found = self._of_extra_call(maker, side, f", and {a.label} of {a.call} then differs{how}")
                     return replace(found, size=size, evidence=(*found.evidence, *evidence))
