@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from monitor import TrainerMon, open_run
+from monitor.cli.main import main
 from monitor.store.heartbeats import read_heartbeats
 from tests.harness import Function, background, mlp, script, sgd, train, wait_for
 
@@ -118,3 +119,16 @@ def test_a_live_rank_is_not_taken_for_dead_once_the_clock_has_been_set(record, m
     wait_for(is_alive)
     monkeypatch.setattr(psutil.Process, "create_time", lambda _: started + 60)
     assert wait_for(is_alive, 10)
+
+
+def test_diagnose_tells_of_the_exception_that_ended_an_earlier_job(capsys):
+    optimizer = sgd(model := mlp())
+    with pytest.raises(KeyError), TrainerMon(output_dir="run", strict=True).monitor(model, optimizer):
+        train(model, optimizer, 3)
+        raise KeyError("labels")
+    for first in (3, 5):
+        with TrainerMon(output_dir="run", strict=True, alerts=False).monitor(model, optimizer, step=first):
+            train(model, optimizer, 2)
+    assert main(["diagnose", "run"]) == 0
+    (told,) = [line for line in capsys.readouterr().out.splitlines() if "earlier job" in line]
+    assert 'attempt0" got to step 3. Then rank 0 raised KeyError' in told

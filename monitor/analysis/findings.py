@@ -139,15 +139,12 @@ class Findings:
 
     def earlier_stops(self, attempts: Sequence[StoredAttempt]) -> list[tuple[StoredAttempt, Alert]]:
         """Why each of the last few jobs before this one stopped, where it ended in a fault. Oldest first."""
-        firsts = {attempt.job: attempt for attempt in reversed(attempts) if attempt.job}
-        latest = max([*firsts, *(beat.job for beat in read_heartbeats(self._run, self._last_job))], default=0)
         stops = []
-        for job in sorted(firsts.keys() - {latest})[-MAX_EARLIER_JOBS:]:
-            beats = read_heartbeats(self._run, job)
-            alerts = self._judge_for(firsts[job]).check_heartbeats(beats) if beats else []
-            alerts += [alert for each in attempts if each.job == job for alert in _errors_at_its_end(each)]
+        for first, beats in earlier_jobs(self._run, self._last_job, attempts):
+            alerts = self._judge_for(first).check_heartbeats(beats) if beats else []
+            alerts += [alert for each in attempts if each.job == first.job for alert in _errors_at_its_end(each)]
             if (verdict := diagnose(in_order(alerts)).verdict) is not None:
-                stops.append((firsts[job], verdict))
+                stops.append((first, verdict))
         return stops
 
     def _of_heartbeats(self, attempts: Sequence[StoredAttempt]) -> list[Alert]:
@@ -155,6 +152,16 @@ class Findings:
         newest = newest_of(attempts)
         self._hangs = self._judge_for(newest, self.beats[0]).check_heartbeats(self.beats) if self.beats else []
         return self._hangs
+
+
+def earlier_jobs(
+    run: Path, last_job: int | None, attempts: Sequence[StoredAttempt]
+) -> Iterator[tuple[StoredAttempt, list[Heartbeat]]]:
+    """The first attempt and the last heartbeats of each of the last few before this one. Oldest first."""
+    firsts = {attempt.job: attempt for attempt in reversed(attempts) if attempt.job}
+    latest = max([*firsts, *(beat.job for beat in read_heartbeats(run, last_job))], default=0)
+    for job in sorted(firsts.keys() - {latest})[-MAX_EARLIER_JOBS:]:
+        yield firsts[job], read_heartbeats(run, job)
 
 
 def _errors_at_its_end(attempt: StoredAttempt) -> list[Alert]:

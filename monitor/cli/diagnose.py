@@ -7,9 +7,12 @@ import json
 import math
 import shutil
 import sys
+from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
+from monitor.analysis.findings import earlier_jobs
 from monitor.analysis.run import Run, open_run
 from monitor.analysis.verdicts import earlier_stop, in_words, last_error, untold_error
 from monitor.cli.arguments import BadInput, add_json, add_run
@@ -19,6 +22,7 @@ from monitor.rules import Diagnosis, diagnose
 from monitor.rules.base import figure
 from monitor.store.gaps import gaps_in_words, missing_in_words
 from monitor.store.heartbeats import read_heartbeats
+from monitor.store.survey import Surveyor
 from monitor.tags import LOSS, SKIPPED
 from monitor.wording import plural, printable, quoted
 
@@ -55,17 +59,25 @@ def execute(arguments: argparse.Namespace) -> int:
         if verdict is None:
             print(printable(f"{_what_was_checked(run)} {last_error(beats)}".strip()))
     is_unchecked = not (alerts or arguments.config or run.has_rules())
-    stops = [earlier_stop(*each) for each in run.earlier_stops().items()]
     for line in [
         *filter(None, [untold_error(beats, verdict)] if verdict or arguments.json else []),
         *_recovery(run, diagnosis),
         *([_RULES_OFF] if is_unchecked else []),
-        *stops,
+        *_earlier_ends(run),
         *missing_in_words(run.missing_ranks()),
         *gaps_in_words(run.find_gaps()),
     ]:
         print(printable(line), file=sys.stderr if arguments.json else sys.stdout)
     return int(verdict is not None and verdict.severity != "note")
+
+
+def _earlier_ends(run: Run) -> Iterator[str]:
+    stops = run.earlier_stops()
+    for first, beats in earlier_jobs(run.path, run.last_job, Surveyor(run.path, run.last_job).survey()):
+        if (alert := stops.get(folder := Path(first.folder))) is not None:
+            yield earlier_stop(folder, alert)
+        elif error := untold_error(beats, None):
+            yield f"The earlier job {quoted(folder)} got to step {max(beat.step for beat in beats):,}. {error}"
 
 
 def _recovery(run: Run, diagnosis: Diagnosis) -> list[str]:
@@ -81,9 +93,11 @@ def _recovery(run: Run, diagnosis: Diagnosis) -> list[str]:
         losses = run.scalars(LOSS, divergence.ranks[0], steps)["value"].to_numpy()
         return [float(np.median(losses[at : at + 5])) for at in range(max(len(losses) - 4, 1)) if len(losses)]
 
-    before, now = min(levels_up_to(divergence.since), default=math.nan), np.max(levels_up_to(end) or math.nan)
+    before, latest = min(levels_up_to(divergence.since), default=math.nan), levels_up_to(end) or [math.nan]
+    # On a plateau, noise alone parts the highest level now from the lowest then.
+    now, noise = np.max(latest), min(3 * np.ptp(latest), abs(before) / 3)
     levels = f"it was about {figure(before)} before, and is under {figure(now)} by step {end:,}"
-    return [f"The loss has come back since: {levels}."] if now <= before else []
+    return [f"The loss has come back since: {levels}."] if now <= before + noise else []
 
 
 def _what_was_checked(run: Run) -> str:
