@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from torch import nn
-from torch.distributions import Categorical, Independent, Normal
+from torch.distributions import Beta, Categorical, Independent, Normal
 from torch.utils import checkpoint
 
 from monitor.records import FEATURE_KINDS
@@ -167,6 +167,14 @@ def test_a_prior_that_is_passed_in_is_no_batch_and_a_mask_on_logits_no_spike(rec
     assert recording.run.alerts() == []
 
 
+@pytest.mark.parametrize("make", [lambda out: Categorical(logits=out), lambda out: Beta(out.exp(), 1.0)])
+def test_a_policy_that_is_trained_in_eval_mode_is_measured_whatever_its_distribution(record, make):
+    model = Function(lambda self, x: make(self.layer(x)), layer=nn.Linear(6, 3)).eval()
+    recording = record(model, optimizer := sgd(model))
+    train(model, optimizer, 2, lambda model, step: model(data(step)).entropy().mean())
+    assert recording.steps("activation", name="layer") == [0, 1]
+
+
 def test_a_tensor_beside_a_distribution_keeps_the_modules_own_name(record):
     model = Function(lambda self, x: (out := self.layer(x), Normal(out, 1)), layer=nn.Linear(6, 3))
     recording = record(model, optimizer := sgd(model))
@@ -174,13 +182,16 @@ def test_a_tensor_beside_a_distribution_keeps_the_modules_own_name(record):
     assert set(recording.names("activation")) == {"(root)", "layer"}
 
 
-def test_a_model_that_runs_no_hooks_is_told_so_and_its_outputs_are_not_vouched_for(record, said):
+@pytest.mark.parametrize("is_alias", [False, True])
+def test_a_model_that_runs_no_hooks_is_told_so_and_its_outputs_are_not_vouched_for(record, said, is_alias):
     class Direct(Function):
         """As GPyTorch's modules are."""
 
         def __call__(self, *inputs):
             return self.forward(*inputs)
 
+    if is_alias:
+        Direct.__call__ = Function.forward
     model = Direct(lambda self, x: self.layer(x) * self.factor, layer=nn.Linear(6, 3), factor=1.0)
     recording = record(model, optimizer := sgd(model))
     train(model, optimizer, 2)
@@ -426,3 +437,17 @@ def test_a_scripted_module_outside_the_model_is_left_alone(record, said):
     recording, criterion = record(model := mlp(), optimizer := sgd(model)), torch.jit.script(nn.MSELoss())
     train(model, optimizer, 2, lambda model, step: criterion(model(data(step)), data(step, 5, 3)))
     assert recording.steps("activation") == [0, 1] and not said()
+
+
+@pytest.mark.parametrize("levels", [8, 9])
+def test_an_output_that_is_nested_too_deep_gets_a_note(record, said, levels):
+    def forward(self, x):
+        self.output = value = self.layer(x)
+        for _ in range(levels):
+            value = [value]
+        return value
+
+    recording = record(model := Function(forward, layer=nn.Linear(6, 3)), optimizer := sgd(model))
+    train(model, optimizer, 1, lambda model, step: model(data(step)) and model.output.sum())
+    assert ("(root)" in recording.names("activation")) == (levels == 8)
+    assert ["more than 8 levels" in each for each in said()] == [True] * (levels == 9)

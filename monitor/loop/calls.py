@@ -21,7 +21,7 @@ from monitor.loop.global_hooks import GLOBAL_HOOKS
 from monitor.loop.gradient_hooks import GradientHooks
 from monitor.loop.names import Named
 from monitor.loop.shortcuts import shortcut
-from monitor.loop.tensors import named_tensors
+from monitor.loop.tensors import tensors_to_train_on
 from monitor.notes import owner_name
 from monitor.recording import Recorder, Rows, Schedule
 from monitor.torch_private import distributed, stacks
@@ -257,7 +257,7 @@ class ModuleCalls(CallStack[Call]):
             if waiting:
                 self._recorder.rows.extend(waiting.pop())
 
-        for _, tensor in named_tensors("", output, self._recorder.notes):
+        for tensor in tensors_to_train_on(output, self._recorder.notes):
             if tensor.grad_fn is not None:
                 self._gradients.follow(tensor, keep, None)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from monitor.notes import Notes
+from monitor.records import ROOT
 from monitor.wording import quoted
 
 MAX_TENSORS = 256
@@ -31,7 +32,14 @@ def named_tensors(name: str, value: Any, notes: Notes, is_output: bool = True) -
 
 
 def tensors_by_path(name: str, value: Any, notes: Notes, opener: _Opener | None = None) -> list[tuple[str, Tensor]]:
-    found = list(islice(_walk(value, "", (), opener or members), MAX_TENSORS + 1))
+    too_deep: list[str] = []
+    found = list(islice(_walk(value, "", (), opener or members, too_deep), MAX_TENSORS + 1))
+    if too_deep:
+        notes.say(
+            f"{quoted(name or ROOT)} has a value that is nested more than {MAX_DEPTH} levels deep, and tensors "
+            "below that are not measured. Pass the ones that matter to watch().",
+            topic="deep tensors",
+        )
     if len(found) > MAX_TENSORS:
         notes.say(
             f"{quoted(name)} has more than {MAX_TENSORS} tensors in one value, and only the first are measured. "
@@ -41,13 +49,22 @@ def tensors_by_path(name: str, value: Any, notes: Notes, opener: _Opener | None 
     return found[:MAX_TENSORS]
 
 
-def _walk(value: Any, path: str, above: tuple[int, ...], opener: _Opener) -> Iterator[tuple[str, Tensor]]:
+def tensors_to_train_on(output: Any, notes: Notes) -> list[Tensor]:
+    """Also those that are not measured, as the logits of a distribution."""
+    return [tensor for _, tensor in tensors_by_path("", output, notes, _members_or_attributes)]
+
+
+def _walk(
+    value: Any, path: str, above: tuple[int, ...], opener: _Opener, too_deep: list[str]
+) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
         yield path, value
-    elif len(above) < MAX_DEPTH and id(value) not in above:
+    elif len(above) == MAX_DEPTH:
+        too_deep += [path for _ in islice(opener(value), 1)]
+    elif id(value) not in above:
         for key, item in opener(value):
             if not isinstance(item, str | int | float | None):
-                yield from _walk(item, f"{path}.{key}" if above else str(key), (*above, id(value)), opener)
+                yield from _walk(item, f"{path}.{key}" if above else str(key), (*above, id(value)), opener, too_deep)
 
 
 def members(value: Any) -> Iterable[tuple[Any, Any]]:
@@ -66,3 +83,7 @@ def _members_or_parameters(value: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(value, Distribution):
         return [(key, item) for key, item in vars(value).items() if key in ("loc", "scale", "base_dist")]
     return members(value)
+
+
+def _members_or_attributes(value: Any) -> Iterable[tuple[Any, Any]]:
+    return vars(value).items() if isinstance(value, Distribution) else members(value)

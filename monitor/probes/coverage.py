@@ -136,4 +136,4 @@ def _is_callable(module: nn.Module) -> bool:
 def _calls_forward_itself(kind: type) -> bool:
     """As GPyTorch's modules do. Those of torch.fx, Pyro and Hugging Face have a `__call__` that goes on to torch's."""
     calls = (vars(each).get("__call__") for each in kind.__mro__ if each is not nn.Module)
-    return any("forward" in each.__code__.co_names for each in calls if isinstance(each, FunctionType))
+    return any("forward" in (each.__name__, *each.__code__.co_names) for each in calls if type(each) is FunctionType)
