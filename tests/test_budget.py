@@ -114,6 +114,14 @@ def test_the_figure_is_the_monitors_time_as_a_share_of_the_rest(record, slow_los
     assert recording.scalar("overview/monitor_overhead")[5] == pytest.approx(tensors / 4, rel=0.1)
 
 
+def test_a_plan_shows_in_the_tag_before_the_probe_measures_again(record, monkeypatch):
+    plans = iter([Plan({"activations": spacing}, 0.01, 0.5, 0.0) for spacing in (200, 500)])
+    monkeypatch.setattr(Budget, "observe", lambda self, cost: next(plans, None))
+    recording = record(model := mlp(), optimizer := sgd(model, 1e-3), max_overhead=0.02)
+    train(model, optimizer, 8, lambda model, step: time.sleep(0.01) or recording.mon.flush() or model(data(step)).sum())
+    assert list(recording.scalar("system/every/activations").values())[-1] == 500
+
+
 def test_only_the_first_plans_are_told_and_the_last_is_followed(record, said, monkeypatch):
     plans = (Plan({"activations": spacing}, 0.01, 0.5, 0.0) for spacing in range(2, 100))
     monkeypatch.setattr(Budget, "observe", lambda self, cost: next(plans))

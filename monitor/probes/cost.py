@@ -84,13 +84,14 @@ class CostProbe:
             sections = {name: costs.pop(name, 0.0) for name in due if name != FIXED}
             self._budget = self._budget or Budget(self._limit, self._recorder.every_by_section())
             plan = self._budget.observe(StepCost(seconds - spent, sum(costs.values()), sections))
+            every, accounts = self._recorder.every_by_section(), self._recorder.accounts
+            figures |= {f"system/every/{name}": every[name] * accounts[name].spacing for name in sections}
             # This step may have waited in the queue through a reload.
             if plan and self._recorder.config is self._config:
                 self._follow(plan, self._limit)
-            every = self._recorder.every_by_section()
-            figures |= {
-                f"system/every/{name}": every[name] * self._recorder.accounts[name].spacing for name in sections
-            }
+                # At once, as a probe may not measure again for a thousand steps.
+                changed = {*plan.spacings, *(name for name, account in accounts.items() if account.spacing > 1)}
+                figures |= {f"system/every/{name}": every[name] * plan.spacings.get(name, 1) for name in changed}
         return figures
 
     def _on_device(self, measured: Measurements) -> dict[str, float]:
