@@ -44,7 +44,7 @@ class Discovery:
         self._stepped = _ById()
         self._returned = _ById()
         self._has_new_optimizer = False
-        #: Whether the newest optimizer was made for one parameter, and when that already had its gradient.
+        #: Whether the newest optimizer was made for one parameter, and when that or an earlier one had its gradient.
         self._is_made_late = False
         #: Models of one kind that are trained side by side, as a server's and a client's, are no sweep.
         self._has_twins = False
@@ -86,7 +86,8 @@ class Discovery:
     def _wrap_construction(self, construct: Callable[..., None]) -> Callable[..., None]:
         def construct_and_listen(*args: Any, **kwargs: Any) -> None:
             construct(*args, **kwargs)
-            self._is_made_late = len(held := parameters_of(args[0])) == 1 and held[0].grad is not None
+            held = parameters_of(args[0])
+            self._is_made_late = len(held) == 1 and (held[0].grad is not None or self._is_made_late)
             self._listen(True)
 
         return construct_and_listen
@@ -129,6 +130,7 @@ class Discovery:
         if _is_tuning():
             return
         self._listen(False)
+        self._is_made_late &= self._mon is None
         known = set(self._known)
         spent = set() if self._has_twins else known.intersection(self._stepped).difference(self._returned)
         self.attach_to(partial(find_training, called, known, known - self._monitored, spent))

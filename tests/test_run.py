@@ -316,6 +316,18 @@ def test_optimizers_that_are_made_one_by_one_after_a_pass_leave_each_step_whole(
         assert found == pytest.approx(gradients[step])
 
 
+def test_such_an_optimizer_for_a_parameter_without_a_gradient_shifts_no_step(discovery):
+    model, optimizers = torch.nn.ModuleList([mlp(), torch.nn.Linear(3, 3), torch.nn.Linear(3, 1)]), {}
+    for step in range(4):
+        model[2](model[0](data(step))).square().mean().backward()
+        for each in model.parameters():
+            if each not in optimizers:
+                optimizers[each] = torch.optim.SGD([each], 0.01)
+            optimizers[each].step()
+        model.zero_grad()
+    assert discovery().last_step() == 3
+
+
 def test_a_later_model_of_one_parameter_that_is_never_called_loses_no_step(discovery):
     for _ in range(2):
         model = torch.nn.Linear(6, 1, bias=False)
