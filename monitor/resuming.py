@@ -125,9 +125,9 @@ def _step_gone_back_to(batches: dict[int, float], end: int, batch: float | None)
     since = {step: each for step, each in batches.items() if step >= end - epoch}
     if epoch and all(batches.get(step - epoch, each) == each for step, each in since.items()):
         return None
-    last = last_step_of(batch)
-    # A step or two back is a way of counting, and no other place in the data.
-    return last if last <= end - CHECKED_STEPS else None
+    # A step or two either way is a way of counting, and no other place in the data.
+    is_ahead = batch in map(batches.get, range(end, end + CHECKED_STEPS))
+    return last if (last := last_step_of(batch)) <= end - CHECKED_STEPS and not is_ahead else None
 
 
 def _of_weights(found: _Series) -> dict[str, float]:

@@ -76,6 +76,13 @@ def test_a_resume_that_is_a_little_off_in_a_fixed_order_has_not_gone_back(record
     assert verdicts(recording) == {None}
 
 
+def test_nor_has_a_second_resume_that_skips_a_batch_as_the_first_did(record):
+    run_steps(record, model := Scaled(), range(65), lambda step: step % 25)
+    run_steps(record, model, range(60, 75), lambda step: (step + 1) % 25)
+    recording, _ = run_steps(record, model, range(70, 74), lambda step: (step + 2) % 25)
+    assert verdicts(recording) == {None}
+
+
 @pytest.mark.parametrize(("back", "words"), [(60, "with which the run began"), (10, "from step 50 on")])
 @pytest.mark.parametrize("seed", range(3))
 def test_fixed_batches_in_a_shuffled_order_are_seen_to_start_over(record, seed, back, words):
