@@ -376,3 +376,23 @@ def test_a_warm_up_on_random_labels_is_seen_to_be_undone_too(record):
     optimizer.load_state_dict(saved[1])
     train(model, optimizer, 3, loss_of)
     assert [(each.rule, each.severity) for each in recording.run.alerts()] == [("optimizer_reset", "note")]
+
+
+def test_a_lone_weight_whose_norm_passes_its_first_has_had_no_warm_up(record):
+    def run(lost_at=None):
+        torch.manual_seed(0)
+        model, norms = torch.nn.Linear(6, 3, bias=False), []
+        recording = record(model, optimizer := torch.optim.AdamW(model.parameters(), 0.02), output_dir=str(lost_at))
+
+        def loss_of(model, step):
+            norms.append(model.weight.norm().item())
+            if step == lost_at:
+                optimizer.state.clear()
+            return (model(inputs := data(step, 64, 6)) - inputs[:, :3]).square().mean()
+
+        train(model, optimizer, 60, loss_of)
+        return [(each.rule, each.severity) for each in recording.run.alerts()], norms[1:]
+
+    norms = run()[1]
+    alerts, _ = run(min(range(8, 55), key=lambda step: abs(norms[step] - norms[0])))
+    assert alerts == [("optimizer_reset", "warning")]

@@ -58,12 +58,12 @@ class PlannedChanges:
         step.has_new_loss |= self._has_optimizer_set_in(step)
 
     def _is_trial_undone(self, step: Step) -> bool:
-        """The norm of all weights would not tell, as it may dip and then pass its first value by itself."""
+        """A single norm would not tell, as it may dip and then pass its first value by itself."""
         if step.number > TRIAL_STEPS or not len(weights := step.rows("weight")):
             return False
         first, last, now = self._first_sizes, self._last_sizes, weights.rms
         self._first_sizes, self._last_sizes = now if step.number <= 1 and not len(first) else first, now
-        if not (step.reset_optimizers and len(first) == len(last) == len(now)):
+        if not (step.reset_optimizers and len(first) == len(last) == len(now) > 1):
             return False
         return math.dist(now, first) < math.dist(now, last) / 2
 
