@@ -198,3 +198,11 @@ def test_a_rate_and_a_loss_scale_that_are_logged_before_backward_stand(record):
     loss.backward()
     optimizer.step()
     assert (recording.scalar("overview/lr"), recording.scalar("overview/loss_scale")) == ({0: 7}, {0: 8})
+
+
+def test_a_value_whose_square_overflows_gives_no_warning_from_numpy(record, recwarn):
+    recording = record(model := mlp(), optimizer := sgd(model))
+    for _ in range(2):
+        recording.mon.watch("huge", torch.tensor([1e200], dtype=torch.float64))
+        train(model, optimizer, 1)
+    assert recording.rows()[1, "watched", "huge"]["max"] == 1e200 and not recwarn.list

@@ -79,6 +79,7 @@ class Judge:
         changed, self._changed = self._changed, {}
         return [self._alerts[index] for index in sorted(changed)]
 
+    @np.errstate(all="ignore")
     def check(self, frame: Frame, rank: int) -> list[Alert]:
         rules = self._by_method["check"]
         if frame.step == self._last_step:
