@@ -358,3 +358,18 @@ def test_a_fitted_model_that_its_first_updates_ruin_has_diverged(record):
     recording = record(model, optimizer := torch.optim.Adam(model.parameters(), 0.002, maximize=True))
     train(model, optimizer, 20, loss_of)
     assert recording.run.diagnose().rule == "divergence"
+
+
+@pytest.mark.parametrize("harm", ["weights", "targets"])
+def test_nor_is_one_excused_that_something_else_ruins_after_its_first_step(record, harm):
+    torch.manual_seed(0)
+    teacher = copy.deepcopy(model := network(6, 64, 3)).requires_grad_(False)
+
+    def loss_of(model, step):
+        model[2].weight.data *= 0.8 if step and harm == "weights" else 1
+        targets = teacher(inputs := data(step, 256, 6)) + 0.01 * data(step + 99, 256, 3)
+        return (model(inputs) - targets - (step > 0) * float(harm == "targets")).square().mean()
+
+    recording = record(model, optimizer := sgd(model, 1e-4))
+    train(model, optimizer, 20, loss_of)
+    assert "divergence" in [each.rule for each in recording.run.alerts()]

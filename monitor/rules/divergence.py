@@ -225,7 +225,8 @@ class Divergence(Rule):
         if not self._is_early_and_unexplained() or len(losses) < 3:
             return False
         # MoCo's first loss is against a queue of random keys, and each step puts as many real ones in.
-        if self._is_not_from_update and max(losses) <= len(losses) * losses[0]:
+        is_filling = 1.1 * median(losses[:2]) < median(losses[-3:]) and max(losses) <= len(losses) * losses[0]
+        if self._is_not_from_update and is_filling and self._mishaps.latest is None:
             return True
         lowest = min(self._levels)
         # A few hard examples make most of a trained model's small loss, and a batch may have none.
