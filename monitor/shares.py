@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -101,12 +102,14 @@ class ShareTable:
         version, (cached_version, indices, labels) = self._version, self._portions
         if version != cached_version or key_ids.max() >= len(indices):
             keys = list(self._keys)
-            members: dict[tuple[str, str], list[int]] = defaultdict(list)
-            for key_id, (kind, _) in enumerate(keys):
+            members: dict[tuple[str, str, str], list[int]] = defaultdict(list)
+            for key_id, (kind, name) in enumerate(keys):
                 if kind in PARAMETER_KINDS:
-                    members[kind, self[key_id].cut].append(key_id)
+                    # DDP may ignore replicas beside experts. Names that differ only in an index go together.
+                    family = re.sub(r"\.\d+", "", name) if self[key_id] == OUTSIDE_DDP else ""
+                    members[kind, self[key_id].cut, family].append(key_id)
             indices, labels = np.zeros(len(keys), np.int32), []
-            for (kind, cut), ids in members.items():
+            for (kind, cut, _), ids in members.items():
                 indices[ids] = len(labels)
                 pieces = ascii(sorted({(keys[key_id][1], self[key_id].shard) for key_id in ids}))
                 digest = hashlib.blake2b(pieces.encode(), digest_size=8).hexdigest()

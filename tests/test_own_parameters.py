@@ -4,6 +4,7 @@ import math
 import warnings
 
 import pytest
+import torch.distributed as dist
 from torch import nn
 from torch.distributed._shard import sharded_tensor
 from torch.distributed._shard.sharding_spec import ChunkShardingSpec
@@ -45,6 +46,52 @@ def test_experts_that_ddp_ignores_count_once_each(ranks):
     assert overview(run, "grad_norm", merged=True) == {0: pytest.approx(gradients)}
     assert cells(Board().ask("scalars", run="run"))["overview/grad_norm", 0, 0][1] == pytest.approx(gradients)
     assert run.stats("weight", "*.weight", merged=True)["count"].to_pylist() == [6 * 16, 2 * 16 * 3]
+
+
+def train_ignored_replicas(rank, is_flat):
+    """DDP ignores an expert that is frozen, and a layer that the script averages itself."""
+    inner = mlp().append(nn.Linear(3, 3)).append(nn.Linear(3, 3).requires_grad_(False))
+    inner[4].weight.data += rank
+    ignored = [name for name, _ in inner.named_parameters() if name[0] in "34"]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(inner, ignored)
+    with TrainerMon(output_dir="run", strict=True).monitor(model := DistributedDataParallel(inner), opt := sgd(model)):
+        model(data(rank)).square().mean().backward()
+        for parameter in () if is_flat else inner[3].parameters():
+            dist.all_reduce(parameter.grad)
+        if is_flat:
+            reduce_flat(inner[3].parameters())
+        opt.step()
+    gradients = squares(each.grad for each in inner[:4].parameters())
+    return gradients, squares(inner.parameters()), squares([inner[4].weight])
+
+
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_replicas_that_ddp_ignores_count_once_beside_experts(is_flat):
+    (gradients, weights, _), (_, _, other_expert) = on_ranks(2, train_ignored_replicas, is_flat)
+    assert overview(open_run("run"), "grad_norm", merged=True) == {0: pytest.approx(math.sqrt(gradients))}
+    assert overview(open_run("run"), "weight_norm", merged=True) == {
+        0: pytest.approx(math.sqrt(weights + other_expert))
+    }
+
+
+def reduce_metrics(rank):
+    """As many as the second optimizer has values."""
+    weights, model = nn.Linear(1, 2, bias=False), DistributedDataParallel(mlp())
+    optimizers = [sgd(model), sgd(weights)]
+    with TrainerMon(output_dir="run", strict=True).monitor([model, weights], optimizers):
+        (losses := model(data(rank)).square().mean() * weights.weight[:, 0]).sum().backward()
+        total = squares(each.grad for part in (model, weights) for each in part.parameters())
+        dist.all_reduce(losses.detach())
+        for parameter in model.parameters():
+            parameter.grad.data.clamp_(-1e-3, 1e-3)
+        for optimizer in optimizers:
+            optimizer.step()
+    return math.sqrt(total)
+
+
+def test_metrics_that_are_reduced_under_ddp_are_not_taken_for_gradients():
+    norm, _ = on_ranks(2, reduce_metrics)
+    assert overview(open_run("run"), "grad_norm", ranks=0) == {0: pytest.approx(norm)}
 
 
 def train_in_turns(rank):

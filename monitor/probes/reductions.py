@@ -14,6 +14,7 @@ from monitor.loop import Backward, Target
 from monitor.loop.holdings import Holding
 from monitor.loop.ranks import has_process_group
 from monitor.recording import Recorder
+from monitor.shares import OUTSIDE_DDP
 
 
 class ReductionsByHand:
@@ -29,7 +30,7 @@ class ReductionsByHand:
         #: Not their addresses, as a gradient may be given the memory of a temporary, such as SyncBatchNorm's sums.
         self._reduced_in_backward: WeakSet[UntypedStorage] = WeakSet()
         self._reduced_values = 0
-        #: The values in all gradients, and then in each optimizer's.
+        #: The values in all gradients, and then in each part that may be reduced by itself.
         self._sizes: list[int] = []
         self._telling_addresses: set[int] | None = None
         target.events.backward_started.subscribe(self._before_backward)
@@ -54,8 +55,10 @@ class ReductionsByHand:
     def _count_values(self) -> list[int]:
         target = self._target
         sizes = [0 if (gradient := each.gradient()) is None else gradient.numel() for each in target.holdings]
-        owned = (target.positions_of(each) for each in target.optimizers.values())
-        return [sum(sizes), *(sum(map(sizes.__getitem__, positions)) for positions in owned)]
+        parts = [target.positions_of(each) for each in target.optimizers.values()]
+        if not target.is_unwrapped:
+            parts = [[at for at, each in enumerate(target.holdings) if each.share == OUTSIDE_DDP]]
+        return [sum(sizes), *(sum(map(sizes.__getitem__, positions)) for positions in parts)]
 
     def _is_telling(self, flight: Flight) -> bool:
         """The count is never reached where a GAN reduces one optimizer's gradients, or each rank has its own experts.
@@ -67,6 +70,8 @@ class ReductionsByHand:
             gradients = self._gradients() if is_any or self._target.is_unwrapped else []
             plain = (each for each in gradients if type(each) is Tensor)
             self._telling_addresses = {storage_address(each) for each in plain if is_any or each.dim() > 1}
+            own = (each.gradient() for each in self._target.holdings if each.share == OUTSIDE_DDP)
+            self._telling_addresses |= {storage_address(each) for each in own if type(each) is Tensor}
         return not self._telling_addresses.isdisjoint(map(storage_address, flight.inputs))
 
     def _before_backward(self) -> None:
