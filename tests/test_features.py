@@ -143,6 +143,13 @@ def test_a_transposed_convolution_has_the_spectral_norm_that_torch_gives_it(reco
     assert measured == pytest.approx(norm / normalised.norm().item(), rel=1e-4)
 
 
+def test_a_depthwise_transposed_convolution_has_a_row_for_each_channel(record):
+    recording = record(model := nn.ConvTranspose2d(4, 4, 3, groups=4), optimizer := sgd(model), **EVERY_STEP)
+    train(model, optimizer, 1, lambda model, step: model(data(0, 2, 4, 4, 4)).square().mean())
+    expected = torch.linalg.svdvals(model.weight.detach().double().flatten(1))[0].item()
+    assert recording.rows()[0, "spectral_norm", "weight"]["mean"] == pytest.approx(expected, rel=1e-4)
+
+
 def test_a_routers_logits_are_preferred_to_its_chosen_experts_scores(record):
     class Router(nn.Linear):
         def forward(self, x):

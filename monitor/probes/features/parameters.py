@@ -20,7 +20,7 @@ from monitor.wording import some_of
 
 #: Their weights have three dimensions, as a stack of experts has.
 _CONVOLUTIONS = nn.Conv1d, nn.ConvTranspose1d
-#: Their output channels come second.
+#: Their output channels come second, within each group.
 _TRANSPOSED = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 _MOMENTA = ("exp_avg", "momentum_buffer")
 
@@ -60,7 +60,8 @@ class Spectra:
             )
         self._whole = {name: holding for name, holding in chosen.items() if type(holding) is Holding}
         modules = {each.name: each.item for each in target.named_modules()}
-        self._layers = {name: type(each) for name, each in modules.items()}
+        self._convolutions = {name for name, each in modules.items() if isinstance(each, _CONVOLUTIONS)}
+        self._transposed_groups = {name: each.groups for name, each in modules.items() if isinstance(each, _TRANSPOSED)}
         for name in chosen.keys() - self._whole.keys():
             owner, _, attribute = name.rpartition(".")
             if owner in modules:
@@ -81,13 +82,15 @@ class Spectra:
     def _measure(self, rows: Rows, name: str, weight: Any) -> None:
         if not (_has_floats(weight) and weight.dim() > 1):
             return
-        layer = self._layers.get(name.rpartition(".")[0] or ROOT, nn.Module)
+        owner = name.rpartition(".")[0] or ROOT
         with features.working_on(weight):
-            weight = weight.detach().transpose(0, 1) if issubclass(layer, _TRANSPOSED) else weight.detach()
+            weight = weight.detach()
+            if (groups := self._transposed_groups.get(owner)) and not len(weight) % groups:
+                weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
             if 1 < len(weight) < weight.numel():
                 self._measured.add(name)
                 # Flattened, a stack of experts could never have a rank above their number.
-                is_stacked = weight.dim() == 3 and "expert" in name and not issubclass(layer, _CONVOLUTIONS)
+                is_stacked = weight.dim() == 3 and "expert" in name and owner not in self._convolutions
                 figures = (features.spectra if is_stacked else features.spectrum)(weight)
                 for kind, figure in zip(self._schedule.kinds, figures, strict=True):
                     rows.measure(self._recorder.key(kind, name), figure)
