@@ -338,7 +338,7 @@ def test_diagnose_tells_of_a_loss_that_has_come_back(record, capsys, later, step
 
 def test_it_has_come_back_to_a_noisy_plateau_too(record, capsys):
     def noisy_loss(model, step):
-        return (model(data(step, 64, 6)) - data(step + 999, 64, 3)).square().mean() + 100 * (40 <= step < 55)
+        return (model(data(step, 512, 6)) - data(step + 999, 512, 3)).square().mean() + 100 * (40 <= step < 55)
 
     recording = record(model := mlp(), optimizer := sgd(model))
     train(model, optimizer, 110, noisy_loss)

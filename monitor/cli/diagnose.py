@@ -95,7 +95,7 @@ def _recovery(run: Run, diagnosis: Diagnosis) -> list[str]:
 
     before, latest = min(levels_up_to(divergence.since), default=math.nan), levels_up_to(end) or [math.nan]
     # On a plateau, noise alone parts the highest level now from the lowest then.
-    now, noise = np.max(latest), min(3 * np.ptp(latest), abs(before) / 3)
+    now, noise = np.max(latest), min(3 * np.ptp(latest), abs(before) / 10)
     levels = f"it was about {figure(before)} before, and is under {figure(now)} by step {end:,}"
     return [f"The loss has come back since: {levels}."] if now <= before + noise else []
 
