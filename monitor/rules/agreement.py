@@ -75,6 +75,8 @@ class Replicas:
         """The columns whose step has run on into the others' next, which is why its gradient is not theirs."""
         if group in self._uneven or not self._gradients_agreed_at.get(group, np.inf) < steps.steps[row]:
             return columns[:0]
+        if np.nansum(steps.signal("unreduced")[row]):
+            return columns[:0]
         passes = np.where(np.isnan(norms[row]), np.nan, _further_passes(steps, columns)[row])
         skippers: Indices = columns[passes > np.nanmin(passes)]
         return skippers

@@ -28,8 +28,8 @@ _IF_TENSOR_PARALLEL = (
     "Nothing reduces the gradients of their replicas."
 )
 _IF_SKIPPED = (
-    "Make all ranks skip an update together: all-reduce the condition first, or test the reduced gradient's norm and "
-    "not the rank's own loss."
+    "Look for an update that only some ranks skip, or a stray backward pass. To skip together, all-reduce the "
+    "condition first, or test the reduced gradient's norm and not the rank's own loss."
 )
 _IF_KEPT = "Look for code between the reduction and optimizer.step() that only some ranks run."
 
@@ -94,8 +94,8 @@ class ReplicaDrift(Rule):
 
 
 def _skipped_update(ranks: list[int], step: int) -> Finding:
-    message = f"replicas have drifted apart: {ranks_in_words(ranks)} skipped an update that the others made."
-    evidence = ["this step has more backward passes there, and later steps' numbers lag behind the others'"]
+    message = f"replicas have drifted apart: {ranks_in_words(ranks)} made more backward passes before an update."
+    evidence = ["if that was by skipping an update, later steps' numbers lag behind the others'"]
     return Finding(
         message, "weight", "", None, Phase.UPDATE, evidence=evidence, step=step, ranks=ranks, advice=_IF_SKIPPED
     )
