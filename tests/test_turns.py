@@ -139,3 +139,18 @@ def test_a_fault_just_after_the_batch_has_grown_is_found(record, steps, rules):
     recording = record(model := mlp(), optimizer := sgd(model, 1e-6))
     train(model, optimizer, 70, loss_of)
     assert [each.rule for each in recording.run.alerts()] == rules and recording.run.diagnose().step >= 44
+
+
+@pytest.mark.parametrize("has_begun_another", [False, True])
+def test_what_a_generators_pass_leaves_on_the_critic_makes_no_further_step(record, has_begun_another):
+    models = {"critic": nn.Linear(3, 1), "maker": mlp()}
+    recording = record(models, optimizers := {name: sgd(each) for name, each in models.items()})
+    for step in range(2):
+        for optimizer in optimizers.values():
+            optimizer.zero_grad()
+            models["critic"](models["maker"](data(step))).square().mean().backward()
+            optimizer.step()
+    recording.mon.watch("sample", data(0))
+    if has_begun_another:
+        models["critic"](data(0, 5, 3)).sum().backward()
+    assert recording.steps("grad") == [0, 1, 2][: 2 + has_begun_another]

@@ -65,6 +65,8 @@ class GradientProbe:
     def __init__(self, config: Config) -> None:
         self._options = config.gradients
         self._unclipped: dict[int, _Unclipped] = {}
+        #: Since the last update. Without any, what waits is left over, as a generator's pass leaves a critic's.
+        self._has_news = False
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
         if not self._options.enabled:
@@ -210,6 +212,7 @@ class GradientProbe:
         self._unclipped[id(owner)] = pending
 
     def _measure_parts(self, pending: _Unclipped, positions: list[int], scale: Value) -> None:
+        self._has_news = True
         for holders, part in self._target.ownership.by_holders(positions).items():
             self._measure(pending.parts.setdefault(holders, Rows(self._recorder)), self._grad_ids, part, scale)
 
@@ -237,9 +240,10 @@ class GradientProbe:
             pending.add_to(rows)
         # Always read again: clipping through `.data` leaves no trace in a tensor's version.
         self._measure(rows, self._applied_ids, positions, scale)
+        self._has_news = False
 
     def _before_step_ends(self, is_finished: bool) -> None:
-        for owner in [id(None)] if is_finished else list(self._unclipped):
+        for owner in list(self._unclipped) if self._has_news and not is_finished else [id(None)]:
             if pending := self._unclipped.pop(owner, None):
                 pending.add_to(self._recorder.rows)
 
