@@ -145,3 +145,13 @@ def test_diagnose_explains_a_script_that_died_of_it_on_a_step_without_hooks(faul
     assert "OutOfMemoryError" in run_python(script(body), check=False).stderr
     assert main(["diagnose", "run"]) == 1
     assert f"ran out {place}, at a request for 20 MiB." in " ".join(capsys.readouterr().out.split())
+
+
+def test_gradients_count_though_each_optimizer_frees_its_own_at_once(record):
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 1))
+    recording = record(model, optimizers := [torch.optim.SGD(each.parameters(), 0.1) for each in model])
+    loss_of(model, 0).backward()
+    for optimizer in optimizers:
+        optimizer.step()
+        optimizer.zero_grad()
+    assert recording.scalar("system/gradients_bytes") == {0: sum(each.nbytes for each in model.parameters())}

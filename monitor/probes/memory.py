@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from monitor import torch_private
 from monitor.config import Config
@@ -46,6 +47,7 @@ class MemoryProbe:
         self._options = config.system
         self._next_count = 0
         self._activation_bytes: int | None = None
+        self._gradient_bytes: int | None = None
         self._has_failed = False
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
@@ -58,6 +60,8 @@ class MemoryProbe:
             recorder.notes.keep(needs.SAVED_TENSORS.lack)  # too slight a loss to print in every run
         else:
             target.events.graph_complete.subscribe(self._count_activations)
+        if len(target.optimizers) > 1:
+            target.events.gradients_final.subscribe(self._count_gradients)
         target.events.step_ending.subscribe(self._end_step)
         target.events.raised.subscribe(self._examine)
 
@@ -70,6 +74,11 @@ class MemoryProbe:
             held = [*self._lasting(), *self._activations(graphs.saved_tensors(roots))]
             self._activation_bytes = _by_category(_sizes(held))[ACTIVATIONS]
 
+    def _count_gradients(self, optimizer: Optimizer) -> None:
+        """The first optimizer's may be freed before the last ends the step."""
+        if self._is_due and self._gradient_bytes is None:
+            self._gradient_bytes = _by_category(_sizes(list(self._lasting())))[GRADIENTS]
+
     def _end_step(self, is_finished: bool) -> None:
         if is_finished and self._has_failed:
             self._recorder.rows.signal("went_on")
@@ -78,8 +87,10 @@ class MemoryProbe:
             sizes = _by_category(_sizes(list(self._lasting())) + self._buckets())
             if self._activation_bytes is not None:
                 sizes[ACTIVATIONS] = self._activation_bytes
+            if self._gradient_bytes:
+                sizes[GRADIENTS] = max(sizes[GRADIENTS], self._gradient_bytes)
             self._set_tags(sizes)
-        self._activation_bytes, self._has_failed = None, False
+        self._activation_bytes, self._gradient_bytes, self._has_failed = None, None, False
 
     def _set_tags(self, sizes: Mapping[str, int]) -> None:
         for category, size in sizes.items():
