@@ -124,3 +124,10 @@ def test_a_later_figure_stands_also_after_one_of_zero():
     parent = hook("offloaded", lambda evaluator: evaluator.set_category("optimizer_state", 0))
     child = hook("partly", lambda evaluator: evaluator.set_category("optimizer_state", 1000), parent)
     assert estimate_memory(builder(), step, hooks=child).most_by_category["optimizer_state"] == 1000
+
+
+def test_a_later_function_is_given_the_traced_figure():
+    parent = hook("offloaded", lambda evaluator: evaluator.set_category("optimizer_state", 0))
+    child = hook("halved", lambda evaluator: evaluator.set_category("optimizer_state", lambda size: size / 2), parent)
+    plain, halved = (estimate_memory(builder(), step, hooks=each).most_by_category for each in ([], child))
+    assert halved["optimizer_state"] == pytest.approx(plain["optimizer_state"] / 2, rel=1e-3)

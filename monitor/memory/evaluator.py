@@ -74,7 +74,8 @@ class Evaluator:
         if category not in CATEGORIES:
             raise EstimateError(f"{quoted(category)} is not a category. Choose from {', '.join(CATEGORIES)}.")
         names = None if within is None else list(self.modules(within))
-        self._categories.append((category, size, names))
+        others = [each for each in self._categories if (each[0], each[2]) != (category, names)]
+        self._categories = [*others, (category, size, names)]
         self.notes.append(f"A hook gave the figure for {category}{f' in {some_of(names)}' if names else ''}.")
 
     def set_routing(self, modules: Modules, choose: Router) -> None:
