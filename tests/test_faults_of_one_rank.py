@@ -16,8 +16,8 @@ VERDICTS = {
     "left out": ("not_optimized", "2.weight", 0),
     "cleared": ("discarded_gradient", "", 3),
     "shrunk": ("rank_outlier", "", 3),
-    "skipped": ("replica_drift", "", 3),
-    "not copied back": ("unsynced_gradients", "", 3),
+    "skipped": ("loop_mismatch", "", 3),
+    "not copied back": ("loop_mismatch", "", 3),
     "grown under tensor parallelism": ("rank_outlier", "3.weight", 3),
 }
 

@@ -39,6 +39,13 @@ def bypassed_ddp(recipe: Recipe) -> str:
     return ""
 
 
+@fault("loop_mismatch", **_ON_ONE)
+def unclipped_rank(recipe: Recipe) -> str:
+    """The gradients are clipped on all ranks but one."""
+    recipe.clip_to = None if recipe.rank == CULPRIT else 0.01
+    return ""
+
+
 @fault("duplicate_data", within=5, **_ON_ALL)
 def same_data(recipe: Recipe) -> str:
     """All ranks seed their data alike."""

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from monitor.records import Frame
-from monitor.stats import compute
-from monitor.tags import GRAD_NORM, LOSS, SKIPPED, STEP_SECONDS
+from monitor.records import Frame, KeyTable
+from monitor.stats import Column, compute
+from monitor.stats.moments import Indices
+from monitor.tags import GRAD_NORM, LOSS, LOSS_SCALE, SKIPPED, STEP_SECONDS
 
 #: What marks a signal among a step's scalars, until its frame is made.
 SIGNAL = "signal/"
@@ -74,6 +75,8 @@ def job_signals(frame: Frame) -> dict[str, float]:
         signals["step_seconds"] = seconds
         signals["blocked_seconds"] = sum(call.seconds for call in frame.collectives)
         signals["blocked_between_passes"] = sum(call.seconds for call in frame.collectives if not call.place.phase)
+    if LOSS_SCALE in frame.scalars:
+        signals["loss_scale"] = frame.scalars[LOSS_SCALE]
     table, whole = frame.key_table, frame.scalars.get(GRAD_NORM, math.nan)
     if not math.isfinite(whole) or frame.is_skipped:
         return signals
@@ -93,9 +96,26 @@ def job_signals(frame: Frame) -> dict[str, float]:
                     np.hypot.reduce(compute("norm", frame.moments[is_gradient & is_listed]))
                 )
             continue
-        portions = table.shares.portions(key_ids)[0]
-        for portion, first in zip(*np.unique(portions, return_index=True), strict=True):
-            if group := table.shares.replica_groups.get(table.shares[key_ids[first]].cut):
-                # Not the whole norm, which clipping makes the same on every rank.
-                signals[f"applied_norms/{group}"] = float(norms[portions == portion].sum())
+        signals |= _sums_by_group("applied_norms", table, key_ids, norms)
+        rows = np.flatnonzero(codes == table.code_of("grad"))
+        if len(rows) == len(norms):
+            unclipped = compute("norm", frame.moments[rows])
+            signals |= _sums_by_group("reduced_norms", table, frame.key_ids[rows], unclipped)
+            signals |= _common_factor(unclipped, norms)
     return signals
+
+
+def _sums_by_group(signal: str, table: KeyTable, key_ids: Indices, norms: Column) -> dict[str, float]:
+    """Not the whole norm, which clipping makes the same on every rank."""
+    sums, portions = {}, table.shares.portions(key_ids)[0]
+    for portion, first in zip(*np.unique(portions, return_index=True), strict=True):
+        if group := table.shares.replica_groups.get(table.shares[key_ids[first]].cut):
+            sums[f"{signal}/{group}"] = float(norms[portions == portion].sum())
+    return sums
+
+
+def _common_factor(unclipped: Column, applied: Column) -> dict[str, float]:
+    """Nothing unless several gradients were all multiplied by about the same number."""
+    ratios = np.sort(applied[unclipped > 0] / unclipped[unclipped > 0])
+    is_common = len(ratios) > 2 and ratios[-1] <= 1.02 * ratios[0]
+    return {"scaled_by": float(ratios[len(ratios) // 2])} if is_common else {}

@@ -7,6 +7,7 @@ from monitor.rules import (  # noqa: F401
     divergence,
     flow,
     hangs,
+    lockstep,
     nonfinite,
     overflow,
     rates,

@@ -22,17 +22,9 @@ def differ(matrix: Column, tolerance: float = 0) -> Mask:
     return differs
 
 
-def _further_passes(steps: JobSteps, columns: Indices) -> Column:
-    return np.nan_to_num(steps.signal("further_passes")[:, columns])
-
-
-def with_own_gradient(steps: JobSteps, columns: Indices, row: int) -> Indices:
-    """The columns that have kept theirs, if the others have a reduced one."""
-    local, reduced = (steps.signal(name)[row, columns] for name in ("local_norm", "reduced_norm"))
-    is_own = abs(local - reduced) <= ROUNDING * local
-    is_telling = differ(local[None], ROUNDING)[0] and not steps.facts.of("follows_data", int(steps.ranks[columns[-1]]))
-    kept: Indices = columns[is_own & (is_telling and (abs(local - reduced) > ROUNDING * local).any())]
-    return kept
+def passes_of(steps: JobSteps) -> Column:
+    """Each rank's backward passes in each step. NaN where it has no record."""
+    return np.where(np.isnan(steps.signal("wall_time")), np.nan, 1 + np.nan_to_num(steps.signal("further_passes")))
 
 
 class Replicas:
@@ -44,8 +36,8 @@ class Replicas:
     def __init__(self) -> None:
         self._agreed_at: dict[str, int] = {}
         self._gradients_agreed_at: dict[str, int] = {}
-        #: The groups whose ranks have agreed on a gradient after different numbers of passes.
-        self._uneven: set[str] = set()
+        #: After how many passes each group last agreed on a gradient. NaN once it has after different numbers.
+        self.usual_passes: dict[str, float] = {}
 
     def checksums(self, steps: JobSteps) -> Iterator[tuple[str, Indices, Column, Mask]]:
         """Each group's name, columns and checksums, and the steps from which it is known to hold replicas."""
@@ -57,29 +49,23 @@ class Replicas:
             if group in self._agreed_at:
                 yield group, columns, sums, steps.steps >= self._agreed_at[group]
 
-    def gradient_norms(self, steps: JobSteps, signal: str) -> Iterator[tuple[str, Indices, Column, Indices]]:
+    def gradient_norms(self, steps: JobSteps) -> Iterator[tuple[str, Indices, Column, Indices]]:
         """Each group's name, columns and norms, and the rows in which those differ while the weights agree."""
-        norms = {group: (columns, matrix) for group, columns, matrix in steps.groups(signal)}
+        norms = {group: (columns, matrix) for group, columns, matrix in steps.groups("applied_norms")}
         for group, columns, sums, is_known in self.checksums(steps):
             if group in norms and np.array_equal(columns, norms[group][0]):
                 matrix = norms[group][1]
                 if len(agreeing := np.flatnonzero(~differ(matrix, ROUNDING) & ~np.isnan(matrix + sums).any(axis=1))):
                     self._gradients_agreed_at.setdefault(group, int(steps.steps[agreeing[0]]))
-                    if differ(_further_passes(steps, columns)[agreeing]).any():
-                        self._uneven.add(group)
+                if len(passes := passes_of(steps)[agreeing[~differ(sums)[agreeing]]][:, columns]):
+                    is_uneven = differ(passes).any() or np.isnan(self.usual_passes.get(group, 0))
+                    self.usual_passes[group] = np.nan if is_uneven else float(passes[-1, 0])
                 is_final = np.isnan(steps.signal("reduced_in_step")[:, columns]).all(axis=1)
                 differs = differ(matrix, ROUNDING) & is_final
                 yield group, columns, matrix, np.flatnonzero(differs & is_known & ~differ(sums))
 
-    def skippers(self, steps: JobSteps, group: str, columns: Indices, norms: Column, row: int) -> Indices:
-        """The columns whose step has run on into the others' next, which is why its gradient is not theirs."""
-        if group in self._uneven or not self._gradients_agreed_at.get(group, np.inf) < steps.steps[row]:
-            return columns[:0]
-        if np.nansum(steps.signal("unreduced")[row]):
-            return columns[:0]
-        passes = np.where(np.isnan(norms[row]), np.nan, _further_passes(steps, columns)[row])
-        skippers: Indices = columns[passes > np.nanmin(passes)]
-        return skippers
+    def have_agreed_before(self, group: str, step: int) -> bool:
+        return self._gradients_agreed_at.get(group, np.inf) < step
 
     def one_stands_out(self, steps: JobSteps, group: str, columns: Indices, norms: Column, row: int) -> bool:
         """The others agree on the gradient or, where there is only one other, all did before something changed it."""
@@ -87,7 +73,7 @@ class Replicas:
         if len(given) > 2:
             return bool(min(given[-2] - given[0], given[-1] - given[1]) <= ROUNDING * given[1])
         reduced = steps.signal("reduced_norm")[row, columns]
-        if not self._gradients_agreed_at.get(group, np.inf) < steps.steps[row] and differ(reduced[None])[0]:
+        if not self.have_agreed_before(group, steps.steps[row]) and differ(reduced[None])[0]:
             return False  # whatever was reduced, some of these never were
         if steps.facts.of("follows_data", int(steps.ranks[columns[-1]])):
             return True  # tensor-parallel ranks agree without a reduction

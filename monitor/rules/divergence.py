@@ -312,6 +312,8 @@ class Divergence(Rule):
             message += f" The first to grow: {', '.join(grown)}."
         evidence = [f"the loss from step {self._since} on: {', '.join(map(figure, self._rise))}"]
         advice = mishap and mishap.advice
+        if not cause and step.frame.portions:
+            advice = f"If other ranks' losses have not risen, look at this rank's data. Otherwise: {self.advice}"
         finding = Finding(message, "scalar", LOSS, since, Phase.UPDATE, evidence=evidence, advice=advice)
         if mishap or not self._may_have_begun_empty():
             return finding

@@ -59,13 +59,16 @@ class JobSteps:
         self.ranks, self._columns = np.unique(ranks, return_inverse=True)
         self.facts, self.differing_weights, self.weight_norms = facts, differing_weights, weight_norms
         self._names, self._values, self._texts = names, values, texts
+        self._signals: dict[str, Column] = {}
         is_fact = np.array([text.startswith(FACT) for text in texts], bool)[names]
         for name, rank, value in zip(*(each[is_fact].tolist() for each in (names, ranks, values)), strict=True):
             facts.values[texts[name].removeprefix(FACT)][rank] = value
 
     def signal(self, signal: str) -> Column:
         """NaN where a rank has none. Signals `<signal>/<name>` count too, and a rank has one of those in a step."""
-        return self._matrix(signal, self._values, np.nan)
+        if signal not in self._signals:
+            self._signals[signal] = self._matrix(signal, self._values, np.nan)
+        return self._signals[signal].copy()
 
     def name_of(self, signal: str, row: int, column: int) -> str:
         """The name in the signal `<signal>/<name>` that a rank gave at a step."""
@@ -94,7 +97,7 @@ class JobSteps:
         return order, self._names[order].searchsorted(np.arange(len(self._texts) + 1))
 
     def _matrix(self, signal: str, values: Column | Indices, absent: float) -> Column:
-        is_wanted = np.array([text.partition("/")[0] == signal for text in self._texts], bool)[self._names]
+        is_wanted = np.array([signal in (text, text.partition("/")[0]) for text in self._texts], bool)[self._names]
         matrix = np.full((len(self.steps), len(self.ranks)), absent, float)
         matrix[self._rows[is_wanted], self._columns[is_wanted]] = values[is_wanted]
         return matrix

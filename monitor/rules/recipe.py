@@ -13,7 +13,7 @@ from monitor.rules.step import Step
 from monitor.tags import APPLIED_NORM, GRAD_NORM, LOSS, LOSS_SCALE, WEIGHT_NORM
 
 #: What follows from a mistake that only some ranks make.
-_RANKS_DIFFER = frozenset({"replica_drift", "rank_outlier"})
+_RANKS_DIFFER = frozenset({"loop_mismatch", "replica_drift", "rank_outlier"})
 #: Scripts drop a bad batch now and then, and make the whole step again. In so many steps in a row it is a mistake.
 SKIPS_IN_A_ROW = 3
 
@@ -164,6 +164,7 @@ class ClipBeforeUnscale(Rule):
 class EvalMode(Rule):
     advice = "Call model.train() after each validation, and after loading a pretrained model."
     explains = frozenset({"spike", "divergence", "nonfinite", "stale_moment"})
+    explains_at_once = _RANKS_DIFFER
     precedence = 2
 
     def check(self, step: Step) -> Iterator[Finding]:

@@ -12,9 +12,10 @@ from monitor import checksums
 from monitor.alerts import Phase, ranks_in_words
 from monitor.fields import Factor
 from monitor.rules import base
-from monitor.rules.agreement import ROUNDING, Replicas, differ, with_own_gradient
+from monitor.rules.agreement import ROUNDING, Replicas, differ
 from monitor.rules.base import NUMERICAL_FAULTS, Finding, Rule, and_others, figure, listed, rule
 from monitor.rules.job import JobSteps, odd_ones
+from monitor.rules.lockstep import mismatch_of_replicas
 from monitor.rules.step import Step
 from monitor.stats import Column
 from monitor.stats.moments import Indices
@@ -27,11 +28,6 @@ _IF_TENSOR_PARALLEL = (
     "Give the ranks of a tensor-parallel group the same batch, and the same random state outside their shards. "
     "Nothing reduces the gradients of their replicas."
 )
-_IF_SKIPPED = (
-    "Look for an update that only some ranks skip, or a stray backward pass. To skip together, all-reduce the "
-    "condition first, or test the reduced gradient's norm and not the rank's own loss."
-)
-_IF_KEPT = "Look for code between the reduction and optimizer.step() that only some ranks run."
 
 
 @rule
@@ -43,7 +39,7 @@ class ReplicaDrift(Rule):
         "before building the model. Otherwise suspect that rank's hardware."
     )
     explains = NUMERICAL_FAULTS
-    precedence = 3
+    precedence = 1
 
     def __init__(self, options: base.Options) -> None:
         super().__init__(options)
@@ -51,11 +47,6 @@ class ReplicaDrift(Rule):
         self._found: dict[str, Finding] = {}
 
     def check_job(self, steps: JobSteps) -> Iterator[Finding]:
-        for group, columns, norms, rows in self._replicas.gradient_norms(steps, "applied_norms"):
-            for row in rows[:1].tolist():
-                if ranks := steps.ranks[self._replicas.skippers(steps, group, columns, norms, row)].tolist():
-                    self._found[group] = _skipped_update(ranks, int(steps.steps[row]))
-                    yield self._found[group]
         for group, columns, sums, is_known in self._replicas.checksums(steps):
             if len(rows := np.flatnonzero(differ(sums) & is_known)):
                 found = self._found.get(group) or self._describe(steps, group, columns, sums, int(rows[0]))
@@ -93,14 +84,6 @@ class ReplicaDrift(Rule):
         return []
 
 
-def _skipped_update(ranks: list[int], step: int) -> Finding:
-    message = f"replicas have drifted apart: {ranks_in_words(ranks)} made more backward passes before an update."
-    evidence = ["if that was by skipping an update, later steps' numbers lag behind the others'"]
-    return Finding(
-        message, "weight", "", None, Phase.UPDATE, evidence=evidence, step=step, ranks=ranks, advice=_IF_SKIPPED
-    )
-
-
 @rule
 class UnsyncedGradients(Rule):
     severity = "error"
@@ -123,14 +106,11 @@ class UnsyncedGradients(Rule):
 
     def check_job(self, steps: JobSteps) -> Iterator[Finding]:
         is_said = np.nansum(steps.signal("unreduced"), axis=1) > 0
-        for group, columns, norms, rows in self._replicas.gradient_norms(steps, "applied_norms"):
+        for group, columns, norms, rows in self._replicas.gradient_norms(steps):
             for row in rows[~is_said[rows]].tolist():
-                if len(self._replicas.skippers(steps, group, columns, norms, row)):
+                if mismatch_of_replicas(self._replicas, steps, group, columns, row):
                     continue
-                if ranks := steps.ranks[with_own_gradient(steps, columns, row)].tolist():
-                    message = f"the gradients were averaged, but the update on {ranks_in_words(ranks)} uses its own."
-                    yield Finding(message, phase=Phase.SETUP, step=int(steps.steps[row]), ranks=ranks, advice=_IF_KEPT)
-                elif not self._replicas.one_stands_out(steps, group, columns, norms, row):
+                if not self._replicas.one_stands_out(steps, group, columns, norms, row):
                     found = self._found.get(group) or self._describe(steps, group, columns, norms[row], row)
                     self._found[group] = found
                     yield replace(found, step=int(steps.steps[row]))
@@ -183,11 +163,11 @@ class RankOutlier(Rule):
                 detail = f"{figure(largest[row, column] / usual[row, 0])} times a usual rank's whole gradient"
                 yield self._finding(steps, row, columns[column], "grad_local", "largest_local", detail)
         all_applied = steps.signal("largest_applied")
-        for group, columns, norms, rows in self._replicas.gradient_norms(steps, "applied_norms"):
+        for group, columns, norms, rows in self._replicas.gradient_norms(steps):
             for row in rows.tolist():
-                skippers = self._replicas.skippers(steps, group, columns, norms, row)
-                is_explained = len(skippers) or len(with_own_gradient(steps, columns, row))
-                if not is_explained and self._replicas.one_stands_out(steps, group, columns, norms, row):
+                if mismatch_of_replicas(self._replicas, steps, group, columns, row):
+                    continue
+                if self._replicas.one_stands_out(steps, group, columns, norms, row):
                     if np.count_nonzero(~np.isnan(norms[row])) > 2:
                         column = int(np.nanargmax(abs(norms[row] - np.nanmedian(norms[row]))))
                     else:

@@ -1,0 +1,148 @@
+"""Ranks that run the training loop differently from one another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from monitor.alerts import Phase, ranks_in_words
+from monitor.rules import base
+from monitor.rules.agreement import ROUNDING, Replicas, differ, passes_of
+from monitor.rules.base import Finding, Rule, figure, rule
+from monitor.rules.job import JobSteps, odd_ones
+from monitor.stats import Column
+from monitor.stats.moments import Indices
+
+#: Rounding to bfloat16 does not part the factors of small shards by as much.
+FACTORS_APART = 0.02
+#: The parts of a model have a usual number of passes once it has held for so many steps.
+STEADY_STEPS = 5
+
+_IF_PASSES = (
+    "Look for an update or a micro-batch that only some ranks skip, or a stray backward pass. To skip together, "
+    "all-reduce the condition first, or test the reduced gradient's norm and not the rank's own loss."
+)
+_IF_SCALES = (
+    "Load the GradScaler's state_dict on every rank, and call its update() on all alike. FSDP1 needs ShardedGradScaler."
+)
+_IF_FACTORS = (
+    "Clip on every rank, by the norm of the whole model: under FSDP1 with model.clip_grad_norm_, and without "
+    "to_local() on DTensors. Divide by no count that is a rank's own."
+)
+_LAG = "after a skipped update, a rank's step numbers lag behind the others'"
+
+
+def mismatch_of_replicas(replicas: Replicas, steps: JobSteps, group: str, columns: Indices, row: int) -> Finding | None:
+    """What the script did, if that is why their gradients differ in this row."""
+    if np.nansum(steps.signal("unreduced")[row]):
+        return None
+    ranks, reduced = steps.ranks[columns], steps.signal(f"reduced_norms/{group}")[row, columns]
+    passes, usual = passes_of(steps)[row, columns], replicas.usual_passes.get(group, np.nan)
+    if replicas.have_agreed_before(group, steps.steps[row]) and (passes == usual).any() and differ(passes[None])[0]:
+        return _of_passes(ranks, passes, np.full(len(ranks), usual))
+    scales, factors = (steps.signal(name)[row, columns] for name in ("loss_scale", "scaled_by"))
+    if differ(scales[None])[0] and _agree(reduced * scales):
+        return _of_scales(ranks, scales)
+    if differ(factors[None], ROUNDING)[0] and _agree(reduced):
+        return _of_factors(ranks, factors)
+    return _of_own_gradients(steps, columns, row)
+
+
+def _agree(values: Column) -> bool:
+    return not (np.isnan(values).any() or differ(values[None], ROUNDING)[0])
+
+
+def _extremes(ranks: Indices, values: Column) -> str:
+    low, high = (f"{figure(values[at])} on rank {ranks[at]}" for at in (np.nanargmin(values), np.nanargmax(values)))
+    return f"{low}, and {high}"
+
+
+def _of_passes(ranks: Indices, passes: Column, usual: Column) -> Finding:
+    odd = np.flatnonzero(abs(passes - usual) > 0)
+    made, then, who = passes[odd[0]], usual[odd[0]], ranks[odd].tolist()
+    message = f"on {ranks_in_words(who)} alone, the backward passes for an update went from {then:.0f} to {made:.0f}"
+    message += ", as when an update is skipped." if made == 2 * then else "."
+    return Finding(message, evidence=[_LAG] if made > then else [], advice=_IF_PASSES, ranks=who)
+
+
+def _of_scales(ranks: Indices, scales: Column) -> Finding:
+    message = f"the ranks' gradients are added up under different loss scales: {_extremes(ranks, scales)}."
+    return Finding(message, advice=_IF_SCALES, ranks=ranks[odd_ones(scales)].tolist())
+
+
+def _of_factors(ranks: Indices, factors: Column) -> Finding:
+    message = f"the ranks clip or scale their gradients by different factors: {_extremes(ranks, factors)}."
+    return Finding(message, advice=_IF_FACTORS, ranks=ranks[odd_ones(factors)].tolist())
+
+
+def _of_own_gradients(steps: JobSteps, columns: Indices, row: int) -> Finding | None:
+    """Ranks that share their data have their own gradient for the reduced one, and rightly."""
+    local, reduced = (steps.signal(name)[row, columns] for name in ("local_norm", "reduced_norm"))
+    if not differ(local[None], ROUNDING)[0] or steps.facts.of("follows_data", int(steps.ranks[columns[-1]])):
+        return None
+    who = steps.ranks[columns[abs(local - reduced) <= ROUNDING * local]].tolist()
+    if not (who and (abs(local - reduced) > ROUNDING * local).any()):
+        return None
+    message = f"the gradients were averaged, but the update on {ranks_in_words(who)} uses its own."
+    return Finding(message, ranks=who)
+
+
+@rule
+class LoopMismatch(Rule):
+    """Replicas drift apart from it. Shards and stages do not, and only train a little wrongly."""
+
+    severity = "error"
+    advice = "Look for code between the reduction and optimizer.step() that only some ranks run."
+    explains = frozenset({"learning_rate"})
+    explains_at_once = frozenset({"replica_drift", "rank_outlier", "unsynced_gradients"})
+    precedence = 0
+
+    def __init__(self, options: base.Options) -> None:
+        super().__init__(options)
+        self._replicas = Replicas()
+        self._last_passes: Column = np.empty((0, 0))
+        #: A rank has skipped an update in this step, after which one number means different steps.
+        self._lags_from = np.inf
+
+    def check_job(self, steps: JobSteps) -> Iterator[Finding]:
+        found: dict[int, Finding] = {}
+        for group, columns, _, rows in self._replicas.gradient_norms(steps):
+            for row in rows.tolist():
+                if mismatch := mismatch_of_replicas(self._replicas, steps, group, columns, row):
+                    found.setdefault(row, mismatch)
+        for row, mismatch in [*self._skips_of_parts(steps), *self._of_shards(steps)]:
+            found.setdefault(row, replace(mismatch, severity="warning"))
+        for row in sorted(found):
+            yield replace(found[row], phase=Phase.GRADIENT, step=int(steps.steps[row]))
+
+    def _skips_of_parts(self, steps: JobSteps) -> Iterator[tuple[int, Finding]]:
+        """Shards and stages take part in each other's passes, so one that makes twice as many has skipped an update."""
+        stages = {steps.facts.of("stage", rank) for rank in steps.ranks.tolist()}
+        if not (len(stages) > 1 or _are_shards(steps, steps.ranks)):
+            return
+        now = passes_of(steps)
+        earlier = self._last_passes if self._last_passes.shape[1] == now.shape[1] else now[:0]
+        passes = np.vstack([earlier, now])
+        self._last_passes = passes[-STEADY_STEPS:]
+        for at in 1 + np.flatnonzero((passes[1:] == 2 * passes[:-1]).any(axis=1)):
+            usual, row = passes[at - 1], int(at) - len(earlier)
+            is_steady = at >= STEADY_STEPS and (passes[at - STEADY_STEPS : at] == usual).all()
+            if row >= 0 and is_steady and set(passes[at] / usual) == {1, 2}:
+                self._lags_from = min(self._lags_from, steps.steps[row])
+                yield row, _of_passes(steps.ranks, passes[at], usual)
+
+    def _of_shards(self, steps: JobSteps) -> Iterator[tuple[int, Finding]]:
+        for columns in steps.peers():
+            if _are_shards(steps, ranks := steps.ranks[columns]):
+                scales, factors = (steps.signal(name)[:, columns] for name in ("loss_scale", "scaled_by"))
+                is_aligned = steps.steps < self._lags_from
+                for row in np.flatnonzero(is_aligned & differ(scales)).tolist():
+                    yield row, _of_scales(ranks, scales[row])
+                for row in np.flatnonzero(is_aligned & differ(factors, FACTORS_APART)).tolist():
+                    yield row, _of_factors(ranks, factors[row])
+
+
+def _are_shards(steps: JobSteps, ranks: Indices) -> bool:
+    return all(steps.facts.of("data_parallel", rank) for rank in ranks.tolist())
