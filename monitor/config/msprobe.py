@@ -282,7 +282,7 @@ def _globs(options: MsprobeOptions, what: str, chunks: int) -> list[str]:
 
 def _unwrapped(name: str) -> str:
     """Without what `torch_private.WRAPPED_CHILDREN` lists, which a config is read without importing."""
-    name = re.sub(r"(?<![^.])_(orig_mod|(fsdp_wrapped|checkpoint_wrapped|forward)_module)\.", "", name)
+    name = re.sub(r"(?<![^.])_(orig_mod|((fsdp|checkpoint|dmp)_wrapped|forward)_module)\.", "", name)
     return re.sub(r"^(module(\.|$))+", "", name)
 
 
