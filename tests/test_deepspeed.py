@@ -133,6 +133,8 @@ def train_by_mistake(rank, mistake, stage):
     with TrainerMon(output_dir=f"{mistake}{stage}", strict=True).monitor(*monitored):
         for step in range(2):
             engine.backward(gpt.loss_of(engine, batch(step, 0, rank)))
+            if mistake == "clips":
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
             engine.step()
     return SAID[earlier:]
 
@@ -152,7 +154,7 @@ def rank_main(rank, folder):
     for name in ("zero1", "zero2", "zero3"):
         train(name, rank, f"nan_{name}", poisoned_step=2)
     train("zero2", rank, "nan_backward", 2, nan_in_backward)
-    for mistake in itertools.product(["left_out", "own_objects"], [2, 3]):
+    for mistake in [*itertools.product(["left_out", "own_objects"], [2, 3]), ("clips", 0), ("clips", 2)]:
         results[mistake] = train_by_mistake(rank, *mistake)
     results["autocast"] = train_under_autocast(rank)
     # A rank that gathered a parameter for its features would break the other's collectives.
@@ -245,3 +247,10 @@ def test_under_its_autocast_gradients_are_unscaled_and_an_overflow_is_no_nan(job
     applied = overview(run, "grad_norm_applied", ranks=0)
     assert {step: applied[step] for step in (0, 1)} == pytest.approx(job[1][0][0]["autocast"], rel=1e-4)
     assert "nonfinite" not in [alert.rule for alert in run.alerts()]
+
+
+def test_the_scripts_own_clipping_is_told_to_do_nothing_under_zero_and_costs_no_rows(job):
+    folder, ((results, _), _) = job
+    assert [["clipping does nothing" in each for each in results["clips", stage]] for stage in (0, 2)] == [[], [True]]
+    plain, sharded = (overview(open_run(folder / f"clips{stage}"), "grad_norm", merged=True) for stage in (0, 2))
+    assert len(sharded) == 2 and sharded[0] == pytest.approx(plain[0], rel=1e-4)

@@ -113,7 +113,12 @@ class StepTracker:
         )
 
     def before_clipping(self, clipping: Clipping) -> None:
-        if self._target.claims_clipping(clipping) and not (self.is_trying_weights or self._is_capturing()):
+        if self._target.clips_nothing(clipping):
+            self.notes.say(
+                "the script's clipping does nothing, as the framework keeps the gradients elsewhere. Use DeepSpeed's "
+                "gradient_clipping, or Megatron's clip_grad."
+            )
+        elif self._target.claims_clipping(clipping) and not (self.is_trying_weights or self._is_capturing()):
             self._events.clipping.emit(clipping)
 
     def after_traced_clipping(self) -> None:

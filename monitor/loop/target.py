@@ -259,6 +259,12 @@ class Target:
     def claims_clipping(self, clipping: Clipping) -> bool:
         return not self.is_on_another_thread or any(each.parameter is clipping.parameter for each in self.holdings)
 
+    def clips_nothing(self, clipping: Clipping) -> bool:
+        """ZeRO and Megatron take the gradients off the parameters."""
+        if not self.managed or (clipping.parameter is not None and clipping.parameter.grad is not None):
+            return False
+        return all(each.parameter.grad is None for each in self.holdings)
+
     def gradient_marks(self) -> list[Hashable]:
         """A token for each of `holdings` that changes with its gradient. After `release`, for those still alive."""
         if self._plain:
