@@ -115,3 +115,39 @@ def test_a_loss_that_rises_on_one_rank_points_to_its_data():
     on_ranks(2, train_on_wrong_targets)
     (alert,) = [each for each in open_run("run").alerts() if each.rule == "divergence"]
     assert alert.ranks == (1,) and "this rank's data" in alert.advice
+
+
+def corrupt_before_clipping(rank):
+    model = DistributedDataParallel(mlp())
+    with TrainerMon(output_dir="run", strict=True).monitor(model, optimizer := sgd(model, 0.01)):
+        for step in range(5):
+            optimizer.zero_grad()
+            (model(data(2 * step + rank)) - 1).square().mean().backward()
+            model.module[2].weight.grad.data[0, 0] *= 1 + 0.2 * ((rank, step) == (1, 3))
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+
+
+def test_a_corrupt_gradient_is_not_put_down_to_the_clipping_that_it_changes():
+    on_ranks(2, corrupt_before_clipping)
+    assert (open_run("run").diagnose().rule, open_run("run").diagnose().step) == ("rank_outlier", 3)
+
+
+def train_soundly_but_unalike(rank):
+    """Islands of one rank that clip by their own norms, and a shard that cuts a batch in two."""
+    island = fully_shard(mlp(), mesh=init_device_mesh("cpu", (2, 1), mesh_dim_names=("islands", "own"))["own"])
+    for name, model in {"islands": island, "uneven": fully_shard(mlp(), reshard_after_forward=False)}.items():
+        with TrainerMon(output_dir=name, strict=True).monitor(model, optimizer := sgd(model, 0.01)):
+            for step in range(8):
+                optimizer.zero_grad()
+                for is_last in (False, True)[(name, rank, step) != ("uneven", 1, 6) :]:
+                    model.set_requires_gradient_sync(is_last)
+                    model.set_reshard_after_backward(is_last)
+                    (model(data(2 * step + rank)) - 1 - rank).square().mean().backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+                optimizer.step()
+
+
+def test_ranks_that_rightly_differ_are_left_alone():
+    on_ranks(2, train_soundly_but_unalike)
+    assert "loop_mismatch" not in [each.rule for name in ("islands", "uneven") for each in open_run(name).alerts()]

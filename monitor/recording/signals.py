@@ -72,7 +72,7 @@ def _input_signals(frame: Frame) -> dict[str, float]:
 def job_signals(frame: Frame) -> dict[str, float]:
     signals = {}
     if (seconds := frame.scalars.get(STEP_SECONDS)) is not None and frame.collectives:
-        signals["step_seconds"] = seconds
+        signals["step_seconds"], signals["collectives"] = seconds, float(len(frame.collectives))
         signals["blocked_seconds"] = sum(call.seconds for call in frame.collectives)
         signals["blocked_between_passes"] = sum(call.seconds for call in frame.collectives if not call.place.phase)
     if LOSS_SCALE in frame.scalars:
@@ -118,4 +118,6 @@ def _common_factor(unclipped: Column, applied: Column) -> dict[str, float]:
     """Nothing unless several gradients were all multiplied by about the same number."""
     ratios = np.sort(applied[unclipped > 0] / unclipped[unclipped > 0])
     is_common = len(ratios) > 2 and ratios[-1] <= 1.02 * ratios[0]
-    return {"scaled_by": float(ratios[len(ratios) // 2])} if is_common else {}
+    if not is_common or not (factor := float(ratios[len(ratios) // 2])):
+        return {}
+    return {"scaled_by": factor, "scaled_within": float(ratios[-1] - ratios[0]) / factor}

@@ -16,7 +16,7 @@ from monitor.stats.moments import Indices
 ROUNDING = 1e-5
 
 
-def differ(matrix: Column, tolerance: float = 0) -> Mask:
+def differ(matrix: Column, tolerance: float | Column = 0) -> Mask:
     high = np.fmax.reduce(matrix, axis=1)
     differs: Mask = high - np.fmin.reduce(matrix, axis=1) > tolerance * abs(high)
     return differs

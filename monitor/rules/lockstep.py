@@ -11,14 +11,15 @@ from monitor.alerts import Phase, ranks_in_words
 from monitor.rules import base
 from monitor.rules.agreement import ROUNDING, Replicas, differ, passes_of
 from monitor.rules.base import Finding, Rule, figure, rule
+from monitor.rules.history import Mask
 from monitor.rules.job import JobSteps, odd_ones
 from monitor.stats import Column
 from monitor.stats.moments import Indices
 
 #: Rounding to bfloat16 does not part the factors of small shards by as much.
 FACTORS_APART = 0.02
-#: The parts of a model have a usual number of passes once it has held for so many steps.
-STEADY_STEPS = 5
+#: A corrupt gradient changes its rank's clipping too, though by less than it departs from the others' factor.
+SPREADS_APART = 4
 
 _IF_PASSES = (
     "Look for an update or a micro-batch that only some ranks skip, or a stray backward pass. To skip together, "
@@ -40,13 +41,13 @@ def mismatch_of_replicas(replicas: Replicas, steps: JobSteps, group: str, column
         return None
     ranks, reduced = steps.ranks[columns], steps.signal(f"reduced_norms/{group}")[row, columns]
     passes, usual = passes_of(steps)[row, columns], replicas.usual_passes.get(group, np.nan)
-    if replicas.have_agreed_before(group, steps.steps[row]) and (passes == usual).any() and differ(passes[None])[0]:
-        return _of_passes(ranks, passes, np.full(len(ranks), usual))
-    scales, factors = (steps.signal(name)[row, columns] for name in ("loss_scale", "scaled_by"))
+    if replicas.have_agreed_before(group, steps.steps[row]) and usual > 0 and differ(passes[None])[0]:
+        return _of_passes(ranks, passes, np.full(len(ranks), usual if usual in passes else np.nanmin(passes)))
+    scales = steps.signal("loss_scale")[row, columns]
     if differ(scales[None])[0] and _agree(reduced * scales):
         return _of_scales(ranks, scales)
-    if differ(factors[None], ROUNDING)[0] and _agree(reduced):
-        return _of_factors(ranks, factors)
+    if _factors_differ(steps, columns, ROUNDING)[row] and _agree(reduced):
+        return _of_factors(ranks, steps.signal("scaled_by")[row, columns])
     return _of_own_gradients(steps, columns, row)
 
 
@@ -54,9 +55,15 @@ def _agree(values: Column) -> bool:
     return not (np.isnan(values).any() or differ(values[None], ROUNDING)[0])
 
 
+def _factors_differ(steps: JobSteps, columns: Indices, least: float) -> Mask:
+    spreads = np.fmax.reduce(steps.signal("scaled_within")[:, columns], axis=1)
+    return differ(steps.signal("scaled_by")[:, columns], np.fmax(least, SPREADS_APART * spreads))
+
+
 def _extremes(ranks: Indices, values: Column) -> str:
-    low, high = (f"{figure(values[at])} on rank {ranks[at]}" for at in (np.nanargmin(values), np.nanargmax(values)))
-    return f"{low}, and {high}"
+    low, high = np.nanargmin(values), np.nanargmax(values)
+    in_words = figure if figure(values[low]) != figure(values[high]) else "{:.6g}".format
+    return f"{in_words(values[low])} on rank {ranks[low]}, and {in_words(values[high])} on rank {ranks[high]}"
 
 
 def _of_passes(ranks: Indices, passes: Column, usual: Column) -> Finding:
@@ -102,8 +109,9 @@ class LoopMismatch(Rule):
     def __init__(self, options: base.Options) -> None:
         super().__init__(options)
         self._replicas = Replicas()
-        self._last_passes: Column = np.empty((0, 0))
-        #: A rank has skipped an update in this step, after which one number means different steps.
+        #: Each rank's passes and collectives in the last step.
+        self._last_counts: Column = np.empty((2, 0, 0))
+        #: A rank may have skipped an update in this step, after which one number means different steps.
         self._lags_from = np.inf
 
     def check_job(self, steps: JobSteps) -> Iterator[Finding]:
@@ -118,31 +126,32 @@ class LoopMismatch(Rule):
             yield replace(found[row], phase=Phase.GRADIENT, step=int(steps.steps[row]))
 
     def _skips_of_parts(self, steps: JobSteps) -> Iterator[tuple[int, Finding]]:
-        """Shards and stages take part in each other's passes, so one that makes twice as many has skipped an update."""
+        """A shard or stage that skips an update has a step with twice the passes, and about twice the collectives."""
         stages = {steps.facts.of("stage", rank) for rank in steps.ranks.tolist()}
-        if not (len(stages) > 1 or _are_shards(steps, steps.ranks)):
+        if not (len(stages) > 1 or _are_shards(steps)):
             return
-        now = passes_of(steps)
-        earlier = self._last_passes if self._last_passes.shape[1] == now.shape[1] else now[:0]
-        passes = np.vstack([earlier, now])
-        self._last_passes = passes[-STEADY_STEPS:]
-        for at in 1 + np.flatnonzero((passes[1:] == 2 * passes[:-1]).any(axis=1)):
-            usual, row = passes[at - 1], int(at) - len(earlier)
-            is_steady = at >= STEADY_STEPS and (passes[at - STEADY_STEPS : at] == usual).all()
-            if row >= 0 and is_steady and set(passes[at] / usual) == {1, 2}:
-                self._lags_from = min(self._lags_from, steps.steps[row])
-                yield row, _of_passes(steps.ranks, passes[at], usual)
+        now = np.stack([passes_of(steps), steps.signal("collectives")])
+        last = self._last_counts if self._last_counts.shape[2] == now.shape[2] else now[:, :1]
+        before, self._last_counts = np.hstack([last, now[:, :-1]]), now[:, -1:]
+        passes, collectives = now / before
+        has_skipped, is_as_before = (passes == 2) & (collectives > 1.5), (passes == 1) & (collectives < 1.5)
+        is_split = (has_skipped | is_as_before).all(axis=1) & has_skipped.any(axis=1) & is_as_before.any(axis=1)
+        for row in np.flatnonzero(is_split).tolist():
+            yield row, _of_passes(steps.ranks, now[0, row], before[0, row])
 
     def _of_shards(self, steps: JobSteps) -> Iterator[tuple[int, Finding]]:
-        for columns in steps.peers():
-            if _are_shards(steps, ranks := steps.ranks[columns]):
-                scales, factors = (steps.signal(name)[:, columns] for name in ("loss_scale", "scaled_by"))
-                is_aligned = steps.steps < self._lags_from
-                for row in np.flatnonzero(is_aligned & differ(scales)).tolist():
-                    yield row, _of_scales(ranks, scales[row])
-                for row in np.flatnonzero(is_aligned & differ(factors, FACTORS_APART)).tolist():
-                    yield row, _of_factors(ranks, factors[row])
+        if not _are_shards(steps):
+            return
+        self._lags_from = min([self._lags_from, *steps.steps[differ(passes_of(steps))][:1]])
+        scales, is_aligned = steps.signal("loss_scale"), steps.steps < self._lags_from
+        for row in np.flatnonzero(is_aligned & differ(scales)).tolist():
+            yield row, _of_scales(steps.ranks, scales[row])
+        are_apart = _factors_differ(steps, np.arange(len(steps.ranks)), FACTORS_APART)
+        for row in np.flatnonzero(is_aligned & are_apart).tolist():
+            yield row, _of_factors(steps.ranks, steps.signal("scaled_by")[row])
 
 
-def _are_shards(steps: JobSteps, ranks: Indices) -> bool:
-    return all(steps.facts.of("data_parallel", rank) for rank in ranks.tolist())
+def _are_shards(steps: JobSteps) -> bool:
+    """Of one model. DiLoCo's islands each have their own."""
+    fact = steps.facts.of
+    return all(fact("data_parallel", rank) and not fact("may_be_stage", rank) for rank in steps.ranks.tolist())

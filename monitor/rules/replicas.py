@@ -20,9 +20,12 @@ from monitor.rules.step import Step
 from monitor.stats import Column
 from monitor.stats.moments import Indices
 
+#: Of two replicas, the odd one is known if its largest gradient has a larger share of all by so much.
+CLEARLY = 0.1
 _IF_LEFT_OUT = (
     "Check that a wrapper holds every trained parameter, and that its reduction is on. FSDP needs fully_shard on the "
-    "root too. DDP reduces only what was inside it, and trainable, when it was built: wrap again after unfreezing."
+    "root too. DDP reduces only what was inside it, and trainable, when it was built: wrap again after unfreezing. "
+    "Megatron needs finalize_model_grads."
 )
 _IF_TENSOR_PARALLEL = (
     "Give the ranks of a tensor-parallel group the same batch, and the same random state outside their shards. "
@@ -89,7 +92,8 @@ class UnsyncedGradients(Rule):
     severity = "error"
     advice = (
         "Call the DDP wrapper itself, not its .module, and run each step's last forward and backward pass outside "
-        "no_sync(). Without DDP, all-reduce the gradients before optimizer.step()."
+        "no_sync(). Without DDP, all-reduce the gradients before optimizer.step(). Accelerate needs the model and the "
+        "optimizer in prepare(), and Lightning's manual optimization needs manual_backward()."
     )
     explains = NUMERICAL_FAULTS
     precedence = 0
@@ -182,9 +186,11 @@ class RankOutlier(Rule):
                     if not differ(all_applied[[row]][:, columns], ROUNDING)[0]:
                         # The largest part is sound, and no other is known. `replica_drift` will name the parameter.
                         found = replace(found, name="", message=f"rank {found.ranks[0]}'s gradient {detail}.")
-                        if len(both := steps.ranks[columns[~np.isnan(norms[row])]].tolist()) == 2:
-                            message = f"on one of {ranks_in_words(both)}, the gradient has changed after the reduction."
-                            found = replace(found, message=message, ranks=both)
+                    both, shares = ~np.isnan(norms[row]), all_applied[[row]][:, columns] / norms[row]
+                    if both.sum() == 2 and not differ(shares, CLEARLY)[0]:
+                        ranks = steps.ranks[columns[both]].tolist()
+                        message = f"on one of {ranks_in_words(ranks)}, the gradient has changed after the reduction."
+                        found = replace(found, name="", message=message, ranks=ranks)
                     yield found
 
     def _finding(self, steps: JobSteps, row: int, column: int, kind: str, signal: str, detail: str) -> Finding:
