@@ -52,12 +52,13 @@ class Replicas:
     def gradient_norms(self, steps: JobSteps) -> Iterator[tuple[str, Indices, Column, Indices]]:
         """Each group's name, columns and norms, and the rows in which those differ while the weights agree."""
         norms = {group: (columns, matrix) for group, columns, matrix in steps.groups("applied_norms")}
+        all_passes = passes_of(steps)
         for group, columns, sums, is_known in self.checksums(steps):
             if group in norms and np.array_equal(columns, norms[group][0]):
                 matrix = norms[group][1]
                 if len(agreeing := np.flatnonzero(~differ(matrix, ROUNDING) & ~np.isnan(matrix + sums).any(axis=1))):
                     self._gradients_agreed_at.setdefault(group, int(steps.steps[agreeing[0]]))
-                if len(passes := passes_of(steps)[agreeing[~differ(sums)[agreeing]]][:, columns]):
+                if len(passes := all_passes[agreeing[~differ(sums)[agreeing]]][:, columns]):
                     is_uneven = differ(passes).any() or np.isnan(self.usual_passes.get(group, 0))
                     self.usual_passes[group] = np.nan if is_uneven else float(passes[-1, 0])
                 is_final = np.isnan(steps.signal("reduced_in_step")[:, columns]).all(axis=1)

@@ -15,7 +15,7 @@ from monitor.loop import Call, Target
 from monitor.loop.holdings import Holding
 from monitor.loop.optimizers import state_of
 from monitor.recording import Recorder, Rows
-from monitor.records import ROOT
+from monitor.records import owner_of
 from monitor.wording import some_of
 
 #: Their weights have three dimensions, as a stack of experts has.
@@ -82,7 +82,7 @@ class Spectra:
     def _measure(self, rows: Rows, name: str, weight: Any) -> None:
         if not (_has_floats(weight) and weight.dim() > 1):
             return
-        owner = name.rpartition(".")[0] or ROOT
+        owner = owner_of(name)
         with features.working_on(weight):
             weight = weight.detach()
             if (groups := self._transposed_groups.get(owner)) and not len(weight) % groups:
