@@ -4,6 +4,7 @@ import json
 import re
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -52,6 +53,19 @@ def test_every_chart_of_the_layout_has_curves(record, stats):
     assert "Loss" in charts
     for title, regexes in charts.items():
         assert all(any(re.match(regex, tag) for tag in tags) for regex in regexes), title
+
+
+def test_a_deleted_folder_gets_the_layout_and_the_texts_again(record):
+    recording = record(model := mlp(), optimizer := sgd(model), alerts={"thresholds": {"overview/loss": {"above": 0}}})
+    train(model, optimizer, 2)
+    recording.mon.flush()
+    (folder := recording.mon.output_dir).rename("deleted")
+    train(model, optimizer, 2)
+    recording.mon.close()
+    assert charts_in(folder / "rank0") == charts_in(Path("deleted/rank0"))
+    assert list(values_by_step(folder / "rank0")) == [2, 3]
+    texts = [each.tensor.string_val for event in events_in(folder / "rank0") for each in event.summary.value]
+    assert sum(b"threshold" in text for each in texts for text in each) == 1
 
 
 def test_histograms_and_ranges_come_in_the_next_steps_that_measure_their_tensors(record):

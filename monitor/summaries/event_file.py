@@ -21,6 +21,8 @@ from monitor.store.files import append_whole
 EVENTS_PREFIX = "events.out.tfevents."
 #: While writing fails, so much waits for it to work again.
 MAX_WAITING_BYTES = 32 << 20
+#: So much of the layout and the first texts is kept, to be written again if the file is deleted.
+MAX_KEPT_BYTES = 1 << 20
 _SUMMARY_FIELD = Event(summary={}).SerializeToString()[:1]
 
 
@@ -42,12 +44,17 @@ class EventFile:
         self._first_step: int | None = first_step
         self._path: Path | None = None
         self._pending = io.BytesIO()
+        #: The layout and texts, and how many of those bytes have been in a file.
+        self._kept, self._written_of_kept = io.BytesIO(), 0
 
     def get_logdir(self) -> str:
         return str(self._folder)
 
     def add_event(self, event: Event) -> None:
-        self._add(event.SerializeToString())
+        self._add(serialized := event.SerializeToString())
+        plugins = {each.metadata.plugin_data.plugin_name for each in event.summary.value}
+        if plugins & {"text", "custom_scalars"} and self._kept.tell() < MAX_KEPT_BYTES:
+            RecordWriter(self._kept).write(serialized)
 
     def add_encoded_summary(self, summary: bytes, step: int, wall_time: float) -> None:
         """Parsing thousands of values, only to serialise them again, would double the cost of writing them."""
@@ -64,7 +71,7 @@ class EventFile:
             if len(records) > MAX_WAITING_BYTES:
                 self._pending = io.BytesIO()
             raise
-        self._pending, self._first_step = io.BytesIO(), None
+        self._pending, self._first_step, self._written_of_kept = io.BytesIO(), None, self._kept.tell()
 
     close = flush
 
@@ -73,7 +80,10 @@ class EventFile:
 
     def _append(self, records: bytes) -> None:
         # TensorBoard reads nothing after a torn record, which a failure may have left.
-        is_intact = self._path is not None and self._path.exists() and self._path.stat().st_size == self._file_bytes
+        is_there = self._path is not None and self._path.exists()
+        is_intact = self._path is not None and is_there and self._path.stat().st_size == self._file_bytes
+        if not is_there:
+            records = self._kept.getvalue()[: self._written_of_kept] + records
         is_new = not is_intact or self._file_bytes >= self.max_file_bytes
         if self._path is None or is_new:
             self._folder.mkdir(parents=True, exist_ok=True)
