@@ -82,6 +82,13 @@ def test_signals_and_exceptions_end_it_as_they_would(script, monkeypatch, ending
     assert status == -signal.SIGTERM or steps_of("run") == [0, 1, 2]
 
 
+@pytest.mark.parametrize("text", ["def fail():\n    raise ValueError from OSError()\nfail()", "if"])
+def test_a_traceback_reads_as_it_does_without_the_command(text):
+    Path("fails.py").write_text(text)
+    plain, monitored = finished("fails.py"), finished("-m", "monitor", "run", "fails.py")
+    assert monitored.stderr.partition("trainermon: ")[0] == plain.stderr != ""
+
+
 @pytest.mark.slow
 def test_a_resume_goes_on_at_its_step_and_is_checked(script):
     with TrainerMon(output_dir="run").monitor(model := mlp(), optimizer := sgd(model, 1e-3)):

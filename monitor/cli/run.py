@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 from monitor.cli.arguments import BadInput, whole_number
@@ -97,13 +97,30 @@ def execute(arguments: argparse.Namespace) -> Callable[[], None]:
         options = [f"{flag}={value}" for flag, value in given.items() if value]
         _INSTALLED.enter_context(followed_relaunches(program, options))
         sys.argv = [arguments.script, *arguments.passed_on]
-        if arguments.module:
-            sys.path[0] = str(Path.cwd())
-            runpy.run_module(arguments.script, run_name="__main__", alter_sys=True)
-        else:
-            _run_as_main(Path(arguments.script))
+        try:
+            if arguments.module:
+                sys.path[0] = str(Path.cwd())
+                runpy.run_module(arguments.script, run_name="__main__", alter_sys=True)
+            else:
+                _run_as_main(Path(arguments.script))
+        except (Exception, KeyboardInterrupt):
+            # Only now, as some libraries act otherwise if they find a hook that is not Python's own.
+            sys.excepthook = partial(_without_our_frames, sys.excepthook)
+            raise
 
     return run
+
+
+def _without_our_frames(
+    hook: Callable[..., Any], kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+) -> None:
+    """Shows the error as Python would have, had it run the script."""
+    entry = traceback
+    while entry is not None:
+        if entry.tb_frame.f_globals is globals() and entry.tb_frame.f_code.co_name in ("run", "_run_as_main"):
+            traceback = entry.tb_next
+        entry = entry.tb_next
+    hook(kind, error.with_traceback(traceback), traceback)
 
 
 def _has_package(name: str) -> bool:
