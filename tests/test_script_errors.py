@@ -9,7 +9,7 @@ import torch
 from monitor import TrainerMon, open_run
 from monitor.cli.main import main
 from monitor.store.heartbeats import read_heartbeats
-from tests.harness import Function, background, mlp, script, sgd, train, wait_for
+from tests.harness import Function, background, data, mlp, script, sgd, train, wait_for
 
 
 def run_out_of_memory():
@@ -132,3 +132,18 @@ def test_diagnose_tells_of_the_exception_that_ended_an_earlier_job(capsys):
     assert main(["diagnose", "run"]) == 0
     (told,) = [line for line in capsys.readouterr().out.splitlines() if "earlier job" in line]
     assert 'attempt0" got to step 3. Then rank 0 raised KeyError' in told
+
+
+def test_a_nan_that_stops_the_second_optimizer_is_placed():
+    model = mlp()
+    optimizers = [sgd(model[-1]), sgd(model[0])]
+    with pytest.raises(RuntimeError, match="non-finite"), TrainerMon(output_dir="run").monitor(model, optimizers):
+        for step in range(4):
+            model.zero_grad()
+            loss = model(data(step)).square().mean()
+            (loss + (0 * model[0].weight).sum().sqrt() if step == 3 else loss).backward()
+            for each in optimizers:
+                torch.nn.utils.clip_grad_norm_(each.param_groups[0]["params"], 1, error_if_nonfinite=True)
+                each.step()
+    verdict = open_run("run").diagnose()
+    assert (verdict.rule, verdict.step, verdict.name.partition(".")[0]) == ("nonfinite", 3, "0")

@@ -67,6 +67,8 @@ class GradientProbe:
         self._unclipped: dict[int, _Unclipped] = {}
         #: Since the last update. Without any, what waits is left over, as a generator's pass leaves a critic's.
         self._has_news = False
+        #: The optimizers that have applied a pass which another had applied first. What waits for them is no leftover.
+        self._followers: set[int] = set()
 
     def attach(self, target: Target, recorder: Recorder, stack: ExitStack) -> None:
         if not self._options.enabled:
@@ -223,6 +225,8 @@ class GradientProbe:
         rows, positions = self._recorder.rows, self._target.positions_of(optimizer)
         scale = self._target.scaling.on_gradients_of(optimizer)
         rows.signal("gradients_measured")
+        if not self._has_news:
+            self._followers.add(id(optimizer))
         if pending is None:
             # Neither a backward pass nor clipping was seen.
             self._measure(rows, self._grad_ids, positions, scale)
@@ -243,7 +247,11 @@ class GradientProbe:
         self._has_news = False
 
     def _before_step_ends(self, is_finished: bool) -> None:
-        for owner in list(self._unclipped) if self._has_news and not is_finished else [id(None)]:
+        owners = list(self._unclipped) if self._has_news and not is_finished else [id(None)]
+        # The script may have given up over one optimizer's gradients after another had stepped.
+        if not self._has_news and self._unclipped and self._recorder.errors.ending_error() is not None:
+            owners += self._followers
+        for owner in owners:
             if pending := self._unclipped.pop(owner, None):
                 pending.add_to(self._recorder.rows)
 
