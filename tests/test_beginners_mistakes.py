@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from monitor.demo import gpt
 from tests.harness import Function, data, mlp, sgd, train
 
 
@@ -67,3 +68,49 @@ def test_a_block_in_a_plain_list_is_named_though_it_shares_an_activation(record)
     recording = record(model, optimizer := sgd(model))
     train(model, optimizer, 3)
     assert recording.run.diagnose().name == "blocks.0.0.weight"
+
+
+@pytest.mark.parametrize("preset", ["default", "light"])
+@pytest.mark.parametrize("way", ["frozen", "bypassed"])
+@pytest.mark.parametrize("pause", [10, 20])
+def test_an_adapter_that_is_left_off_is_told_unless_it_comes_back_soon(record, way, pause, preset):
+    def forward(self, x):
+        return self.base(x) + (0 if is_off and way == "bypassed" else self.adapter(x))
+
+    model, is_off = Function(forward, base=mlp().requires_grad_(False), adapter=nn.Linear(6, 3)), False
+    recording = record(model, optimizer := sgd(model.adapter), preset=preset)
+    for step in range(40):
+        is_off = 15 <= step < 15 + pause
+        model.adapter.requires_grad_(not (is_off and way == "frozen"))
+        optimizer.zero_grad()
+        model(data(step).requires_grad_()).square().mean().backward()
+        optimizer.step()
+    assert [(each.rule, each.since) for each in recording.run.alerts()] == [("no_gradient", 15)] * (pause > 15)
+
+
+def test_a_forgotten_backward_is_named(record):
+    recording = record(model := mlp(), optimizer := sgd(model))
+    for step in range(16):
+        model(data(step))
+        optimizer.step()
+    assert "Call loss.backward()" in recording.run.diagnose().advice
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_divergence_is_put_down_to_adams_moment_only_where_that_underflows(record, dtype):
+    shape = gpt.Shape(layers=2, width=32, heads=2, context=16, batch=4)
+    model, batches = gpt.build(shape)[0].to(dtype), gpt.batches(shape)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3 if dtype == torch.float16 else 1, eps=1e-6)
+    recording = record(model, optimizer)
+    train(model, optimizer, 12, lambda model, _: gpt.loss_of(model, next(batches)))
+    verdict = recording.run.diagnose()
+    assert verdict.rule == "divergence"
+    assert ("underflowed" in verdict.message) == ("float32" in verdict.advice) == (dtype == torch.float16)
+
+
+def test_a_norm_that_overflows_float16_is_not_taken_for_zero_grad(record):
+    recording = record(model := nn.Linear(64, 1, bias=False).half(), optimizer := sgd(model))
+    model(torch.full((1, 64), 2e4).half()).float().sum().backward()
+    assert nn.utils.clip_grad_norm_(model.parameters(), 1).isinf() and not model.weight.grad.any()
+    optimizer.step()
+    assert "discarded_gradient" not in [each.rule for each in recording.run.alerts()]

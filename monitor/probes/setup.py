@@ -142,6 +142,7 @@ class SetupProbe:
             weight = named.item.weight()
             state("trained", named.name, is_moving and parameter.requires_grad and weight is not None)
             state("narrow", named.name, weight is not None and weight.dtype in (torch.bfloat16, torch.float16))
+            state("float16", named.name, weight is not None and weight.dtype == torch.float16)
             state("mastered", named.name, position in mastered)
             state("beta2", named.name, beta2)
             state("eps", named.name, eps)

@@ -15,7 +15,7 @@ from monitor.fields import Factor
 from monitor.rules import base
 from monitor.rules.base import NUMERICAL_FAULTS, Finding, Rule, Steps, figure, rule
 from monitor.rules.losses import LossHistory, noise_of
-from monitor.rules.mishaps import Mishaps
+from monitor.rules.mishaps import Mishaps, underflowed_moment
 from monitor.rules.origins import is_models_input
 from monitor.rules.step import Step
 from monitor.tags import GRAD_NORM, LOSS, RATE, UPDATE_RATIO, WEIGHT_NORM
@@ -63,6 +63,7 @@ class _Blow:
     is_mild: bool = False
     #: The rate has only gone back to one that the model has trained at, as in a warm restart.
     is_return: bool = False
+    advice: str | None = None
 
 
 @rule
@@ -286,7 +287,10 @@ class Divergence(Rule):
                 size += f", at a learning rate of {'up to ' if len(rates) > 1 else ''}{figure(max(rates))}"
             is_return &= any(each.is_return and each.step >= step.number - DELAY_STEPS for each in self._blows)
             is_mild = ratio < LARGE_UPDATE
-            self._blows.append(_Blow(step.number, size, is_leap, ratio >= HUGE_UPDATE, False, is_mild, is_return))
+            blow = _Blow(step.number, size, is_leap, ratio >= HUGE_UPDATE, False, is_mild, is_return)
+            if underflow := underflowed_moment(step):
+                blow = replace(blow, in_words=f"{size}: {underflow.in_words}", advice=underflow.advice)
+            self._blows.append(blow)
         if ratio > 0 and math.isfinite(ratio):
             self._updates.append(ratio)
         self._rates |= step.rates
@@ -311,7 +315,7 @@ class Divergence(Rule):
         if grown := _grew_first(step, since):
             message += f" The first to grow: {', '.join(grown)}."
         evidence = [f"the loss from step {self._since} on: {', '.join(map(figure, self._rise))}"]
-        advice = mishap and mishap.advice
+        advice = cause.advice if cause else None
         if not cause and step.frame.portions:
             advice = f"If other ranks' losses have not risen, look at this rank's data. Otherwise: {self.advice}"
         finding = Finding(message, "scalar", LOSS, since, Phase.UPDATE, evidence=evidence, advice=advice)

@@ -28,6 +28,14 @@ IF_FROZEN = (
 #: The parts of pretrained models that only pretraining needs.
 _SPARE = re.compile(r"(?:^|\.)(?:pooler\.|(?:mask_token|masked_spec_embed|mask_emb)$)")
 _IF_SPARE = "Nothing, unless the loss is meant to depend on it. requires_grad_(False) says that it is not."
+_IF_NO_PASS = (
+    "No gradient reached the model at all. Call loss.backward() before optimizer.step(), or manual_backward(loss) in "
+    "Lightning's manual loop. If it is called, look for .detach(), .item() or a new torch.tensor(...) in the loss."
+)
+_IF_STOPPED = (
+    "Look for what ran in that step, such as an evaluation that disables or merges an adapter, or freezes the model, "
+    "and undo it before training goes on."
+)
 _IF_UNREDUCED = (
     "Reduce in each step's last backward pass: call set_requires_gradient_sync(True) before it, or run it outside "
     "no_sync()."
@@ -179,9 +187,10 @@ class NoGradient(Rule):
         self._steps_with_one, self._has_had_gaps = Memory(), Memory()
         self._was_lacking, self._has_run = Memory(), Memory()
         self._steps_seen = 0
-        #: Since the run began: its first step, the weights' norm then, and the steps without any gradient.
+        #: Of the steps in a row without any gradient: the first, the weights' norm then, and their number.
         self._idle_from: tuple[int, float | None] | None = None
         self._idle_steps = 0.0
+        self._has_had_gradients = False
         #: The steps that have had a loss, and gradients that were all zero. None once any was not.
         self._flat_steps: list[int] | None = []
 
@@ -193,10 +202,13 @@ class NoGradient(Rule):
             trained = trained[bits & ~idle > 0]
         if step.is_skipped or "gradients_measured" not in step.signals:
             return
-        if not len(trained):
-            yield from self._if_nothing_trains(step)
-            return
-        self._idle_steps = -math.inf
+        if len(gradients):
+            self._idle_from, self._idle_steps, self._has_had_gradients = None, 0, True
+        idle_model = None if len(gradients) else self._if_nothing_trains(step)
+        found = list(self._of_parameters(step, gradients, trained)) if len(trained) else []
+        yield from found or ([idle_model] if idle_model and (self._has_had_gradients or not len(trained)) else [])
+
+    def _of_parameters(self, step: Step, gradients: Rows, trained: Indices) -> Iterator[Finding]:
         self._steps_seen += 1
         yield from self._if_all_are_zero(step)
         peak = gradients.by_subject(gradients.peak + gradients.moments.nans, trained)
@@ -233,6 +245,8 @@ class NoGradient(Rule):
             advice, local, reduced = None, step.rows("grad_local"), step.rows("grad")
             if (local.by_subject(local.peak, found) > 0).any() and not np.isin(found, reduced.subjects).any():
                 use, advice = "backward computes this rank's own, which is never reduced", _IF_UNREDUCED
+            elif not (len(reduced) or len(local) or len(step.rows("activation_grad"))):
+                advice = _IF_NO_PASS
             message = f"{and_others(names)} got no gradient since step {since}, though {use}."
             evidence = listed("cut off", names)
             yield Finding(message, "grad", names[0], since, Phase.GRADIENT, 0, len(names), evidence, advice=advice)
@@ -254,16 +268,17 @@ class NoGradient(Rule):
                 message += f" Backward brings only zeros to the output of {flowing.name(row)}."
             yield Finding(message, "scalar", GRAD_NORM, since, Phase.GRADIENT, advice=_IF_FLAT)
 
-    def _if_nothing_trains(self, step: Step) -> Iterator[Finding]:
+    def _if_nothing_trains(self, step: Step) -> Finding | None:
         """A rank of several may hold a frozen stage, and an optimizer may move weights without gradients."""
         norm = step.scalars.get(WEIGHT_NORM)
         since, first_norm = self._idle_from = self._idle_from or (step.number, norm)
         is_elsewhere = step.frame.portions or step.subjects.fact_of("trains_others")
-        is_idle = not (len(step.rows("grad")) or is_elsewhere) and norm == first_norm
-        self._idle_steps += 1 if is_idle else -math.inf
-        if self._idle_steps >= self.options.steps:
-            message = f"nothing is trained: no parameter of the optimizer has had a gradient since step {since}."
-            yield Finding(message, "scalar", GRAD_NORM, since, Phase.SETUP, advice=IF_FROZEN)
+        self._idle_steps += 1 if not is_elsewhere and norm == first_norm else -math.inf
+        if self._idle_steps < self.options.steps:
+            return None
+        message = f"nothing is trained: no parameter of the optimizer has had a gradient since step {since}."
+        advice = _IF_STOPPED if self._has_had_gradients else IF_FROZEN
+        return Finding(message, "scalar", GRAD_NORM, since, Phase.SETUP, advice=advice)
 
     def _should_have_one(self, step: Step, trained: Indices, is_absent: Mask) -> Mask:
         """Its module has run. An expert that got no token has not."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from monitor.records import WEIGHT_COUNT
 from monitor.rules.base import figure
 from monitor.rules.step import Step
@@ -12,6 +14,8 @@ from monitor.tags import APPLIED_NORM, GRAD_NORM, LOSS_SCALE, UPDATE_RATIO, WEIG
 
 #: Of the weights' norm. A cast changes it by less.
 OVERWRITTEN = 0.01
+#: Of the weights, those with a first moment and no second.
+UNDERFLOWED = 0.1
 NO_CLIPPING = "To turn clipping off, skip the call, or give it a limit of inf."
 
 
@@ -63,3 +67,18 @@ def _reversed(step: Step) -> Mishap | None:
     if not (limit := step.signals.get("clipped_to", 0)) < 0:
         return None
     return Mishap(step.number, f"clipping to a limit of {figure(limit)} reversed the gradients", NO_CLIPPING)
+
+
+def underflowed_moment(step: Step) -> Mishap | None:
+    """Adam then divides by `eps` alone. A run may train on like that, so it only explains too large an update."""
+    first, second = (step.rows("state", suffix=f":{key}") for key in ("exp_avg", "exp_avg_sq"))
+    # `zeros` also counts values up to the config's `eps`, which wider types do hold.
+    is_narrow = (step.subjects.fact("float16", second.subjects) > 0) & (second.moments.min == 0)
+    lost = np.nansum((second.moments.zeros - first.by_subject(first.moments.zeros, second.subjects))[is_narrow])
+    if not lost > UNDERFLOWED * (count := second.moments.count.sum()):
+        return None
+    return Mishap(
+        step.number,
+        f"Adam's second moment had underflowed to 0 in {lost / count:.0%} of the weights",
+        "Keep the weights, and so Adam's state, in float32, and use autocast with a GradScaler. Or train in bfloat16.",
+    )
