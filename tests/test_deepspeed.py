@@ -65,7 +65,7 @@ def leave_gradients_on_their_way(zero):
     zero._pending_offload_events[None] = SimpleNamespace(synchronize=lambda: [to.copy_(of) for to, of in copies])
 
 
-def train(name, rank, folder=None, poisoned_step=None, poison=nan_in_forward, **options):
+def engine_of(name):
     import deepspeed
 
     config = {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 2, "gradient_clipping": MAX_NORM}
@@ -76,6 +76,11 @@ def train(name, rank, folder=None, poisoned_step=None, poison=nan_in_forward, **
     with patch("deepspeed.runtime.engine.FusedAdam", type(optimizer)) if "flat" in name else nullcontext():
         engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
     assert (type(engine.optimizer).__name__ == "FP16_Optimizer") == ("flat" in name)
+    return engine, model, optimizer
+
+
+def train(name, rank, folder=None, poisoned_step=None, poison=nan_in_forward, **options):
+    engine, model, optimizer = engine_of(name)
     losses, norms, options = {}, {}, {"output_dir": folder, "strict": True, "gradients": {"applied": True}, **options}
     with (
         TrainerMon(options).monitor(engine, optimizer if name == "zero1" else engine.optimizer)
@@ -139,6 +144,42 @@ def train_by_mistake(rank, mistake, stage):
     return SAID[earlier:]
 
 
+LOADED_LATE = "zero1", "zero2_offload", "zero2_dealt", "zero0_bf16", "zero1_bf16", "zero3_bf16"
+
+
+def change_a_weight(rank, name, is_refreshed):
+    """Whether the change has outlived an update."""
+    import deepspeed
+
+    engine = engine_of(name)[0]
+    weight = engine.module.blocks[1].up.weight
+    with TrainerMon(output_dir=f"loaded_{name}_{is_refreshed}", strict=True).monitor(engine, engine.optimizer):
+        with deepspeed.zero.GatheredParameters(weight, modifier_rank=0):
+            weight.data.add_(0.1)
+        if is_refreshed:
+            engine.optimizer.refresh_fp32_params()
+        for micro_step in range(2):
+            engine.backward(gpt.loss_of(engine, batch(0, micro_step, rank)))
+            engine.step()
+    with deepspeed.zero.GatheredParameters(weight):
+        return weight.mean().item() > 0.05
+
+
+def clear_between_micro_batches(rank, name):
+    """Whether that has changed the weights."""
+    ends = []
+    for clears in (False, True):
+        engine = engine_of(name)[0]
+        with TrainerMon(output_dir=f"clears_{name}_{clears}", strict=True).monitor(engine, engine.optimizer):
+            for step, micro_step in itertools.product(range(3), range(2)):
+                if clears:
+                    engine.zero_grad()
+                engine.backward(gpt.loss_of(engine, batch(step, micro_step, rank)))
+                engine.step()
+        ends.append(engine.module.blocks[1].up.weight.tolist())
+    return ends[0] != ends[1]
+
+
 def rank_main(rank, folder):
     os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE="2")
     os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
@@ -156,6 +197,9 @@ def rank_main(rank, folder):
     train("zero2", rank, "nan_backward", 2, nan_in_backward)
     for mistake in [*itertools.product(["left_out", "own_objects"], [2, 3]), ("clips", 0), ("clips", 2)]:
         results[mistake] = train_by_mistake(rank, *mistake)
+    for case in [*itertools.product(LOADED_LATE, [False]), ("zero1", True), ("zero3_bf16", True)]:
+        results[case] = change_a_weight(rank, *case)
+    results["cleared"] = {name: clear_between_micro_batches(rank, name) for name in ("zero1", "zero2", "zero1_bf16")}
     results["autocast"] = train_under_autocast(rank)
     # A rank that gathered a parameter for its features would break the other's collectives.
     assert train("zero3", rank, "features", features={"slow_every": 1}, ranks=[0]) == results["zero3"][0]
@@ -254,3 +298,24 @@ def test_the_scripts_own_clipping_is_told_to_do_nothing_under_zero_and_costs_no_
     assert [["clipping does nothing" in each for each in results["clips", stage]] for stage in (0, 2)] == [[], [True]]
     plain, sharded = (overview(open_run(folder / f"clips{stage}"), "grad_norm", merged=True) for stage in (0, 2))
     assert len(sharded) == 2 and sharded[0] == pytest.approx(plain[0], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", LOADED_LATE)
+def test_a_weight_that_its_master_overwrites_is_named(job, name):
+    assert not job[1][0][0][name, False]
+    verdict = open_run(job[0] / f"loaded_{name}_False").diagnose()
+    assert (verdict.rule, verdict.step, verdict.name) == ("weights_reset", 0, "blocks.1.up.weight")
+    assert "other" not in verdict.message
+
+
+@pytest.mark.parametrize("name", ["zero1", "zero3_bf16"])
+def test_the_advice_keeps_the_weight_and_ends_the_alert(job, name):
+    assert job[1][0][0][name, True] and not open_run(job[0] / f"loaded_{name}_True").alerts()
+
+
+def test_zero_grad_between_micro_batches_is_told_only_in_the_stage_where_it_loses_them(job):
+    changed = job[1][0][0]["cleared"]
+    assert changed == {"zero1": True, "zero2": False, "zero1_bf16": False}
+    for name, clears in itertools.product(changed, [False, True]):
+        rules = {each.rule for each in open_run(job[0] / f"clears_{name}_{clears}").alerts()}
+        assert rules == ({"discarded_gradient"} if clears and changed[name] else set())

@@ -35,6 +35,15 @@ CASES = {
     "experts": {"experts": 2, "is_distributed": True},
     "fsdp": {"is_distributed": True, "is_sharded": True, "dtype": torch.bfloat16},
 }
+MISTAKES = {
+    ("distributed", "uncleared"): ("stale_gradient", 1),
+    ("distributed", "unfinalized"): ("unsynced_gradients", 0),
+    ("pipeline", "unfinalized"): ("unsynced_gradients", 0),
+    ("tensor", "unfinalized"): None,
+    ("data_bf16", "loaded"): ("weights_reset", 0),
+    ("distributed_fp16", "loaded"): ("weights_reset", 0),
+    ("distributed_fp16", "reloaded"): None,
+}
 
 
 def forget_groups(parallel_state):
@@ -103,11 +112,18 @@ def sharded(config, model):
     return FullyShardedDataParallel(config, reduction, model, device=torch.device("cpu"))
 
 
-def train(name, folder=None, poisoned_step=None, poisoned_rank=1, **config):
+def train(name, folder=None, poisoned_step=None, poisoned_rank=1, mistake=None, **config):
     from megatron.core import parallel_state, pipeline_parallel
 
     models, optimizer = build(**CASES[name])
     batches, losses, norms = gpt.batches(SHAPE, seed=parallel_state.get_data_parallel_rank()), {}, {}
+
+    if mistake == "unfinalized":
+        models[0].config.finalize_model_grads_func = None
+    if mistake in ("loaded", "reloaded"):
+        models[0].module.module.decoder.layers[1].mlp.linear_fc1.weight.data.add_(0.1)
+    if mistake == "reloaded":
+        optimizer.reload_model_params()
 
     def forward(_, model):
         batch, positions = next(batches), torch.arange(SHAPE.context).expand(SHAPE.batch, -1)
@@ -126,7 +142,7 @@ def train(name, folder=None, poisoned_step=None, poisoned_rank=1, **config):
                 )
                 layer.register_forward_hook(lambda module, args, output: (output[0] * math.nan, output[1]))
             optimizer.zero_grad()
-            for model in models:
+            for model in models if mistake != "uncleared" else ():
                 model.zero_grad_buffer()
             results = pipeline_parallel.get_forward_backward_func()(
                 forward_step_func=forward, data_iterator=[None] * len(models), model=models, num_microbatches=2,
@@ -157,6 +173,8 @@ def rank_main(rank, folder):
     said = [each for each in SAID if "megatron_fsdp/param_and_grad_buffer.py" not in each]
     train("pipeline", "nan", poisoned_step=1)
     train("pipeline", "passed_on", poisoned_step=1, poisoned_rank=0)
+    for name, mistake in MISTAKES:
+        results[name, mistake] = train(name, f"{name}_{mistake}", mistake=mistake)[0]
     train("tensor", "features", features=True)
     train("fsdp", "fsdp_features", features=True)
     models, _optimizer = build(**CASES["chunks"])
@@ -241,3 +259,18 @@ def test_a_nan_is_placed(job):
     verdict = open_run(job[0] / "nan").diagnose()
     assert (verdict.rule, verdict.step, verdict.ranks) == ("nonfinite", 1, (1,))
     assert verdict.name.partition(":")[0] == "decoder.layers.3.mlp.linear_fc1"
+
+
+@pytest.mark.parametrize(("name", "mistake"), MISTAKES)
+def test_a_forgotten_call_is_named_where_it_changes_training(job, name, mistake):
+    verdict = open_run(job[0] / f"{name}_{mistake}").diagnose()
+    assert (verdict and (verdict.rule, verdict.step)) == MISTAKES[name, mistake]
+    results = job[1][0][0]
+    if "loaded" in mistake:
+        assert not verdict or verdict.name == "decoder.layers.1.mlp.linear_fc1.weight"
+        highest_mean = max(
+            torch.tensor(each).mean() for each in results[name, mistake][0] if torch.tensor(each).dim() == 2
+        )
+        assert (highest_mean > 0.05) == (verdict is None)
+    else:
+        assert (results[name, mistake][0] == results[name][0][0]) == (verdict is None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -118,6 +119,18 @@ class FlatZero(Zero):
         super().follow(steps, stack)
         if self._frees_gradients:
             stack.enter_context(wrapped_method(self.original, "scaled_global_norm", self._find_norm))
+            stack.enter_context(wrapped_method(self.original, "reduce_gradients", self._reduce))
+
+    def gradient_stores(self) -> list[Tensor]:
+        """Stage 1 leaves them on the parameters until it reduces them. Stage 2 takes each pass's away."""
+        if not self._frees_gradients or self.original.partition_gradients:
+            return []
+        found = (self.original.get_gradient_for_reduction(each) for group in self._groups for each in group)
+        return list(islice((each for each in found if each is not None), 1))
+
+    def _reduce(self, reduce: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.has_reduced = True
+        return reduce(*args, **kwargs)
 
     def _find_norm(self, find: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         norm = find(*args, **kwargs)
@@ -145,7 +158,7 @@ def _flat_holding(
         with torch_private.unobserved():
             return found.detach().view(-1)[skipped : skipped + length]
 
-    return MasterHolding(parameter, share, master, window, own_piece)
+    return MasterHolding(parameter, share, master, window, own_piece, parameter, skipped)
 
 
 class Unpartitioned(Zero):
@@ -165,7 +178,7 @@ class Unpartitioned(Zero):
                 else:
                     master, window = original.fp32_groups[number][position], None
                 gradient = partial(self._gradient, parameter, master, window)
-                self.holdings[id(parameter)] = MasterHolding(parameter, WHOLE, master, window, gradient)
+                self.holdings[id(parameter)] = MasterHolding(parameter, WHOLE, master, window, gradient, parameter)
                 start += parameter.numel()
 
     def groups(self) -> Iterator[tuple[dict[str, Any], list[nn.Parameter]]]:
@@ -203,7 +216,7 @@ class ShardedZero(Zero):
                 share, length = _piece_of(parameter)
                 window = slice(start, start + length)
                 gradient = partial(self._gradient, number, position, window)
-                held = (master, window, gradient) if length else ()
+                held = (master, window, gradient, parameter.ds_tensor) if length else ()
                 self.holdings[id(parameter)] = MasterHolding(parameter, share, *held)
                 start += parameter.partition_numel()
 

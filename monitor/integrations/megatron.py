@@ -11,6 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 from megatron.core import parallel_state
+from megatron.core.distributed import DistributedDataParallel
 from megatron.core.pipeline_parallel import schedules
 from torch import Tensor, is_grad_enabled, nn
 from torch.optim import Optimizer
@@ -25,8 +26,9 @@ from monitor.patching import SharedPatch, wrapped, wrapped_method
 from monitor.shares import ELSEWHERE, WHOLE, Share, share_of_run
 
 MAX_MICRO_BATCHES = 100_000
-#: A parameter of the model, the tensor that the inner optimizer has for it, and its share among data-parallel ranks.
-_Pair = tuple[nn.Parameter, Tensor, Share]
+#: A parameter of the model, the tensor that the inner optimizer has for it, its share among data-parallel ranks, and
+#: the element at which that share begins.
+_Pair = tuple[nn.Parameter, Tensor, Share, int]
 
 
 class Megatron(ManagedOptimizer):
@@ -36,20 +38,30 @@ class Megatron(ManagedOptimizer):
         super().__init__(original)
         self._parts = [each for each in _unchained(original) if not each.is_stub_optimizer]
         parameters = {}
-        for parameter, master, share in (pair for part in self._parts for pair in _pairs_of(part)):
+        for parameter, master, share, start in (pair for part in self._parts for pair in _pairs_of(part)):
             parameters[id(master)] = parameter
-            self.holdings[id(parameter)] = _holding(parameter, master, share)
+            self.holdings[id(parameter)] = _holding(parameter, master, share, start)
         self._members = [[parameters[id(each)] for each in group["params"]] for group in self._inner_groups()]
         for parameter in (each for part in self._parts for each in _buffered_parameters(part)):
             if id(parameter) not in self.holdings:
                 self.holdings[id(parameter)] = MasterHolding(parameter, ELSEWHERE)
                 self._members[0].append(parameter)
+        # Its FSDP has no lasting buffers, and reduces in backward.
+        is_sharded = any(
+            torch_private.as_distributed(each) for group in self._inner_groups() for each in group["params"]
+        )
+        buffered = [] if is_sharded else [each for each in parameters.values() if hasattr(each, "main_grad")]
+        self._witnesses = buffered[:1] + buffered[-1:]
+        self.needs_finalizing = bool(buffered) and _has_copies_elsewhere(buffered)
 
     def groups(self) -> Iterator[tuple[dict[str, Any], list[nn.Parameter]]]:
         return zip(self._inner_groups(), self._members, strict=False)
 
     def inner_optimizers(self) -> list[Optimizer]:
         return [part.optimizer for part in self._parts]
+
+    def gradient_stores(self) -> list[Tensor]:
+        return [store for each in self._witnesses if (store := each.main_grad).untyped_storage().size()]
 
     def loss_scale(self) -> Value:
         scale: Tensor = self.original.get_loss_scale()
@@ -67,6 +79,7 @@ class Megatron(ManagedOptimizer):
         super().follow(steps, stack)
         self._steps = steps
         stack.enter_context(_PIPELINES.joined(self))
+        stack.enter_context(_REDUCTIONS.joined(self))
         stack.enter_context(_TOKEN_COUNTS.joined(steps))
         stack.enter_context(wrapped_method(self.original, "step", self._step))
         stack.enter_context(wrapped_method(self.original, "prepare_grads", self._prepare))
@@ -112,15 +125,22 @@ def _pairs_of(part: Any) -> Iterator[_Pair]:
         narrow = (parameter for group in getattr(part, "float16_groups", ()) for parameter in group)
         owners = {id(parameter.main_param): parameter for parameter in narrow}
         for master in (each for group in groups for each in group["params"]):
-            yield owners.get(id(master), _as_computed_with(master)), master, WHOLE
+            yield owners.get(id(master), _as_computed_with(master)), master, WHOLE, 0
         return
     for buffer in part.buffers:
         rank, ranks = buffer.data_parallel_group.rank(), buffer.data_parallel_group.size()
         for parameter, (start, end, number) in buffer.param_index_map.items():
             if (place := part.model_param_group_index_map.get(parameter)) is not None:
                 bucket = buffer.buckets[number]
-                share = share_of_run(start - bucket.offset, end - start, rank, bucket.grad_data.numel() // ranks)
-                yield parameter, groups[place[0]]["params"][place[1]], share
+                first, size = start - bucket.offset, bucket.grad_data.numel() // ranks
+                share = share_of_run(first, end - start, rank, size)
+                yield parameter, groups[place[0]]["params"][place[1]], share, max(rank * size - first, 0)
+
+
+def _has_copies_elsewhere(parameters: list[nn.Parameter]) -> bool:
+    is_tied = any(getattr(each, "shared_embedding", False) for each in parameters)
+    stages = parallel_state.get_pipeline_model_parallel_world_size()
+    return bool(parallel_state.get_data_parallel_world_size(with_context_parallel=True) > 1 or (is_tied and stages > 1))
 
 
 def _as_computed_with(parameter: nn.Parameter) -> nn.Parameter:
@@ -128,7 +148,7 @@ def _as_computed_with(parameter: nn.Parameter) -> nn.Parameter:
     return getattr(parameter, "orig_param", parameter)
 
 
-def _holding(parameter: nn.Parameter, master: Tensor, share: Share) -> MasterHolding:
+def _holding(parameter: nn.Parameter, master: Tensor, share: Share, start: int = 0) -> MasterHolding:
     # The last stage's copy of a tied embedding. Megatron leaves it out of its norm, too.
     if getattr(parameter, "shared", False):
         return MasterHolding(parameter, ELSEWHERE)
@@ -142,7 +162,8 @@ def _holding(parameter: nn.Parameter, master: Tensor, share: Share) -> MasterHol
     for name, group in cuts:
         if (size := group.size()) > 1:
             share = Share(group.rank() * share.shards + share.shard, size * share.shards, f"{name} {share.cut}")
-    return MasterHolding(parameter, share, master, gradient=partial(_gradient_of, master))
+    working_copy = None if torch_private.as_distributed(master) else parameter
+    return MasterHolding(parameter, share, master, None, partial(_gradient_of, master), working_copy, start)
 
 
 def _gradient_of(master: Tensor) -> Tensor | None:
@@ -195,5 +216,20 @@ def _follow_token_counts(stack: ExitStack) -> None:
     stack.enter_context(wrapped(schedules, "forward_step", wrap))
 
 
+def _follow_reductions(stack: ExitStack) -> None:
+    """`finalize_model_grads` calls this on each chunk."""
+
+    def wrap(finish: Callable[..., Any]) -> Callable[..., Any]:
+        def finish_monitored(*args: Any, **kwargs: Any) -> Any:
+            for optimizer in _REDUCTIONS.members:
+                optimizer.has_reduced = True
+            return finish(*args, **kwargs)
+
+        return finish_monitored
+
+    stack.enter_context(wrapped(DistributedDataParallel, "finish_grad_sync", wrap))
+
+
+_REDUCTIONS: SharedPatch[Megatron] = SharedPatch(_follow_reductions)
 _PIPELINES: SharedPatch[Megatron] = SharedPatch(_follow_pipelines)
 _TOKEN_COUNTS: SharedPatch[StepTracker] = SharedPatch(_follow_token_counts)

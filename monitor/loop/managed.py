@@ -44,9 +44,13 @@ class MasterHolding(Holding):
         master: Tensor | None = None,
         window: slice | None = None,
         gradient: Callable[[], Tensor | None] = lambda: None,
+        working_copy: Tensor | None = None,
+        start: int = 0,
     ) -> None:
         super().__init__(parameter)
         self.share, self.master = share, master
+        #: What the model computes with, which each update overwrites from its element `start` on.
+        self.working_copy, self.start = working_copy, start
         self._window, self._gradient = window, gradient
         #: Gradients are whole and reduced only while the optimizer steps.
         self.is_stepping = False
@@ -78,8 +82,13 @@ class MasterHolding(Holding):
 class ManagedOptimizer(Optimizer):
     """Stands in for such an optimizer, and shows it to probes as if it held the model's own parameters."""
 
+    #: The script has to have the gradients reduced before each step.
+    needs_finalizing = False
+
     def __init__(self, original: Any) -> None:
         self.original = original
+        #: Since the last backward pass. Followed only where there are `gradient_stores`.
+        self.has_reduced = False
         #: By the parameter's id.
         self.holdings: dict[int, MasterHolding] = {}
 
@@ -89,6 +98,10 @@ class ManagedOptimizer(Optimizer):
 
     def inner_optimizers(self) -> list[Optimizer]:
         """Those of torch that it steps."""
+        return []
+
+    def gradient_stores(self) -> list[Tensor]:
+        """A few of the tensors in which passes add up, where it is up to the script when they are cleared."""
         return []
 
     def loss_scale(self) -> Value:

@@ -18,6 +18,7 @@ from monitor.probes.gradients import GradientProbe
 from monitor.probes.histograms import HistogramProbe
 from monitor.probes.inputs import InputProbe
 from monitor.probes.local_gradients import LocalGradientProbe
+from monitor.probes.managed import ManagedProbe
 from monitor.probes.memory import MemoryProbe
 from monitor.probes.modes import ModeProbe
 from monitor.probes.overdue import OverdueProbe
@@ -64,6 +65,7 @@ for _builtin in (
     RunningStatisticsProbe,
     AwaitedProbe,
     RecipeProbe,
+    ManagedProbe,
     SetupProbe,
     UnregisteredProbe,
     SnapshotProbe,

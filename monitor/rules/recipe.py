@@ -9,6 +9,7 @@ from monitor.alerts import Phase, Severity
 from monitor.records import WEIGHT_COUNT
 from monitor.rules.base import NUMERICAL_FAULTS, Finding, Options, Rule, and_others, figure, listed, rule
 from monitor.rules.mishaps import NO_CLIPPING
+from monitor.rules.overflow import FLOAT16_MAX
 from monitor.rules.step import Step
 from monitor.tags import APPLIED_NORM, GRAD_NORM, LOSS, LOSS_SCALE, WEIGHT_NORM
 
@@ -66,6 +67,12 @@ class StaleGradient(Rule):
         if step.signals.get("leftover"):
             message = "some or all of the last step's gradients were never cleared, so this step's were added to them."
             yield Finding(message, phase=Phase.SETUP)
+        elif step.signals.get("uncleared_buffer"):
+            message = "Megatron's gradient buffer was never cleared, so this step's gradients were added to the last's."
+            advice = (
+                "Call zero_grad_buffer() on each model chunk in each step. optimizer.zero_grad() leaves it as it is."
+            )
+            yield Finding(message, phase=Phase.SETUP, advice=advice)
 
 
 def _has_flowed_everywhere(step: Step) -> bool:
@@ -106,8 +113,10 @@ class DiscardedGradient(Rule):
         # A script may well clear a NaN, and step all the same.
         norm = scalars.get(GRAD_NORM, 1)
         had_gradient = math.isfinite(norm) and (norm > 0 or _has_flowed_everywhere(step))
-        # Clearing through `.data` leaves no trace but the norm. A norm of Inf clips to nothing too.
-        is_zeroed = scalars.get(APPLIED_NORM) == 0 and norm < 1e18
+        # Clearing through `.data` leaves no trace but the norm. A norm that overflows clips to nothing too.
+        is_zeroed = scalars.get(APPLIED_NORM) == 0 and norm < (
+            FLOAT16_MAX if len(step.subjects.having("float16")) else 1e18
+        )
         had_gradient &= not step.is_skipped
         if had_gradient and is_zeroed and step.signals.get("clipped_to") == 0:
             message = "the gradients were clipped to a limit of 0, so the step learnt nothing."
@@ -208,6 +217,12 @@ class OptimizerReset(Rule):
                 yield Finding(message, phase=Phase.SETUP)
 
 
+_IF_LOADED_LATE = (
+    "Load weights before deepspeed.initialize, or before Megatron's optimizer is built. Or call "
+    "optimizer.refresh_fp32_params() after loading under DeepSpeed, and optimizer.reload_model_params() under Megatron."
+)
+
+
 @rule
 class WeightsReset(Rule):
     needs = ("weights",)
@@ -224,6 +239,16 @@ class WeightsReset(Rule):
         self._first_loss = math.nan
 
     def check(self, step: Step) -> Iterator[Finding]:
+        if names := list(filter(self.heeds, step.named_signals("stale_master"))):
+            message = (
+                f"{and_others(names)} changed after the optimizer had made its master weights, so the update has put "
+                "the old values back."
+            )
+            evidence = listed("overwritten", names)
+            yield Finding(message, "weight", names[0], None, Phase.SETUP, 0, len(names), evidence, _IF_LOADED_LATE)
+        yield from self._after_resume(step)
+
+    def _after_resume(self, step: Step) -> Iterator[Finding]:
         if self._earlier is None:
             self._earlier, self._first_loss = step.named_signals("earlier"), step.scalars.get(LOSS, math.nan)
         if "weight_norm" not in self._earlier or (norm := step.scalars.get(WEIGHT_NORM)) is None:

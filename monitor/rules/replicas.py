@@ -104,7 +104,11 @@ class UnsyncedGradients(Rule):
         self._found: dict[str, Finding] = {}
 
     def check(self, step: Step) -> Iterator[Finding]:
-        if step.signals.get("unreduced") and not step.signals.get("reduced_in_step"):
+        if step.signals.get("unfinalized"):
+            message = "the gradients were not reduced over the ranks: Megatron's finalize_model_grads did not run."
+            advice = "Set config.finalize_model_grads_func = finalize_model_grads, or call it before optimizer.step()."
+            yield Finding(message, phase=Phase.SETUP, advice=advice)
+        elif step.signals.get("unreduced") and not step.signals.get("reduced_in_step"):
             message = "the gradients were not averaged over the ranks: DDP reduced nothing in this step."
             yield Finding(message, phase=Phase.SETUP)
 
