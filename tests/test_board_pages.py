@@ -20,6 +20,7 @@ from monitor.board.runs import FollowedRun
 from monitor.board.summary import summary
 from monitor.cli.main import main
 from monitor.demo.trial import Trial
+from tests.generated import Rank
 from tests.harness import REPOSITORY, Function, background, data, mlp, sgd, train
 from tests.ranks import on_ranks
 
@@ -523,3 +524,50 @@ def test_overview_tells_of_resumes_and_of_ranks_that_its_curves_lack(browser, tm
         expect(tab.locator(".page > small")).to_have_text(
             "A resume or new stage began at step 5. From step 8 on, the job's curves lack rank 1."
         )
+
+
+def readout_after(tab, *keys):
+    drawn(tab)
+    for key in keys:
+        tab.get_by_role("application").press(key)
+    return tab.locator(".readout").text_content()
+
+
+def test_of_two_ranks_the_one_that_leaves_the_usual_level_comes_first(browser, tmp_path):
+    for number in (0, 1):
+        rank = Rank(number, 2, folder="pair/run")
+        for step in range(12):
+            is_odd = number == 1 and step >= 8
+            rank.write(step, data_wait_seconds=0.5 if is_odd else 0.01, speed=1 if is_odd else 4)
+        rank.end()
+    with watched(browser, report_of(tmp_path / "pair/run") + "#view=ranks") as (page, _, _):
+        for tag, factor in [("data_wait_seconds", "50"), ("speed", "0.25")]:
+            page.get_by_label("Quantity").select_option(f"overview/{tag}")
+            assert re.match(rf"rank 1, step 11: .* \(.{factor} of usual\)", readout_after(page, "End"))
+
+
+def colours_along_the_first_row(tab, steps):
+    """For each of the steps in view, how many colours a patch in its middle has. One that is not painted has none."""
+    return tab.locator(".heatmap canvas").evaluate(
+        """(canvas, steps) => Array.from({ length: steps }, (_, step) => {
+            const { data } = canvas.getContext("2d").getImageData(((step + 0.5) * canvas.width) / steps - 2, 4, 4, 4);
+            return new Set(new Uint32Array(data.buffer).filter(Boolean)).size;
+        })""",
+        steps,
+    )
+
+
+def test_a_dead_layer_is_held_against_its_past_and_zeros_and_unmeasured_steps_have_their_own_look(browser, tmp_path):
+    model = nn.Sequential(mlp()[0], nn.ReLU(), nn.Linear(16, 3))
+    with TrainerMon(output_dir="dead/run", every=2).monitor(model, optimizer := sgd(model)):
+        train(model, optimizer, 24)
+        nn.init.constant_(model[0].bias, -100)
+        train(model, optimizer, 70)
+    with watched(browser, report_of(tmp_path / "dead/run") + "#view=layers&search=1&first=20&last=27") as (page, _, _):
+        expect(page.locator(".legend")).to_contain_text("exactly 0")
+        assert colours_along_the_first_row(page, 8) == [1, 0, 1, 0, 2, 0, 2, 0]
+        for first, last, history in [(10, 70, "10 to 22"), (50, 70, "0 to 22"), (0, 93, "0 to 22")]:
+            page.evaluate(f"location.hash = 'view=layers&search=1&scale=relative&first={first}&last={last}'")
+            expect(page.get_by_label("first step")).to_have_value(str(first))
+            assert readout_after(page, "End").endswith(": 0")
+            expect(page.locator(".legend")).to_contain_text(f"median in steps {history}")

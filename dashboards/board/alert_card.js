@@ -4,7 +4,7 @@ import { h } from "./dom.js";
 import { steps, whole } from "./format.js";
 
 /** As ALERT_STEPS in monitor/board/report.py, which keeps these steps in full. */
-const STEPS_AROUND = 30;
+export const STEPS_AROUND = 30;
 
 /** The selection that shows where an alert was raised, and a name for it. */
 function placeOf(alert, summary) {

@@ -6,6 +6,8 @@ import { paletteOf, stopsOf } from "./shading.js";
 
 const ROW = 18;
 const LEAST_DRAG = 6;
+/** A column may cover steps that have no value only to get this wide, so that a long run is no comb of thin lines. */
+const LEGIBLE_WIDTH = 12;
 const DOUBLE_CLICK_MILLISECONDS = 300;
 
 export class Heatmap {
@@ -118,21 +120,25 @@ export class Heatmap {
     const x = (step) => Math.round(this.#share(step) * width);
     const box = (row, column) => {
       const left = x(edges[column][0]);
-      return [left, row * ROW - top, Math.max(1, x(edges[column][1]) - left), ROW - 1];
+      const own = Math.max(LEGIBLE_WIDTH, x(edges[column][0] + grid.width) - left);
+      return [left, row * ROW - top, Math.max(1, Math.min(own, x(edges[column][1]) - left)), ROW - 1];
     };
     const [start, stop] = [Math.floor(top / ROW), Math.min(rows.length, Math.ceil((top + height) / ROW))];
-    const broken = [];
+    const [broken, zeros] = [[], []];
     for (let row = start; row < stop; row++) {
       for (let column = 0; column < grid.columns; column++) {
         const cell = this.#cellOf(rows[row], column);
         if (cell < 0) continue;
         if (grid.bad[cell]) broken.push(box(row, column));
+        else if (shading.marksZeros && shading.values[cell] === 0) zeros.push(box(row, column));
         else {
           pen.fillStyle = palette[Math.round(shading.shades[cell] * (palette.length - 1))];
           pen.fillRect(...box(row, column));
         }
       }
     }
+    pen.fillStyle = pen.createPattern(dots(), "repeat");
+    for (const each of zeros) pen.fillRect(...each);
     pen.fillStyle = pen.createPattern(stripes(), "repeat");
     for (const [left, y, w, tall] of broken) pen.fillRect(Math.min(left, width - 5), y, Math.max(w, 5), tall);
     const chosen = this.#selectedRow();
@@ -186,9 +192,10 @@ export class Heatmap {
   #showLegend() {
     const { shading, caption } = this.#data;
     const ramp = `background: linear-gradient(to right, ${stopsOf(shading)})`;
-    fill(this.legend, [caption, ramp, shading.ticks], () => [
+    fill(this.legend, [caption, ramp, shading.ticks, shading.marksZeros], () => [
       h("span", {}, caption),
       h("span", { class: "ramp" }, h("i", { style: ramp }), h("span", {}, shading.ticks.map((tick) => h("span", {}, tick)))),
+      shading.marksZeros && h("span", { class: "key" }, h("i", { class: "dots" }), "exactly 0"),
       h("span", { class: "key" }, h("i", { class: "stripes" }), "NaN or Inf"),
     ]);
   }
@@ -206,7 +213,7 @@ export class Heatmap {
     const where = `${names[Math.floor(cell / grid.columns)]}, ${when}`;
     const values = grid.textOf(cell);
     if (grid.bad[cell]) return `${where}: ${values ?? "has NaN or Inf"}`;
-    return `${where}: ${values}${Math.abs(shading.ratios[cell]) < 99 ? ` (×${figure(Math.exp(shading.ratios[cell]), 3)} of usual)` : ""}`;
+    return `${where}: ${values}${shading.isRelative && Math.abs(shading.ratios[cell]) < 99 ? ` (×${figure(Math.exp(shading.ratios[cell]), 3)} of usual)` : ""}`;
   }
 
   #stepAt(offset) {
@@ -280,7 +287,7 @@ export class Heatmap {
   }
 }
 
-/** A column reaches to the next one, as most steps are not written, but not across a gap in the run. */
+/** A column may reach to the next one, as most steps are not written, but not across a gap in the run. */
 function edgesOf({ grid, spacing, last }) {
   const starts = grid.first.map((step) => step - (step % grid.width));
   const gaps = starts.slice(1).map((start, i) => start - starts[i]).sort((a, b) => a - b);
@@ -296,6 +303,16 @@ function stripes() {
   pen.fillRect(0, 0, 6, 6);
   pen.fillStyle = "#fff";
   for (let i = 0; i < 6; i++) pen.fillRect(i, 5 - i, 1, 1);
+  return tile;
+}
+
+function dots() {
+  const tile = h("canvas", { width: 4, height: 4 });
+  const pen = tile.getContext("2d");
+  pen.fillStyle = colour("line");
+  pen.fillRect(0, 0, 4, 4);
+  pen.fillStyle = colour("text");
+  pen.fillRect(1, 1, 1, 1);
   return tile;
 }
 

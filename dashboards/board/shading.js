@@ -29,30 +29,45 @@ export function paletteOf(shading) {
   });
 }
 
-function median(values) {
+/** The two middle values, which are the same one if their number is odd. */
+function middleOf(values) {
   const sorted = values.filter((value) => !Number.isNaN(value)).sort();
-  return sorted.length ? (sorted[(sorted.length - 1) >> 1] + sorted[sorted.length >> 1]) / 2 : NaN;
+  return [sorted[(sorted.length - 1) >> 1] ?? NaN, sorted[sorted.length >> 1] ?? NaN];
+}
+
+function sizesOf({ low, high }, length, cellAt) {
+  return new Float32Array(length).map((_, i) => (Math.abs(low[cellAt(i)]) + Math.abs(high[cellAt(i)])) / 2);
+}
+
+/** Each row's median in `history`, or in the grid itself if it has none there. */
+export function usualByRow(grid, history) {
+  const median = (of, row) => middleOf(sizesOf(of, of.columns, (column) => row * of.columns + column))[0];
+  const earlier = new Map(history.names.map((name, row) => [name, median(history, row)]).filter(([, value]) => value >= 0));
+  const usual = grid.names.map((name, row) => earlier.get(name) ?? median(grid, row));
+  return (cell) => usual[Math.floor(cell / grid.columns)];
+}
+
+/**
+ * Each column's median. Of two middle values it is the one nearer to `level`, by default the level over time: their
+ * mean would make the sound one of two ranks look the stranger.
+ */
+export function usualByColumn(grid, level) {
+  const middles = grid.first.map((_, column) => middleOf(sizesOf(grid, grid.names.length, (row) => row * grid.columns + column)));
+  level ??= middleOf(Float32Array.from(middles.flat()))[0];
+  const usual = middles.map(([lower, upper]) => (lower * upper < level * level ? upper : lower));
+  return (cell) => usual[cell % grid.columns];
 }
 
 /**
  * Each cell shows whichever of its two extremes is further from the usual value, so neither a spike nor a drop is lost.
- * `usual` is by `row` (a layer's own history) or by `column` (the other ranks in that step).
  * `shades` run from 0 to 1, and `oddness` says how much a cell stands out.
  */
-export function shade(grid, usualBy, isRelative) {
-  const { columns, low, high } = grid;
-  const rows = grid.names.length;
-  const size = (cell) => (Math.abs(low[cell]) + Math.abs(high[cell])) / 2;
-  const line = (length, cellAt) => median(new Float32Array(length).map((_, i) => size(cellAt(i))));
-  const usual =
-    usualBy === "row"
-      ? grid.names.map((_, row) => line(columns, (column) => row * columns + column))
-      : grid.first.map((_, column) => line(rows, (row) => row * columns + column));
+export function shade({ low, high }, usualOf, isRelative) {
   const values = new Float32Array(high.length);
   const ratios = new Float32Array(high.length);
   let [least, most, furthest] = [Infinity, 0, Math.log(LEAST_FACTOR)];
   for (let cell = 0; cell < high.length; cell++) {
-    const base = usual[usualBy === "row" ? Math.floor(cell / columns) : cell % columns];
+    const base = usualOf(cell);
     const [a, b] = [Math.abs(low[cell]), Math.abs(high[cell])];
     // A signed value passes near zero all the time, which is no drop.
     const isLow = low[cell] < 0 ? a > b : a * b < base * base;
@@ -65,8 +80,9 @@ export function shade(grid, usualBy, isRelative) {
   }
   const scale = isRelative ? relativeScale(furthest) : absoluteScale(least, most);
   const shades = (isRelative ? ratios : values).map((each) => Math.max(0, Math.min(1, scale.shadeOf(each))));
-  const oddness = isRelative ? ratios.map(Math.abs) : values.map(Math.abs);
-  return { isRelative, ratios, shades, oddness, ticks: scale.ticks };
+  // Folding must not hide a layer that has dropped to zero.
+  const oddness = isRelative ? ratios.map(Math.abs) : values.map((value, cell) => (value === 0 && ratios[cell] ? Infinity : Math.abs(value)));
+  return { isRelative, values, ratios, shades, oddness, marksZeros: !isRelative && values.includes(0), ticks: scale.ticks };
 }
 
 function relativeScale(furthest) {

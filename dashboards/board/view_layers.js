@@ -1,13 +1,17 @@
+import { STEPS_AROUND } from "./alert_card.js";
 import { Chart, curvesOf } from "./chart.js";
 import { choice, explanation, fill, h } from "./dom.js";
 import { steps } from "./format.js";
 import { kindOf, moduleOf, nameOf } from "./grid.js";
 import { Heatmap } from "./heatmap.js";
-import { shade } from "./shading.js";
+import { shade, usualByRow } from "./shading.js";
 import { buildTree, unfoldTo, visibleRows } from "./tree.js";
 
 const SCALES = [["", "absolute"], ["relative", "relative to its own history"]];
 const SIGNED = ["min", "max", "mean"];
+/** A history has at least so many steps, and at most so many written ones are fetched for it. */
+const LEAST_HISTORY = 10;
+const MOST_HISTORY = 20;
 
 export class LayersView {
   static title = "Layers";
@@ -76,7 +80,8 @@ export class LayersView {
   }
 
   /** Folding, searching and picking need no new data. */
-  async #load({ state, summary, runs, rank, first, last, ask }, kind, stat) {
+  async #load(context, kind, stat) {
+    const { state, summary, runs, rank, first, last, ask } = context;
     const signature = JSON.stringify([runs[0], summary.last, summary.bytes, summary.writtenAt, rank, first, last, kind, stat]);
     if (signature !== this.#loaded.signature) {
       // So many that each has two pixels, also with the curves open.
@@ -84,9 +89,13 @@ export class LayersView {
       const grid = Object.assign(await ask("layers", { kind: kind ?? "", stat, rank, columns }), { stat });
       this.#loaded = { signature, grid, kind, names: grid.names.map(nameOf), shadings: {} };
     }
-    const { grid, shadings } = this.#loaded;
-    const isRelative = state.scale === "relative";
-    return { ...this.#loaded, shading: (shadings[isRelative] ??= shade(grid, "row", isRelative)) };
+    const [loaded, isRelative] = [this.#loaded, state.scale === "relative"];
+    if (!loaded.shadings[isRelative]) {
+      const history = await historyOf(loaded, context, isRelative);
+      const usualIn = steps(history.first[0] ?? first, history.last.at(-1) ?? last);
+      loaded.shadings[isRelative] = { ...shade(loaded.grid, usualByRow(loaded.grid, history), isRelative), usualIn };
+    }
+    return { ...loaded, shading: loaded.shadings[isRelative] };
   }
 
   async #showMap(context, kind, stat) {
@@ -112,7 +121,7 @@ export class LayersView {
     fill(this.empty, why, () => why && explanation(...why));
     if (why) return this.heatmap.hide();
     const quantity = `${Object.keys(summary.kinds).length > 1 ? "" : `${kind} `}${SIGNED.includes(stat) ? `|${stat}|` : stat}`;
-    const caption = shading.isRelative ? `${quantity}, against the layer’s median` : quantity;
+    const caption = shading.isRelative ? `${quantity}, against its median in ${shading.usualIn}` : quantity;
     const selected = { source, step: state.step };
     this.heatmap.show({ grid, shading, rows, names, first, last, spacing: summary.spacing, alerts, selected, caption, isZoomed });
   }
@@ -134,6 +143,21 @@ export class LayersView {
     const labelOf = (key) => (nameOf(key).startsWith(`${module}.`) ? nameOf(key).slice(module.length + 1) : nameOf(key));
     charts.forEach((chart, i) => chart.show(curvesOf(grids, runs, (key) => kindOf(key) === kinds[i], labelOf), curves));
   }
+}
+
+/** The steps before a fault that fills much of the view, or else before the zoom. A median over the fault would make it the usual. */
+async function historyOf({ grid, kind }, { summary, alerts, first, last, ask }, mayAsk) {
+  const hasPast = (step) => step >= summary.first + LEAST_HISTORY;
+  // Some rules tell of a lasting change only once.
+  const fillsMuch = (alert) => Math.min(last, alert.last_step + STEPS_AROUND) - Math.max(first, alert.since) > (last - first) / 4;
+  const onsets = alerts.filter((alert) => alert.severity !== "note" && hasPast(alert.since) && fillsMuch(alert)).map((alert) => alert.since);
+  const end = onsets.length ? Math.min(...onsets) : first;
+  if (end >= first + LEAST_HISTORY) return grid.part(() => true, first, end - 1);
+  if (!(mayAsk && hasPast(end) && grid.columns)) return grid;
+  const before = { first: Math.max(0, end - MOST_HISTORY * summary.spacing), last: end - 1 };
+  const earlier = await ask("layers", { kind, stat: grid.stat, rank: grid.rank, columns: 100, ...before });
+  // One rank's rows are no measure for the whole job's.
+  return earlier.rank === grid.rank ? earlier : grid;
 }
 
 /** An alert names a module or a parameter, whose rows may be `name:0` or `name:exp_avg`. */

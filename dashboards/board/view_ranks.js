@@ -1,7 +1,7 @@
 import { bar, choice, explanation, fill, h, table } from "./dom.js";
 import { counted, duration, shortSite, steps, whole } from "./format.js";
 import { Heatmap } from "./heatmap.js";
-import { shade } from "./shading.js";
+import { shade, usualByColumn } from "./shading.js";
 
 const BLOCKED = "blocked_seconds";
 const SCALES = [["relative", "relative to the other ranks"], ["absolute", "absolute"]];
@@ -52,13 +52,15 @@ export class RanksView {
     if (why) return this.heatmap.hide();
     this.#ranks = grid.names.map(Number);
     const names = grid.names.map((each) => `rank ${each}`);
-    const relative = shade(grid, "column", true);
+    // The rank that is blocked least came last, so it is the one to stand out.
+    const usual = usualByColumn(grid, tag === BLOCKED ? Infinity : undefined);
+    const relative = shade(grid, usual, true);
     const blamed = summary.verdict?.ranks.length < summary.ranks.length ? summary.verdict.ranks : [];
     const scores = this.#ranks.map((each, row) => strangeness(grid, relative, row) + 1e6 * blamed.includes(each));
     const order = [...names.keys()].sort((a, b) => scores[b] - scores[a] || a - b);
     this.heatmap.show({
       grid, names, first, last, alerts, isZoomed,
-      shading: isRelative ? relative : shade(grid, "column", false),
+      shading: isRelative ? relative : shade(grid, usual, false),
       rows: order.map((row) => ({ id: names[row], label: names[row], depth: 0, isOpen: null, sources: [row] })),
       spacing: 1,
       selected: { source: this.#ranks.indexOf(rank), step: state.step },
