@@ -16,6 +16,8 @@ VERDICTS = {
     "left out": ("not_optimized", "2.weight", 0),
     "cleared": ("discarded_gradient", "", 3),
     "shrunk": ("rank_outlier", "", 3),
+    "lost": ("rank_outlier", "", 3),
+    "raised to the second largest": ("rank_outlier", "", 3),
     "skipped": ("loop_mismatch", "", 3),
     "not copied back": ("loop_mismatch", "", 3),
     "grown under tensor parallelism": ("rank_outlier", "3.weight", 3),
@@ -44,6 +46,11 @@ def train_each(rank):
                         optimizer.zero_grad()
                     elif fault == "shrunk":
                         inner[0].bias.grad.mul_(0.5)
+                    elif fault == "lost":
+                        max((each.grad for each in inner.parameters()), key=torch.norm).zero_()
+                    elif fault.startswith("raised"):
+                        least, *_, most = sorted((each.grad for each in inner.parameters()), key=torch.norm)
+                        least.mul_(0.95 * most.norm() / least.norm())
                     elif is_parallel:
                         inner[3].weight.grad[0] *= 2**16
                 optimizer.step()
@@ -54,7 +61,7 @@ def test_the_verdict_is_the_mistake_and_its_rank():
     for fault, expected in VERDICTS.items():
         verdict = open_run(fault).diagnose()
         assert (verdict.rule, verdict.name, verdict.step) == expected
-        assert verdict.ranks == ((0, 1) if fault == "shrunk" else (1,))  # of two, either may be the one
+        assert verdict.ranks == ((0, 1) if expected[:2] == ("rank_outlier", "") else (1,))  # either may be the one
 
 
 def accumulate_unevenly(rank):

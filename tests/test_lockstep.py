@@ -136,18 +136,22 @@ def test_a_corrupt_gradient_is_not_put_down_to_the_clipping_that_it_changes():
 def train_soundly_but_unalike(rank):
     """Islands of one rank that clip by their own norms, and a shard that cuts a batch in two."""
     island = fully_shard(mlp(), mesh=init_device_mesh("cpu", (2, 1), mesh_dim_names=("islands", "own"))["own"])
-    for name, model in {"islands": island, "uneven": fully_shard(mlp(), reshard_after_forward=False)}.items():
+    uneven = {name: fully_shard(mlp(), reshard_after_forward=False) for name in ("uneven", "uneven, then wrong")}
+    for name, model in {"islands": island, **uneven}.items():
         with TrainerMon(output_dir=name, strict=True).monitor(model, optimizer := sgd(model, 0.01)):
             for step in range(8):
                 optimizer.zero_grad()
-                for is_last in (False, True)[(name, rank, step) != ("uneven", 1, 6) :]:
+                for is_last in (False, True)[not (name in uneven and (rank, step) == (1, 6)) :]:
                     model.set_requires_gradient_sync(is_last)
                     model.set_reshard_after_backward(is_last)
                     (model(data(2 * step + rank)) - 1 - rank).square().mean().backward()
                 nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+                for each in model.parameters() if "wrong" in name and (rank, step) == (1, 7) else ():
+                    each.grad.to_local().mul_(0.5)
                 optimizer.step()
 
 
 def test_ranks_that_rightly_differ_are_left_alone():
     on_ranks(2, train_soundly_but_unalike)
     assert "loop_mismatch" not in [each.rule for name in ("islands", "uneven") for each in open_run(name).alerts()]
+    assert [each.step for each in open_run("uneven, then wrong").alerts() if each.rule == "loop_mismatch"] == [7]

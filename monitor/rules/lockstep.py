@@ -142,7 +142,10 @@ class LoopMismatch(Rule):
     def _of_shards(self, steps: JobSteps) -> Iterator[tuple[int, Finding]]:
         if not _are_shards(steps):
             return
-        self._lags_from = min([self._lags_from, *steps.steps[differ(passes_of(steps))][:1]])
+        # A shard that only cuts a batch in two makes no more collectives for it.
+        counts = steps.signal("collectives")
+        is_in_step = ~differ(passes_of(steps)) | (counts.max(axis=1) < 1.5 * counts.min(axis=1))
+        self._lags_from = min([self._lags_from, *steps.steps[~is_in_step][:1]])
         scales, is_aligned = steps.signal("loss_scale"), steps.steps < self._lags_from
         for row in np.flatnonzero(is_aligned & differ(scales)).tolist():
             yield row, _of_scales(steps.ranks, scales[row])

@@ -20,7 +20,7 @@ from monitor.rules.step import Step
 from monitor.stats import Column
 from monitor.stats.moments import Indices
 
-#: Of two replicas, the odd one is known if its largest gradient has a larger share of all by so much.
+#: Of two replicas, the odd one is known if its largest gradient, and that one's share of all, are larger by so much.
 CLEARLY = 0.1
 _IF_LEFT_OUT = (
     "Check that a wrapper holds every trained parameter, and that its reduction is on. FSDP needs fully_shard on the "
@@ -190,8 +190,8 @@ class RankOutlier(Rule):
                     if not differ(all_applied[[row]][:, columns], ROUNDING)[0]:
                         # The largest part is sound, and no other is known. `replica_drift` will name the parameter.
                         found = replace(found, name="", message=f"rank {found.ranks[0]}'s gradient {detail}.")
-                    both, shares = ~np.isnan(norms[row]), all_applied[[row]][:, columns] / norms[row]
-                    if both.sum() == 2 and not differ(shares, CLEARLY)[0]:
+                    both = ~np.isnan(norms[row])
+                    if both.sum() == 2 and not _has_clearly_grown(steps, row, columns, column, norms[row]):
                         ranks = steps.ranks[columns[both]].tolist()
                         message = f"on one of {ranks_in_words(ranks)}, the gradient has changed after the reduction."
                         found = replace(found, name="", message=message, ranks=ranks)
@@ -202,3 +202,13 @@ class RankOutlier(Rule):
         phase = Phase.LOCAL_GRADIENT if kind == "grad_local" else Phase.GRADIENT
         message = f"rank {rank} is an outlier: its gradient of {name} is {detail}."
         return Finding(message, kind, name, phase=phase, step=int(steps.steps[row]), ranks=[rank])
+
+
+def _has_clearly_grown(steps: JobSteps, row: int, columns: Indices, column: int, norms: Column) -> bool:
+    """The largest gradient of one of two replicas. If one has shrunk, nothing tells which of the two is sound."""
+    largest = steps.signal("largest_applied")[row, columns]
+    if any(np.nanmin(each) > (1 - CLEARLY) * each[column] for each in (largest, largest / norms)):
+        return False
+    # An average is no larger than the largest of its terms.
+    size = np.fmax(largest[column], steps.signal("reduced_norm")[row, columns[column]])
+    return not size <= np.fmax.reduce(steps.signal("local_norm")[row, columns])
