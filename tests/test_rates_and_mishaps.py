@@ -344,3 +344,15 @@ def test_it_has_come_back_to_a_noisy_plateau_too(record, capsys):
     train(model, optimizer, 110, noisy_loss)
     assert main(["diagnose", str(recording.run.path)]) == 1
     assert "The loss has come back since" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("factor", "rules"), [(1.05, ["divergence"]), (1.15, [])])
+def test_a_factor_close_to_one_counts_as_it_is_given(record, factor, rules):
+    alerts = {"divergence": {"factor": factor}, "spike": False}
+    recording = record(model := mlp(), optimizer := sgd(model, 1e-6), alerts=alerts)
+    for step in range(50):
+        optimizer.zero_grad()
+        loss_of(model, step).backward()
+        recording.mon.log(loss=(3.3 if step >= 30 else 3) + 0.01 * math.sin(step))
+        optimizer.step()
+    assert [each.rule for each in recording.run.alerts()] == rules

@@ -119,7 +119,7 @@ class Divergence(Rule):
             self._start_afresh()
         if (loss := step.comparable_loss) is None:
             return
-        if self._levels and (self._rise or not loss <= 1.2 * min(self._levels)):
+        if self._levels and (self._rise or not loss <= min(0.8 + self.options.factor / 5, 1.2) * min(self._levels)):
             yield from self._follow_rise(step, loss)
         if not self._rise and math.isfinite(loss):
             self._takes_nans = self._takes_nans or _has_nan_in_batch(step)
