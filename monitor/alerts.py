@@ -59,6 +59,8 @@ class Alert:
     #: Where in step `since` it began: the phase, and the position in the order of execution.
     phase: int = Phase.AFTER
     position: int = 0
+    #: The `explains` of a user's rule, which the process that reads the run may lack.
+    explains: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return f"step {self.step}, {ranks_in_words(self.ranks)}: {self.message}"
@@ -73,7 +75,9 @@ class Alert:
         return f"{self.severity}: {self.rule} at {self}"
 
     def as_json(self) -> dict[str, Any]:
-        return asdict(self) | {"ranks": list(self.ranks), "evidence": list(self.evidence), "phase": int(self.phase)}
+        fields = asdict(self) | {"ranks": list(self.ranks), "evidence": list(self.evidence), "phase": int(self.phase)}
+        del fields["explains"]
+        return fields | {"explains": list(self.explains)} if self.explains else fields
 
     @classmethod
     def from_json(cls, given: Mapping[str, Any]) -> Alert:

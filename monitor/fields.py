@@ -67,6 +67,8 @@ def _as_glob(value: Any) -> Any:
 
 
 def _known_statistic(name: str) -> str:
+    """A user's own may have capitals, which the config's words have lost."""
+    name = name if name in STATISTICS else next((each for each in STATISTICS if each.lower() == name), name)
     try:
         STATISTICS[name]
     except LookupError as error:

@@ -11,6 +11,10 @@ from monitor.wording import did_you_mean, quoted
 Entry = TypeVar("Entry", bound=Callable[..., Any])
 
 
+def is_built_in(entry: Callable[..., Any]) -> bool:
+    return str(entry.__module__).startswith(f"{__package__}.")
+
+
 class Registry(Generic[Entry]):
     """Functions or classes by their own names, in the order they were added.
 

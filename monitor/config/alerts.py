@@ -57,9 +57,12 @@ def _tidied(given: Any) -> Any:
     )
 
 
-def _as_rule_options(given: Any) -> Any:
-    if isinstance(given, Mapping | BaseModel):
-        return _tidied(given)
+def _as_rule_options(kind: type[Options], given: Any) -> Any:
+    if isinstance(given, BaseModel):
+        return given
+    if isinstance(given, Mapping):
+        spellings = {name.lower(): name for name in kind.model_fields}
+        return {spellings.get(key, key): value for key, value in _tidied(given).items()}
     if as_word(given) in SEVERITIES:
         return {"severity": given}
     try:
@@ -87,7 +90,10 @@ class _Delivery(Section):
 @functools.cache
 def _schema_with_rules(rules: tuple[tuple[str, type[Options]], ...]) -> type[_Delivery]:
     """Users add rules after this module has loaded."""
-    keys: dict[str, Any] = {name: (Annotated[kind, BeforeValidator(_as_rule_options)], None) for name, kind in rules}
+    keys: dict[str, Any] = {
+        name: (Annotated[kind, BeforeValidator(functools.partial(_as_rule_options, kind))], None)
+        for name, kind in rules
+    }
     return create_model("alerts", __base__=_Delivery, **keys)
 
 
@@ -130,6 +136,15 @@ class AlertOptions(_Delivery):
             limits = given["threshold"].get("limits", {}) | self.thresholds
             given["threshold"] = {"enabled": bool(limits), **given["threshold"], "limits": limits}
         return {name: RULES[name].Options(**options) for name, options in given.items()}
+
+    def missing_options(self) -> list[str]:
+        """Those of users' rules that have no default, and were not given."""
+        fields = ((name, *each) for name in RULES if self.enabled for each in RULES[name].Options.model_fields.items())
+        return [
+            f"alerts.{name}.{key}: has no default, so it has to be given."
+            for name, key, field in fields
+            if field.is_required() and key not in self.rules.get(name, {})
+        ]
 
     def job_rules(self) -> list[str]:
         return [name for name, each in self.rule_options().items() if each.enabled and RULES[name].has("check_job")]

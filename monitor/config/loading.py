@@ -51,10 +51,13 @@ def load_config(source: ConfigSource = None, **overrides: Any) -> Config:
         raise ConfigError(label, [problem])
     try:
         ours, theirs = msprobe.split(tidy_keys(given) | tidy_keys(overrides), set(Config.model_fields))
-        return Config.model_validate(ours if theirs is None else msprobe.translate(_checked(theirs, label), ours))
+        config = Config.model_validate(ours if theirs is None else msprobe.translate(_checked(theirs, label), ours))
     except ConfigError:
         raise
     except ValidationError as error:
         raise ConfigError(label, explain(error)) from None
     except ValueError as error:
         raise ConfigError(label, [str(error)]) from None
+    if missing := config.alerts.missing_options():
+        raise ConfigError(label, missing)
+    return config

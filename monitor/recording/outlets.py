@@ -11,6 +11,7 @@ from monitor.alerts import Alert
 from monitor.config import Config
 from monitor.recording.thinning import Thinning
 from monitor.records import Attempt, Frame, Gap, Sink
+from monitor.registry import is_built_in
 from monitor.rules import Judge
 from monitor.rules.causes import REACH_STEPS
 from monitor.wording import quoted
@@ -155,7 +156,9 @@ class Outlets:
     def _report(self, part: str, error: Exception) -> None:
         if self._notes.strict:
             self.error = self.error or error
-        elif isinstance(error, OSError) and error.errno and part in self._builders:
+        elif (
+            isinstance(error, OSError) and error.errno and part in self._builders and is_built_in(self._builders[part])
+        ):
             # A full disk stops every sink, and is one piece of news.
             self._notes.say(
                 f"cannot write to {quoted(self._attempt.folder)} ({error.strerror}). Training goes on. Steps "

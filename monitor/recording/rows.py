@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 #: Entries after which a long step is merged, so that memory does not grow with its micro-batches.
 COMPACT_AFTER = 50_000
+#: On the writer thread, that mistake would take the whole step with it.
+_NOT_A_KEY = "a row's key is a number, which recorder.key(kind, name) gives."
 
 
 def _launches_in(blocks: list[tuple[Sequence[int], Block]]) -> list[tuple[int, DeviceRows]]:
@@ -52,6 +54,8 @@ class Rows:
 
     def measure(self, key_id: int, tensor: Tensor, scale: Value = 1.0) -> bytes | DeviceRows | None:
         """Measures `tensor / scale`. Rows of one key merge. Returns the row if it is on the host, or from Triton."""
+        if isinstance(key_id, str):
+            raise TypeError(_NOT_A_KEY)
         row: bytes | DeviceRows | None = self._kernels.measure_plain(tensor, scale)
         if row is None and self._kernels.gpu is not None:
             row = self._kernels.gpu.measure(tensor, scale)
@@ -66,6 +70,8 @@ class Rows:
         return row
 
     def measure_many(self, key_ids: Sequence[int], tensors: Sequence[Tensor], scale: Value = 1.0) -> None:
+        if len(key_ids) and isinstance(key_ids[0], str):
+            raise TypeError(_NOT_A_KEY)
         if tensors and torch_private.as_distributed(tensors[0]):
             key_ids, tensors = self.local_pieces(key_ids, tensors)
         block, others = self._kernels.measure_many(tensors, scale)

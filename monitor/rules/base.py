@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
-from monitor.alerts import Phase, Severity
+from monitor.alerts import SEVERITIES, Phase, Severity
 from monitor.fields import Count, Globs
 from monitor.patterns import row_pattern
 from monitor.registry import Registry
-from monitor.wording import first_few
+from monitor.wording import first_few, quoted
 
 if TYPE_CHECKING:
     from monitor.heartbeat import Heartbeat
@@ -131,11 +131,20 @@ def rule(cls: RuleClass) -> RuleClass:
         raise TypeError("A rule should be a subclass of monitor.Rule.")
     if not any(map(cls.has, CHECKS)):
         raise TypeError(f"A rule needs the method {cls.__name__}.check(self, step).")
+    if not (isinstance(cls.Options, type) and issubclass(cls.Options, Options)):
+        raise TypeError(f"{cls.__name__}.Options should be a subclass of Rule.Options.")
+    checked_severity(cls.severity)
     name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
     if name in RESERVED:
         raise ValueError(f'"{name}" already has a meaning under alerts. Rename the rule.')
     RULES.add(cls, name)
     return cls
+
+
+def checked_severity(word: Severity) -> Severity:
+    if word not in SEVERITIES:
+        raise ValueError(f'A severity should be "error", "warning" or "note", not {quoted(word)}.')
+    return word
 
 
 def figure(value: float) -> str:

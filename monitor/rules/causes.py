@@ -98,7 +98,7 @@ def _gravity(alert: Alert) -> tuple[int, int]:
 
 def _explains(cause: Alert, effect: Alert) -> bool:
     is_prompt = effect.rule in _rule_of(cause).explains_at_once and effect.since <= cause.since + PROMPT_STEPS
-    if not (is_prompt or effect.rule in _rule_of(cause).explains) or cause.severity == "note":
+    if not (is_prompt or effect.rule in (cause.explains or _rule_of(cause).explains)) or cause.severity == "note":
         return False
     if (cause.rule, cause.severity, effect.severity) == _HARMLESS_BEFORE_ERROR and effect.rule in NUMERICAL_FAULTS:
         return False  # it has harmed no number, though a script may give up over it

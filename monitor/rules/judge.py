@@ -12,7 +12,8 @@ import numpy as np
 from monitor.alerts import Alert
 from monitor.heartbeat import Heartbeat
 from monitor.records import Frame
-from monitor.rules.base import CHECKS, RULES, Finding, Options, Rule
+from monitor.registry import is_built_in
+from monitor.rules.base import CHECKS, RULES, Finding, Options, Rule, checked_severity
 from monitor.rules.job import JobSteps
 from monitor.rules.step import Past
 
@@ -149,7 +150,7 @@ def _as_alert(name: str, rule: Rule, finding: Finding, step: int, ranks: Sequenc
     step = int(step if finding.step is None else finding.step)
     return Alert(
         rule=name,
-        severity=rule.options.severity or finding.severity or rule.severity,
+        severity=checked_severity(rule.options.severity or finding.severity or rule.severity),
         step=step,
         ranks=tuple(sorted(map(int, finding.ranks if len(finding.ranks) else ranks))),
         kind=str(finding.kind),
@@ -162,4 +163,5 @@ def _as_alert(name: str, rule: Rule, finding: Finding, step: int, ranks: Sequenc
         evidence=tuple(map(str, finding.evidence)),
         phase=int(finding.phase),
         position=int(finding.position),
+        explains=() if is_built_in(type(rule)) else tuple(sorted(rule.explains)),
     )

@@ -9,16 +9,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from monitor.registry import Registry
-from monitor.stats.moments import Column, Moments
+from monitor.stats.moments import COLUMNS, Column, Moments
 
 Statistic = Callable[[Moments], NDArray[Any]]
 
 STATISTICS: Registry[Statistic] = Registry("statistic", ["moments"])
+#: The rows of [0, 2] and [-3, 1].
+_EXAMPLE = Moments(np.array([[2, 0, 0, 1, 0, 2, 1, 1], [2, 0, 0, 0, -3, 1, -1, 2]], float))
 
 
 def statistic(function: Statistic) -> Statistic:
     """Adds a statistic, under the function's name, to the config's `stats` and to `run.stats()`."""
+    if (name := function.__name__) in ("step", "rank", "kind", "name"):
+        raise ValueError(f'"{name}" is already a column of run.stats(). Rename the statistic.')
     STATISTICS.add(function)
+    try:
+        # One that fails would take every other statistic with it.
+        if np.asarray(compute(name, _EXAMPLE), float).shape != (len(_EXAMPLE),):
+            raise TypeError("it gave no column")
+    except Exception as error:
+        STATISTICS.remove(name)
+        raise TypeError(
+            f"The statistic {name} should give a number for each row, from the NumPy columns of `moments`: "
+            f"{', '.join(COLUMNS)}, finite and sum_of_squares. On {len(_EXAMPLE)} rows: {error}."
+        ) from error
     return function
 
 
