@@ -508,6 +508,21 @@ def test_overview_follows_the_job_after_a_click_and_tells_of_a_pause_and_a_kill(
         expect(tab.locator(".verdict")).to_contain_text("SIGTERM ended the job.")
 
 
+def test_a_warning_tells_of_the_error_that_it_led_to_and_of_a_kill(browser, tmp_path):
+    list(Trial("creeping_overflow", "gpt", {"output_dir": "creep/run"}).losses())
+    for path in [*Path("creep").rglob("ended"), *Path("creep").rglob("heartbeat.json")]:
+        path.unlink()
+    for path in Path("creep").rglob("*.arrows"):
+        os.utime(path, (0, 0))
+    with watched(browser, report_of(tmp_path / "creep/run")) as (page, _, _):
+        expect(page.locator(".verdict.error .rule")).to_contain_text("warningnear_overflow")
+        expect(page.locator(".verdict")).to_contain_text(re.compile("It led to error Step .* first Inf.*It was killed"))
+        expect(page.locator(".count.error")).to_be_visible()
+        effects = re.search(r"\d+ effects?(?= follow)", page.locator(".verdict").text_content())[0]
+        open_view(page, "Alerts")
+        expect(page.locator(".verdict > details > summary")).to_have_text(f"{effects} of this cause")
+
+
 def train_and_leave_early(rank, first):
     with TrainerMon(output_dir="run").monitor(model := mlp(), optimizer := sgd(model), step=first):
         train(model, optimizer, 5 - 2 * rank * bool(first))

@@ -1,7 +1,7 @@
 // An alert in words, and the way to its place.
 
 import { h } from "./dom.js";
-import { steps, whole } from "./format.js";
+import { counted, steps, whole } from "./format.js";
 
 /** As ALERT_STEPS in monitor/board/report.py, which keeps these steps in full. */
 export const STEPS_AROUND = 30;
@@ -36,9 +36,15 @@ export function standstillOf({ pause, state, wasTerminated }) {
   return ["Stopped without closing", wasTerminated ? "SIGTERM ended the job." : "The job gives no sign of life. It was killed, or can no longer write."];
 }
 
+/** The first error, or else the first warning, or else the first. */
+export function gravestOf(alerts) {
+  return alerts.find((each) => each.severity === "error") ?? alerts.find((each) => each.severity === "warning") ?? alerts[0];
+}
+
 export function verdictCard(app, summary, hasEvidence) {
-  const { verdict, laterFindings, lastError, pause } = summary;
+  const { verdict, effects, laterFindings, lastError, pause } = summary;
   const standstill = standstillOf(summary);
+  const ending = [lastError && h("p", {}, lastError), standstill && (pause || !lastError) && h("p", {}, h("b", {}, `${standstill[0]}. `), standstill[1])].filter(Boolean);
   if (!verdict && lastError) {
     const before = summary.last < 0 ? "No step was finished." : `No alert in ${steps(summary.first, summary.last)}.`;
     return h("section", { class: "card verdict error" }, h("h2", {}, "Stopped by an exception"), h("p", {}, `${before} ${lastError}`));
@@ -55,17 +61,19 @@ export function verdictCard(app, summary, hasEvidence) {
         : summary.hasRules
           ? ["Healthy", soFar]
           : ["Not checked", "This run has its alerts turned off."];
-    return h("section", { class: `card verdict ${summary.hasRules ? "healthy" : "note"}` }, h("h2", {}, title), h("p", {}, text));
+    return h("section", { class: `card verdict ${summary.hasRules ? "healthy" : "note"}` }, h("h2", {}, title), h("p", {}, text), ending);
   }
-  const later = laterFindings === 1 ? "1 later finding follows from it. " : laterFindings ? `${whole(laterFindings)} later findings follow from it. ` : "";
+  const [count, noun] = effects.length ? [effects.length, "effect"] : [laterFindings, "later finding"];
+  const later = count > 0 && `${counted(count, noun)} ${count === 1 ? "follows" : "follow"} from it. `;
+  const gravest = gravestOf([verdict, ...effects]);
   return h(
     "section",
-    { class: `card verdict ${verdict.severity}` },
+    { class: `card verdict ${gravest.severity}` },
     h("div", { class: "rule" }, badge(verdict), h("code", {}, verdict.rule), h("span", {}, `seen in ${steps(verdict.since, verdict.last_step)}`)),
     h("h2", {}, sentence(verdict)),
+    gravest !== verdict && h("p", {}, h("b", {}, "It led to "), badge(gravest), " ", sentence(gravest)),
     h("p", {}, later, h("b", {}, "Try: "), verdict.advice),
-    lastError ? h("p", {}, lastError) : null,
-    pause ? h("p", {}, standstill[1]) : null,
+    ending,
     hasEvidence && evidenceOf(verdict),
     goButton(app, verdict, summary, "primary"),
   );

@@ -1,5 +1,6 @@
 // The frame around the views. It owns the selection, asks for the run's summary, and follows a live run.
 
+import { gravestOf } from "./alert_card.js";
 import { AlertsView } from "./view_alerts.js";
 import { CommunicationView } from "./view_communication.js";
 import { choice, explanation, fill, h } from "./dom.js";
@@ -194,7 +195,7 @@ export class App {
 
   #showStatus(run, summary, alerts) {
     const faults = alerts.filter((alert) => alert.severity !== "note");
-    Object.assign(this.tabs.at(-1).lastChild, { textContent: faults.length || "", className: `count ${summary.verdict?.severity ?? ""}` });
+    Object.assign(this.tabs.at(-1).lastChild, { textContent: faults.length || "", className: `count ${gravestOf(faults)?.severity ?? ""}` });
     this.bounds.first.placeholder = summary.first;
     this.bounds.last.placeholder = Math.max(summary.first, summary.last);
     const look = summary.pause ? "paused" : summary.state;

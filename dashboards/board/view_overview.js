@@ -21,8 +21,8 @@ export class OverviewView {
   }
 
   async show({ state, summary, runs, askBoth, curves }) {
-    const { verdict, laterFindings, lastError, hasRules, first, last, kinds } = summary;
-    const shown = [verdict, laterFindings, lastError, hasRules, kinds, !verdict && [first, last], standstillOf(summary)];
+    const { verdict, effects, laterFindings, lastError, hasRules, first, last, kinds } = summary;
+    const shown = [verdict, effects, laterFindings, lastError, hasRules, kinds, !verdict && [first, last], standstillOf(summary)];
     fill(this.verdict, shown, () => verdictCard(this.app, summary, false));
     this.remarks.textContent = summary.remarks.join(" ");
     const grids = await askBoth("scalars", { columns: 500 });
