@@ -548,9 +548,9 @@ def readout_after(tab, *keys):
     return tab.locator(".readout").text_content()
 
 
-def test_of_two_ranks_the_one_that_leaves_the_usual_level_comes_first(browser, tmp_path):
+def test_of_two_ranks_the_odd_one_comes_first_and_a_third_that_wrote_nothing_has_a_row(browser, tmp_path):
     for number in (0, 1):
-        rank = Rank(number, 2, folder="pair/run")
+        rank = Rank(number, 3, folder="pair/run")
         for step in range(12):
             is_odd = number == 1 and step >= 8
             rank.write(step, data_wait_seconds=0.5 if is_odd else 0.01, speed=1 if is_odd else 4)
@@ -559,6 +559,8 @@ def test_of_two_ranks_the_one_that_leaves_the_usual_level_comes_first(browser, t
         for tag, factor in [("data_wait_seconds", "50"), ("speed", "0.25")]:
             page.get_by_label("Quantity").select_option(f"overview/{tag}")
             assert re.match(rf"rank 1, step 11: .* \(.{factor} of usual\)", readout_after(page, "End"))
+        expect(page.locator(".labels .name")).to_have_text(["rank 1", "rank 0", "rank 2 (no value)"])
+        expect(page.locator(".status")).to_contain_text("3 ranks, 2 recorded")
 
 
 def colours_along_the_first_row(tab, steps):

@@ -201,7 +201,9 @@ export class App {
     const look = summary.pause ? "paused" : summary.state;
     const state = this.source.isLive ? STATES[look] : "Report";
     const facts = [this.run.element.hidden && run, state, summary.last >= 0 && `step ${whole(summary.last)}`];
-    const text = [...facts, summary.ranks.length > 1 && counted(summary.ranks.length, "rank")].filter(Boolean).join(" · ");
+    const [recorded, size] = [summary.ranks.length, Math.max(summary.ranks.length, summary.worldSize)];
+    const ranks = size > 1 && counted(size, "rank") + (recorded < size ? `, ${whole(recorded)} recorded` : "");
+    const text = [...facts, ranks].filter(Boolean).join(" · ");
     fill(this.status, text, () => [h("i", { class: this.source.isLive ? look : "ended" }), text]);
   }
 }

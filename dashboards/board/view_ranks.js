@@ -33,7 +33,7 @@ export class RanksView {
   }
 
   async show(context) {
-    this.waits.parentElement.hidden = this.controls.hidden = context.summary.ranks.length < 2;
+    this.waits.parentElement.hidden = context.summary.ranks.length < 2;
     await Promise.all([this.#showMap(context), this.#showWaits(context), this.#showHeartbeats(context)]);
   }
 
@@ -42,10 +42,12 @@ export class RanksView {
     const isRelative = state.scale !== "absolute";
     this.tag.show(summary.tags.map((each) => [each, each === BLOCKED ? "seconds blocked in collectives" : each]), tag);
     this.scale.show(SCALES, isRelative ? "relative" : "absolute");
-    const grid = summary.ranks.length > 1 && tag ? await ask("ranks", { tag, columns: 400 }) : null;
+    const all = [...summary.ranks, ...summary.missingRanks];
+    this.controls.hidden = all.length < 2;
+    const grid = all.length > 1 && tag ? await ask("ranks", { tag, columns: 400 }) : null;
     const why = grid?.names.length
       ? null
-      : summary.ranks.length > 1
+      : all.length > 1
         ? [`No value in ${steps(first, last)}`, "Choose more steps, or another quantity."]
         : ["There are no ranks to compare", "Only one rank has recorded this run. Under torchrun, each rank gets a row here."];
     fill(this.empty, why, () => why && explanation(...why));
@@ -55,13 +57,16 @@ export class RanksView {
     // The rank that is blocked least came last, so it is the one to stand out.
     const usual = usualByColumn(grid, tag === BLOCKED ? Infinity : undefined);
     const relative = shade(grid, usual, true);
-    const blamed = summary.verdict?.ranks.length < summary.ranks.length ? summary.verdict.ranks : [];
-    const scores = this.#ranks.map((each, row) => strangeness(grid, relative, row) + 1e6 * blamed.includes(each));
-    const order = [...names.keys()].sort((a, b) => scores[b] - scores[a] || a - b);
+    const blamed = summary.verdict?.ranks.length < all.length ? summary.verdict.ranks : [];
+    const rows = all.map((each) => {
+      const [id, row] = [`rank ${each}`, this.#ranks.indexOf(each)];
+      const score = (row < 0 ? -1 : strangeness(grid, relative, row)) + 1e6 * blamed.includes(each);
+      return { id, label: row < 0 ? `${id} (no value)` : id, depth: 0, isOpen: null, sources: row < 0 ? [] : [row], score };
+    });
     this.heatmap.show({
       grid, names, first, last, alerts, isZoomed,
       shading: isRelative ? relative : shade(grid, usual, false),
-      rows: order.map((row) => ({ id: names[row], label: names[row], depth: 0, isOpen: null, sources: [row] })),
+      rows: rows.sort((a, b) => b.score - a.score),
       spacing: 1,
       selected: { source: this.#ranks.indexOf(rank), step: state.step },
       caption: isRelative ? "against the median rank" : "value",

@@ -90,7 +90,7 @@ def _answers(run: FollowedRun, name: str) -> dict[str, Any]:
             "scalars": scalars.job_scalars(run, with_columns(query, 1000, rank=None)),
         }
 
-    tags = about["tags"] if len(about["ranks"]) > 1 else []
+    tags = about["tags"] if len(about["ranks"] + about["missingRanks"]) > 1 else []
     return {
         "summary": about,
         "parts": [part(whole), *map(part, spans)],

@@ -66,6 +66,8 @@ def summary(run: FollowedRun, query: Query) -> dict[str, Any]:
         "writtenAt": written_at,
         "spacing": max(config.write_every, config.every),
         "ranks": ranks,
+        "missingRanks": sorted(newest.expected_ranks.difference(ranks)) if newest else [],
+        "worldSize": newest.world_size if newest else 0,
         "hasAllRanks": has_all_ranks(attempts),
         "kinds": {kind: FEATURE_KINDS.get(kind, EXTREME_STATISTICS) for kind in _kinds(sampled)},
         "parameterKinds": KINDS_BY_PARAMETER,
