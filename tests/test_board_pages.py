@@ -20,6 +20,7 @@ from monitor.board.runs import FollowedRun
 from monitor.board.summary import summary
 from monitor.cli.main import main
 from monitor.demo.trial import Trial
+from monitor.shares import Share
 from tests.generated import Rank
 from tests.harness import REPOSITORY, Function, background, data, mlp, sgd, train
 from tests.ranks import on_ranks
@@ -415,12 +416,17 @@ def test_a_double_click_only_zooms_out(browser, url):
         assert selection(page) == {"run": "slow", "view": "ranks"}
 
 
-def test_two_runs_share_the_curves(browser, url):
+def test_two_runs_share_the_curves(browser, url, planted):
     with watched(browser, address_of(url, run="nan")) as (page, tab, _):
         drawn(tab)
         tab.get_by_label("Overlay").select_option("sweep/healthy")
         expect(tab.locator(".series").first).to_contain_text(re.compile("nan: loss.*sweep/healthy: loss"))
         assert selection(page)["other"] == "sweep/healthy"
+        tab.get_by_label("Run", exact=True).select_option("slow")
+        tab.get_by_label("Overlay").select_option("nan")
+        expect(tab.locator(".series").first.locator("span:has(.broken)")).to_have_text(
+            f"nan: first NaN or Inf in step {planted[1]}"
+        )
 
 
 def assert_markup_is_text(tab):
@@ -588,3 +594,14 @@ def test_a_dead_layer_is_held_against_its_past_and_zeros_and_unmeasured_steps_ha
             expect(page.get_by_label("first step")).to_have_value(str(first))
             assert readout_after(page, "End").endswith(": 0")
             expect(page.locator(".legend")).to_contain_text(f"median in steps {history}")
+
+
+def test_a_parameter_has_one_colour_in_every_chart(browser, tmp_path):
+    rank = Rank(0, 1, folder="orders/run")
+    keys = [("grad", "0.weight"), ("grad", "0.bias"), ("grad_local", "0.bias"), ("grad_local", "0.weight")]
+    rank.write(0, [(*key, Share(0, 1), [1.0]) for key in keys], loss=1)
+    rank.end()
+    with watched(browser, report_of(tmp_path / "orders/run") + "#view=layers&name=0.weight") as (page, _, _):
+        expect(swatches := page.locator("aside .series i")).to_have_count(4)
+        pairs = swatches.evaluate_all("all => all.map(each => each.nextSibling.data + each.style.borderTopColor)")
+        assert len(set(pairs)) == 2

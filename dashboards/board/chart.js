@@ -22,15 +22,15 @@ export class Chart {
     new ResizeObserver(() => this.#plot?.setSize(this.#size())).observe(this.holder);
   }
 
-  /** Each curve has a `label`, a `grid` and a `row` of it, and is dashed if it `isOther` run's. */
+  /** Each curve has a `label`, a `grid` and a `row` of it, and is dashed if it `isOther` run's. A `hue` fixes its colour. */
   show(curves, { first, last, alerts, step, isZoomed }) {
     const points = curves.map(pointsOf);
     const scale = scaleFor(points.flatMap(([, values]) => values));
-    const broken = curves.flatMap(({ grid, row }) => grid.first.filter((_, column) => grid.bad[row * grid.columns + column]));
+    const broken = [false, true].flatMap((isOther) => brokenOf(curves.filter((curve) => curve.isOther === isOther)));
     const joined = points.length ? uPlot.join(points) : [[]];
     this.#data = { curves, joined, scale, first, last, alerts, step, broken };
     this.scaleName.textContent = [scale.isLogarithmic && "log scale", !curves.length && (isZoomed ? "no value in these steps" : "not recorded")].filter(Boolean).join("");
-    const look = JSON.stringify([curves.map((curve) => [curve.label, curve.isOther, isCoarse(curve)]), colour("text")]);
+    const look = JSON.stringify([curves.map((curve) => [curve.label, curve.hue, curve.isOther, isCoarse(curve)]), colour("text")]);
     const drawn = joined.map((values, i) => (i ? values.map((value) => (value == null ? value : scale.to(value))) : values));
     if (look === this.#look) this.#plot.setData(drawn);
     else {
@@ -38,7 +38,7 @@ export class Chart {
       this.#look = look;
       this.#plot = new uPlot(this.#options(), drawn, this.holder);
     }
-    this.holder.ariaLabel = `Steps ${first} to ${last}${broken.length ? `, with NaN or Inf from step ${Math.min(...broken)}` : ""}`;
+    this.holder.ariaLabel = `Steps ${first} to ${last}${broken.map(({ prefix, at }) => `, with ${prefix}NaN or Inf from step ${at[0]}`).join("")}`;
     this.#showValues();
   }
 
@@ -68,7 +68,7 @@ export class Chart {
         { ...axis, size: 24, space: 70, incrs: wholeSteps, values: (_, ticks) => ticks.map(whole) },
         { ...axis, size: 58, space: 28, values: (_, ticks) => ticks.map((tick) => figure(this.#data.scale.from(tick), this.#data.scale.digits)) },
       ],
-      series: [{}, ...this.#data.curves.map((curve, i) => ({ stroke: strokeOf(i), width: 1.5, dash: curve.isOther ? [5, 3] : [], points: isCoarse(curve) ? { show: false } : {} }))],
+      series: [{}, ...this.#data.curves.map((curve, i) => ({ stroke: strokeOf(curve, i), width: 1.5, dash: curve.isOther ? [5, 3] : [], points: isCoarse(curve) ? { show: false } : {} }))],
       hooks: { draw: [(plot) => this.#drawMarks(plot)], setCursor: [() => this.#showValues()], setSelect: [onSelect] },
     };
   }
@@ -79,8 +79,10 @@ export class Chart {
     const x = (at) => Math.round(plot.valToPos(Math.min(at, last), "x", true));
     const isInside = (at) => at >= first && at <= last + 1;
     pen.save();
-    pen.fillStyle = colour("nonfinite");
-    for (const at of broken.filter(isInside)) pen.fillRect(x(at) - 2 * unit, top + height - 7 * unit, 4 * unit, 7 * unit);
+    for (const { isOther, at } of broken) {
+      pen.fillStyle = colour(markOf(isOther));
+      for (const each of at.filter(isInside)) pen.fillRect(x(each) - 2 * unit, top + height - (isOther ? 15 : 7) * unit, 4 * unit, 7 * unit);
+    }
     pen.font = `${10 * unit}px sans-serif`;
     Object.assign(pen, { textAlign: "center", textBaseline: "top" });
     for (const alert of alerts.filter((each) => isInside(each.step)).reverse()) {
@@ -105,13 +107,14 @@ export class Chart {
       return grid.hasCell(cell) && when.some((each) => each !== at) ? `${value} (${steps(...when)})` : value;
     });
     const omitted = curves.reduce((sum, curve) => sum + (curve.omitted ?? 0), 0);
-    fill(this.legend, [this.#look, values, at, broken.length > 0, omitted], () => [
+    const keys = broken.map((each) => [markOf(each.isOther), `${each.prefix}first NaN or Inf in ${each.onset}`]);
+    fill(this.legend, [this.#look, values, at, keys, omitted], () => [
       curves.map((curve, i) => {
-        const swatch = h("i", { style: `border-top: 2px ${curve.isOther ? "dashed" : "solid"} ${strokeOf(i)}` });
+        const swatch = h("i", { style: `border-top: 2px ${curve.isOther ? "dashed" : "solid"} ${strokeOf(curve, i)}` });
         return h("span", {}, swatch, curve.label, h("b", {}, values[i]));
       }),
       omitted > 0 && h("span", {}, `and ${whole(omitted)} more`),
-      broken.length > 0 && h("span", {}, h("i", { class: "broken" }), "not finite"),
+      keys.map(([mark, text]) => h("span", {}, h("i", { class: "broken", style: `background: var(--${mark})` }), text)),
       curves.length > 0 && h("span", { class: "at" }, `step ${whole(at)}`),
     ]);
   }
@@ -126,12 +129,21 @@ export function curvesOf(grids, runs, isWanted, labelOf) {
     const [all, shown] = [grid.names.length, Math.min(grid.names.length, MAX_CURVES / grids.length)];
     return Array.from({ length: shown }, (_, i) => {
       const row = i && Math.round((i * (all - 1)) / (shown - 1));
-      return { grid, row, label: prefix + labelOf(grid.names[row]), isOther: index > 0, omitted: i ? 0 : all - shown };
+      return { grid, row, prefix, label: prefix + labelOf(grid.names[row]), isOther: index > 0, omitted: i ? 0 : all - shown };
     });
   });
 }
 
-const strokeOf = (index) => colour(`series${index % SERIES_COLOURS}`);
+const strokeOf = (curve, index) => colour(`series${(curve.hue ?? index) % SERIES_COLOURS}`);
+const markOf = (isOther) => (isOther ? "nonfinite-other" : "nonfinite");
+
+/** Where any of one run's curves is not finite. They share a grid. */
+function brokenOf(curves) {
+  const { grid, prefix, isOther } = curves[0] ?? {};
+  const columns = [...(grid?.first ?? []).keys()].filter((column) => curves.some(({ row }) => grid.bad[row * grid.columns + column]));
+  if (!columns.length) return [];
+  return [{ prefix, isOther, at: columns.map((column) => grid.first[column]), onset: steps(grid.first[columns[0]], grid.last[columns[0]]) }];
+}
 
 /** Then a point is one of a column's extremes, and a dot would pass for the value at its step. */
 const isCoarse = ({ grid }) => grid.first.some((first, column) => first !== grid.last[column]);

@@ -141,7 +141,10 @@ export class LayersView {
     const charts = titles.map((title) => this.#charts.get(title) ?? this.#charts.set(title, new Chart(title, 120, this.app.zoom)).get(title));
     fill(this.curves, titles, () => charts.map((chart) => chart.element));
     const labelOf = (key) => (nameOf(key).startsWith(`${module}.`) ? nameOf(key).slice(module.length + 1) : nameOf(key));
-    charts.forEach((chart, i) => chart.show(curvesOf(grids, runs, (key) => kindOf(key) === kinds[i], labelOf), curves));
+    const byKind = new Map(kinds.toSorted().map((each) => [each, curvesOf(grids, runs, (key) => kindOf(key) === each, labelOf)]));
+    // Kinds list their parameters in different orders, and each should keep its colour.
+    const labels = [...new Set([...byKind.values()].flat().map((curve) => curve.label))];
+    charts.forEach((chart, i) => chart.show(byKind.get(kinds[i]).map((curve) => ({ ...curve, hue: labels.indexOf(curve.label) })), curves));
   }
 }
 
