@@ -481,6 +481,16 @@ def test_a_report_has_every_view_of_a_job(browser, logs):
             open_view(page, title)
             expect(page.locator("main .card").first).to_be_visible()
             expect(page.locator(".empty")).to_have_count(0)
+        step = open_run(logs / "slow").diagnose().step
+        page.locator(".verdict > .primary").click()
+        open_view(page, "Communication")
+        calls = open_run(logs / "slow").collectives(ranks=0, steps=range(max(0, step - 30), step + 31))
+        expect(page.locator(".totals")).to_contain_text(f"{len(calls):,} calls")
+        expect(page.get_by_text("ignore the zoom")).to_have_count(0)
+        page.get_by_label("last step").fill(str(step))
+        for title in ("Ranks", "Communication"):
+            open_view(page, title)
+            expect(page.get_by_text("ignore the zoom")).to_be_visible()
 
 
 def test_markup_in_a_report_stays_text(browser, logs):

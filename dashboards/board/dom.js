@@ -46,6 +46,11 @@ export function explanation(title, ...lines) {
   return h("div", { class: "empty" }, h("strong", {}, title), lines.map((line) => h("p", {}, line)));
 }
 
+export function zoomNotice({ ignoresZoom }) {
+  const text = "These figures ignore the zoom: a report has them only for the whole run and around its alerts. TensorBoard has them for any steps.";
+  return ignoresZoom && h("div", { class: "notice" }, h("p", {}, text));
+}
+
 /** A heading that ends in `#` is that of a column of numbers. */
 export function table(headings, rows) {
   const classOf = (column) => (headings[column].endsWith("#") ? "number" : null);

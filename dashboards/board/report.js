@@ -13,6 +13,13 @@ function finestPart(run, { first = 0, last = Infinity, rank }, isOfRank) {
   return parts.find((part) => !isOfRank || part.rank === (rank ?? null)) ?? run.parts[0];
 }
 
+/** Sums cannot be cut to other steps, as a grid can. */
+function sumsOf(run, question, { first = 0, last = Infinity }) {
+  const within = (from, to) => [Math.max(from, run.summary.first), Math.min(to, run.summary.last)].join();
+  const part = run.parts.find((each) => within(each.first, each.last) === within(first, last));
+  return { ...(part ?? run.parts[0])[question], ignoresZoom: !part };
+}
+
 const stored = {
   isLive: false,
   async ask(question, query = {}) {
@@ -21,6 +28,7 @@ const stored = {
     const within = (answer, isWanted = () => true) => Grid.from(answer).part(isWanted, query.first, query.last);
     if (question === "scalars") return within(finestPart(run, query, false).scalars);
     if (question === "ranks") return within(run.ranks[query.tag]);
+    if (question === "waits" || question === "communication") return sumsOf(run, question, query);
     if (question !== "layers") return run[question];
     return within(finestPart(run, query, true).layers[query.stat], (key) =>
       query.kind ? kindOf(key) === query.kind : moduleOf(kindOf(key), nameOf(key), run.summary) === query.module,

@@ -1,4 +1,4 @@
-import { bar, choice, explanation, fill, h, table } from "./dom.js";
+import { bar, choice, explanation, fill, h, table, zoomNotice } from "./dom.js";
 import { bytes, duration, shortSite, steps, whole } from "./format.js";
 import { buildTree, visibleRows } from "./tree.js";
 
@@ -24,12 +24,12 @@ export class CommunicationView {
     const spent = `${whole(total.calls)} calls, ${bytes(total.bytes)} and ${duration(total.seconds)} blocked`;
     const sampled = answer.steps <= answer.last - answer.first ? `, in the ${whole(answer.steps)} with recorded calls` : "";
     this.totals.textContent = rows.length ? `Rank ${answer.rank}, ${steps(answer.first, answer.last)}: ${spent}${sampled}.` : "";
-    fill(this.tables, [rows, [...this.#folds]], () => {
+    fill(this.tables, [rows, answer.ignoresZoom, [...this.#folds]], () => {
       if (!rows.length) {
         return explanation("No collectives in these steps", "They are recorded once torch.distributed has a process group, unless the config’s collectives key is false or its filters leave them out.");
       }
       const card = (title, content) => h("section", { class: "card" }, h("h3", {}, title), content);
-      return [card("By call site", bySite(rows, total)), card("By module", this.#byModule(rows, total))];
+      return [zoomNotice(answer), card("By call site", bySite(rows, total)), card("By module", this.#byModule(rows, total))];
     });
   }
 

@@ -1,4 +1,4 @@
-import { bar, choice, explanation, fill, h, table } from "./dom.js";
+import { bar, choice, explanation, fill, h, table, zoomNotice } from "./dom.js";
 import { counted, duration, shortSite, steps, whole } from "./format.js";
 import { Heatmap } from "./heatmap.js";
 import { shade, usualByColumn } from "./shading.js";
@@ -77,7 +77,7 @@ export class RanksView {
     if (this.waits.parentElement.hidden) return;
     const waits = await ask("waits");
     fill(this.waits, waits, () => {
-      if (!waits.rows.length) return explanation("No rank has waited for another", "No collective of two recorded ranks ended in these steps.");
+      if (!waits.rows.length) return [zoomNotice(waits), explanation("No rank has waited for another", "No collective of two recorded ranks ended in these steps.")];
       const rows = waits.rows.map((row) => [
         `rank ${row.rank}`,
         row.waiting,
@@ -86,7 +86,7 @@ export class RanksView {
         h("code", { title: row.site }, `${row.op} at ${shortSite(row.site)}`),
       ]);
       const note = `In ${steps(waits.first, waits.last)}. The rank that is blocked least in a collective came last.`;
-      return [table(["Comes last", "Kept waiting", "Share of all waiting#", "Each waits, a step#", "Mostly in"], rows), h("small", {}, note)];
+      return [zoomNotice(waits), table(["Comes last", "Kept waiting", "Share of all waiting#", "Each waits, a step#", "Mostly in"], rows), h("small", {}, note)];
     });
   }
 

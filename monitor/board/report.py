@@ -88,6 +88,8 @@ def _answers(run: FollowedRun, name: str) -> dict[str, Any]:
             **query.model_dump(include={"rank", "first", "last"}),
             "layers": layers.layer_grids(run, with_columns(query, columns), lambda key: True, EXTREME_STATISTICS),
             "scalars": scalars.job_scalars(run, with_columns(query, 1000, rank=None)),
+            "waits": communication.waits(run, query),
+            "communication": communication.calls(run, query.model_copy(update={"rank": None})),
         }
 
     tags = about["tags"] if len(about["ranks"] + about["missingRanks"]) > 1 else []
@@ -96,8 +98,6 @@ def _answers(run: FollowedRun, name: str) -> dict[str, Any]:
         "parts": [part(whole), *map(part, spans)],
         "ranks": {tag: scalars.by_rank(run, with_columns(whole, cells_a_rank, tag=tag)) for tag in tags},
         "heartbeats": summary.heartbeats(run, whole),
-        "waits": communication.waits(run, whole),
-        "communication": communication.calls(run, whole),
     }
 
 
