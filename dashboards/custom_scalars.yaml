@@ -8,11 +8,12 @@ Training:
 Time:
   Seconds in a step: ['^overview/(step|data_wait|forward|backward|optimizer)_seconds$']
   Monitor overhead: ['^overview/monitor_overhead$']
+# A parenthesis in a tag, as in `(root)`, costs TensorBoard's whole chart its tooltip.
 Layers:
-  Gradient norms: ['^grad\.norm/']
-  Largest activations: ['^activation\.max/']
-  Activation gradient norms: ['^activation_grad\.norm/']
-  Update norms: ['^update\.norm/']
+  Gradient norms: ['^grad\.norm/[^()]*$']
+  Largest activations: ['^activation\.max/[^()]*$']
+  Activation gradient norms: ['^activation_grad\.norm/[^()]*$']
+  Update norms: ['^update\.norm/[^()]*$']
 System:
   Memory in bytes: ['^system/(workers_)?rss_bytes$']
   Tensor memory in bytes: ['^system/(weights|gradients|optimizer_state|activations|communication_buffers)_bytes$']

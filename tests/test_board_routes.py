@@ -2,6 +2,7 @@
 
 import base64
 import random
+import re
 import shutil
 import time
 from pathlib import Path
@@ -22,6 +23,7 @@ from monitor.board.plugin import TrainerMonPlugin
 from monitor.board.routes import QUESTIONS
 from monitor.board.runs import FollowedRun
 from monitor.shares import Share
+from monitor.sinks.tensorboard import custom_scalars_layout
 from tests.generated import Rank
 from tests.harness import Function, data, mlp, run_python, sgd, train
 from tests.ranks import on_ranks
@@ -381,3 +383,16 @@ def test_a_file_that_retention_has_just_replaced_is_found_under_its_new_name():
     (path,) = Path("run").rglob("stats.*")
     path.rename(path.with_name(path.name.replace(".arrows", "-1.arrows")))
     assert board.ask("layers", kind="grad") == before
+
+
+def test_custom_scalars_leave_out_the_tags_that_break_their_tooltips():
+    charts = custom_scalars_layout(["max", "norm"])["Layers"]
+    for title, family in [
+        ("Largest activations", "activation.max"),
+        ("Activation gradient norms", "activation_grad.norm"),
+    ]:
+        _, [regex] = charts[title]
+        assert [name for name in ("blocks.0", "(root)", "(root):1") if re.match(regex, f"{family}/{name}")] == [
+            "blocks.0"
+        ]
+    assert "Largest activations" not in custom_scalars_layout(["norm"])["Layers"]
