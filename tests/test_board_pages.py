@@ -492,6 +492,11 @@ def test_a_report_has_every_view_of_a_job(browser, logs):
             open_view(page, title)
             expect(page.get_by_text("ignore the zoom")).to_be_visible()
 
+        page.set_viewport_size({"width": 420, "height": 800})
+        open_view(page, "Ranks")
+        expect(page.get_by_role("tab", name="Alerts")).to_be_in_viewport(ratio=0.99)
+        assert page.locator(".map").evaluate("card => card.scrollWidth <= card.clientWidth")
+
 
 def test_markup_in_a_report_stays_text(browser, logs):
     with watched(browser, report_of(logs / MARKUP), offline=True) as (page, _, _):
