@@ -530,7 +530,10 @@ def test_overview_follows_the_job_after_a_click_and_tells_of_a_pause_and_a_kill(
 
 
 def test_a_warning_tells_of_the_error_that_it_led_to_and_of_a_kill(browser, tmp_path):
-    list(Trial("creeping_overflow", "gpt", {"output_dir": "creep/run"}).losses())
+    growth = iter(1.25 ** torch.arange(60))
+    model = nn.Sequential(mlp(), Function(lambda _, x: (x * next(growth)).half()))
+    with TrainerMon(output_dir="creep/run").monitor(model, optimizer := sgd(model, lr=1e-3)):
+        train(model, optimizer, 60, lambda model, step: model(data(step)).float().mean() / 1.25**step)
     for path in [*Path("creep").rglob("ended"), *Path("creep").rglob("heartbeat.json")]:
         path.unlink()
     for path in Path("creep").rglob("*.arrows"):
