@@ -165,6 +165,22 @@ def change_a_weight(rank, name, is_refreshed):
         return weight.mean().item() > 0.05
 
 
+def roll_the_model_back(rank):
+    """Whether the weights end as if it had not been."""
+    ends = []
+    for rolls_back in (False, True):
+        engine, model, _ = engine_of("zero1_bf16")
+        first = {name: each.clone() for name, each in model.state_dict().items()}
+        with TrainerMon(output_dir=f"rolled_back_{rolls_back}", strict=True).monitor(engine, engine.optimizer):
+            for step, micro_step in itertools.product(range(4), range(2)):
+                engine.backward(gpt.loss_of(engine, batch(step, micro_step, rank)))
+                if (step, micro_step) == (3, 1):
+                    model.load_state_dict(first if rolls_back else model.state_dict())
+                engine.step()
+        ends.append(model.blocks[1].up.weight.tolist())
+    return ends[0] == ends[1]
+
+
 def clear_between_micro_batches(rank, name):
     """Whether that has changed the weights."""
     ends = []
@@ -200,6 +216,7 @@ def rank_main(rank, folder):
     for case in [*itertools.product(LOADED_LATE, [False]), ("zero1", True), ("zero3_bf16", True)]:
         results[case] = change_a_weight(rank, *case)
     results["cleared"] = {name: clear_between_micro_batches(rank, name) for name in ("zero1", "zero2", "zero1_bf16")}
+    results["rolled back"] = roll_the_model_back(rank)
     results["autocast"] = train_under_autocast(rank)
     # A rank that gathered a parameter for its features would break the other's collectives.
     assert train("zero3", rank, "features", features={"slow_every": 1}, ranks=[0]) == results["zero3"][0]
@@ -319,3 +336,9 @@ def test_zero_grad_between_micro_batches_is_told_only_in_the_stage_where_it_lose
     for name, clears in itertools.product(changed, [False, True]):
         rules = {each.rule for each in open_run(job[0] / f"clears_{name}_{clears}").alerts()}
         assert rules == ({"discarded_gradient"} if clears and changed[name] else set())
+
+
+def test_a_rollback_of_the_model_alone_is_told_to_be_lost(job):
+    assert job[1][0][0]["rolled back"] and not open_run(job[0] / "rolled_back_False").alerts()
+    verdict = open_run(job[0] / "rolled_back_True").diagnose()
+    assert (verdict.rule, verdict.step) == ("weights_reset", 3)

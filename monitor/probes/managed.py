@@ -15,6 +15,7 @@ from monitor.config import Config
 from monitor.kernels import Value
 from monitor.kernels.unpacking import computable
 from monitor.loop import Backward, Target
+from monitor.loop.holdings import Holding
 from monitor.loop.managed import ManagedOptimizer, MasterHolding
 from monitor.probes.setup import MAX_NAMES
 from monitor.recording import Recorder
@@ -35,7 +36,6 @@ class _Accumulation:
     marks: list[Hashable] = field(default_factory=list)
     #: What the pass that is running has found. It counts if that turns out to train this optimizer's parameters.
     finding: tuple[str, Value] | None = None
-    has_stepped: bool = False
 
 
 class ManagedProbe:
@@ -47,6 +47,8 @@ class ManagedProbe:
             return
         self._target, self._recorder = target, recorder
         self._by_optimizer = {id(each): _Accumulation() for each in target.managed}
+        #: By the parameter's id: its mark at its last update, and whether something had written to it in that step.
+        self._written: dict[int, tuple[Hashable, bool]] = {}
         target.events.backward_started.subscribe(self._before_backward)
         target.events.backward_ended.subscribe(self._after_backward)
         target.events.optimizer_started.subscribe(self._before_update)
@@ -79,23 +81,32 @@ class ManagedProbe:
         if own.passes and optimizer.needs_finalizing and not optimizer.has_reduced:
             self._recorder.rows.signal("unreduced")
             self._recorder.rows.signal("unfinalized")
-        if not own.has_stepped:
-            named = (self._target.named_parameters()[at] for at in self._target.positions_of(optimizer))
-            stale = [each.name for each in named if isinstance(each.item, MasterHolding) and _is_stale(each.item)]
-            for name in stale[:MAX_NAMES]:
-                self._recorder.rows.signal(f"stale_master/{name}")
+        holdings, positions = self._target.holdings, self._target.positions_of(optimizer)
+        if stale := [at for at in positions if self._is_newly_written(holdings[at]) and _is_stale(holdings[at])]:
+            named = self._target.named_parameters()
+            for position in stale[:MAX_NAMES]:
+                self._recorder.rows.signal(f"stale_master/{named[position].name}")
+
+    def _is_newly_written(self, holding: Holding) -> bool:
+        """As by `load_state_dict`, or at any time before the first step. One that is in every step is left alone."""
+        mark, was_written = self._written.get(id(holding.parameter), (None, False))
+        now = torch_private.write_mark(holding.parameter)
+        self._written[id(holding.parameter)] = now, now != mark
+        return now != mark and not was_written
 
     def _after_update(self, optimizer: Optimizer, skipped: Value) -> None:
         if isinstance(optimizer, ManagedOptimizer):
-            self._by_optimizer[id(optimizer)] = _Accumulation(marks=_marks_of(optimizer), has_stepped=True)
+            self._by_optimizer[id(optimizer)] = _Accumulation(marks=_marks_of(optimizer))
 
 
 def _marks_of(optimizer: ManagedOptimizer) -> list[Hashable]:
     return list(map(torch_private.write_mark, optimizer.gradient_stores()))
 
 
-def _is_stale(holding: MasterHolding) -> bool:
+def _is_stale(holding: Holding) -> bool:
     """Whether the model's weight is more than a rounding of its master. This waits for the device, as the step will."""
+    if not isinstance(holding, MasterHolding):
+        return False
     with torch_private.unobserved():
         master, weight = _sample(holding.weight(), 0), _sample(holding.working_copy, holding.start)
         if master is None or weight is None or not (length := min(len(master), len(weight))):
