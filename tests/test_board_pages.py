@@ -600,13 +600,15 @@ def colours_along_the_first_row(tab, steps):
 
 def test_a_dead_layer_is_held_against_its_past_and_zeros_and_unmeasured_steps_have_their_own_look(browser, tmp_path):
     model = nn.Sequential(mlp()[0], nn.ReLU(), nn.Linear(16, 3))
-    with TrainerMon(output_dir="dead/run", every=2).monitor(model, optimizer := sgd(model)):
+    alerts = {"thresholds": {"overview/mine": {"above": 0}}}
+    with TrainerMon(output_dir="dead/run", every=2, alerts=alerts).monitor(model, optimizer := sgd(model)) as mon:
         train(model, optimizer, 24)
+        mon.log(mine=1)
         nn.init.constant_(model[0].bias, -100)
         train(model, optimizer, 70)
     with watched(browser, report_of(tmp_path / "dead/run") + "#view=layers&search=1&first=20&last=27") as (page, _, _):
         expect(page.locator(".legend")).to_contain_text("exactly 0")
-        assert colours_along_the_first_row(page, 8) == [1, 0, 1, 0, 2, 0, 2, 0]
+        assert colours_along_the_first_row(page, 8) == [1, 1, 1, 0, 2, 2, 2, 2]
         for first, last, history in [(10, 70, "10 to 22"), (50, 70, "0 to 22"), (0, 93, "0 to 22")]:
             page.evaluate(f"location.hash = 'view=layers&search=1&scale=relative&first={first}&last={last}'")
             expect(page.get_by_label("first step")).to_have_value(str(first))

@@ -6,8 +6,6 @@ import { paletteOf, stopsOf } from "./shading.js";
 
 const ROW = 18;
 const LEAST_DRAG = 6;
-/** A column may cover steps that have no value only to get this wide, so that a long run is no comb of thin lines. */
-const LEGIBLE_WIDTH = 12;
 const DOUBLE_CLICK_MILLISECONDS = 300;
 
 export class Heatmap {
@@ -120,8 +118,7 @@ export class Heatmap {
     const x = (step) => Math.round(this.#share(step) * width);
     const box = (row, column) => {
       const left = x(edges[column][0]);
-      const own = Math.max(LEGIBLE_WIDTH, x(edges[column][0] + grid.width) - left);
-      return [left, row * ROW - top, Math.max(1, Math.min(own, x(edges[column][1]) - left)), ROW - 1];
+      return [left, row * ROW - top, Math.max(1, x(edges[column][1]) - left), ROW - 1];
     };
     const [start, stop] = [Math.floor(top / ROW), Math.min(rows.length, Math.ceil((top + height) / ROW))];
     const [broken, zeros] = [[], []];
@@ -287,12 +284,14 @@ export class Heatmap {
   }
 }
 
-/** A column may reach to the next one, as most steps are not written, but not across a gap in the run. */
-function edgesOf({ grid, spacing, last }) {
+/** A column reaches to the next one, as most steps are not written, but not across a gap in the run or into a fault. */
+function edgesOf({ grid, spacing, last, alerts }) {
   const starts = grid.first.map((step) => step - (step % grid.width));
   const gaps = starts.slice(1).map((start, i) => start - starts[i]).sort((a, b) => a - b);
   const reach = 2 * Math.max(spacing, grid.width, gaps[gaps.length >> 1] ?? 0);
-  return starts.map((start, i) => [start, Math.min(starts[i + 1] ?? last + 1, start + reach)]);
+  const onsets = alerts.filter((alert) => alert.severity !== "note").map((alert) => alert.since).sort((a, b) => a - b);
+  const nextOnset = (start) => onsets.find((step) => step >= start + grid.width) ?? Infinity;
+  return starts.map((start, i) => [start, Math.min(starts[i + 1] ?? last + 1, start + reach, nextOnset(start))]);
 }
 
 /** A pattern as well as a colour, and a colour that neither scale has. */
