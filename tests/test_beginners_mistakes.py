@@ -88,6 +88,19 @@ def test_an_adapter_that_is_left_off_is_told_unless_it_comes_back_soon(record, w
     assert [(each.rule, each.since) for each in recording.run.alerts()] == [("no_gradient", 15)] * (pause > 15)
 
 
+def test_a_model_that_rests_while_another_trains_is_left_alone(record):
+    recording, critic = record(model := mlp(), optimizer := sgd(model, 0.01)), mlp(1)
+    optimizers = optimizer, sgd(critic, 0.01)
+    for step in range(30):
+        model.requires_grad_(step < 5)
+        for each in optimizers:
+            each.zero_grad()
+        (model(data(step)) + critic(data(step))).square().mean().backward()
+        for each in optimizers:
+            each.step()
+    assert not recording.run.alerts()
+
+
 def test_a_forgotten_backward_is_named(record):
     recording = record(model := mlp(), optimizer := sgd(model))
     for step in range(16):

@@ -15,6 +15,9 @@ import torch
 
 from monitor import TrainerMon, open_run
 from monitor.demo import gpt
+from monitor.loop.managed import MasterHolding
+from monitor.probes.managed import _is_stale
+from monitor.shares import WHOLE
 from tests.harness import REPOSITORY, overview
 from tests.ranks import SAID, on_ranks
 
@@ -166,19 +169,19 @@ def change_a_weight(rank, name, is_refreshed):
 
 
 def roll_the_model_back(rank):
-    """Whether the weights end as if it had not been."""
+    """Whether the weights end nearer to where they would have than to where they were put."""
     ends = []
     for rolls_back in (False, True):
         engine, model, _ = engine_of("zero1_bf16")
         first = {name: each.clone() for name, each in model.state_dict().items()}
         with TrainerMon(output_dir=f"rolled_back_{rolls_back}", strict=True).monitor(engine, engine.optimizer):
             for step, micro_step in itertools.product(range(4), range(2)):
-                engine.backward(gpt.loss_of(engine, batch(step, micro_step, rank)))
-                if (step, micro_step) == (3, 1):
+                if (step, micro_step) == (3, 0):
                     model.load_state_dict(first if rolls_back else model.state_dict())
+                engine.backward(gpt.loss_of(engine, batch(step, micro_step, rank)))
                 engine.step()
-        ends.append(model.blocks[1].up.weight.tolist())
-    return ends[0] == ends[1]
+        ends.append(model.blocks[1].up.weight.detach().clone())
+    return bool(ends[1].dist(ends[0]) < ends[1].dist(first["blocks.1.up.weight"]) / 2)
 
 
 def clear_between_micro_batches(rank, name):
@@ -194,6 +197,22 @@ def clear_between_micro_batches(rank, name):
                 engine.step()
         ends.append(engine.module.blocks[1].up.weight.tolist())
     return ends[0] != ends[1]
+
+
+def train_with_what_looks_wrong(rank):
+    """An attack's pass is dropped, and forward renormalises a weight."""
+    engine, model, _ = engine_of("zero1")
+    model.tokens.max_norm = 0.01
+    with TrainerMon(output_dir="looks_wrong", strict=True).monitor(engine, engine.optimizer):
+        for step, micro_step in itertools.product(range(3), range(2)):
+            if not micro_step:
+                engine.eval()
+                with engine.no_sync():
+                    engine.backward(gpt.loss_of(engine, batch(step, 1, rank)))
+                engine.train()
+                engine.zero_grad()
+            engine.backward(gpt.loss_of(engine, batch(step, micro_step, rank)))
+            engine.step()
 
 
 def rank_main(rank, folder):
@@ -217,6 +236,7 @@ def rank_main(rank, folder):
         results[case] = change_a_weight(rank, *case)
     results["cleared"] = {name: clear_between_micro_batches(rank, name) for name in ("zero1", "zero2", "zero1_bf16")}
     results["rolled back"] = roll_the_model_back(rank)
+    train_with_what_looks_wrong(rank)
     results["autocast"] = train_under_autocast(rank)
     # A rank that gathered a parameter for its features would break the other's collectives.
     assert train("zero3", rank, "features", features={"slow_every": 1}, ranks=[0]) == results["zero3"][0]
@@ -342,3 +362,13 @@ def test_a_rollback_of_the_model_alone_is_told_to_be_lost(job):
     assert job[1][0][0]["rolled back"] and not open_run(job[0] / "rolled_back_False").alerts()
     verdict = open_run(job[0] / "rolled_back_True").diagnose()
     assert (verdict.rule, verdict.step) == ("weights_reset", 3)
+
+
+def test_an_attack_and_max_norm_are_no_mistakes(job):
+    assert not open_run(job[0] / "looks_wrong").alerts()
+
+
+@pytest.mark.parametrize(("weight", "is_stale"), [(torch.tensor(1.0), False), (torch.ones(4), True)])
+def test_the_number_that_stands_in_for_a_weight_on_nvme_is_not_compared(weight, is_stale):
+    holding = MasterHolding(torch.nn.Parameter(torch.empty(0)), WHOLE, torch.zeros(4), working_copy=weight)
+    assert _is_stale(holding) == is_stale

@@ -176,3 +176,12 @@ def test_a_process_without_the_rule_knows_what_it_explains(registered, record):
     RULES.remove("cause")
     assert [each.rule for each in recording.run.alerts()] == ["cause", "threshold"]
     assert recording.run.diagnose().rule == "cause"
+
+
+def test_a_statistic_may_use_what_its_file_defines_further_down(registered):
+    @statistic
+    def scaled(moments):
+        return factor * moments.max
+
+    factor = 2
+    assert TrainerMon(stats="scaled").config.stats == ("scaled",)

@@ -40,6 +40,8 @@ MISTAKES = {
     ("distributed", "unfinalized"): ("unsynced_gradients", 0),
     ("pipeline", "unfinalized"): ("unsynced_gradients", 0),
     ("tensor", "unfinalized"): None,
+    ("distributed", "reduced by hand"): None,
+    ("distributed", "cleared late"): None,
     ("data_bf16", "loaded"): ("weights_reset", 0),
     ("distributed_fp16", "loaded"): ("weights_reset", 0),
     ("distributed_fp16", "reloaded"): None,
@@ -120,6 +122,8 @@ def train(name, folder=None, poisoned_step=None, poisoned_rank=1, mistake=None, 
 
     if mistake == "unfinalized":
         models[0].config.finalize_model_grads_func = None
+    if mistake == "reduced by hand":
+        models[0].config.finalize_model_grads_func = lambda *_, **__: models[0].start_grad_sync()
     if mistake in ("loaded", "reloaded"):
         models[0].module.module.decoder.layers[1].mlp.linear_fc1.weight.data.add_(0.1)
     if mistake == "reloaded":
@@ -141,6 +145,8 @@ def train(name, folder=None, poisoned_step=None, poisoned_rank=1, mistake=None, 
                     each for path, each in models[0].named_modules() if path.endswith("layers.1.mlp.linear_fc1")
                 )
                 layer.register_forward_hook(lambda module, args, output: (output[0] * math.nan, output[1]))
+            if mistake == "cleared late":  # as a generator's pass reaches a discriminator
+                sum(each.sum() for each in models[0].parameters()).backward()
             optimizer.zero_grad()
             for model in models if mistake != "uncleared" else ():
                 model.zero_grad_buffer()

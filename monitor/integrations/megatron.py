@@ -217,17 +217,18 @@ def _follow_token_counts(stack: ExitStack) -> None:
 
 
 def _follow_reductions(stack: ExitStack) -> None:
-    """`finalize_model_grads` calls this on each chunk."""
+    """`finalize_model_grads` finishes each chunk's. Unless it overlaps with backward, to start one is to finish it."""
 
-    def wrap(finish: Callable[..., Any]) -> Callable[..., Any]:
-        def finish_monitored(*args: Any, **kwargs: Any) -> Any:
+    def wrap(reduce: Callable[..., Any]) -> Callable[..., Any]:
+        def reduce_monitored(*args: Any, **kwargs: Any) -> Any:
             for optimizer in _REDUCTIONS.members:
                 optimizer.has_reduced = True
-            return finish(*args, **kwargs)
+            return reduce(*args, **kwargs)
 
-        return finish_monitored
+        return reduce_monitored
 
-    stack.enter_context(wrapped(DistributedDataParallel, "finish_grad_sync", wrap))
+    for name in ("start_grad_sync", "finish_grad_sync"):
+        stack.enter_context(wrapped(DistributedDataParallel, name, wrap))
 
 
 _REDUCTIONS: SharedPatch[Megatron] = SharedPatch(_follow_reductions)

@@ -28,14 +28,13 @@ _UNDERFLOW = 1e-7
 
 @dataclass
 class _Accumulation:
-    """Of one optimizer."""
+    """Of one optimizer, since its last update."""
 
-    #: Since its last update, or since they were last cleared.
-    passes: int = 0
     #: Of its gradient stores, as the last pass or update left them.
     marks: list[Hashable] = field(default_factory=list)
-    #: What the pass that is running has found. It counts if that turns out to train this optimizer's parameters.
-    finding: tuple[str, Value] | None = None
+    has_passes: bool = False
+    #: Whether the stores had the last update's gradients as the first pass began, and have not been cleared since.
+    leftovers: Tensor | None = None
 
 
 class ManagedProbe:
@@ -49,54 +48,63 @@ class ManagedProbe:
         self._by_optimizer = {id(each): _Accumulation() for each in target.managed}
         #: By the parameter's id: its mark at its last update, and whether something had written to it in that step.
         self._written: dict[int, tuple[Hashable, bool]] = {}
+        #: Likewise, its mark as the first forward pass after an update began.
+        self._marks_before_forward: dict[int, Hashable] = {}
+        target.events.pass_started.subscribe(self._before_forward)
         target.events.backward_started.subscribe(self._before_backward)
         target.events.backward_ended.subscribe(self._after_backward)
         target.events.optimizer_started.subscribe(self._before_update)
         target.events.optimizer_ended.subscribe(self._after_update)
 
+    def _before_forward(self) -> None:
+        if not self._marks_before_forward:
+            parameters = (each.parameter for each in self._target.holdings)
+            self._marks_before_forward = {id(each): torch_private.write_mark(each) for each in parameters}
+
     def _before_backward(self) -> None:
         for optimizer in self._target.managed:
             own, stores = self._by_optimizer[id(optimizer)], optimizer.gradient_stores()
-            own.finding = None
-            if own.passes:
-                if any(own.marks) and not stores and not optimizer.has_reduced:
-                    own.finding = "discarded_passes", float(own.passes)
-            elif kept := [each for each in stores if torch_private.write_mark(each) in own.marks]:
+            if not stores and own.marks and own.has_passes and not optimizer.has_reduced:
+                # The recipe's probe then sees gradients that are gone, and knows when that is meant.
+                optimizer.forget_passes()
+            if not (kept := [each for each in stores if torch_private.write_mark(each) in own.marks]):
+                own.leftovers = None
+            elif not own.has_passes:
                 with torch_private.unobserved():
-                    own.finding = "uncleared_buffer", torch.stack([each.any() for each in kept]).any()
+                    own.leftovers = torch.stack([each.any() for each in kept]).any()
 
     def _after_backward(self, backward: Backward) -> None:
         for optimizer in self._target.managed:
             if any(backward.reached[at] for at in self._target.positions_of(optimizer)):
                 own = self._by_optimizer[id(optimizer)]
-                if own.finding is not None:
-                    self._recorder.rows.signal(*own.finding)
-                own.passes = own.passes + 1 if own.finding is None else 1
-                own.marks, optimizer.has_reduced = _marks_of(optimizer), False
+                own.has_passes, own.marks, optimizer.has_reduced = True, _marks_of(optimizer), False
 
     def _before_update(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, ManagedOptimizer):
             return
-        own = self._by_optimizer[id(optimizer)]
-        if own.passes and optimizer.needs_finalizing and not optimizer.has_reduced:
-            self._recorder.rows.signal("unreduced")
-            self._recorder.rows.signal("unfinalized")
+        own, rows = self._by_optimizer[id(optimizer)], self._recorder.rows
+        if own.has_passes and own.leftovers is not None:
+            rows.signal("uncleared_buffer", own.leftovers)
+        if own.has_passes and optimizer.needs_finalizing and not optimizer.has_reduced:
+            rows.signal("unreduced")
+            rows.signal("unfinalized")
         holdings, positions = self._target.holdings, self._target.positions_of(optimizer)
         if stale := [at for at in positions if self._is_newly_written(holdings[at]) and _is_stale(holdings[at])]:
             named = self._target.named_parameters()
             for position in stale[:MAX_NAMES]:
-                self._recorder.rows.signal(f"stale_master/{named[position].name}")
+                rows.signal(f"stale_master/{named[position].name}")
 
     def _is_newly_written(self, holding: Holding) -> bool:
-        """As by `load_state_dict`, or at any time before the first step. One that is in every step is left alone."""
-        mark, was_written = self._written.get(id(holding.parameter), (None, False))
-        now = torch_private.write_mark(holding.parameter)
-        self._written[id(holding.parameter)] = now, now != mark
-        return now != mark and not was_written
+        """As by `load_state_dict`, or at any time before the first step. Not in every step, or as `max_norm` does."""
+        key, now = id(holding.parameter), torch_private.write_mark(holding.parameter)
+        mark, was_written = self._written.get(key, (None, False))
+        self._written[key] = now, now != mark
+        return now != mark and not was_written and self._marks_before_forward.get(key, now) == now
 
     def _after_update(self, optimizer: Optimizer, skipped: Value) -> None:
         if isinstance(optimizer, ManagedOptimizer):
-            self._by_optimizer[id(optimizer)] = _Accumulation(marks=_marks_of(optimizer))
+            self._by_optimizer[id(optimizer)] = _Accumulation(_marks_of(optimizer))
+            self._marks_before_forward = {}
 
 
 def _marks_of(optimizer: ManagedOptimizer) -> list[Hashable]:
@@ -108,17 +116,19 @@ def _is_stale(holding: Holding) -> bool:
     if not isinstance(holding, MasterHolding):
         return False
     with torch_private.unobserved():
-        master, weight = _sample(holding.weight(), 0), _sample(holding.working_copy, holding.start)
-        if master is None or weight is None or not (length := min(len(master), len(weight))):
+        master, weight = _flat(holding.weight()), _flat(holding.working_copy)
+        # A weight that has been swapped out to disk leaves one number in its place.
+        if master is None or weight is None or len(weight) < max(holding.start + len(master), 2):
             return False
         spacing = max(torch.finfo(each.dtype).eps for each in (master, weight))
-        weight, master = (each[:length].cpu().double() for each in (weight, master))
+        master = master[:COMPARED_VALUES].cpu().double()
+        weight = weight[holding.start :][: len(master)].cpu().double()
         return not torch.allclose(weight, master, rtol=spacing, atol=_UNDERFLOW, equal_nan=True)
 
 
-def _sample(tensor: Tensor | None, start: int) -> Tensor | None:
+def _flat(tensor: Tensor | None) -> Tensor | None:
     """None for one that is quantized, or whose memory has been freed."""
     values = None if tensor is None else computable(tensor)
     if values is None or not (values.is_floating_point() and values.untyped_storage().size()):
         return None
-    return values.detach().flatten()[start : start + COMPARED_VALUES]
+    return values.detach().flatten()

@@ -107,6 +107,8 @@ class RecipeProbe:
         self._is_enabled = config.alerts.enabled
         self._by_optimizer: dict[int, _Gradients] = {}
         self._steps_of_any = 0
+        #: Whether one that is not monitored has stepped since the last update.
+        self._has_other_stepped = False
         #: By the optimizer's id: the limit that its gradients were clipped to before any scaler had unscaled them.
         self._early_limits: dict[int, float] = {}
 
@@ -126,10 +128,11 @@ class RecipeProbe:
         target.events.optimizer_ended.subscribe(self._after_update)
 
     @compiler.only_inlined
-    def _after_any_optimizer(self, *_: Any) -> None:
+    def _after_any_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
         """A GAN's generator leaves gradients on the discriminator, which are rightly dropped once it has stepped."""
         if not torch.compiler.is_compiling():
             self._steps_of_any += 1
+            self._has_other_stepped |= not self._target.positions_of(optimizer)
 
     def _before_backward(self) -> None:
         for held in self._by_optimizer.values():
@@ -204,6 +207,8 @@ class RecipeProbe:
         if (held := self._by_optimizer.get(id(optimizer))) is None or not held.passes:
             if self._target.is_in_backward:
                 self._before_update_in_backward(optimizer)
+            elif self._has_other_stepped:
+                self._recorder.rows.signal("others_stepped")
             return
         rows = self._recorder.rows
         if not any(holding.mark() for holding in held.witnesses):
@@ -235,6 +240,7 @@ class RecipeProbe:
         return self._by_optimizer.get(id(optimizer)) or self._by_optimizer.setdefault(id(optimizer), _Gradients())
 
     def _after_update(self, optimizer: Optimizer, skipped: Value) -> None:
+        self._has_other_stepped = False
         if (held := self._by_optimizer.get(id(optimizer))) is not None:
             held.marks = [holding.mark() for holding in held.witnesses]
             held.passes, held.has_leftovers, held.discarded = 0, any(held.marks), []

@@ -273,6 +273,8 @@ class NoGradient(Rule):
         norm = step.scalars.get(WEIGHT_NORM)
         since, first_norm = self._idle_from = self._idle_from or (step.number, norm)
         is_elsewhere = step.frame.portions or step.subjects.fact_of("trains_others")
+        # As while a critic warms up.
+        is_elsewhere = is_elsewhere or (self._has_had_gradients and "others_stepped" in step.signals)
         self._idle_steps += 1 if not is_elsewhere and norm == first_norm else -math.inf
         if self._idle_steps < self.options.steps:
             return None

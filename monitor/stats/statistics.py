@@ -27,6 +27,8 @@ def statistic(function: Statistic) -> Statistic:
         # One that fails would take every other statistic with it.
         if np.asarray(compute(name, _EXAMPLE), float).shape != (len(_EXAMPLE),):
             raise TypeError("it gave no column")
+    except NameError:
+        pass  # it uses something that its file has yet to define
     except Exception as error:
         STATISTICS.remove(name)
         raise TypeError(
