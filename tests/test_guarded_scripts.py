@@ -116,3 +116,15 @@ def test_padding_with_nan_in_some_batches_is_no_dropped_batch(record):
         optimizer.zero_grad()
     model(data(9))
     assert recording.run.alerts() == []
+
+
+def test_a_nan_in_the_batch_is_named_though_the_loss_is_finite_and_a_scaler_skips_it(record):
+    model = torch.nn.Sequential(torch.nn.Linear(6, 3), Function(lambda _, x: x.nan_to_num()))
+    recording, scaler = record(model, optimizer := sgd(model)), torch.amp.GradScaler("cpu")
+    for step in range(5):
+        optimizer.zero_grad()
+        scaler.scale(model(data(step) * (math.nan if step == 3 else 1)).square().mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    verdict = recording.run.diagnose()
+    assert (verdict.rule, verdict.step, verdict.kind) == ("nonfinite", 3, "input")

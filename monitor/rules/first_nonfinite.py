@@ -106,6 +106,11 @@ class Origins:
         may_tell = self._has_seen_health or step.rows(*FORWARD_KINDS).moments.nans.any()
         return bool(may_tell and self.in_forward(step))
 
+    def has_news_in_batch(self, step: Step) -> bool:
+        rows = step.rows("input")
+        is_new = (rows.moments.nans > 0) & (self._usual_nans[rows.ids] == 0)
+        return self._has_seen_health and any(is_models_input(rows, row) for row in np.flatnonzero(is_new).tolist())
+
     def in_forward(self, step: Step) -> Finding | None:
         rows = step.rows(*FORWARD_KINDS)
         has_infs = (rows.moments.infs > 0) & (self._usual_infs[rows.ids] == 0)

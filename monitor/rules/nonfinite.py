@@ -188,7 +188,9 @@ class Nonfinite(Rule):
         is_loss_finite = math.isfinite(loss)
         has_scaler = LOSS_SCALE in step.scalars and "skipped_without_scaler" not in step.signals
         is_accumulating = step.signals.get("may_accumulate") and step.scalars.get(LOSS_SCALE, 1) != 1
-        if (step.is_skipped or is_accumulating) and is_loss_finite and has_scaler:
+        may_be_scale = (step.is_skipped or is_accumulating) and is_loss_finite and has_scaler
+        # A ReLU or a mask may keep a batch's NaN from the loss, and not from the gradients.
+        if may_be_scale and not self._origins.has_news_in_batch(step):
             return None  # a loss scaler is finding its scale
         if found := self._origins.in_forward(step):
             return found
