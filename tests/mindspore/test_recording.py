@@ -390,3 +390,23 @@ def test_a_second_pass_that_alone_is_clipped_and_applied_is_recorded_before_clip
     optimizer(ops.clip_by_global_norm(last, 0.01))
     norm = sum((each.asnumpy().astype(float) ** 2).sum() for each in last) ** 0.5
     assert recording.scalar("overview/grad_norm") == {0: pytest.approx(norm)}
+
+
+@pytest.mark.parametrize("scale", [1.0, 128.0])
+def test_a_loss_for_each_example_is_recorded_as_their_mean(record, scale):
+    losses = Function(lambda self, x: self.model(x).square().mean(1), model=net())
+    step = nn.TrainOneStepCell(losses, nn.Momentum(losses.trainable_params(), 0.05, 0.0, loss_scale=scale), sens=scale)
+    recording = record(losses, step.optimizer)
+    given = step(Tensor(data(0)))
+    assert recording.scalar("overview/loss") == {0: pytest.approx(to_numpy(given).mean())}
+    of_mean = np.concatenate(list(map(to_numpy, gradients(model := net(), sgd(model), 0)[1])))
+    assert recording.scalar("overview/grad_norm")[0] == pytest.approx(len(given) * np.linalg.norm(of_mean), rel=1e-5)
+
+
+def test_validation_through_the_gradient_function_is_no_part_of_the_next_loss(record):
+    recording = record(model := net(), optimizer := sgd(model))
+    losses = train(model, optimizer, 1)
+    for step in range(3):
+        gradients(model.set_train(False), optimizer, step)
+    losses += train(model.set_train(), optimizer, 1)
+    assert list(recording.scalar("overview/loss").values()) == pytest.approx(losses)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -20,6 +20,7 @@ from monitor.loop.holdings import Holding
 from monitor.probes import PROBES
 from monitor.probes.gradients import GradientProbe
 from monitor.probes.manual import ManualProbe
+from monitor.probes.overview import OverviewProbe
 from monitor.probes.running import RunningStatisticsProbe
 from monitor.probes.setup import SetupProbe
 from monitor.probes.snapshot import SnapshotProbe
@@ -95,6 +96,16 @@ class CellRunningStatisticsProbe(RunningStatisticsProbe):
         return None if buffer is None or buffer.requires_grad else self._target.viewer.view(buffer)
 
 
+class CellOverviewProbe(OverviewProbe):
+    """Nothing shows that gradients were dropped. Those of eval mode are taken to be, if training follows."""
+
+    def _find_traits(self) -> frozenset[str]:
+        return self._target.traits_of_pass() & {"eval"}
+
+    def _were_cleared(self, marks: Sequence[Hashable]) -> bool:
+        return marks is self._side_marks or super()._were_cleared(marks)
+
+
 class CellSetupProbe(SetupProbe):
     def _find_left_out(self, backward: Backward) -> None:
         """A script asks for each gradient, so one that no monitored optimizer takes is another optimizer's."""
@@ -124,8 +135,8 @@ class CellCoverageProbe:
         if chosen and all(self._target.calls[each].last_step < self._recorder.step for each in chosen.values()):
             self._recorder.notes.say(
                 f"no activations of {some_of(chosen)} were recorded in step {self._recorder.step}, as none was seen to "
-                "run under value_and_grad or grad. Call the cell itself, and not its `construct`. The amp level O1 "
-                "may run copies of cells, which O2 does not.",
+                "run under value_and_grad or grad. Call it inside the function that is differentiated, and call the "
+                "cell itself, not its `construct`. The amp level O1 may run copies of cells, which O2 does not.",
                 topic="compiled",
             )
 
@@ -159,7 +170,7 @@ class CellTraceProbe(TraceProbe):
 
 _AS_THEY_ARE = {
     "CostProbe", "HistogramProbe", "InputProbe", "ActivationProbe", "WeightProbe", "StateProbe", "ModeProbe",
-    "ReplicaProbe", "OverviewProbe", "OverdueProbe", "SystemProbe", "TimingProbe",
+    "ReplicaProbe", "OverdueProbe", "SystemProbe", "TimingProbe",
 }  # fmt: skip
 _IN_PLACE_OF: dict[str, Callable[[Config], Probe]] = {
     "CoverageProbe": CellCoverageProbe,
@@ -167,6 +178,7 @@ _IN_PLACE_OF: dict[str, Callable[[Config], Probe]] = {
     "GradientProbe": CellGradientProbe,
     "CollectiveProbe": CellCollectiveProbe,
     "RunningStatisticsProbe": CellRunningStatisticsProbe,
+    "OverviewProbe": CellOverviewProbe,
     "SetupProbe": CellSetupProbe,
     "SnapshotProbe": CellSnapshotProbe,
 }

@@ -90,7 +90,15 @@ class CellSteps(StepTracker):
         if is_ours and not self._calls.has_forward:
             self._skip_if_overflowed()
         # `sens` scales the gradients, and leaves the loss as it is.
-        scale = self._viewer.number(sens) or 1.0
+        scale = self._viewer.number(sens)
+        if scale is None and isinstance(sens, private.AnyTensor):
+            if (view := self._viewer.view(sens)) is not None and view.ndim == 1 and len(view.unique()) == 1:
+                scale = float(view[0])
+            else:
+                roots = [
+                    each for each in roots if getattr(each, "size", 1) == 1
+                ]  # the others are outputs, and no losses
+        scale = scale or 1.0
         if is_scaled := is_ours and scale > 1:
             self._target.scaling.announce(scale)
         started = self._passes.before_backward(accumulates=is_ours)
@@ -147,7 +155,7 @@ class CellSteps(StepTracker):
         if started.marks is None:
             self._passes.after_backward(started, (), result is FAILED)
             return
-        self._weights, losses = weights, [self._viewer.number(each) for each in roots]
+        self._weights, losses = weights, [self._viewer.mean(each) for each in roots]
         self._clips_each_pass &= self._passes.count > 0
         if result is not FAILED:
             self._last_gradient = weakref.ref(_leaves(result)[-1])

@@ -52,6 +52,13 @@ class Viewer:
         view = self.view(value) if value.size == 1 else None
         return None if view is None else float(view.item())
 
+    def mean(self, value: Any) -> float | None:
+        """Of a number, or of a vector such as the losses of a batch's examples."""
+        if not (isinstance(value, private.AnyTensor) and value.size > 1 and value.ndim == 1):
+            return self.number(value)
+        view = self.view(value)
+        return None if view is None else float(view.double().mean())
+
     def setting(self, value: Any) -> float | None:
         """MindSpore keeps settings in float32. This is the shortest decimal that rounds to one, as it was given."""
         number = self.number(value)
