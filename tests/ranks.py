@@ -37,6 +37,8 @@ _CONTEXT.set_forkserver_preload(
 
 def start_fork_server():
     """It finds `tests` only in its working folder, and skips in silence what it cannot import."""
+    # Otherwise an import that asks whether there is a GPU starts CUDA there, and no forked rank can use it.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     before = Path.cwd()
     os.chdir(Path(__file__).parent.parent)
     forkserver.ensure_running()

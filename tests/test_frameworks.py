@@ -44,6 +44,7 @@ def hugging_face(callbacks=(), prepare=lambda model: model, resume=None, **optio
     arguments = transformers.TrainingArguments(
         "out", gradient_accumulation_steps=2, max_grad_norm=0.1, logging_steps=1, disable_tqdm=True, **options
     )
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # with more, it would use DataParallel
     lines = [{"input_ids": line, "labels": line} for line in LINES]
     model = prepare(transformers.GPT2LMHeadModel(shape))
     trainer = transformers.Trainer(
