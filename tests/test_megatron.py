@@ -27,6 +27,7 @@ CASES = {
     "data_bf16": {"dtype": torch.bfloat16},
     "distributed": {"is_distributed": True},
     "distributed_fp16": {"is_distributed": True, "dtype": torch.float16},
+    "overlapped": {"is_distributed": True, "overlaps": True},
     "tensor": {"tensor": 2},
     "tensor_distributed_bf16": {"tensor": 2, "is_distributed": True, "dtype": torch.bfloat16},
     "pipeline": {"pipeline": 2},
@@ -66,6 +67,7 @@ def build(
     is_sharded=False,
     dtype=torch.float32,
     is_per_token=False,
+    overlaps=False,
 ):
     from megatron.core import distributed, parallel_state
     from megatron.core.models.gpt import GPTModel, gpt_layer_specs
@@ -92,7 +94,9 @@ def build(
             config, spec, 256, SHAPE.context, *ends, share_embeddings_and_output_weights=True, vp_stage=stage
         )
         model = model if dtype == torch.float32 else module.Float16Module(config, model)
-        reduction = distributed.DistributedDataParallelConfig(True, use_distributed_optimizer=is_distributed)
+        reduction = distributed.DistributedDataParallelConfig(
+            True, use_distributed_optimizer=is_distributed, overlap_grad_reduce=overlaps, overlap_param_gather=overlaps
+        )
         models.append(
             sharded(config, model) if is_sharded else distributed.DistributedDataParallel(config, reduction, model)
         )
@@ -182,6 +186,8 @@ def rank_main(rank, folder):
     for name, mistake in MISTAKES:
         results[name, mistake] = train(name, f"{name}_{mistake}", mistake=mistake)[0]
     train("tensor", "features", features=True)
+    for name in ("distributed", "overlapped"):
+        train(name, f"{name}_features", features={"slow_every": 1})
     train("fsdp", "fsdp_features", features=True)
     models, _optimizer = build(**CASES["chunks"])
     found = [each.module.vp_stage for each in find_training(None)[0].values() if each in models]
@@ -280,3 +286,11 @@ def test_a_forgotten_call_is_named_where_it_changes_training(job, name, mistake)
         assert (highest_mean > 0.05) == (verdict is None)
     else:
         assert (results[name, mistake][0] == results[name][0][0]) == (verdict is None)
+
+
+def test_a_spectrum_is_read_after_a_gather_that_overlaps(job):
+    plain, overlapped = (
+        open_run(job[0] / f"{name}_features").stats("spectral_norm")["mean"].to_pylist()
+        for name in ("distributed", "overlapped")
+    )
+    assert overlapped == pytest.approx(plain, rel=1e-5) != []

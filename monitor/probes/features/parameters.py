@@ -13,6 +13,7 @@ from monitor.config.schema import FeatureOptions
 from monitor.kernels import features, is_plain
 from monitor.loop import Call, Target
 from monitor.loop.holdings import Holding
+from monitor.loop.managed import MasterHolding
 from monitor.loop.optimizers import state_of
 from monitor.recording import Recorder, Rows
 from monitor.records import owner_of
@@ -65,8 +66,11 @@ class Spectra:
         for name in chosen.keys() - self._whole.keys():
             owner, _, attribute = name.rpartition(".")
             if owner in modules:
-                target.calls[modules[owner]].on_enter.append(partial(self._while_gathered, name, attribute))
-                target.calls[modules[owner]].on_exit.append(partial(self._while_gathered, name, attribute))
+                watched, read = target.calls[modules[owner]], partial(self._while_gathered, name, attribute)
+                watched.on_exit.append(read)
+                # Megatron may wait for its gather only in the module's own hook, which follows the monitor's.
+                if not isinstance(chosen[name], MasterHolding):
+                    watched.on_enter.append(read)
         if len(chosen) > len(self._whole):
             target.calls.follow_when(self._schedule)
 
