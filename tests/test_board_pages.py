@@ -425,7 +425,7 @@ def test_two_runs_share_the_curves(browser, url, planted):
         tab.get_by_label("Run", exact=True).select_option("slow")
         tab.get_by_label("Overlay").select_option("nan")
         expect(tab.locator(".series").first.locator("span:has(.broken)")).to_have_text(
-            f"nan: first NaN or Inf in step {planted[1]}"
+            f"nan: NaN or Inf, first drawn at step {planted[1]}"
         )
 
 

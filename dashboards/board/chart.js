@@ -107,7 +107,7 @@ export class Chart {
       return grid.hasCell(cell) && when.some((each) => each !== at) ? `${value} (${steps(...when)})` : value;
     });
     const omitted = curves.reduce((sum, curve) => sum + (curve.omitted ?? 0), 0);
-    const keys = broken.map((each) => [markOf(each.isOther), `${each.prefix}first NaN or Inf in ${each.onset}`]);
+    const keys = broken.map((each) => [markOf(each.isOther), `${each.prefix}NaN or Inf, first drawn at ${each.onset}`]);
     fill(this.legend, [this.#look, values, at, keys, omitted], () => [
       curves.map((curve, i) => {
         const swatch = h("i", { style: `border-top: 2px ${curve.isOther ? "dashed" : "solid"} ${strokeOf(curve, i)}` });

@@ -47,7 +47,7 @@ export function explanation(title, ...lines) {
 }
 
 export function zoomNotice({ ignoresZoom }) {
-  const text = "These figures ignore the zoom: a report has them only for the whole run and around its alerts. TensorBoard has them for any steps.";
+  const text = "These figures ignore the zoom: a report has them only for the whole run and around some of its alerts. TensorBoard has them for any steps.";
   return ignoresZoom && h("div", { class: "notice" }, h("p", {}, text));
 }
 

@@ -154,6 +154,8 @@ async function historyOf({ grid, kind }, { summary, alerts, first, last, ask }, 
   // Some rules tell of a lasting change only once.
   const fillsMuch = (alert) => Math.min(last, alert.last_step + STEPS_AROUND) - Math.max(first, alert.since) > (last - first) / 4;
   const onsets = alerts.filter((alert) => alert.severity !== "note" && hasPast(alert.since) && fillsMuch(alert)).map((alert) => alert.since);
+  // To crop a warm-up is not to ask for it as the measure.
+  if (!onsets.length && last - first > first - summary.first) return grid;
   const end = onsets.length ? Math.min(...onsets) : first;
   if (end >= first + LEAST_HISTORY) return grid.part(() => true, first, end - 1);
   if (!(mayAsk && hasPast(end) && grid.columns)) return grid;
