@@ -176,7 +176,7 @@ def roll_the_model_back(rank):
         first = {name: each.clone() for name, each in model.state_dict().items()}
         with TrainerMon(output_dir=f"rolled_back_{rolls_back}", strict=True).monitor(engine, engine.optimizer):
             for step, micro_step in itertools.product(range(4), range(2)):
-                if (step, micro_step) == (3, 0):
+                if (step, micro_step) == (3, 1):
                     model.load_state_dict(first if rolls_back else model.state_dict())
                 engine.backward(gpt.loss_of(engine, batch(step, micro_step, rank)))
                 engine.step()

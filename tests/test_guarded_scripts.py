@@ -128,3 +128,16 @@ def test_a_nan_in_the_batch_is_named_though_the_loss_is_finite_and_a_scaler_skip
         scaler.update()
     verdict = recording.run.diagnose()
     assert (verdict.rule, verdict.step, verdict.kind) == ("nonfinite", 3, "input")
+
+
+def test_a_nan_that_the_model_fills_in_is_not_blamed_for_an_overflow(record):
+    model = Function(lambda self, x: self.layer(x.nan_to_num()), layer=torch.nn.Linear(6, 3))
+    recording, scaler = record(model, optimizer := sgd(model)), torch.amp.GradScaler("cpu")
+    for step in range(5):
+        optimizer.zero_grad()
+        output = model(data(step) * (math.nan if step == 3 else 1))
+        output.register_hook(lambda gradient, step=step: gradient * (math.inf if step == 3 else 1))
+        scaler.scale(output.square().mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert recording.scalar("overview/skipped")[3] == 1 and not recording.run.alerts()

@@ -48,7 +48,7 @@ class ManagedProbe:
         self._by_optimizer = {id(each): _Accumulation() for each in target.managed}
         #: By the parameter's id: its mark at its last update, and whether something had written to it in that step.
         self._written: dict[int, tuple[Hashable, bool]] = {}
-        #: Likewise, its mark as the first forward pass after an update began.
+        #: Likewise, its mark as the very first forward pass began.
         self._marks_before_forward: dict[int, Hashable] = {}
         target.events.pass_started.subscribe(self._before_forward)
         target.events.backward_started.subscribe(self._before_backward)
@@ -95,16 +95,16 @@ class ManagedProbe:
                 rows.signal(f"stale_master/{named[position].name}")
 
     def _is_newly_written(self, holding: Holding) -> bool:
-        """As by `load_state_dict`, or at any time before the first step. Not in every step, or as `max_norm` does."""
+        """As by `load_state_dict`, or at any time before the first step. Not in every step, as by `max_norm`."""
         key, now = id(holding.parameter), torch_private.write_mark(holding.parameter)
         mark, was_written = self._written.get(key, (None, False))
         self._written[key] = now, now != mark
-        return now != mark and not was_written and self._marks_before_forward.get(key, now) == now
+        is_by_forward = mark is None and self._marks_before_forward.get(key, now) != now
+        return now != mark and not (was_written or is_by_forward)
 
     def _after_update(self, optimizer: Optimizer, skipped: Value) -> None:
         if isinstance(optimizer, ManagedOptimizer):
             self._by_optimizer[id(optimizer)] = _Accumulation(_marks_of(optimizer))
-            self._marks_before_forward = {}
 
 
 def _marks_of(optimizer: ManagedOptimizer) -> list[Hashable]:

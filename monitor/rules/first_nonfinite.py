@@ -107,9 +107,12 @@ class Origins:
         return bool(may_tell and self.in_forward(step))
 
     def has_news_in_batch(self, step: Step) -> bool:
+        """A NaN that is not usual there, and that the model has not filled in."""
+        if not (self._has_seen_health and step.rows("activation").moments.nans.any()):
+            return False
         rows = step.rows("input")
         is_new = (rows.moments.nans > 0) & (self._usual_nans[rows.ids] == 0)
-        return self._has_seen_health and any(is_models_input(rows, row) for row in np.flatnonzero(is_new).tolist())
+        return any(is_models_input(rows, row) for row in np.flatnonzero(is_new).tolist())
 
     def in_forward(self, step: Step) -> Finding | None:
         rows = step.rows(*FORWARD_KINDS)

@@ -394,7 +394,7 @@ def test_a_second_pass_that_alone_is_clipped_and_applied_is_recorded_before_clip
 
 @pytest.mark.parametrize("scale", [1.0, 128.0])
 def test_a_loss_for_each_example_is_recorded_as_their_mean(record, scale):
-    losses = Function(lambda self, x: self.model(x).square().mean(1), model=net())
+    losses = Function(lambda self, x: self.model(x).square().mean(1, keep_dims=scale > 1), model=net())
     step = nn.TrainOneStepCell(losses, nn.Momentum(losses.trainable_params(), 0.05, 0.0, loss_scale=scale), sens=scale)
     recording = record(losses, step.optimizer)
     given = step(Tensor(data(0)))
@@ -410,3 +410,12 @@ def test_validation_through_the_gradient_function_is_no_part_of_the_next_loss(re
         gradients(model.set_train(False), optimizer, step)
     losses += train(model.set_train(), optimizer, 1)
     assert list(recording.scalar("overview/loss").values()) == pytest.approx(losses)
+
+
+def test_predictions_that_get_their_own_gradient_are_no_loss(record):
+    recording = record(model := net(), optimizer := sgd(model))
+    backward = ops.GradOperation(get_by_list=True, sens_param=True)
+    with_loss = backward(lambda x: (loss_of(model, 0), model(x)[:, 0]), optimizer.parameters)
+    optimizer(with_loss(Tensor(data(0)), (Tensor(1.0), ops.zeros(5))))
+    optimizer(backward(lambda x: model(x)[:, 0], optimizer.parameters)(Tensor(data(0)), ops.ones(5) / -5))
+    assert recording.scalar("overview/loss") == {0: pytest.approx(float(loss_of(net(), 0)))}

@@ -90,20 +90,23 @@ class CellSteps(StepTracker):
         if is_ours and not self._calls.has_forward:
             self._skip_if_overflowed()
         # `sens` scales the gradients, and leaves the loss as it is.
-        scale = self._viewer.number(sens)
-        if scale is None and isinstance(sens, private.AnyTensor):
-            if (view := self._viewer.view(sens)) is not None and view.ndim == 1 and len(view.unique()) == 1:
-                scale = float(view[0])
-            else:
-                roots = [
-                    each for each in roots if getattr(each, "size", 1) == 1
-                ]  # the others are outputs, and no losses
-        scale = scale or 1.0
+        scale = self._viewer.number(sens) or 1.0
+        if len(roots) == 1 and (factor := self._factor_on_examples(roots[0], sens)) >= 1:
+            scale = factor
+        else:
+            roots = [each for each in roots if self._viewer.number(each) is not None]
         if is_scaled := is_ours and scale > 1:
             self._target.scaling.announce(scale)
         started = self._passes.before_backward(accumulates=is_ours)
         self._calls.is_in_backward = True
         return partial(self._after_gradients, started, weights, roots if is_ours else (), is_scaled)
+
+    def _factor_on_examples(self, root: Any, sens: Any) -> float:
+        """0 unless the root has a value for each example, and all get the same factor. It is then a loss."""
+        if not (isinstance(root, private.AnyTensor) and root.shape[:1] == (root.size,)):
+            return 0.0
+        view = self._viewer.view(sens) if isinstance(sens, private.AnyTensor) else None
+        return float(view.max()) if view is not None and len(view.unique()) == 1 else float(sens is None)
 
     def before_scaling(self, scale: Any) -> None:
         if (number := self._viewer.number(scale)) is not None:

@@ -53,8 +53,7 @@ class Viewer:
         return None if view is None else float(view.item())
 
     def mean(self, value: Any) -> float | None:
-        """Of a number, or of a vector such as the losses of a batch's examples."""
-        if not (isinstance(value, private.AnyTensor) and value.size > 1 and value.ndim == 1):
+        if not isinstance(value, private.AnyTensor):
             return self.number(value)
         view = self.view(value)
         return None if view is None else float(view.double().mean())
