@@ -207,8 +207,9 @@ class RankOutlier(Rule):
 def _has_clearly_grown(steps: JobSteps, row: int, columns: Indices, column: int, norms: Column) -> bool:
     """The largest gradient of one of two replicas. If one has shrunk, nothing tells which of the two is sound."""
     largest = steps.signal("largest_applied")[row, columns]
-    if any(np.nanmin(each) > (1 - CLEARLY) * each[column] for each in (largest, largest / norms)):
-        return False
     # An average is no larger than the largest of its terms.
-    size = np.fmax(largest[column], steps.signal("reduced_norm")[row, columns[column]])
-    return not size <= np.fmax.reduce(steps.signal("local_norm")[row, columns])
+    sizes = np.fmax(largest, steps.signal("reduced_norm")[row, columns])
+    is_sound = sizes <= np.fmax.reduce(steps.signal("local_norm")[row, columns])
+    if is_sound.any():
+        return not is_sound[column]
+    return all(np.nanmin(each) <= (1 - CLEARLY) * each[column] for each in (largest, largest / norms))
