@@ -124,6 +124,24 @@ def test_what_would_lose_the_run_is_refused_beforehand(registered):
     assert TrainerMon(alerts={"mine": {"limit": 3}}).config.alerts.rule_options()["mine"].limit == 3
 
 
+@pytest.mark.parametrize("off", [False, "off", {"enabled": "no"}])
+def test_a_rule_that_is_off_needs_no_options(registered, record, said, off):
+    @rule
+    class Mine(Rule):
+        class Options(Rule.Options):
+            limit: float
+
+        def check(self, step):
+            yield Finding("found.")
+
+    recording = record(model := mlp(), optimizer := sgd(model), alerts={"mine": off})
+    train(model, optimizer)
+    assert list(recording.scalar("overview/loss")) == [0, 1]
+    assert not recording.run.alerts() and not said()
+    with pytest.raises(ConfigError, match="limt"):
+        TrainerMon(alerts={"mine": {"enabled": False, "limt": 3}})
+
+
 def test_names_with_capitals_can_be_given_in_the_config(registered):
     statistic(type("Named", (), {"__name__": "peakToPeak", "__call__": lambda _, moments: moments.max - moments.min})())
     options = create_model("Options", __base__=Rule.Options, maxLR=(float, 1))

@@ -57,7 +57,22 @@ def _tidied(given: Any) -> Any:
     )
 
 
-def _as_rule_options(kind: type[Options], given: Any) -> Any:
+def _checked_options(kind: type[Options], given: Any) -> Options:
+    """A rule that is off can do without the options that have no default."""
+    try:
+        return kind.model_validate(given)
+    except ValidationError as error:
+        is_only_missing = all(each["type"] == "missing" for each in error.errors())
+        if is_only_missing and not TypeAdapter(bool).validate_python(given.get("enabled", True)):
+            return kind.model_construct(enabled=False)
+        raise
+
+
+def _as_rule_options(kind: type[Options], given: Any) -> Options:
+    return _checked_options(kind, _spelt_out(kind, given))
+
+
+def _spelt_out(kind: type[Options], given: Any) -> Any:
     if isinstance(given, BaseModel):
         return given
     if isinstance(given, Mapping):
@@ -135,33 +150,35 @@ class AlertOptions(_Delivery):
         if "threshold" in given:
             limits = given["threshold"].get("limits", {}) | self.thresholds
             given["threshold"] = {"enabled": bool(limits), **given["threshold"], "limits": limits}
-        return {name: RULES[name].Options(**options) for name, options in given.items()}
+        return {name: _checked_options(RULES[name].Options, options) for name, options in given.items()}
 
     def missing_options(self) -> list[str]:
         """Those of users' rules that have no default, and were not given."""
-        fields = ((name, *each) for name in RULES if self.enabled for each in RULES[name].Options.model_fields.items())
+        fields = ((name, *each) for name in RULES for each in RULES[name].Options.model_fields.items())
         return [
             f"alerts.{name}.{key}: has no default, so it has to be given."
             for name, key, field in fields
-            if field.is_required() and key not in self.rules.get(name, {})
+            if field.is_required() and self._is_on(name) and key not in self.rules.get(name, {})
         ]
+
+    def _is_on(self, name: str) -> bool:
+        return self.enabled and self.rules.get(name, {}).get("enabled", True)
 
     def job_rules(self) -> list[str]:
         return [name for name, each in self.rule_options().items() if each.enabled and RULES[name].has("check_job")]
 
     def named_rules(self) -> list[str]:
         """Those that are on, and that the user counts on by name."""
-        named = [each for each in dict.fromkeys([*self.stop_on, *self.rules]) if each in RULES and self.enabled]
-        return [each for each in named if self.rules.get(each, {}).get("enabled", True)]
+        return [each for each in dict.fromkeys([*self.stop_on, *self.rules]) if each in RULES and self._is_on(each)]
 
     def stops_on(self, alert: Alert) -> bool:
         words = alert.rule, *SEVERITIES[SEVERITIES.index(alert.severity) :]
         return alert.kind != REMINDER and any(each in self.stop_on for each in words)
 
     def warnings(self) -> list[str]:
-        off = [each for each in self.stop_on if not (self.enabled and self.rules.get(each, {}).get("enabled", True))]
+        off = [each for each in self.stop_on if not self._is_on(each)]
         said = [f"alerts.stop_on: {', '.join(off)} cannot stop training, as that is turned off."] if off else []
-        is_unguarded = self.thresholds and not (self.enabled and self.rules.get("threshold", {}).get("enabled", True))
+        is_unguarded = self.thresholds and not self._is_on("threshold")
         return said + (["alerts.thresholds guard nothing, as their rule is turned off."] if is_unguarded else [])
 
     def without_secrets(self) -> AlertOptions:
