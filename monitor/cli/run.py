@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from types import ModuleType, TracebackType
+from types import CodeType, ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 from monitor.cli.arguments import BadInput, whole_number
@@ -105,19 +105,23 @@ def execute(arguments: argparse.Namespace) -> Callable[[], None]:
                 _run_as_main(Path(arguments.script))
         except (Exception, KeyboardInterrupt):
             # Only now, as some libraries act otherwise if they find a hook that is not Python's own.
-            sys.excepthook = partial(_without_our_frames, sys.excepthook)
+            sys.excepthook = partial(_without_our_frames, sys.excepthook, (run.__code__, _run_as_main.__code__))
             raise
 
     return run
 
 
 def _without_our_frames(
-    hook: Callable[..., Any], kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    hook: Callable[..., Any],
+    ours: Sequence[CodeType],
+    kind: type[BaseException],
+    error: BaseException,
+    traceback: TracebackType | None,
 ) -> None:
     """Shows the error as Python would have, had it run the script."""
     entry = traceback
     while entry is not None:
-        if entry.tb_frame.f_globals is globals() and entry.tb_frame.f_code.co_name in ("run", "_run_as_main"):
+        if entry.tb_frame.f_code in ours:
             traceback = entry.tb_next
         entry = entry.tb_next
     hook(kind, error.with_traceback(traceback), traceback)

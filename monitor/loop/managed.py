@@ -141,11 +141,13 @@ class ManagedOptimizer(Optimizer):
         try:
             yield
         finally:
+            for holding in self.holdings.values():
+                holding.is_stepping = False
             self.forget_passes()
 
     def forget_passes(self) -> None:
         for holding in self.holdings.values():
-            holding.is_stepping, holding.passes = False, 0
+            holding.passes = 0
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({type(self.original).__name__})"

@@ -64,7 +64,7 @@ for _builtin in (
     StateProbe,
     RunningStatisticsProbe,
     AwaitedProbe,
-    ManagedProbe,
+    ManagedProbe,  # forgets the passes that a script has cleared, before the recipe's probe looks for them
     RecipeProbe,
     SetupProbe,
     UnregisteredProbe,
