@@ -18,6 +18,7 @@ VERDICTS = {
     "shrunk": ("rank_outlier", "", 3),
     "lost": ("rank_outlier", "", 3),
     "raised to the second largest": ("rank_outlier", "", 3),
+    "halved after a sum": ("rank_outlier", "", 3),
     "skipped": ("loop_mismatch", "", 3),
     "not copied back": ("loop_mismatch", "", 3),
     "grown under tensor parallelism": ("rank_outlier", "3.weight", 3),
@@ -31,7 +32,7 @@ def train_each(rank):
             plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
             model = parallelize_module(inner.append(torch.nn.LayerNorm(3)), init_device_mesh("cpu", (2,)), plan)
         else:
-            model = inner if fault == "not copied back" else DistributedDataParallel(inner)
+            model = inner if fault in ("not copied back", "halved after a sum") else DistributedDataParallel(inner)
         optimizer = torch.optim.SGD((inner[0] if is_odd and fault == "left out" else inner).parameters(), 0.01)
         with TrainerMon(output_dir=fault, strict=True).monitor(model, optimizer):
             for step in range(6):
@@ -39,6 +40,9 @@ def train_each(rank):
                 (model(data(step + 10 * rank * (not is_parallel))) - 1).square().mean().backward()
                 if fault == "not copied back":
                     reduce_flat(inner.parameters(), copies_back=not (is_odd and step == 3))
+                for parameter in inner.parameters() if fault == "halved after a sum" else ():
+                    torch.distributed.all_reduce(parameter.grad)
+                    parameter.grad /= 2 if is_odd and step == 3 else 1
                 if is_odd and step == 3:
                     if fault == "skipped":
                         continue

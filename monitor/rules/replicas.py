@@ -207,9 +207,11 @@ class RankOutlier(Rule):
 def _has_clearly_grown(steps: JobSteps, row: int, columns: Indices, column: int, norms: Column) -> bool:
     """The largest gradient of one of two replicas. If one has shrunk, nothing tells which of the two is sound."""
     largest = steps.signal("largest_applied")[row, columns]
-    # An average is no larger than the largest of its terms.
     sizes = np.fmax(largest, steps.signal("reduced_norm")[row, columns])
-    is_sound = sizes <= np.fmax.reduce(steps.signal("local_norm")[row, columns])
-    if is_sound.any():
-        return not is_sound[column]
+    # No average is larger than its largest term, but the script may add gradients up and never divide.
+    largest_term = np.fmax.reduce(steps.signal("local_norm")[row, columns])
+    if sizes[column] <= largest_term:
+        return False
+    if np.nanmin(sizes) <= largest_term < sizes[column] / len(columns):
+        return True
     return all(np.nanmin(each) <= (1 - CLEARLY) * each[column] for each in (largest, largest / norms))
