@@ -130,8 +130,10 @@ def test_a_nan_in_the_batch_is_named_though_the_loss_is_finite_and_a_scaler_skip
     assert (verdict.rule, verdict.step, verdict.kind) == ("nonfinite", 3, "input")
 
 
-def test_a_nan_that_the_model_fills_in_is_not_blamed_for_an_overflow(record):
-    model = Function(lambda self, x: self.layer(x.nan_to_num()), layer=torch.nn.Linear(6, 3))
+@pytest.mark.parametrize("first", [torch.clone, nn.Flatten(), nn.Dropout(0.1)])
+def test_a_nan_that_the_model_fills_in_is_not_blamed_for_an_overflow(record, first):
+    model = Function(lambda self, x: self.layer(self.first(x).nan_to_num()), layer=nn.Linear(6, 3))
+    model.first = first
     recording, scaler = record(model, optimizer := sgd(model)), torch.amp.GradScaler("cpu")
     for step in range(5):
         optimizer.zero_grad()

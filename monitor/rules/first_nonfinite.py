@@ -87,6 +87,13 @@ def _last_reached(rows: Rows, among: Indices) -> str:
     return max(inside, key=lambda name: (not name.endswith(ROOT), len(name)))
 
 
+def _has_trained_on_nan(step: Step) -> bool:
+    outputs = step.rows("activation")
+    modules = map(outputs.subject, np.flatnonzero(outputs.moments.nans).tolist())
+    trained = [step.subjects.names[each] for each in step.subjects.having("trained").tolist()]
+    return any(is_within(name, module) for module in modules for name in trained)
+
+
 class Origins:
     """Finds the first NaN or Inf of a step. Those that healthy steps have too, as masks do, are passed over."""
 
@@ -107,8 +114,8 @@ class Origins:
         return bool(may_tell and self.in_forward(step))
 
     def has_news_in_batch(self, step: Step) -> bool:
-        """A NaN that is not usual there, and that the model has not filled in."""
-        if not (self._has_seen_health and step.rows("activation").moments.nans.any()):
+        """A NaN that is not usual there, and that the model has not filled in before it met a weight."""
+        if not (self._has_seen_health and _has_trained_on_nan(step)):
             return False
         rows = step.rows("input")
         is_new = (rows.moments.nans > 0) & (self._usual_nans[rows.ids] == 0)
