@@ -199,12 +199,18 @@ def clear_between_micro_batches(rank, name):
     return ends[0] != ends[1]
 
 
+@torch.no_grad()
+def clamp(weight):
+    weight.clamp_(-0.01, 0.01)
+
+
 def train_with_what_looks_wrong(rank):
-    """An attack's pass is dropped, and forward renormalises a weight."""
+    """An attack's pass is dropped. Forward clamps one weight in every step, and renormalises another in the last."""
     engine, model, _ = engine_of("zero1")
-    model.tokens.max_norm = 0.01
+    model.head.register_forward_pre_hook(lambda module, args: clamp(module.weight))
     with TrainerMon(output_dir="looks_wrong", strict=True).monitor(engine, engine.optimizer):
         for step, micro_step in itertools.product(range(3), range(2)):
+            model.tokens.max_norm = 0.01 if step == 2 else None
             if not micro_step:
                 engine.eval()
                 with engine.no_sync():

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from monitor import torch_private
@@ -89,13 +89,15 @@ class ManagedProbe:
             rows.signal("unreduced")
             rows.signal("unfinalized")
         holdings, positions = self._target.holdings, self._target.positions_of(optimizer)
-        if stale := [at for at in positions if self._is_newly_written(holdings[at]) and _is_stale(holdings[at])]:
-            named = self._target.named_parameters()
+        if written := [at for at in positions if self._is_newly_written(holdings[at])]:
+            modules, named = self._target.named_modules(), self._target.named_parameters()
+            exempt = {id(each.item.weight) for each in modules if _renormalises_in_forward(each.item)}
+            stale = [at for at in written if id(holdings[at].parameter) not in exempt and _is_stale(holdings[at])]
             for position in stale[:MAX_NAMES]:
                 rows.signal(f"stale_master/{named[position].name}")
 
     def _is_newly_written(self, holding: Holding) -> bool:
-        """As by `load_state_dict`, or at any time before the first step. Not in every step, as by `max_norm`."""
+        """As by `load_state_dict`, or at any time before the first step. Not in every step, as by a clamp."""
         key, now = id(holding.parameter), torch_private.write_mark(holding.parameter)
         mark, was_written = self._written.get(key, (None, False))
         self._written[key] = now, now != mark
@@ -109,6 +111,10 @@ class ManagedProbe:
 
 def _marks_of(optimizer: ManagedOptimizer) -> list[Hashable]:
     return list(map(torch_private.write_mark, optimizer.gradient_stores()))
+
+
+def _renormalises_in_forward(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
 
 
 def _is_stale(holding: Holding) -> bool:
