@@ -5,7 +5,7 @@ import re
 from functools import partial
 
 import pytest
-from pydantic import create_model
+from pydantic import create_model, model_validator
 from torch import nn
 
 from monitor import ConfigError, Finding, Rule, TrainerMon, probe, rule, sink, statistic
@@ -131,9 +131,15 @@ def test_a_rule_that_is_off_needs_no_options(registered, record, said, off):
         class Options(Rule.Options):
             limit: float
 
+            @model_validator(mode="after")
+            def is_positive(self):
+                assert self.limit > 0
+                return self
+
         def check(self, step):
             yield Finding("found.")
 
+    assert TrainerMon(TrainerMon(alerts={"mine": off}).config, every=2).config.every == 2
     recording = record(model := mlp(), optimizer := sgd(model), alerts={"mine": off})
     train(model, optimizer)
     assert list(recording.scalar("overview/loss")) == [0, 1]

@@ -12,6 +12,7 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     Field,
+    PlainValidator,
     SecretStr,
     TypeAdapter,
     ValidationError,
@@ -69,7 +70,7 @@ def _checked_options(kind: type[Options], given: Any) -> Options:
 
 
 def _as_rule_options(kind: type[Options], given: Any) -> Options:
-    return _checked_options(kind, _spelt_out(kind, given))
+    return given if isinstance(given, kind) else _checked_options(kind, _spelt_out(kind, given))
 
 
 def _spelt_out(kind: type[Options], given: Any) -> Any:
@@ -106,8 +107,7 @@ class _Delivery(Section):
 def _schema_with_rules(rules: tuple[tuple[str, type[Options]], ...]) -> type[_Delivery]:
     """Users add rules after this module has loaded."""
     keys: dict[str, Any] = {
-        name: (Annotated[kind, BeforeValidator(functools.partial(_as_rule_options, kind))], None)
-        for name, kind in rules
+        name: (Annotated[kind, PlainValidator(functools.partial(_as_rule_options, kind))], None) for name, kind in rules
     }
     return create_model("alerts", __base__=_Delivery, **keys)
 
