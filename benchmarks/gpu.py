@@ -70,12 +70,15 @@ def report_kernel(arguments: argparse.Namespace) -> None:
     rated, gpu = rated_bandwidth(), Kernels(1e-8, say=sys.exit).gpu
     columns = "tensors", "GB/s", "of the rated", "Triton kernel", "torch-ops kernel", "msprobe", "target"
     heading(f"All statistics, against a rated {rated / 1e9:,.0f} GB/s, and in times one `torch.sum`", *columns)
-    cases = [(dtype, 1, LARGEST_MEBIBYTES) for dtype in (torch.float32, torch.bfloat16, torch.float16)]
-    cases += [(torch.bfloat16, 1, 256), (torch.bfloat16, 1, 64), (torch.float32, 128, 16)]
-    for dtype, count, mebibytes in cases:
+    cases = [(dtype, 1, LARGEST_MEBIBYTES, False) for dtype in (torch.float32, torch.bfloat16, torch.float16)]
+    cases += [(torch.bfloat16, 1, 256, False), (torch.bfloat16, 1, 256, True), (torch.bfloat16, 1, 64, False)]
+    for dtype, count, mebibytes, has_gaps in [*cases, (torch.float32, 128, 16, False)]:
         # Each call reads another part, so that none finds its tensor in the L2 cache.
         memory = torch.randn((LARGEST_MEBIBYTES << 20) // dtype.itemsize, dtype=dtype, device="cuda")
-        wholes = memory.split((count * mebibytes << 20) // dtype.itemsize)
+        if has_gaps:  # as the gradient of an input of `cat`
+            wholes = memory.view(64, -1).split((mebibytes << 20) // dtype.itemsize // 64, dim=1)
+        else:
+            wholes = memory.split((count * mebibytes << 20) // dtype.itemsize)
         whole, lists = wholes[0], cycle([each.chunk(count) for each in wholes])
         ours = partial(on_each, partial(gpu.measure, scale=1.0), lists)
         seconds = device_seconds(ours if count == 1 else lambda lists=lists: gpu.measure_many(next(lists), 1.0), 5)
@@ -84,6 +87,7 @@ def report_kernel(arguments: argparse.Namespace) -> None:
         cells = [f"{device_seconds(partial(on_each, other, lists), 1) / base:.0f}" for other in others] + ["not run"]
         share = whole.nbytes / seconds / rated
         label = f"{str(dtype).removeprefix('torch.')}, {f'{count} of ' * (count > 1)}{mebibytes:,} MiB"
+        label += ", with gaps" * has_gaps
         target = f"at least 80%: {'met' if share >= 0.8 else 'MISSED'}" if whole.nbytes > 1 << 30 else ""
         row(label, f"{share * rated / 1e9:,.0f}", f"{share:.0%}", f"{seconds / base:.2f}", *cells[:2], target)
 

@@ -48,4 +48,6 @@ def test_it_compiles_for_ampere_and_hopper_with_16_byte_loads(capability, tmp_pa
         widths = re.findall(rf"\.param \.\w(\d+) .*{name}_param_", ptx)
         assert set(widths) == {"64"} and len(widths) <= 25
         assert size > 0 and f".target sm_{capability}" in ptx
-        assert (".v4.b32" in ptx) == name.startswith("measure")
+        assert ".maxnreg 128" in ptx
+        # A tile takes 8 wide loads in float32, and 4 in each 16-bit type. A single tensor may also have gaps.
+        assert ptx.count("ld.global.v4.b32") // 16 == {"measure_tensor": 2, "measure_list": 1, "copy_samples": 0}[name]

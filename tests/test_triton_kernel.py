@@ -91,6 +91,39 @@ def test_any_strides(dtype, data):
         assert_row(*arrived(launch), tensor)
 
 
+@pytest.mark.parametrize("dtype", FLOATS[:3], ids=str)
+@settings(max_examples=EXAMPLES)
+@given(data=st.data())
+def test_a_slice_of_a_larger_tensor(dtype, data):
+    width, start, gap = (data.draw(st.sampled_from(each)) for each in ([8, 20, 72, 1000], [0, 4, 8], [0, 4, 8, 24]))
+    shape = 3, LONGEST // (5 * width) + 1, start + width + gap
+    values = data.draw(filled(math.prod(shape), dtype)).to(DEVICE)
+    check(values.view(shape)[:, data.draw(st.integers(0, 1)) :, start : start + width])
+
+
+def with_first_row(first, rest):
+    return torch.cat([torch.full((2048,), first), rest[2048:]]).to(DEVICE)
+
+
+USUAL = {
+    "the gradient of an input of cat": lambda values: values.repeat(2).view(4, -1).to(DEVICE).chunk(2, 1)[1],
+    "the same with channels last": lambda values: values.repeat(2).view(-1, 64).bfloat16().to(DEVICE)[:, 32:],
+    "a crop": lambda values: values.repeat(4).view(-1, 32, 32).half().to(DEVICE)[:, 8:24, 8:24],
+    "Adam's state of a partly unused embedding": lambda values: with_first_row(0.0, 1e-15 * values.square()),
+    "padding before large values": lambda values: with_first_row(0.0, 1e25 * values),
+    "padding before values far from 0": lambda values: with_first_row(0.0, 100 + values),
+}
+
+
+@pytest.mark.parametrize("case", USUAL)
+def test_usual_tensors_need_no_slow_pass(case, monkeypatch):
+    from monitor.kernels.cuda import reductions
+
+    if IS_INTERPRETED:  # a compiled kernel can only be held to its result
+        monkeypatch.setattr(reductions, "widened", None)
+    check(USUAL[case](torch.randn(4 * 8192, generator=torch.Generator().manual_seed(0))))
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_the_ends_of_the_range(dtype):
     info = torch.finfo(dtype)
@@ -207,7 +240,9 @@ def test_a_kernel_that_does_not_work_is_replaced_and_reported(record, monkeypatc
     measure = Launcher.measure
     if fault == "wrong result":
         monkeypatch.setattr(on_gpu, "_checked_launcher", checked_launcher.__wrapped__)
-        monkeypatch.setattr(Launcher, "measure", lambda self, span, eps, scale: measure(self, span, eps, 1.001 * scale))
+        monkeypatch.setattr(
+            Launcher, "measure", lambda self, span, eps, scale, *_: measure(self, span, eps, 1.001 * scale)
+        )
     else:
         checked_launcher(DEVICE)
         monkeypatch.setattr(Launcher, "measure_list", lambda *_: 1 / 0)

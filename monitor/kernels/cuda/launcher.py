@@ -29,7 +29,6 @@ from monitor.kernels.spans import Span, Table
 SLAB_ROWS = 4096
 #: A lane adds up one value of each tile in float32, so more tiles than this in a part would lose digits.
 MAX_TILES = 64
-PROGRAMS_PER_PROCESSOR = 2
 _TILE: int = TILE.value
 
 
@@ -83,7 +82,7 @@ class Launcher:
     def __init__(self, device: torch.device) -> None:
         self._device, self._index = device, device.index
         self._workspaces: dict[int, _Workspace] = {}
-        self._programs = PROGRAMS_PER_PROCESSOR
+        self._programs = programs.PROGRAMS_PER_PROCESSOR
         if not programs.IS_INTERPRETED:
             self._programs *= torch.cuda.get_device_properties(device).multi_processor_count
         kernels = list(map(self._compiled, (programs.measure_tensor, programs.measure_list, programs.copy_samples)))

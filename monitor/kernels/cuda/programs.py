@@ -9,6 +9,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import globaltimer
@@ -19,6 +20,10 @@ from monitor.kernels.device_rows import ROW_WIDTH
 IS_INTERPRETED = tl.constexpr(not isinstance(pointer, triton.JITFunction))
 #: Triton 3.9 warns unless it is told whether to fuse multiplications and additions.
 OPTIONS = {"num_warps": WARPS, "enable_fp_fusion": True}
+PROGRAMS_PER_PROCESSOR = 2
+if not torch.version.hip:
+    # So many programs share the 65,536 registers of a multiprocessor.
+    OPTIONS["maxnreg"] = 65_536 // (PROGRAMS_PER_PROCESSOR * LANES.value)
 _ROW_WIDTH = tl.constexpr(ROW_WIDTH)
 
 

@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 
 WARPS = 8
-#: A tile of the float32 path. Each thread has 8 adjacent elements in each of its rows.
-WIDTH, HEIGHT = tl.constexpr(256 * WARPS), tl.constexpr(4)
+#: A tile of the float32 path. Each thread has `VECTOR` adjacent elements in each of its rows.
+VECTOR = tl.constexpr(8)
+WIDTH, HEIGHT = tl.constexpr(VECTOR.value * 32 * WARPS), tl.constexpr(4)
 TILE = tl.constexpr(WIDTH.value * HEIGHT.value)
 #: What the float64 path takes at a time.
 LANES = tl.constexpr(32 * WARPS)
@@ -55,34 +56,53 @@ def empty_row() -> tl.tuple:
 
 @triton.jit
 def of_range(span: tl.tuple, first: tl.tensor, end: tl.tensor, zero_below: tl.tensor) -> tl.tuple:
-    """Whole tiles are read once, in float32. The rest, and tiles that float32 cannot sum, go to `in_two_passes`."""
-    address, code, count, size0, stride0, _size1, _stride1, _stride2 = span
+    """Whole tiles are summed in float32. The rest, and tiles that float32 cannot sum, go to `in_two_passes`."""
+    address, code, count, size0, stride0, size1, stride1, stride2 = span
     row, skipped = empty_row(), tl.zeros((), tl.int64)
     item_bytes = tl.where(code == FLOAT32, 4, 2)
-    if (code <= FLOAT16) & (size0 == count) & (stride0 == 1) & (count >= TILE) & (address % item_bytes == 0):
+    is_dense = (size0 == count) & (address % item_bytes == 0)
+    # As the gradient of an input of `cat` has them: no gap splits the elements that a thread loads at once.
+    has_whole_vectors = (address % 16 == 0) & ((size0 | stride1) % VECTOR == 0) & (count < 2**31)
+    has_whole_vectors &= (size0 * size1 == count) | (stride2 % VECTOR == 0)
+    if (code <= FLOAT16) & (stride0 == 1) & (count >= TILE) & (is_dense | has_whole_vectors):
         # Elements are numbered from the first that is aligned to 16 bytes. Those before it come last.
         skipped = (16 - address % 16) % 16 // item_bytes
         tiles = ((tl.minimum(end, count - skipped) - first) // TILE).to(tl.int32)
         if tiles > 0:
-            start = address + (first + skipped) * item_bytes
-            if code == FLOAT32:
-                sums = _sum_tiles(start, tiles, zero_below, tl.float32)
-            elif code == BFLOAT16:
-                sums = _sum_tiles(start, tiles, zero_below, tl.int16)
+            if is_dense:
+                row = _of_tiles((address + (first + skipped) * item_bytes, first, span), tiles, zero_below, False)
             else:
-                sums = _sum_tiles(start, tiles, zero_below, tl.float16)
-            zeros, low, high, pivot, unit, total, squares = sums
-            taken = (tiles * TILE).to(tl.float64)
-            offset = total.to(tl.float64) / taken
-            spread = squares.to(tl.float64) - offset * offset * taken
-            # A NaN or Inf, an overflow, an underflow and a cancellation each fail this.
-            if (squares < INF) & ((low == high) | ((spread > 1e-20) & (4 * spread > squares))):
-                mean = tl.where(low == high, low.to(tl.float64), (pivot.to(tl.float64) + offset) / unit.to(tl.float64))
-                std = tl.where(low == high, 0, tl.sqrt(tl.abs(spread) / taken) / unit.to(tl.float64))
-                row = taken, row[1], row[2], zeros.to(tl.float64), low.to(tl.float64), high.to(tl.float64), mean, std
-                first += tiles * TILE
+                row = _of_tiles((address, first, span), tiles, zero_below, True)
+            first += row[0].to(tl.int64)
     if first < end:
         row = in_two_passes((span, skipped, zero_below), first, end, row, False)
+    return row
+
+
+@triton.jit
+def _of_tiles(source: tl.tuple, tiles: tl.tensor, zero_below: tl.tensor, has_gaps: tl.constexpr) -> tl.tuple:
+    """An empty row if float32 cannot sum them."""
+    code, row, taken = source[2][1], empty_row(), (tiles * TILE).to(tl.float64)
+    # The first values may be unlike the rest, as an embedding's unused rows are. A second try knows the whole range.
+    tries, peak, centre = tl.full((), 2, tl.int32), tl.zeros((), tl.float32), tl.zeros((), tl.float32)
+    while tries > 0:
+        if code == FLOAT32:
+            sums = _sum_tiles(source, tiles, zero_below, peak, centre, tl.float32, has_gaps)
+        elif code == BFLOAT16:
+            sums = _sum_tiles(source, tiles, zero_below, peak, centre, tl.int16, has_gaps)
+        else:
+            sums = _sum_tiles(source, tiles, zero_below, peak, centre, tl.float16, has_gaps)
+        zeros, low, high, pivot, unit, total, squares = sums
+        offset = total.to(tl.float64) / taken
+        spread = squares.to(tl.float64) - offset * offset * taken
+        mean = tl.where(low == high, low.to(tl.float64), (pivot.to(tl.float64) + offset) / unit.to(tl.float64))
+        # A NaN or Inf, an overflow, an underflow and a cancellation each fail this.
+        is_exact = (squares < INF) & ((low == high) | ((spread > 1e-20) & (4 * spread > squares)))
+        if is_exact:
+            std = tl.where(low == high, 0, tl.sqrt(tl.abs(spread) / taken) / unit.to(tl.float64))
+            row = taken, row[1], row[2], zeros.to(tl.float64), low.to(tl.float64), high.to(tl.float64), mean, std
+        peak, centre = tl.maximum(tl.abs(low), tl.abs(high)), mean.to(tl.float32)
+        tries = tl.where((tl.abs(total) < INF) & ~is_exact, tries - 1, 0)
     return row
 
 
@@ -153,12 +173,11 @@ def _rows_at(source: tl.tuple, at: tl.tensor, end: tl.tensor, of_rows: tl.conste
         )
     else:
         span, skipped, zero_below = source
-        address, code, count, size0, stride0, size1, stride1, stride2 = span
+        address, code, count, size0, stride0, _size1, _stride1, _stride2 = span
         if size0 == count:
             offsets = tl.where(index + skipped < count, index + skipped, index + skipped - count) * stride0
         else:
-            outer = index // size0
-            offsets = index % size0 * stride0 + outer % size1 * stride1 + outer // size1 * stride2
+            offsets = _offsets_with_gaps(span, index, False)
         values = widened(address, code, offsets, mask)
         sizes = tl.abs(values)
         is_finite = mask & (sizes < INF)
@@ -176,28 +195,53 @@ def _rows_at(source: tl.tuple, at: tl.tensor, end: tl.tensor, of_rows: tl.conste
 
 
 @triton.jit
-def _sum_tiles(address: tl.tensor, tiles: tl.tensor, zero_below: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
-    """The sums are of `x * unit - pivot`, with both taken from the first row, so that float32 is enough."""
+def _offsets_with_gaps(span: tl.tuple, index: tl.tensor, are_vectors: tl.constexpr) -> tl.tensor:
+    _address, _code, _count, size0, stride0, size1, stride1, stride2 = span
+    if are_vectors:  # a division of 64 bits takes too many registers
+        index, size0, size1 = index.to(tl.uint32), size0.to(tl.uint32), size1.to(tl.uint32)
+    outer = index // size0
+    offsets = index % size0 * stride0.to(tl.int64) + outer % size1 * stride1.to(tl.int64)
+    offsets += outer // size1 * stride2.to(tl.int64)
+    if are_vectors:
+        # Here, as Triton 3.7 loses a hint on a call's result. With them, only a load's first offset is worked out.
+        offsets = tl.max_contiguous(tl.multiple_of(offsets, [1, VECTOR]), [1, VECTOR])
+    return offsets
+
+
+@triton.jit
+def _load_rows(source: tl.tuple, index: tl.tensor, dtype: tl.constexpr, has_gaps: tl.constexpr) -> tl.tensor:
+    """The source is an address, the range's first element, and the span. Without gaps, it is that element's."""
+    address, first, span = source
     # Not through `pointer`: the hint would be lost when the call is inlined, and with it the 16-byte loads.
     start = tl.multiple_of(address.to(tl.pointer_type(dtype)), 16)
-    columns = tl.arange(0, WIDTH)
-    opening = _as_float32(tl.load(start + columns))
-    exponent = tl.max(tl.abs(opening)).to(tl.int32, bitcast=True) >> 23
+    offsets = _offsets_with_gaps(span, first + index, True) if has_gaps else index
+    return _as_float32(tl.load(start + offsets))
+
+
+@triton.jit
+def _sum_tiles(
+    source: tl.tuple, tiles: tl.tensor, zero_below: tl.tensor, peak: tl.tensor, centre: tl.tensor,
+    dtype: tl.constexpr, has_gaps: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The sums are of `x * unit - pivot`, so that float32 is enough. With no `peak`, both come from the first row."""
+    columns = tl.arange(0, WIDTH)[None, :]
+    opening = _load_rows(source, columns, dtype, has_gaps)
+    exponent = tl.where(peak > 0, peak, tl.max(tl.abs(opening))).to(tl.int32, bitcast=True) >> 23
     exponent = tl.where(exponent == 0, 127, tl.minimum(tl.maximum(exponent, 27), 227))
     unit = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
-    pivot = tl.sum(opening * unit) * (1 / WIDTH)
+    pivot = tl.where(peak > 0, centre * unit, tl.sum(opening * unit) * (1 / WIDTH))
 
     # The least float32 that is not below the threshold.
     nearest = zero_below.to(tl.float32)
     bits = nearest.to(tl.int32, bitcast=True) + (nearest.to(tl.float64) < zero_below).to(tl.int32)
     threshold = tl.maximum(bits, 1).to(tl.float32, bitcast=True)
 
-    grid = tl.arange(0, HEIGHT)[:, None] * WIDTH + columns[None, :]
+    grid = tl.arange(0, HEIGHT)[:, None] * WIDTH + columns
     totals = tl.zeros((WIDTH,), tl.float32)
     squares, zeros, lows, highs = totals, totals, totals + INF, totals - INF
     tile = tl.zeros((), tl.int32)
     while tile < tiles:
-        values = _as_float32(tl.load(start + tile * TILE + grid))
+        values = _load_rows(source, tile * TILE + grid, dtype, has_gaps)
         offsets = values * unit - pivot
         totals += tl.sum(offsets, 0)
         squares += tl.sum(offsets * offsets, 0)

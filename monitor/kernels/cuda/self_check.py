@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import cast
 
 import numpy as np
 import torch
@@ -12,9 +13,9 @@ from torch import Tensor
 from monitor import torch_private
 from monitor.kernels import native, reference, streams
 from monitor.kernels.cuda.launcher import Launcher
-from monitor.kernels.cuda.reductions import TILE
+from monitor.kernels.cuda.reductions import TILE, WIDTH
 from monitor.kernels.sampling import sample_of
-from monitor.kernels.spans import Table, index_of, span_of, tables_of
+from monitor.kernels.spans import Span, Table, index_of, span_of, tables_of
 from monitor.kernels.transfer import Transfer
 from monitor.stats import COLUMNS
 
@@ -30,19 +31,28 @@ def checked_launcher(device: torch.device) -> Launcher:
         faulty = values.clone()
         faulty[[5, TILE.value + 5, -1]] = values.new_tensor([math.nan, -math.inf, math.inf])
         dense = [values.float(), values.bfloat16(), values.half(), values, faulty.float(), (100 * values).long()]
-        gapped = values.float()[: 60 * 70].view(60, 70)
+        dense.append(torch.cat([values.new_zeros(WIDTH.value), 1e25 * values]).float())  # takes a second try
 
         def cases(on: torch.device) -> list[Tensor]:
-            *moved, matrix = (streams.to_device(each, on) for each in (*dense, gapped))
-            return [*moved, moved[1][3:], matrix[1:, ::3]]
+            moved = [streams.to_device(each, on) for each in dense]
+            matrices = [each[: 3 * TILE.value].view(-1, 64) for each in moved[:3]]
+            return [*moved, moved[1][3:], matrices[0][1:60, ::3], *(each[:, 8:32] for each in matrices)]
 
         def table_of(tensors: list[Tensor]) -> Table:
             return tables_of(tensors)[device][1]
 
         ours, theirs = cases(device), cases(values.device)
         found = [launcher.measure(span, _EPS, _SCALE) for span in map(span_of, ours) if span is not None]
-        found.append(launcher.measure_list(table_of(ours[:-1]), _EPS, _SCALE))
-        expected = [reference.measure(each.double(), _EPS, _SCALE) for each in theirs + theirs[:-1]]
+        found.append(launcher.measure_list(table_of(ours[: len(dense) + 1]), _EPS, _SCALE))
+        expected = [reference.measure(each.double(), _EPS, _SCALE) for each in theirs + theirs[: len(dense) + 1]]
+
+        # Only a large tensor has several tiles in a part, and more parts than are merged at a time.
+        large = ours[1].repeat(repeats := 2 * launcher.sizing[0] * TILE.value // len(values))
+        span, scale = cast("Span", span_of(large)), streams.to_device(values.new_tensor(_SCALE), device)
+        of_finite, of_faulty = found[0], found[4]
+        found += [launcher.measure(span, _EPS, scale, only_if) for only_if in (of_finite, of_faulty)]
+        expected += [reference.measure(values[:0], _EPS), expected[1].clone()]
+        expected[-1][:, :4] *= repeats
 
         if launcher.direct is not None and native.IS_BUILT:
             with torch.cuda.device(index := index_of(device)):
