@@ -12,10 +12,10 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     Field,
-    PlainValidator,
     SecretStr,
     TypeAdapter,
     ValidationError,
+    WrapValidator,
     create_model,
     model_validator,
 )
@@ -69,7 +69,8 @@ def _checked_options(kind: type[Options], given: Any) -> Options:
         raise
 
 
-def _as_rule_options(kind: type[Options], given: Any) -> Options:
+def _as_rule_options(kind: type[Options], given: Any, _handler: object) -> Options:
+    """The handler would validate them again, and a plain validator would hide them from the JSON schema."""
     return given if isinstance(given, kind) else _checked_options(kind, _spelt_out(kind, given))
 
 
@@ -107,7 +108,7 @@ class _Delivery(Section):
 def _schema_with_rules(rules: tuple[tuple[str, type[Options]], ...]) -> type[_Delivery]:
     """Users add rules after this module has loaded."""
     keys: dict[str, Any] = {
-        name: (Annotated[kind, PlainValidator(functools.partial(_as_rule_options, kind))], None) for name, kind in rules
+        name: (Annotated[kind, WrapValidator(functools.partial(_as_rule_options, kind))], None) for name, kind in rules
     }
     return create_model("alerts", __base__=_Delivery, **keys)
 
