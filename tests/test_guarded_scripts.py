@@ -143,3 +143,16 @@ def test_a_nan_that_the_model_fills_in_is_not_blamed_for_an_overflow(record, fir
         scaler.step(optimizer)
         scaler.update()
     assert recording.scalar("overview/skipped")[3] == 1 and not recording.run.alerts()
+
+
+def test_a_nan_in_the_batch_that_meets_a_weight_of_the_model_itself_is_named(record):
+    model = Function(lambda self, x: self.head(self.squash(x @ self.own).nan_to_num()), squash=nn.Tanh(), head=mlp())
+    model.own = nn.Parameter(torch.eye(6))
+    recording, scaler = record(model, optimizer := sgd(model)), torch.amp.GradScaler("cpu")
+    for step in range(5):
+        optimizer.zero_grad()
+        scaler.scale(model(data(step) * (math.nan if step == 3 else 1)).square().mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    verdict = recording.run.diagnose()
+    assert (verdict.rule, verdict.step, verdict.kind) == ("nonfinite", 3, "input")

@@ -88,10 +88,11 @@ def _last_reached(rows: Rows, among: Indices) -> str:
 
 
 def _has_trained_on_nan(step: Step) -> bool:
+    """Whether a module that put out a NaN holds a trained weight, or lies in one that has such a weight of its own."""
     outputs = step.rows("activation")
     modules = map(outputs.subject, np.flatnonzero(outputs.moments.nans).tolist())
-    trained = [step.subjects.names[each] for each in step.subjects.having("trained").tolist()]
-    return any(is_within(name, module) for module in modules for name in trained)
+    owners = {step.subjects.names[each].rpartition(".")[0] or ROOT for each in step.subjects.having("trained").tolist()}
+    return any(is_within(owner, module) or is_within(module, owner) for module in modules for owner in owners)
 
 
 class Origins:
