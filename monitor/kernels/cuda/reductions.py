@@ -210,7 +210,7 @@ def _offsets_with_gaps(span: tl.tuple, index: tl.tensor, are_vectors: tl.constex
 
 @triton.jit
 def _load_rows(source: tl.tuple, index: tl.tensor, dtype: tl.constexpr, has_gaps: tl.constexpr) -> tl.tensor:
-    """The source is an address, the range's first element, and the span. Without gaps, it is that element's."""
+    """The source is `(address, first element, span)`. The address is the span's with gaps, else the element's."""
     address, first, span = source
     # Not through `pointer`: the hint would be lost when the call is inlined, and with it the 16-byte loads.
     start = tl.multiple_of(address.to(tl.pointer_type(dtype)), 16)

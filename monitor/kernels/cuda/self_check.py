@@ -35,8 +35,8 @@ def checked_launcher(device: torch.device) -> Launcher:
 
         def cases(on: torch.device) -> list[Tensor]:
             moved = [streams.to_device(each, on) for each in dense]
-            matrices = [each[: 3 * TILE.value].view(-1, 64) for each in moved[:3]]
-            return [*moved, moved[1][3:], matrices[0][1:60, ::3], *(each[:, 8:32] for each in matrices)]
+            blocks = [each[: 3 * TILE.value].view(-1, 16, 64) for each in moved[:3]]
+            return [*moved, moved[1][3:], blocks[0][:3, 1:, ::3], *(each[:, 1:, 8:56] for each in blocks)]
 
         def table_of(tensors: list[Tensor]) -> Table:
             return tables_of(tensors)[device][1]
@@ -46,7 +46,7 @@ def checked_launcher(device: torch.device) -> Launcher:
         found.append(launcher.measure_list(table_of(ours[: len(dense) + 1]), _EPS, _SCALE))
         expected = [reference.measure(each.double(), _EPS, _SCALE) for each in theirs + theirs[: len(dense) + 1]]
 
-        # Only a large tensor has several tiles in a part, and more parts than are merged at a time.
+        # Only a large tensor has several tiles in a part, and a part for each of the device's programs.
         large = ours[1].repeat(repeats := 2 * launcher.sizing[0] * TILE.value // len(values))
         span, scale = cast("Span", span_of(large)), streams.to_device(values.new_tensor(_SCALE), device)
         of_finite, of_faulty = found[0], found[4]
