@@ -1,6 +1,7 @@
 """Scripts guard themselves against NaN: they exit, drop the batch or skip the update. Its cause is still named."""
 
 import math
+import threading
 from contextlib import suppress
 
 import pytest
@@ -118,14 +119,19 @@ def test_padding_with_nan_in_some_batches_is_no_dropped_batch(record):
     assert recording.run.alerts() == []
 
 
-def test_a_nan_in_the_batch_is_named_though_the_loss_is_finite_and_a_scaler_skips_it(record):
-    model = torch.nn.Sequential(torch.nn.Linear(6, 3), Function(lambda _, x: x.nan_to_num()))
-    recording, scaler = record(model, optimizer := sgd(model)), torch.amp.GradScaler("cpu")
+def train_with_a_nan_batch_under_a_scaler(model, optimizer):
+    scaler = torch.amp.GradScaler("cpu")
     for step in range(5):
         optimizer.zero_grad()
         scaler.scale(model(data(step) * (math.nan if step == 3 else 1)).square().mean()).backward()
         scaler.step(optimizer)
         scaler.update()
+
+
+def test_a_nan_in_the_batch_is_named_though_the_loss_is_finite_and_a_scaler_skips_it(record):
+    model = torch.nn.Sequential(torch.nn.Linear(6, 3), Function(lambda _, x: x.nan_to_num()))
+    recording = record(model, optimizer := sgd(model))
+    train_with_a_nan_batch_under_a_scaler(model, optimizer)
     verdict = recording.run.diagnose()
     assert (verdict.rule, verdict.step, verdict.kind) == ("nonfinite", 3, "input")
 
@@ -148,11 +154,25 @@ def test_a_nan_that_the_model_fills_in_is_not_blamed_for_an_overflow(record, fir
 def test_a_nan_in_the_batch_that_meets_a_weight_of_the_model_itself_is_named(record):
     model = Function(lambda self, x: self.head(self.squash(x @ self.own).nan_to_num()), squash=nn.Tanh(), head=mlp())
     model.own = nn.Parameter(torch.eye(6))
-    recording, scaler = record(model, optimizer := sgd(model)), torch.amp.GradScaler("cpu")
-    for step in range(5):
-        optimizer.zero_grad()
-        scaler.scale(model(data(step) * (math.nan if step == 3 else 1)).square().mean()).backward()
-        scaler.step(optimizer)
-        scaler.update()
+    recording = record(model, optimizer := sgd(model))
+    train_with_a_nan_batch_under_a_scaler(model, optimizer)
     verdict = recording.run.diagnose()
     assert (verdict.rule, verdict.step, verdict.kind) == ("nonfinite", 3, "input")
+
+
+def test_naming_a_nan_that_crosses_frozen_layers_takes_work_in_step_with_the_layers(record):
+    def calls_in_the_writer_thread(count):
+        frozen, trained = (nn.Sequential(*(nn.Linear(6, 6) for _ in range(count))) for _ in range(2))
+        model = nn.Sequential(frozen.requires_grad_(False), trained, Function(lambda _, x: x.nan_to_num()))
+        calls = []
+        threading.setprofile(lambda frame, event, argument: calls.append(event))
+        try:
+            recording = record(model, optimizer := sgd(trained))
+            train_with_a_nan_batch_under_a_scaler(model, optimizer)
+            assert [(each.rule, each.step, each.kind) for each in recording.run.alerts()] == [("nonfinite", 3, "input")]
+        finally:
+            threading.setprofile(None)
+        return len(calls)
+
+    calls_in_the_writer_thread(1)  # the first run imports what the thread needs
+    assert calls_in_the_writer_thread(400) < 11 * calls_in_the_writer_thread(40)

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from monitor.alerts import Phase
-from monitor.records import ROOT, is_within
+from monitor.records import ROOT, is_within, owner_of
 from monitor.rules.base import Finding
 from monitor.rules.history import Mask, Memory
 from monitor.rules.origins import (
     FORWARD_KINDS,
     PHASES,
     WHAT,
+    ancestors,
     is_models_input,
     maker_in_backward,
 )
@@ -90,9 +91,12 @@ def _last_reached(rows: Rows, among: Indices) -> str:
 def _has_trained_on_nan(step: Step) -> bool:
     """Whether a module that put out a NaN holds a trained weight, or lies in one that has such a weight of its own."""
     outputs = step.rows("activation")
-    modules = map(outputs.subject, np.flatnonzero(outputs.moments.nans).tolist())
-    owners = {step.subjects.names[each].rpartition(".")[0] or ROOT for each in step.subjects.having("trained").tolist()}
-    return any(is_within(owner, module) or is_within(module, owner) for module in modules for owner in owners)
+    with_nans = np.flatnonzero(outputs.moments.nans).tolist()
+    modules = {outputs.subject(row).removesuffix(f".{ROOT}") for row in with_nans}
+    owners = {owner_of(step.subjects.names[each]) for each in step.subjects.having("trained").tolist()}
+    return any(not owners.isdisjoint((each, *ancestors(each))) for each in modules) or any(
+        not modules.isdisjoint(ancestors(each)) for each in owners
+    )
 
 
 class Origins:

@@ -44,11 +44,11 @@ def maker_in_backward(step: Step, flowing: Mask, first: int, parameters: list[st
     rows, owners = step.rows("activation_grad"), step.subjects.ids_of([owner_of(name) for name in parameters])
     is_maker = np.isin(rows.subjects, owners) & ~np.isin(rows.subjects, rows.subjects[flowing])
     # A parent's own parameter, such as a table of positions, may be used before the fault as well as after it.
-    is_maker &= ~np.isin(rows.subjects, step.subjects.ids_of(_ancestors(rows.subject(first))))
+    is_maker &= ~np.isin(rows.subjects, step.subjects.ids_of(ancestors(rows.subject(first))))
     makers = np.flatnonzero(is_maker & (rows.onsets < rows.onsets[first]))
     return int(makers[rows.onsets[makers].argmax()]) if len(makers) else None
 
 
-def _ancestors(name: str) -> list[str]:
+def ancestors(name: str) -> list[str]:
     parts = name.split(".")
     return [ROOT, f"{parts[0]}.{ROOT}", *(".".join(parts[:end]) for end in range(1, len(parts)))]
