@@ -12,6 +12,7 @@ from monitor.tags import LOSS
 
 if TYPE_CHECKING:
     from monitor.rules.step import Step
+    from monitor.stats.moments import Column
 
 #: A batch has grown at so many times the largest of the last steps. A summed loss follows it, give or take as much.
 GROWTH = 1.3
@@ -41,7 +42,8 @@ class PlannedChanges:
         #: The steps in which their gradients were first and last measured.
         self._measured: range | None = None
         #: Each weight's rms after the run's first step, and after the last measured one.
-        self._first_sizes = self._last_sizes = np.empty(0)
+        self._first_sizes: Column = np.empty(0)
+        self._last_sizes: Column = np.empty(0)
         self._undone_at = -math.inf
 
     def mark(self, step: Step) -> None:

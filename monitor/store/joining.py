@@ -92,7 +92,7 @@ def _distinct(rows: Indices, piece: Indices, moments: Moments) -> Indices:
     rows = rows[np.lexsort((moments.sum_of_squares[rows], piece[rows]))]
     matrix, is_new = moments[rows].matrix, np.diff(piece[rows], prepend=-1) != 0
     is_new[1:] |= (matrix[1:] != matrix[:-1]).view(np.uint64).any(axis=1)
-    return rows.compress(is_new)
+    return np.compress(is_new, rows)
 
 
 def _names(keys: list[str], key_ids: NDArray[np.int32]) -> dict[str, None]:
